@@ -1,0 +1,81 @@
+"""The kernels on the SIMD extension, whose source is in `native/`."""
+
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sglang_repro.runtime.kernels.batch import Batch
+from sglang_repro.runtime.kernels.interface import AttentionWeights, MlpWeights, Norm
+
+
+def runnable_builds() -> list[str]:
+    """The builds of the extension that this CPU can run, fastest first; none if it was not compiled."""
+    try:
+        return list(_load("portable").runnable_builds())
+    except ImportError:
+        return []
+
+
+def _load(instructions: str) -> ModuleType:
+    # torch is loaded by now, so the extension binds to its OpenMP library and the two share their threads.
+    return import_module(f"{__package__}._simd_{instructions}")
+
+
+class CpuKernels:
+    name = "cpu"
+
+    def __init__(self, instructions: str) -> None:
+        self.instructions: str | None = instructions
+        self._native = _load(instructions)
+        self._workspace = self._native.Workspace(torch.get_num_threads())
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Any:
+        return self._native.Linear(
+            weight.contiguous().view(torch.uint8).numpy(),
+            self._native.Format[str(weight.dtype).removeprefix("torch.")],
+            None if bias is None else bias.float().numpy(),
+            gated,
+        )
+
+    def plan(self, batch: Batch, cos: Tensor, sin: Tensor) -> Any:
+        segments = np.array(batch.segments, dtype=np.int32)
+        return self._native.Batch(
+            batch.positions, batch.write_slots, batch.slots, segments, cos.numpy(), sin.numpy()
+        )
+
+    def linear(self, x: Tensor, layer: Any, norm: Norm | None = None) -> Tensor:
+        y = x.new_empty(len(x), layer.outputs)
+        self._workspace.linear(x.numpy(), _gain(norm), norm.epsilon if norm else 0.0, layer, y.numpy())
+        return y
+
+    def attention(self, x: Tensor, weights: AttentionWeights[Any], pool: Tensor, plan: Any) -> Tensor:
+        y = x.new_empty(x.shape)
+        self._workspace.attention(
+            x.numpy(),
+            _gain(weights.norm),
+            _gain(weights.query_norm),
+            _gain(weights.key_norm),
+            weights.norm.epsilon,
+            weights.qkv,
+            weights.out,
+            weights.window,
+            pool.numpy(),
+            plan,
+            y.numpy(),
+        )
+        return y
+
+    def mlp(self, x: Tensor, weights: MlpWeights[Any]) -> Tensor:
+        y = x.new_empty(x.shape)
+        norm = weights.norm
+        self._workspace.mlp(x.numpy(), _gain(norm), norm.epsilon, weights.gate_up, weights.down, y.numpy())
+        return y
+
+
+def _gain(norm: Norm | None) -> NDArray[np.float32] | None:
+    return None if norm is None else norm.gain.numpy()

@@ -1,0 +1,1 @@
+"""Decides what each forward pass computes. Holds no tensors."""

@@ -1,0 +1,1 @@
+"""An independent reproduction of the SGLang paper."""
