@@ -1,0 +1,38 @@
+"""The indexes that the radix tree is measured against."""
+
+from sglang_repro.runtime.cache.index import PrefixIndex
+from sglang_repro.runtime.cache.node import Node
+
+
+class BlockTable(PrefixIndex):
+    """Hash look-ups of fixed blocks, each under the block before it. Only whole blocks are shared."""
+
+    granularity = 32
+
+    def match_length(self, keys: list[int], limit: int) -> int:
+        return self._locate(self.root, keys, limit).depth
+
+    def _locate(self, start: Node, keys: list[int], limit: int) -> Node:
+        node = start
+        for position in self._piece_starts(start.depth, limit):
+            block = node.children.get(self._label(keys, position))
+            if block is None:
+                break
+            node = block
+        return node
+
+    def _piece_starts(self, begin: int, end: int) -> range:
+        return range(begin, end - self.granularity + 1, self.granularity)
+
+
+class NoCache(PrefixIndex):
+    """Keeps nothing: every slot stays its sequence's own, and is freed with it."""
+
+    def match_length(self, keys: list[int], limit: int) -> int:
+        return 0
+
+    def _locate(self, start: Node, keys: list[int], limit: int) -> Node:
+        return start
+
+    def _piece_starts(self, begin: int, end: int) -> range:
+        return range(0)

@@ -1,0 +1,137 @@
+"""What every prefix index shares: reference counts, eviction, and the hand-over of slots."""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from sortedcontainers import SortedDict
+
+from sglang_repro.runtime.cache.eviction import EvictionPolicy
+from sglang_repro.runtime.cache.node import Node
+from sglang_repro.runtime.cache.pool import SlotPool, slot_array
+
+
+class Insertion(NamedTuple):
+    node: Node
+    known: int
+    """How long a prefix the index held already."""
+
+
+class PrefixIndex(ABC):
+    """Maps prefixes to the slots that hold their KV. It owns the slots in its nodes."""
+
+    granularity = 1
+    """A match is a multiple of this many tokens."""
+
+    def __init__(self, pool: SlotPool, policy: EvictionPolicy) -> None:
+        self.pool = pool
+        self.root = Node([], slot_array(), parent=None, depth=0, created_at=0, used_at=0)
+        self.evictable_tokens = 0
+        self._policy = policy
+        self._ticks = itertools.count(1)
+        # The unpinned leaves, in the order of their eviction, so that eviction never scans the tree.
+        self._candidates: SortedDict[tuple[Any, int], Node] = SortedDict()
+        self._ranks: dict[Node, tuple[Any, int]] = {}
+
+    @abstractmethod
+    def match_length(self, keys: list[int], limit: int) -> int:
+        """How much of `keys[:limit]` is cached. Changes nothing."""
+
+    @abstractmethod
+    def _locate(self, start: Node, keys: list[int], limit: int) -> Node:
+        """The node at or below `start` that ends where the cached part of `keys[:limit]` ends."""
+
+    @abstractmethod
+    def _piece_starts(self, begin: int, end: int) -> range:
+        """How new positions are cut into nodes: where each starts, stepping by its length."""
+
+    def acquire(self, keys: list[int], limit: int) -> Node:
+        """Pin the cached part of `keys[:limit]`, until `release`."""
+        node = self._locate(self.root, keys, limit)
+        self._pin(node)
+        return node
+
+    def release(self, held: Node) -> None:
+        for node in held.lineage():
+            node.pins -= 1
+            if node.pins == 0:
+                self.evictable_tokens += len(node.keys)
+                self._offer(node)
+
+    def record_hit(self, held: Node) -> None:
+        now = next(self._ticks)
+        for node in held.lineage():
+            node.used_at = now
+            node.hits += 1
+            self._policy.on_hit(node)
+
+    def slots_of(self, node: Node, above: Node | None = None) -> array[int]:
+        slots = slot_array()
+        for part in reversed(list(node.lineage(above))):
+            slots += part.slots
+        return slots
+
+    def insert(self, held: Node, keys: list[int], slots: array[int]) -> Insertion:
+        """Cache the positions that `slots` covers past `held`, and move the pin down to their end.
+
+        Where the index has a position already, the caller's slot is freed and replaced in `slots`. Slots
+        past the returned node are still the caller's.
+        """
+        node = self._locate(held, keys, len(slots))
+        known = node.depth
+        self.pool.free(slots[held.depth : known])
+        slots[held.depth : known] = self.slots_of(node, above=held)
+
+        now = next(self._ticks)
+        for ancestor in node.lineage():
+            ancestor.used_at = now
+        starts = self._piece_starts(known, len(slots))
+        for start in starts:
+            end = start + starts.step
+            node = Node(keys[start:end], slots[start:end], node, end, created_at=now, used_at=now)
+            self._attach(node)
+            self.evictable_tokens += len(node.keys)
+            self._policy.on_insert(node)
+        self._pin(node)
+        self.release(held)
+        return Insertion(node, known)
+
+    def evict(self, tokens: int) -> int:
+        """Free whole leaves until that many slots are freed or none is left. Returns the count."""
+        freed = 0
+        while freed < tokens and self._candidates:
+            _, leaf = self._candidates.popitem(0)
+            del self._ranks[leaf]
+            assert leaf.parent is not None
+            del leaf.parent.children[self._label(leaf.keys, 0)]
+            self.pool.free(leaf.slots)
+            self.evictable_tokens -= len(leaf.keys)
+            freed += len(leaf.keys)
+            self._policy.on_evict(leaf)
+            self._offer(leaf.parent)
+        return freed
+
+    def _label(self, keys: list[int], start: int) -> Hashable:
+        """What a parent files the child that starts at `keys[start]` under."""
+        return tuple(keys[start : start + self.granularity])
+
+    def _attach(self, node: Node) -> None:
+        assert node.parent is not None
+        node.parent.children[self._label(node.keys, 0)] = node
+
+    def _pin(self, held: Node) -> None:
+        for node in held.lineage():
+            if node.pins == 0:
+                self.evictable_tokens -= len(node.keys)
+                if node in self._ranks:
+                    del self._candidates[self._ranks.pop(node)]
+            node.pins += 1
+
+    def _offer(self, node: Node) -> None:
+        if node.pins == 0 and not node.children and node is not self.root:
+            self._ranks[node] = rank = (self._policy.priority(node), next(self._ticks))
+            self._candidates[rank] = node

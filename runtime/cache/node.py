@@ -1,0 +1,34 @@
+"""A run of cached tokens."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Node:
+    keys: list[int]
+    """Opaque 64-bit integers: token ids, or anything else that stands for one position's content."""
+    slots: array[int]
+    parent: Node | None
+    depth: int
+    """The length of the prefix that ends with this node."""
+    created_at: int
+    """Like `used_at`, in ticks of the index, which advance with every insert and hit."""
+    used_at: int
+    hits: int = 0
+    policy_state: Any = None
+    """The eviction policy's own. When a node splits, both parts have it."""
+    pins: int = 0
+    """Running sequences whose prefix passes through this node."""
+    children: dict[Hashable, Node] = field(default_factory=dict)
+
+    def lineage(self, above: Node | None = None) -> Iterator[Node]:
+        """This node and its ancestors, stopping short of `above` or the root."""
+        node = self
+        while node is not above and node.parent is not None:
+            yield node
+            node = node.parent

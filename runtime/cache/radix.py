@@ -1,0 +1,42 @@
+"""RadixAttention's tree: edges of any length, split wherever two sequences part."""
+
+from dataclasses import replace
+
+from sglang_repro.runtime.cache.index import PrefixIndex
+from sglang_repro.runtime.cache.node import Node
+
+
+def common_prefix_length(a: list[int], b: list[int]) -> int:
+    length = min(len(a), len(b))
+    if a[:length] == b[:length]:  # The usual case, and much quicker than the loop.
+        return length
+    return next(index for index in range(length) if a[index] != b[index])
+
+
+class RadixTree(PrefixIndex):
+    def match_length(self, keys: list[int], limit: int) -> int:
+        return self._walk(self.root, keys, limit)[1]
+
+    def _locate(self, start: Node, keys: list[int], limit: int) -> Node:
+        node, matched = self._walk(start, keys, limit)
+        return node if matched == node.depth else self._split(node, matched)
+
+    def _piece_starts(self, begin: int, end: int) -> range:
+        return range(begin, end, max(1, end - begin))
+
+    def _walk(self, node: Node, keys: list[int], limit: int) -> tuple[Node, int]:
+        """The last node that the keys enter, and how many of them match."""
+        matched = node.depth
+        while matched == node.depth < limit and (child := node.children.get(self._label(keys, matched))):
+            matched += common_prefix_length(child.keys, keys[matched : min(child.depth, limit)])
+            node = child
+        return node, matched
+
+    def _split(self, node: Node, depth: int) -> Node:
+        """Give the part above `depth` a node of its own, so that whoever holds `node` still holds its end."""
+        cut = len(node.keys) - (node.depth - depth)
+        upper = replace(node, keys=node.keys[:cut], slots=node.slots[:cut], depth=depth, children={})
+        node.keys, node.slots, node.parent = node.keys[cut:], node.slots[cut:], upper
+        self._attach(upper)
+        self._attach(node)
+        return upper

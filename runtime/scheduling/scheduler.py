@@ -1,0 +1,149 @@
+"""One step at a time: sequences catch up with their tokens under one budget.
+
+There is no prefill or decode phase. A new prompt, a cache hit, a sampled token and a return from
+preemption all leave a sequence with some tokens uncomputed, and a step computes as many as it can.
+
+A prompt's chunk enters the index when it is planned, not after it has run. The next sequence admitted to
+the same step therefore finds it, and a shared prefix is computed once at any depth. This is sound because
+each layer writes all its KV before it attends. It means that a planned step must run: if it fails, the
+scheduler must be thrown away.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+from sglang_repro.runtime.cache.index import PrefixIndex
+from sglang_repro.runtime.cache.pool import slot_array
+from sglang_repro.runtime.scheduling.policies import SchedulePolicy
+from sglang_repro.runtime.scheduling.sequence import TokenSequence
+from sglang_repro.runtime.scheduling.step import Chunk
+from sglang_repro.runtime.scheduling.waiting import WaitingQueue
+
+# Admission leaves each sequence room for this many outputs. Less preempts often; more keeps batches small.
+RESERVED_OUTPUTS = 16
+
+
+@dataclass
+class WorkCounts:
+    forward_passes: int = 0
+    computed_tokens: int = 0
+    evicted_tokens: int = 0
+    preemptions: int = 0
+
+
+class Scheduler:
+    """The caller sees to it that each sequence, with its output, would fit in the pool alone."""
+
+    def __init__(self, index: PrefixIndex, policy: SchedulePolicy, step_tokens: int) -> None:
+        self.index = index
+        self.counts = WorkCounts()
+        self.running: dict[TokenSequence, None] = {}  # An ordered set.
+        self.waiting = WaitingQueue(index, policy)
+        self._step_tokens = step_tokens
+        self._arrivals = itertools.count(1)
+
+    def add(self, sequence: TokenSequence) -> None:
+        sequence.arrival = next(self._arrivals)
+        sequence.arrival_step = self.counts.forward_passes
+        self.waiting.add(sequence)
+
+    def remove(self, sequence: TokenSequence) -> None:
+        """Take out a finished or cancelled sequence, between steps. What it computed stays cached."""
+        if sequence not in self.running:
+            self.waiting.discard(sequence)
+            return
+        del self.running[sequence]
+        self._publish(sequence)
+        assert sequence.node is not None
+        self.index.pool.free(sequence.slots[sequence.node.depth :])
+        self.index.release(sequence.node)
+        sequence.node, sequence.slots = None, slot_array()
+
+    def rewrite(self, sequence: TokenSequence, keep: int, replacement: list[int]) -> None:
+        """Replace a running sequence's tokens from position `keep` on, between steps.
+
+        The KV before that stays, but for the last token's if nothing follows: its logits are needed again.
+        """
+        assert sequence.node is not None
+        sequence.tokens[keep:] = replacement
+        valid = min(keep, len(sequence.tokens) - 1)
+        held = sequence.node
+        self.index.pool.free(sequence.slots[max(valid, held.depth) :])
+        if valid < held.depth:
+            sequence.node = self.index.acquire(sequence.tokens, valid)
+            self.index.release(held)
+            valid = sequence.node.depth
+        del sequence.slots[valid:]
+
+    def plan(self) -> dict[TokenSequence, Chunk]:
+        """Plan the next forward pass. It is empty only if there is no sequence at all."""
+        preemptions_before = self.counts.preemptions
+        while sum((shares := self._share_budget()).values()) > self._available():
+            self._preempt(max(self.running, key=lambda sequence: sequence.arrival))
+        step = {sequence: self._advance(sequence, count) for sequence, count in shares.items()}
+
+        budget = self._step_tokens - sum(shares.values())
+        if self.waiting and (self.counts.preemptions == preemptions_before or not step):
+            reserved = sum(map(self._outstanding, self.running))
+            while budget and self.waiting and (sequence := self._admit_next(reserved)):
+                count = min(sequence.uncomputed, budget)
+                step[sequence] = self._advance(sequence, count)
+                budget -= count
+                reserved += self._outstanding(sequence)
+
+        self.counts.forward_passes += bool(step)
+        self.counts.computed_tokens += self._step_tokens - budget
+        return step
+
+    def _share_budget(self) -> dict[TokenSequence, int]:
+        """Those least behind go first, so a long prompt never holds up the ones that are decoding."""
+        shares = {}
+        budget = self._step_tokens
+        for sequence in sorted(self.running, key=lambda sequence: sequence.uncomputed):
+            if count := min(sequence.uncomputed, budget):
+                shares[sequence] = count
+                budget -= count
+        return shares
+
+    def _available(self) -> int:
+        return self.index.pool.free_tokens + self.index.evictable_tokens
+
+    def _outstanding(self, sequence: TokenSequence) -> int:
+        """Slots to keep for it. The last output token is never computed, so it needs none."""
+        return sequence.uncomputed + min(max(sequence.outputs_left - 1, 0), RESERVED_OUTPUTS)
+
+    def _admit_next(self, reserved: int) -> TokenSequence | None:
+        """Admit the front sequence if it fits. Nobody slips past it, or a large one could wait for ever."""
+        sequence = self.waiting.front(self.counts.forward_passes)
+        node = self.index.acquire(sequence.tokens, sequence.reusable)
+        if self._outstanding(sequence) - node.depth + reserved > self._available():
+            self.index.release(node)
+            return None
+        self.waiting.admit(sequence, self.counts.forward_passes)
+        self.index.record_hit(node)
+        sequence.node, sequence.slots = node, self.index.slots_of(node)
+        sequence.cached_tokens = min(sequence.cached_tokens, node.depth)
+        self.running[sequence] = None
+        return sequence
+
+    def _advance(self, sequence: TokenSequence, count: int) -> Chunk:
+        start, end = sequence.computed, sequence.computed + count
+        self.counts.evicted_tokens += self.index.evict(count - self.index.pool.free_tokens)
+        sequence.slots += self.index.pool.allocate(count)
+        # Outputs are published when the sequence leaves; a node for each of them would only slow the tree.
+        known = self._publish(sequence) if start < sequence.prompt_length else 0
+        readouts = sequence.take_readouts(start, end)
+        return Chunk(sequence.tokens[start:end], start, sequence.slots[:], max(start, known), readouts)
+
+    def _publish(self, sequence: TokenSequence) -> int:
+        """Put the computed tokens in the index, and return how many of them it knew."""
+        assert sequence.node is not None
+        sequence.node, known = self.index.insert(sequence.node, sequence.tokens, sequence.slots)
+        if sequence.node.depth > known:
+            self.waiting.note_cached(sequence.tokens, known)
+        return known
+
+    def _preempt(self, sequence: TokenSequence) -> None:
+        self.remove(sequence)
+        self.waiting.add(sequence)
+        self.counts.preemptions += 1

@@ -1,0 +1,69 @@
+"""A request as the scheduler sees it: tokens, and how many of them are computed."""
+
+from __future__ import annotations
+
+import random
+from array import array
+
+from sglang_repro.protocol import SamplingParams
+from sglang_repro.runtime.cache.node import Node
+from sglang_repro.runtime.cache.pool import slot_array
+from sglang_repro.runtime.scheduling.step import Draw, Readout
+
+NO_OUTPUT = SamplingParams(max_new_tokens=0)
+
+
+class TokenSequence:
+    def __init__(
+        self,
+        prompt: list[int],
+        sampling: SamplingParams = NO_OUTPUT,
+        targets: dict[int, tuple[int, ...]] | None = None,
+        alternatives: int | None = None,
+    ) -> None:
+        self.tokens = list(prompt)
+        self.prompt_length = len(prompt)
+        self.sampling = sampling
+        self.alternatives = alternatives
+        self.cached_tokens = len(prompt)
+        """Prompt positions that this sequence has never had to compute."""
+        self.arrival = 0
+        """Its place in the order of arrival."""
+        self.arrival_step = 0
+        self.slots: array[int] = slot_array()
+        self.node: Node | None = None
+        """While it runs, the end of its prefix in the index. Slots past that are its own."""
+        self._targets = dict(targets or {})
+        self._seed = random.SystemRandom().getrandbits(64) if sampling.seed is None else sampling.seed
+
+    @property
+    def computed(self) -> int:
+        return len(self.slots)
+
+    @property
+    def uncomputed(self) -> int:
+        return len(self.tokens) - len(self.slots)
+
+    @property
+    def outputs_left(self) -> int:
+        return self.sampling.max_new_tokens - (len(self.tokens) - self.prompt_length)
+
+    @property
+    def reusable(self) -> int:
+        """How much may come from the cache: everything before the first position whose logits are needed."""
+        return min(self._targets, default=len(self.tokens) - 1)
+
+    def take_readouts(self, start: int, end: int) -> list[Readout]:
+        """What is to be read at these positions. A target is asked for once, even across a preemption."""
+        readouts = [
+            Readout(position, self._targets.pop(position), alternatives=self.alternatives)
+            for position in (range(start, end) if self._targets else ())
+            if position in self._targets
+        ]
+        if end == len(self.tokens) and self.outputs_left > 0:
+            sampling = self.sampling
+            # The seed depends on the position alone, so batching and preemption cannot change a sample.
+            seed = random.Random(f"{self._seed} {end}").getrandbits(63) if sampling.temperature else 0
+            draw = Draw(sampling.temperature, sampling.top_p, sampling.top_k, seed)
+            readouts.append(Readout(end - 1, draw=draw, alternatives=self.alternatives))
+        return readouts
