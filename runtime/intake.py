@@ -1,0 +1,87 @@
+"""Checks and tokenises requests on the caller's thread, so that bad input never reaches the scheduler."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+
+from sglang_repro.protocol import GenerateRequest, Generation, ScoreRequest
+from sglang_repro.runtime.cache.radix import common_prefix_length
+from sglang_repro.runtime.calls import GenerateCall, OptionTokens, ScoreCall
+from sglang_repro.runtime.models.config import ModelConfig
+from sglang_repro.runtime.text.detokenizer import Detokenizer
+from sglang_repro.runtime.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Intake:
+    tokenizer: Tokenizer
+    model: ModelConfig
+    kv_tokens: int
+
+    def generate(
+        self, request: GenerateRequest, on_progress: Callable[[Generation], None] | None = None
+    ) -> GenerateCall:
+        prompt = self._encode(request.prompt) if isinstance(request.prompt, str) else self._ids(request.prompt)
+        wanted = request.sampling.max_new_tokens
+        self._require_context(len(prompt), room_for_output=wanted > 0)
+        sampling = replace(request.sampling, max_new_tokens=min(wanted, self.model.context_length - len(prompt)))
+        # An output cut short by the pool would change the answers and flatter the timing, so it is refused.
+        self._require_pool(len(prompt), sampling.max_new_tokens)
+        detokenizer = Detokenizer(self.tokenizer.decode, prompt)
+        return GenerateCall(request, prompt, sampling, self.model.eos_ids, detokenizer, on_progress)
+
+    def score(self, request: ScoreRequest) -> ScoreCall:
+        context = self._encode(request.context)
+        self._require_context(len(context), room_for_output=True)
+        options = [self._option(request.context, context, option) for option in request.options]
+        longest = max(option.context_tokens + len(option.ids) for option in options)
+        self._require_context(longest, room_for_output=False)
+        self._require_pool(longest, 0)
+        return ScoreCall(context, options)
+
+    def _option(self, context_text: str, context: list[int], option: str) -> OptionTokens:
+        """An option's tokens are those in which context plus option departs from the context alone."""
+        whole = self._encode(context_text + option)
+        shared = common_prefix_length(context, whole)
+        if shared == 0:  # The merged token would have nothing before it to be scored on.
+            shared, whole = len(context), context + self._ids(self.tokenizer.encode_piece(option))
+        if shared == len(whole):
+            raise ValueError(f"the choice {option!r} adds no token to the prompt")
+        return OptionTokens(shared, whole[shared:])
+
+    def _encode(self, text: str) -> list[int]:
+        if len(text) > self.model.context_length * self.tokenizer.longest_token:  # No need to tokenise it.
+            raise ValueError(
+                f"the prompt has {len(text)} characters, far more than fit in the model's context "
+                f"of {self.model.context_length} tokens"
+            )
+        ids = self.tokenizer.encode(text)
+        self._require_vocabulary(ids)
+        return ids
+
+    def _ids(self, ids: Sequence[int]) -> list[int]:
+        if any(isinstance(token, bool) or not isinstance(token, Integral) for token in ids):
+            raise ValueError("input_ids must be integers")
+        self._require_vocabulary(ids)
+        return [int(token) for token in ids]
+
+    def _require_vocabulary(self, ids: Sequence[int]) -> None:
+        for token in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token < self.model.vocabulary:
+                raise ValueError(f"token id {token} is outside the model's vocabulary of {self.model.vocabulary}")
+
+    def _require_context(self, tokens: int, *, room_for_output: bool) -> None:
+        if tokens == 0:
+            raise ValueError("the prompt is empty")
+        if tokens + room_for_output > self.model.context_length:
+            raise ValueError(
+                f"the prompt has {tokens} tokens, too long for the model's context of {self.model.context_length}"
+            )
+
+    def _require_pool(self, prompt_tokens: int, output_tokens: int) -> None:
+        if prompt_tokens + max(output_tokens - 1, 0) > self.kv_tokens:
+            output = f" and up to {output_tokens} new ones" if output_tokens > 1 else ""
+            raise ValueError(
+                f"the prompt has {prompt_tokens} tokens{output}, too long for the KV pool "
+                f"(kv_tokens={self.kv_tokens})"
+            )

@@ -1,0 +1,81 @@
+"""The Llama family: Llama 2 and 3, Mistral, Qwen2 and Qwen3."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sglang_repro.runtime.kernels.batch import Batch
+from sglang_repro.runtime.kernels.interface import AttentionWeights, Kernels, MlpWeights, Norm
+from sglang_repro.runtime.models.checkpoint import Weights
+from sglang_repro.runtime.models.config import ModelConfig
+
+
+class Llama:
+    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels[Any, Any]) -> None:
+        self.config = config
+        self._kernels = kernels
+        load = _Loader(config, weights, kernels)
+        table = (config.vocabulary, config.hidden_size)
+        self._embedding = weights.take("model.embed_tokens.weight", *table)
+        self._layers = [(load.attention(index), load.mlp(index)) for index in range(len(config.windows))]
+        self._norm = load.norm("model.norm", config.hidden_size)
+        tied = config.tied_embeddings and "lm_head.weight" not in weights
+        self._head = kernels.pack(self._embedding if tied else weights.take("lm_head.weight", *table))
+        weights.refuse_unused()
+
+    def forward(self, batch: Batch, pool: list[Tensor], wanted_rows: list[int]) -> Tensor:
+        """Write the batch's KV into each layer's pool, and return the final states of the wanted rows."""
+        kernels = self._kernels
+        angles = torch.from_numpy(batch.positions)[:, None] * self.config.rope_frequencies
+        plan = kernels.plan(batch, angles.cos() * self.config.rope_gain, angles.sin() * self.config.rope_gain)
+
+        x = self._embedding[torch.from_numpy(batch.tokens)].float()
+        for (attention, mlp), layer_pool in zip(self._layers, pool, strict=True):
+            x += kernels.attention(x, attention, layer_pool, plan)
+            if layer_pool is pool[-1]:  # All KV is written: the other rows have no further use.
+                x = x[wanted_rows]
+            x += kernels.mlp(x, mlp)
+        return x
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self._kernels.linear(states, self._head, self._norm)
+
+
+class _Loader:
+    """Maps the checkpoint's names to packed weights."""
+
+    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels[Any, Any]) -> None:
+        self._config, self._weights, self._kernels = config, weights, kernels
+
+    def norm(self, name: str, size: int) -> Norm:
+        return Norm(self._weights.take(f"{name}.weight", size).float(), self._config.norm_epsilon)
+
+    def attention(self, index: int) -> AttentionWeights[Any]:
+        config, at = self._config, f"model.layers.{index}.self_attn"
+        hidden, size = config.hidden_size, config.head_size
+        q, kv = config.heads * size, config.kv_heads * size
+        return AttentionWeights(
+            norm=self.norm(f"model.layers.{index}.input_layernorm", hidden),
+            qkv=self._stack(at, {"q_proj": q, "k_proj": kv, "v_proj": kv}, hidden, config.qkv_bias),
+            out=self._stack(at, {"o_proj": hidden}, q, config.out_bias),
+            window=config.windows[index],
+            query_norm=self.norm(f"{at}.q_norm", size) if config.head_norms else None,
+            key_norm=self.norm(f"{at}.k_norm", size) if config.head_norms else None,
+        )
+
+    def mlp(self, index: int) -> MlpWeights[Any]:
+        config, at = self._config, f"model.layers.{index}.mlp"
+        hidden, inner = config.hidden_size, config.mlp_size
+        return MlpWeights(
+            norm=self.norm(f"model.layers.{index}.post_attention_layernorm", hidden),
+            gate_up=self._stack(at, {"gate_proj": inner, "up_proj": inner}, hidden, config.mlp_bias, True),
+            down=self._stack(at, {"down_proj": hidden}, inner, config.mlp_bias),
+        )
+
+    def _stack(self, at: str, outputs: dict[str, int], inputs: int, biased: bool, gated: bool = False) -> Any:
+        """Projections of one input become one product."""
+        take = self._weights.take
+        weight = torch.cat([take(f"{at}.{name}.weight", rows, inputs) for name, rows in outputs.items()])
+        biases = [take(f"{at}.{name}.bias", rows) for name, rows in outputs.items() if biased]
+        return self._kernels.pack(weight, torch.cat(biases) if biased else None, gated=gated)

@@ -1,0 +1,63 @@
+"""From logits to tokens and log-probabilities."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sglang_repro.protocol import TokenLogprob
+from sglang_repro.runtime.scheduling.step import Draw, Reading, Readout
+
+# Below this, dividing by the temperature would overflow, and sampling is greedy in effect.
+GREEDY_TEMPERATURE = 1e-6
+# A nucleus is nearly always this small, and sorting the whole vocabulary costs milliseconds.
+LIKELY_NUCLEUS = 256
+
+
+def read_logits(logits: Tensor, readouts: Sequence[Readout]) -> list[Reading]:
+    """Answer each readout from its row of logits."""
+    if not logits.amax(dim=1).isfinite().all():
+        raise RuntimeError("the model's logits are not finite; its weights may be damaged")
+    return [_read(row, readout) for row, readout in zip(logits, readouts, strict=True)]
+
+
+def _read(logits: Tensor, readout: Readout) -> Reading:
+    drawn = None if readout.draw is None else draw_token(logits, readout.draw)
+    tokens = list(readout.targets)
+    if drawn is not None and readout.alternatives is not None:
+        tokens.append(drawn)
+    if not tokens:
+        return Reading(drawn)
+
+    logprobs = logits.log_softmax(dim=0)
+    alternatives: tuple[TokenLogprob, ...] = ()
+    if readout.alternatives:
+        values, likeliest = logprobs.topk(min(readout.alternatives, len(logprobs)))
+        alternatives = tuple(map(TokenLogprob, likeliest.tolist(), values.tolist()))
+    return Reading(drawn, tuple(TokenLogprob(token, logprobs[token].item(), alternatives) for token in tokens))
+
+
+def draw_token(logits: Tensor, draw: Draw) -> int:
+    """Apply temperature, top-k and top-p, in that order, and pick a token."""
+    if draw.temperature < GREEDY_TEMPERATURE:
+        return int(logits.numpy().argmax())  # NumPy's is vectorised; torch's is many times slower.
+    weights = ((logits - logits.max()) / draw.temperature).softmax(dim=0)
+    # Each token runs an exponential race at its own rate. Unlike a search in the cumulative sum, this changes
+    # its winner only at a near-tie when the logits differ by rounding, as they do from batch to batch.
+    delays = torch.empty_like(weights).exponential_(generator=torch.Generator().manual_seed(draw.seed))
+    speeds = weights / delays.clamp_(min=torch.finfo(delays.dtype).tiny)
+    allowed = _allowed_tokens(weights, draw)
+    return int(speeds.argmax() if allowed is None else allowed[speeds[allowed].argmax()])
+
+
+def _allowed_tokens(weights: Tensor, draw: Draw) -> Tensor | None:
+    if 0 < draw.top_k < len(weights):
+        top, tokens = weights.topk(draw.top_k)
+        top = top / top.sum()
+    elif draw.top_p < 1:
+        top, tokens = weights.topk(min(LIKELY_NUCLEUS, len(weights)))
+        if top.sum() < draw.top_p:
+            top, tokens = weights.sort(descending=True)
+    else:
+        return None
+    return tokens[: 1 + int((top.cumsum(dim=0) < draw.top_p).sum())]

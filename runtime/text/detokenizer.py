@@ -1,0 +1,45 @@
+"""Turns tokens into text as they come, at a constant cost for each."""
+
+from collections.abc import Callable, Sequence
+
+INCOMPLETE = "\ufffd"
+# A character has at most four bytes, and special tokens around it decode to nothing.
+MAX_CONTEXT = 16
+
+
+class Detokenizer:
+    """A token's text depends on what precedes it: a leading space may be dropped, and a character may span
+    tokens. So new tokens are decoded behind a few old ones, and the old ones' text is cut off.
+    """
+
+    def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
+        self._decode = decode
+        self._pending: list[int] = []
+        self._set_context(prompt)
+
+    def add(self, token: int) -> str:
+        """Return the text that is now certain."""
+        self._pending.append(token)
+        text = self.rest()
+        if text.endswith(INCOMPLETE):
+            return ""
+        if text:
+            self._set_context(self._context + self._pending)
+        self._pending = []
+        return text
+
+    def rest(self) -> str:
+        """The text held back, for when no more tokens will come."""
+        return self._decode(self._context + self._pending)[self._context_length :] if self._pending else ""
+
+    def _set_context(self, tokens: Sequence[int]) -> None:
+        """Keep the shortest tail that is whole characters."""
+        for count in range(1, MAX_CONTEXT + 1):
+            context = list(tokens[-count:])
+            text = self._decode(context)
+            if text and INCOMPLETE not in text:
+                break
+        else:
+            if text.endswith(INCOMPLETE):  # Nothing can be built on a broken character.
+                context, text = [], ""
+        self._context, self._context_length = context, len(text)

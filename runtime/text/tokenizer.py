@@ -1,0 +1,45 @@
+"""A checkpoint's tokenizer, safe to call from any thread."""
+
+from collections.abc import Sequence
+
+from transformers import AutoTokenizer
+
+from sglang_repro.runtime.models.checkpoint import TOKENIZER_FILES, Checkpoint
+
+
+class Tokenizer:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        # Without its files, Transformers would quietly build a tokenizer that has no vocabulary.
+        if not any((checkpoint.folder / name).is_file() for name in TOKENIZER_FILES):
+            raise ValueError(f"model {checkpoint.name!r} has no tokenizer.json")
+        try:
+            wrapper = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+            # The wrapper changes its settings on each call, which threads cannot share.
+            self._tokenizer = wrapper.backend_tokenizer
+        except Exception as error:  # The Rust library raises plain Exception.
+            raise ValueError(f"cannot load the tokenizer of {checkpoint.name!r}: {error}") from error
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._bos: int | None = wrapper.bos_token_id
+        self._adds_bos = self._tokenizer.encode("").ids[:1] == [self._bos]
+        self.longest_token = max(map(len, self._tokenizer.get_vocab()))
+        """In characters: no token stands for more text than this."""
+
+    def encode(self, text: str) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"the text is not valid Unicode at character {error.start}") from None
+        # The batch call lets go of the GIL, and skips the offsets.
+        ids: list[int] = self._tokenizer.encode_batch_fast([text])[0].ids
+        # Text from a chat template may start with BOS itself.
+        return ids[1:] if self._adds_bos and ids[:2] == [self._bos, self._bos] else ids
+
+    def encode_piece(self, text: str) -> list[int]:
+        """Tokens for text that does not start a prompt."""
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self._tokenizer.decode(list(ids), skip_special_tokens=True)
+        return text
