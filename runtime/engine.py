@@ -49,7 +49,9 @@ class Engine:
         runner = ModelRunner(model, kv_tokens, tree_attention=options.tree_attention)
 
         self.clock = LockstepClock() if options.lockstep else Clock()
-        self._loop = EngineLoop(EngineCore(partial(make_scheduler, kv_tokens), runner, self.clock), self.clock)
+        self._loop = EngineLoop(
+            EngineCore(partial(make_scheduler, kv_tokens), runner, self.clock), self.clock
+        )
         # Also runs at exit, so that the interpreter is not torn down under a forward pass.
         self._stop = weakref.finalize(self, self._loop.stop)
         self._info = SystemInfo(

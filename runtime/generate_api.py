@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sglang_repro.protocol import GenerateRequest, Generation, SamplingParams, TokenLogprob
+from sglang_repro.protocol import GenerateRequest, Generation, SamplingParams, generation_meta
 
 Settings = Mapping[str, Any]
 
@@ -54,28 +54,8 @@ def parse_arguments(
 
 
 def format_result(request: GenerateRequest, generation: Generation) -> dict[str, Any]:
-    reason: dict[str, Any] | None = None
-    if generation.finish_reason == "stop":
-        reason = {"type": "stop", "matched": generation.matched_stop}
-    elif generation.finish_reason == "length":
-        reason = {"type": "length", "length": generation.usage.output_tokens}
-    meta: dict[str, Any] = {
-        "prompt_tokens": generation.usage.prompt_tokens,
-        "completion_tokens": generation.usage.output_tokens,
-        "cached_tokens": generation.usage.cached_tokens,
-        "finish_reason": reason,
+    return {
+        "text": generation.text,
+        "output_ids": list(generation.output_ids or ()),
+        "meta_info": generation_meta(request, generation),
     }
-    if request.logprobs:
-        sides = {"input": generation.prompt_logprobs, "output": generation.output_logprobs}
-        for side, entries in sides.items():
-            meta[f"{side}_token_logprobs"] = _triples(entries)
-            if request.alternatives:
-                meta[f"{side}_top_logprobs"] = [_triples(entry.alternatives) for entry in entries]
-        if request.prompt_logprobs_from == 0 and generation.prompt_ids:  # Nothing predicts the first token.
-            meta["input_token_logprobs"].insert(0, (None, generation.prompt_ids[0], None))
-            meta.get("input_top_logprobs", []).insert(0, None)
-    return {"text": generation.text, "output_ids": list(generation.output_ids or ()), "meta_info": meta}
-
-
-def _triples(entries: Sequence[TokenLogprob]) -> list[tuple[float | None, int, str | None]]:
-    return [(entry.logprob, entry.token, None) for entry in entries]

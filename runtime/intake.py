@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 
-from sglang_repro.protocol import GenerateRequest, Generation, ScoreRequest
-from sglang_repro.runtime.cache.radix import common_prefix_length
+from sglang_repro.protocol import GenerateRequest, Generation, ScoreRequest, common_prefix_length
 from sglang_repro.runtime.calls import GenerateCall, OptionTokens, ScoreCall
 from sglang_repro.runtime.models.config import ModelConfig
 from sglang_repro.runtime.text.detokenizer import Detokenizer
@@ -21,10 +20,14 @@ class Intake:
     def generate(
         self, request: GenerateRequest, on_progress: Callable[[Generation], None] | None = None
     ) -> GenerateCall:
-        prompt = self._encode(request.prompt) if isinstance(request.prompt, str) else self._ids(request.prompt)
+        prompt = (
+            self._encode(request.prompt) if isinstance(request.prompt, str) else self._ids(request.prompt)
+        )
         wanted = request.sampling.max_new_tokens
         self._require_context(len(prompt), room_for_output=wanted > 0)
-        sampling = replace(request.sampling, max_new_tokens=min(wanted, self.model.context_length - len(prompt)))
+        sampling = replace(
+            request.sampling, max_new_tokens=min(wanted, self.model.context_length - len(prompt))
+        )
         # An output cut short by the pool would change the answers and flatter the timing, so it is refused.
         self._require_pool(len(prompt), sampling.max_new_tokens)
         detokenizer = Detokenizer(self.tokenizer.decode, prompt)
@@ -68,14 +71,17 @@ class Intake:
     def _require_vocabulary(self, ids: Sequence[int]) -> None:
         for token in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= token < self.model.vocabulary:
-                raise ValueError(f"token id {token} is outside the model's vocabulary of {self.model.vocabulary}")
+                raise ValueError(
+                    f"token id {token} is outside the model's vocabulary of {self.model.vocabulary}"
+                )
 
     def _require_context(self, tokens: int, *, room_for_output: bool) -> None:
         if tokens == 0:
             raise ValueError("the prompt is empty")
         if tokens + room_for_output > self.model.context_length:
             raise ValueError(
-                f"the prompt has {tokens} tokens, too long for the model's context of {self.model.context_length}"
+                f"the prompt has {tokens} tokens, "
+                f"too long for the model's context of {self.model.context_length}"
             )
 
     def _require_pool(self, prompt_tokens: int, output_tokens: int) -> None:

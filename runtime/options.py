@@ -86,7 +86,8 @@ def _resolve(setting: str, choice: Any, built_in: Mapping[str, Callable[[], Any]
         policy = found() if isinstance(found, type) else found
     except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise ValueError(
-            f"{setting}={choice} is neither one of {', '.join(built_in)} nor a class that can be built: {error}"
+            f"{setting}={choice} is neither one of {', '.join(built_in)} "
+            f"nor a class that can be built: {error}"
         ) from error
     if not isinstance(policy, protocol):
         raise ValueError(f"{setting}={choice} lacks methods of {protocol.__name__}")

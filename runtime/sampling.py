@@ -34,7 +34,9 @@ def _read(logits: Tensor, readout: Readout) -> Reading:
     if readout.alternatives:
         values, likeliest = logprobs.topk(min(readout.alternatives, len(logprobs)))
         alternatives = tuple(map(TokenLogprob, likeliest.tolist(), values.tolist()))
-    return Reading(drawn, tuple(TokenLogprob(token, logprobs[token].item(), alternatives) for token in tokens))
+    return Reading(
+        drawn, tuple(TokenLogprob(token, logprobs[token].item(), alternatives) for token in tokens)
+    )
 
 
 def draw_token(logits: Tensor, draw: Draw) -> int:

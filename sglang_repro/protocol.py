@@ -25,6 +25,13 @@ def require_flag(name: str, value: object) -> None:
         raise ValueError(f"{name} must be true or false, not {value!r}")
 
 
+def common_prefix_length(a: Sequence[int], b: Sequence[int]) -> int:
+    length = min(len(a), len(b))
+    if a[:length] == b[:length]:  # The usual case, and much quicker than the loop.
+        return length
+    return next((index for index in range(length) if a[index] != b[index]), length)
+
+
 def _is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
@@ -117,6 +124,10 @@ class TokenLogprob:
     logprob: float
     alternatives: tuple[TokenLogprob, ...] = ()
 
+    def triple(self) -> tuple[float | None, int, str | None]:
+        """As `meta_info` lists it: the log-probability, the token, and a place for its text."""
+        return self.logprob, self.token, None
+
 
 @dataclass(frozen=True)
 class Generation:
@@ -131,6 +142,31 @@ class Generation:
     output_logprobs: tuple[TokenLogprob, ...] = ()
     first_token_at: float | None = None
     """On the backend's clock."""
+
+
+def generation_meta(request: GenerateRequest, generation: Generation) -> dict[str, Any]:
+    """The `meta_info` that users see."""
+    reason: dict[str, Any] | None = None
+    if generation.finish_reason == "stop":
+        reason = {"type": "stop", "matched": generation.matched_stop}
+    elif generation.finish_reason == "length":
+        reason = {"type": "length", "length": generation.usage.output_tokens}
+    meta: dict[str, Any] = {
+        "prompt_tokens": generation.usage.prompt_tokens,
+        "completion_tokens": generation.usage.output_tokens,
+        "cached_tokens": generation.usage.cached_tokens,
+        "finish_reason": reason,
+    }
+    if not request.logprobs:
+        return meta
+    for side, entries in (("input", generation.prompt_logprobs), ("output", generation.output_logprobs)):
+        meta[f"{side}_token_logprobs"] = [entry.triple() for entry in entries]
+        if request.alternatives:
+            meta[f"{side}_top_logprobs"] = [[top.triple() for top in entry.alternatives] for entry in entries]
+    if request.prompt_logprobs_from == 0 and generation.prompt_ids:  # Nothing predicts the first token.
+        meta["input_token_logprobs"].insert(0, (None, generation.prompt_ids[0], None))
+        meta.get("input_top_logprobs", []).insert(0, None)
+    return meta
 
 
 @dataclass(frozen=True)

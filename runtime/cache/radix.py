@@ -2,15 +2,9 @@
 
 from dataclasses import replace
 
+from sglang_repro.protocol import common_prefix_length
 from sglang_repro.runtime.cache.index import PrefixIndex
 from sglang_repro.runtime.cache.node import Node
-
-
-def common_prefix_length(a: list[int], b: list[int]) -> int:
-    length = min(len(a), len(b))
-    if a[:length] == b[:length]:  # The usual case, and much quicker than the loop.
-        return length
-    return next(index for index in range(length) if a[index] != b[index])
 
 
 class RadixTree(PrefixIndex):

@@ -47,7 +47,7 @@ class Checkpoint:
         return Weights(files)
 
     def _fetch(self, patterns: list[str], is_complete: Callable[[Path], bool]) -> Path:
-        """A copy in the cache is used as it is: a run then needs no network, and its weights stay the same."""
+        """A cached copy is used as it is: a run then needs no network, and its weights stay the same."""
 
         def snapshot(*, offline: bool) -> Path:
             return Path(

@@ -107,7 +107,8 @@ def _refuse_unimplemented(raw: dict[str, Any]) -> None:
             raise ValueError(f"the model's setting {setting}={value} is not implemented")
     if (rope_type := rope.get("rope_type", rope.get("type", "default"))) not in ROPE_TYPES:
         raise ValueError(
-            f"the model's rope_scaling type {rope_type!r} is not implemented; there are {', '.join(ROPE_TYPES)}"
+            f"the model's rope_scaling type {rope_type!r} is not implemented; "
+            f"there are {', '.join(ROPE_TYPES)}"
         )
     sliding = ["sliding_attention"] if family.startswith("qwen") else []
     for kind in raw.get("layer_types") or []:

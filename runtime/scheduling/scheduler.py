@@ -27,6 +27,7 @@ RESERVED_OUTPUTS = 16
 class WorkCounts:
     forward_passes: int = 0
     computed_tokens: int = 0
+    jumped_tokens: int = 0
     evicted_tokens: int = 0
     preemptions: int = 0
 

@@ -1,0 +1,15 @@
+# This project's own engine, in the harness's process. docs/engine.md describes the settings.
+_target_: sglang_repro.runtime.engine.Engine
+name: sglang
+label: null
+model_path: ${model.path}
+device: ${device}
+seed: ${seed}
+cache: radix
+schedule: lpm
+eviction: lru
+kernels: auto
+kv_tokens: null
+step_tokens: 512
+tree_attention: true
+lockstep: false

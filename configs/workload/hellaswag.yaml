@@ -1,0 +1,3 @@
+_target_: sglang_repro.workloads.hellaswag.build
+scale: ${scale}
+size: null

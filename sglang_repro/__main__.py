@@ -1,0 +1,26 @@
+"""`sglang-repro VERB`, which is `python -m sglang_repro.VERB`."""
+
+import runpy
+import sys
+
+VERBS = {"run": "measure a workload on a system"}
+
+USAGE = "usage: sglang-repro VERB [ARGUMENTS]\n\n" + "\n".join(
+    f"  {verb:8}{summary}" for verb, summary in VERBS.items()
+)
+
+
+def main() -> None:
+    verb = sys.argv.pop(1) if len(sys.argv) > 1 else "--help"
+    if verb in ("-h", "--help"):
+        print(USAGE)
+    elif verb in VERBS:
+        # As under `python -m`, a policy's module may lie in the current folder.
+        sys.path.append("")
+        runpy.run_module(f"sglang_repro.{verb}", run_name="__main__")
+    else:
+        raise SystemExit(f"error: unknown command {verb!r}; there is {', '.join(VERBS)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""What the Hydra commands share: a failure is one line and a non-zero exit."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from hydra.errors import HydraException, InstantiationException, MissingConfigException
+from omegaconf.errors import OmegaConfBaseException
+
+from sglang_repro.harness.interrupts import raise_on_stop_signals
+
+EXIT_INTERRUPTED = 130
+
+
+def run_command(command: Callable[[], None]) -> None:
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Makes Hydra raise, instead of printing a report of its own.
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    raise_on_stop_signals()
+    try:
+        with exit_on_bad_input():
+            command()
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        raise SystemExit(EXIT_INTERRUPTED) from None
+
+
+@contextmanager
+def exit_on_bad_input() -> Iterator[None]:
+    """Any other error keeps its traceback, and so do these under SGLANG_REPRO_TRACEBACK=1."""
+    try:
+        yield
+    except (ValueError, OSError, HydraException, OmegaConfBaseException) as error:
+        if os.environ.get("SGLANG_REPRO_TRACEBACK") == "1":
+            raise
+        raise SystemExit(f"error: {_one_line(error)}") from None
+
+
+def _one_line(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, name = (error.missing_cfg_file or "").rpartition("/")
+        return f"{group}={name} is not known; choose {', '.join(error.options)}"
+    if unknown := re.match(r"Could not override '(.+?)'\.", first_line):
+        return f"unknown override {unknown[1]!r}; --help lists the settings"
+    if isinstance(error, InstantiationException) and error.__cause__:
+        return _one_line(error.__cause__)
+    if isinstance(error, HydraException) and error.__cause__:
+        return f"{first_line}: {_one_line(error.__cause__)}"
+    if isinstance(error, HydraException) and "grammar" in str(error):
+        return f"cannot read the overrides, which have the form key=value: {first_line}"
+    if isinstance(error, OmegaConfBaseException):
+        return first_line
+    return " ".join(str(error).split())

@@ -1,0 +1,1 @@
+"""Runs a workload on a system, and stores what was measured. Imports neither."""

@@ -1,0 +1,76 @@
+"""Drives a system: a warm-up, then repeats that each start with a cold cache."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from sglang_repro.harness.workload import Task
+from sglang_repro.lang.primitives import gen, select
+from sglang_repro.lang.program import function
+from sglang_repro.lang.run import ProgramRun, run_all
+from sglang_repro.lang.state import ProgramState
+from sglang_repro.progress import program_progress
+from sglang_repro.protocol import Backend, CallRecord
+
+WARM_UP_PROGRAMS = 4
+
+
+@dataclass(frozen=True)
+class Outcome:
+    task: Task
+    variables: dict[str, str]
+    calls: Sequence[CallRecord]
+    started_at: float
+    finished_at: float
+    error: str | None
+
+
+@dataclass(frozen=True)
+class Repeat:
+    outcomes: list[Outcome]
+    """Of the programs that ended, in the workload's order."""
+    started_at: float
+    interrupted: bool
+    work: Mapping[str, int]
+    """How far each of the system's own counts moved."""
+
+
+@function
+def _warm_up(s: ProgramState, number: int) -> None:
+    s += "Counting upwards: " + ", ".join(map(str, range(32))) + f". Then comes {number}"
+    s += gen(max_tokens=4, temperature=0, ignore_eos=True)
+    s += "\nThat number is" + select(choices=[" an odd one", " an even one"])
+
+
+def warm_up(backend: Backend, concurrency: int) -> None:
+    """Touch the code paths with text that no workload has. A failure shows in the repeats, if it matters."""
+    runs = [_warm_up.prepare([number], {}, backend, {}) for number in range(WARM_UP_PROGRAMS)]
+    run_all(runs, backend.clock, concurrency, lambda _: None)
+
+
+def run_repeat(tasks: Sequence[Task], backend: Backend, concurrency: int, label: str) -> Repeat:
+    """Ctrl-C ends the repeat early, and it returns what had finished."""
+    runs = [task.program.prepare((), task.arguments, backend, {}) for task in tasks]
+    backend.flush_cache()
+    before = backend.stats()
+    finished: list[int] = []
+    interrupted = False
+    with program_progress(label, len(runs)) as advance:
+
+        def on_finish(index: int) -> None:
+            finished.append(index)
+            advance()
+
+        started_at = backend.clock.now()
+        try:
+            run_all(runs, backend.clock, concurrency, on_finish)
+        except KeyboardInterrupt:
+            interrupted = True
+    outcomes = [_outcome(tasks[index], runs[index]) for index in sorted(finished)]
+    # After an interrupt the counts include unfinished programs' work, and asking would wait for a step.
+    work = {} if interrupted else {name: value - before[name] for name, value in backend.stats().items()}
+    return Repeat(outcomes, started_at, interrupted, work)
+
+
+def _outcome(task: Task, run: ProgramRun) -> Outcome:
+    error = None if run.error is None else f"{type(run.error).__name__}: {run.error}"
+    return Outcome(task, run.variables(), run.calls, run.started_at, run.finished_at, error)

@@ -1,0 +1,94 @@
+"""From a repeat's records to its figures. What a system did not report is None, never zero."""
+
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sglang_repro.harness.driver import Repeat
+from sglang_repro.harness.workload import Task
+from sglang_repro.protocol import CallRecord, Generation
+from sglang_repro.traffic.optimal import optimal_hit_rate
+
+WORK_COUNTS = ("forward_passes", "computed_tokens", "jumped_tokens", "evicted_tokens", "preemptions")
+PERCENTILES = (50, 95, 99)
+
+
+def measure(
+    repeat: Repeat, is_correct: Callable[[Task, Mapping[str, str]], bool] | None, peak_rss_mb: float | None
+) -> dict[str, Any]:
+    """Failed programs are counted, and their time is spent, but they add to no other figure."""
+    succeeded = [outcome for outcome in repeat.outcomes if outcome.error is None]
+    calls = [call for outcome in succeeded for call in outcome.calls]
+    ended_at = max((outcome.finished_at for outcome in repeat.outcomes), default=repeat.started_at)
+    duration = ended_at - repeat.started_at
+    tokens = token_counts(calls)
+    correct = None if is_correct is None else sum(is_correct(o.task, o.variables) for o in succeeded)
+    return {
+        "complete": not repeat.interrupted,
+        "metrics": {
+            "duration_s": duration,
+            "programs_per_s": _ratio(len(succeeded), duration),
+            "output_tokens_per_s": _ratio(tokens["output_tokens"], duration),
+            "hit_rate": _ratio(tokens["cached_tokens"], tokens["prompt_tokens"]),
+            "optimal_hit_rate": optimal_hit_rate(call.reply for call in calls),
+            "accuracy": _ratio(correct, len(succeeded)),
+            "peak_rss_mb": peak_rss_mb,
+            "latency_s": _spread(outcome.finished_at - outcome.started_at for outcome in succeeded),
+            "ttft_s": _spread(map(time_to_first_token, calls)),
+            "tpot_s": _spread(map(_time_per_output_token, calls)),
+        },
+        "counts": {
+            "programs": len(repeat.outcomes),
+            "failed": len(repeat.outcomes) - len(succeeded),
+            "calls": len(calls),
+            **tokens,
+            **{name: repeat.work.get(name) for name in WORK_COUNTS},
+            "calls_per_replica": [len(calls)],
+        },
+    }
+
+
+def token_counts(calls: Sequence[CallRecord]) -> dict[str, int | None]:
+    counts = {}
+    for name in ("prompt_tokens", "cached_tokens", "output_tokens"):
+        reported = [getattr(call.reply.usage, name) for call in calls]
+        counts[name] = None if None in reported else sum(reported)
+    return counts
+
+
+def time_to_first_token(call: CallRecord) -> float | None:
+    """A `select` has its whole answer at once."""
+    first = call.reply.first_token_at if isinstance(call.reply, Generation) else call.finished_at
+    return None if first is None else first - call.started_at
+
+
+def _time_per_output_token(call: CallRecord) -> float | None:
+    reply = call.reply
+    if not isinstance(reply, Generation) or reply.first_token_at is None or not reply.usage.output_tokens:
+        return None
+    return _ratio(call.finished_at - reply.first_token_at, reply.usage.output_tokens - 1)
+
+
+def medians(values: Sequence[Any]) -> Any:
+    """The median of each figure, across records of one shape."""
+    if isinstance(values[0], dict):
+        return {name: medians([value[name] for value in values]) for name in values[0]}
+    if isinstance(values[0], list):
+        return [medians(column) for column in zip(*values, strict=True)]
+    known = [value for value in values if value is not None]
+    if not known:
+        return None
+    median = statistics.median(known)
+    return int(median) if isinstance(known[0], int) and median == int(median) else median
+
+
+def _ratio(part: float | None, whole: float | None) -> float | None:
+    return part / whole if part is not None and whole else None
+
+
+def _spread(samples: Iterable[float | None]) -> dict[str, float | None]:
+    known = [sample for sample in samples if sample is not None]
+    percentiles = {f"p{rank}": float(np.percentile(known, rank)) if known else None for rank in PERCENTILES}
+    return {"mean": statistics.fmean(known) if known else None, **percentiles}

@@ -1,0 +1,93 @@
+"""The result files of a run. docs/results.md describes the format."""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from sglang_repro.harness.driver import Outcome, Repeat
+from sglang_repro.harness.metrics import medians, time_to_first_token, token_counts
+
+FORMAT = 1
+
+
+def require_unused(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ValueError(f"out={folder} exists and is not an empty folder; results are never overwritten")
+
+
+class ResultFolder:
+    """Holds a new or empty folder for one run, and keeps the files in it whole at every moment."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._claim = path / ".running"
+
+    def __enter__(self) -> Self:
+        require_unused(self.path)
+        self._created = not self.path.exists()
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._claim.touch(exist_ok=False)
+        except FileExistsError:
+            raise ValueError(f"out={self.path} is in use by another run") from None
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._claim.unlink(missing_ok=True)
+        if self._created:
+            with suppress(OSError):  # Only a folder that stayed empty goes.
+                self.path.rmdir()
+
+    def write(self, result: dict[str, Any], programs: list[dict[str, Any]]) -> None:
+        # The summary goes last, so it never tells of programs that are not stored.
+        self._replace("programs.jsonl", "".join(json.dumps(line) + "\n" for line in programs))
+        self._replace("result.json", json.dumps(result, indent=2, allow_nan=False) + "\n")
+
+    def _replace(self, name: str, content: str) -> None:
+        draft = self.path / f".{name}.part"
+        try:
+            with draft.open("w", encoding="utf-8") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self.path / name)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def program_lines(repeat: Repeat, number: int) -> list[dict[str, Any]]:
+    return [_program_line(outcome, number, repeat.started_at) for outcome in repeat.outcomes]
+
+
+def _program_line(outcome: Outcome, repeat: int, origin: float) -> dict[str, Any]:
+    return {
+        "id": outcome.task.id,
+        "repeat": repeat,
+        "variables": outcome.variables,
+        "start_s": outcome.started_at - origin,
+        "latency_s": outcome.finished_at - outcome.started_at,
+        "ttft_s": time_to_first_token(outcome.calls[0]) if outcome.calls else None,
+        "calls": len(outcome.calls),
+        **token_counts(outcome.calls),
+        "error": outcome.error,
+    }
+
+
+def build_result(setup: dict[str, Any], repeats: list[dict[str, Any]], planned: int) -> dict[str, Any]:
+    complete = [repeat for repeat in repeats if repeat["complete"]]
+    counted = complete or repeats  # A repeat that was cut short would skew the medians.
+    programs, failed = (sum(repeat["counts"][name] for repeat in repeats) for name in ("programs", "failed"))
+    if programs and failed == programs:
+        status = "failed"
+    else:
+        status = "partial" if failed or len(complete) < planned else "ok"
+    return {
+        "format": FORMAT,
+        "status": status,
+        **setup,
+        "metrics": medians([repeat["metrics"] for repeat in counted]),
+        "counts": medians([repeat["counts"] for repeat in counted]),
+        "repeats": repeats,
+    }

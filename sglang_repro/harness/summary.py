@@ -1,0 +1,49 @@
+"""The table that ends a run."""
+
+from typing import Any
+
+from rich.table import Table
+from rich.text import Text
+
+
+def summary_table(result: dict[str, Any]) -> Table:
+    metrics, counts, system, workload = (result[key] for key in ("metrics", "counts", "system", "workload"))
+    rates = [repeat["metrics"]["programs_per_s"] for repeat in result["repeats"] if repeat["complete"]]
+    spread = f" (median of {len(rates)}; {min(rates):.3g} to {max(rates):.3g})" if len(rates) > 1 else ""
+    kernels = " ".join(filter(None, [system["kernels"], system.get("instructions")]))
+    data = "synthetic sample" if workload["data_source"] == "sample" else f"{workload['data_source']} data"
+    failed = sum(repeat["counts"]["failed"] for repeat in result["repeats"])
+    mode = result["config"]["mode"]
+    hit_rate, optimum = (_show(metrics[name], ".1%") for name in ("hit_rate", "optimal_hit_rate"))
+    rows = {
+        "Workload": f"{workload['name']}, {workload['size']} programs, {data}, {mode} mode",
+        "System": f"{system['label']}, {kernels} kernels, {system['dtype']}",
+        "Model": result["model"]["path"],
+        "Status": f"{result['status']}, {failed} failed",
+        "Throughput": f"{_show(metrics['programs_per_s'], '.3g')} programs/s{spread}",
+        "Output": f"{_show(metrics['output_tokens_per_s'], '.1f')} tokens/s",
+        "Latency": _times(metrics["latency_s"]),
+        "First token": _times(metrics["ttft_s"]),
+        "Hit rate": f"{hit_rate} (optimum {optimum})",
+        "Accuracy": _show(metrics["accuracy"], ".1%"),
+        "Tokens": ", ".join(
+            f"{_show(counts[f'{kind}_tokens'], ',')} {kind}" for kind in ("prompt", "cached", "output")
+        ),
+        "Peak memory": f"{_show(metrics['peak_rss_mb'], ',.0f')} MB",
+    }
+    table = Table(show_header=False)
+    table.add_column()
+    table.add_column(overflow="fold")
+    for name, value in rows.items():
+        table.add_row(name, Text(value))  # Text, so that brackets in a name are not read as markup.
+    return table
+
+
+def _show(value: float | None, form: str) -> str:
+    return "n/a" if value is None else format(value, form)
+
+
+def _times(spread: dict[str, float | None]) -> str:
+    if spread["mean"] is None:
+        return "n/a"
+    return ", ".join(f"{name} {_show(value, '.3f')} s" for name, value in spread.items())

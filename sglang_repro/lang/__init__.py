@@ -1,0 +1,1 @@
+"""The language: its primitives, and the interpreter that runs them on a back end."""

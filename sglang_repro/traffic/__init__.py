@@ -1,0 +1,1 @@
+"""What recorded calls say about caching, whatever system served them."""

@@ -1,0 +1,1 @@
+"""A module for each workload: data in, programs out, and a scorer."""
