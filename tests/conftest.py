@@ -1,0 +1,54 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import sglang_repro as sgl
+from tests.support.checkpoints import SMOLLM2, load_transformers, write_checkpoint
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--data-dir", type=Path, default=SHARED_DATA, help="real data; tests skip without it")
+    parser.addoption("--hellaswag-rows", type=int, default=3, help="rows to compare with Transformers")
+
+
+@pytest.fixture(scope="session")
+def data_dir(request):
+    folder = request.config.getoption("--data-dir")
+    if not folder.is_dir():
+        pytest.skip("needs real data: pass --data-dir")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def tiny_engine(tiny_model):
+    with sgl.Engine(tiny_model) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def shared_smollm2():
+    with sgl.Engine(SMOLLM2) as engine:
+        yield engine
+
+
+@pytest.fixture
+def smollm2(shared_smollm2):
+    """The real model, with a cold cache."""
+    shared_smollm2.flush_cache()
+    return shared_smollm2
+
+
+@pytest.fixture(scope="session")
+def smollm2_transformers():
+    return load_transformers(SMOLLM2)

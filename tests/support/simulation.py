@@ -1,0 +1,87 @@
+"""The real scheduler under a stand-in model, whose KV at a position is the whole prefix up to it."""
+
+from collections import Counter
+
+from sglang_repro.protocol import SamplingParams
+from sglang_repro.runtime.options import EngineOptions
+from sglang_repro.runtime.scheduling.sequence import TokenSequence
+
+
+def next_token(prefix):
+    return (sum(prefix) + len(prefix)) % 3
+
+
+def all_nodes(node):
+    for child in node.children.values():
+        yield child
+        yield from all_nodes(child)
+
+
+def trie_size(sequences):
+    return len({tuple(tokens[:end]) for tokens in sequences for end in range(1, len(tokens) + 1)})
+
+
+class Simulation:
+    def __init__(self, kv_tokens, **settings):
+        self.scheduler = EngineOptions(**settings).scheduler_factory()(kv_tokens)
+        self.step_tokens = settings.get("step_tokens", EngineOptions.step_tokens)
+        self.memory = {}
+        self.live = []
+        self.finished = []
+        self.targets_read = Counter()
+
+    def add(self, prompt, outputs=1, targets=None):
+        sequence = TokenSequence(prompt, SamplingParams(outputs, temperature=0), targets)
+        self.scheduler.add(sequence)
+        self.live.append(sequence)
+        return sequence
+
+    def cancel(self, sequence):
+        self.scheduler.remove(sequence)
+        if sequence in self.live:
+            self.live.remove(sequence)
+
+    def step(self):
+        step = self.scheduler.plan()
+        assert bool(step) == bool(self.live)
+        assert sum(len(chunk.tokens) for chunk in step.values()) <= self.step_tokens
+        writes = [
+            (chunk.slots[at], tuple(sequence.tokens[: at + 1]))
+            for sequence, chunk in step.items()
+            for at in range(chunk.write_from, chunk.end)
+        ]
+        assert len(dict(writes)) == len(writes), "two rows write one slot"
+        self.memory.update(writes)
+
+        for sequence, chunk in step.items():
+            assert chunk.tokens == sequence.tokens[chunk.start : chunk.end]
+            for at, slot in enumerate(chunk.slots):
+                assert self.memory[slot] == tuple(sequence.tokens[: at + 1]), "it reads another prefix's KV"
+            for readout in chunk.readouts:
+                assert chunk.start <= readout.position < chunk.end
+                if readout.draw:
+                    sequence.tokens.append(next_token(sequence.tokens))
+                else:
+                    self.targets_read[sequence, readout.position] += 1
+            drew = any(readout.draw for readout in chunk.readouts)
+            if not sequence.outputs_left and (drew or not sequence.uncomputed):
+                self.cancel(sequence)
+                self.finished.append(sequence)
+        self.check_slots()
+        return step
+
+    def run(self):
+        while self.live:
+            self.step()
+
+    def check_slots(self):
+        """Every slot is free, in one node, or one running sequence's own; pins match a recount."""
+        index = self.scheduler.index
+        nodes = list(all_nodes(index.root))
+        running = list(self.scheduler.running)
+        taken = [slot for node in nodes for slot in node.slots]
+        taken += [slot for sequence in running for slot in sequence.slots[sequence.node.depth :]]
+        assert len(set(taken)) == len(taken) == index.pool.capacity - index.pool.free_tokens
+        pins = Counter(node for sequence in running for node in sequence.node.lineage())
+        assert all(node.pins == pins[node] for node in nodes)
+        assert index.evictable_tokens == sum(len(node.keys) for node in nodes if not pins[node])

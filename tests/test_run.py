@@ -1,0 +1,162 @@
+"""The `run` command, as a user meets it."""
+
+import itertools
+import os
+import signal
+import subprocess
+import time
+from importlib import resources
+
+import pytest
+from hydra import compose, initialize_config_module
+from hydra.utils import get_object
+from omegaconf import OmegaConf
+
+import sglang_repro.run  # noqa: F401  (registers the schema)
+from tests.support.commands import RUN, read_result, run
+from tests.support.data import write_data
+
+OFFLINE = os.environ | {"HF_HUB_OFFLINE": "1"}
+
+
+@pytest.fixture
+def tiny(tiny_model, tmp_path):
+    return [f"model.path={tiny_model}", f"data.dir={write_data(tmp_path / 'data', questions=200)}", "out=out"]
+
+
+def test_the_bare_command_runs_real_weights_on_the_sample_and_says_so(tmp_path, shared_smollm2):
+    env = OFFLINE | {"HF_DATASETS_CACHE": str(tmp_path / "cache")}
+    done = run("workload=mmlu", "system=sglang", "repeats=1", cwd=tmp_path, env=env)
+    assert done.returncode == 0, done.stderr
+    (folder,) = (tmp_path / "runs").iterdir()
+    result, programs = read_result(folder)
+    assert "synthetic sample" in done.stdout
+    assert "synthetic sample" in result["warnings"][0]
+    assert (result["workload"]["data_source"], result["metrics"]["accuracy"]) == ("sample", None)
+    assert result["system"]["kernels"] == shared_smollm2.info().kernels
+    assert result["metrics"]["peak_rss_mb"] < 2500
+    assert len(programs) == 32
+
+
+def test_a_result_has_every_fixed_field_and_each_repeat_starts_cold(tiny, tmp_path):
+    done = run(*tiny, "workload.size=10", "system.label=mine", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert sorted(file.name for file in (tmp_path / "out").iterdir()) == ["programs.jsonl", "result.json"]
+    result, programs = read_result(tmp_path / "out")
+    assert (result["format"], result["status"], result["system"]["label"]) == (1, "ok", "mine")
+    fixed = {
+        "workload": "name size data_source fingerprint",
+        "system": "name version dtype kernels",
+        "environment": "commit hardware packages",
+        "metrics": "programs_per_s output_tokens_per_s hit_rate optimal_hit_rate accuracy peak_rss_mb "
+        "latency_s ttft_s tpot_s",
+        "counts": "programs failed calls prompt_tokens cached_tokens output_tokens forward_passes "
+        "jumped_tokens evicted_tokens preemptions calls_per_replica",
+    }
+    for section, names in fixed.items():
+        assert set(names.split()) <= set(result[section])
+    assert result["metrics"]["hit_rate"] == result["metrics"]["optimal_hit_rate"] > 0.5
+    counts = [repeat["counts"] for repeat in result["repeats"]]
+    assert [c["prompt_tokens"] - c["cached_tokens"] for c in counts] == [counts[0]["computed_tokens"]] * 3
+    assert [line["repeat"] for line in programs] == [0] * 10 + [1] * 10 + [2] * 10
+    assert all(list(line["variables"]) == ["answer"] and line["error"] is None for line in programs)
+    assert all(word in done.stdout for word in ("programs/s", "Latency", "optimum", "Accuracy"))
+
+    before = (tmp_path / "out" / "result.json").read_bytes()
+    for again in (run(*tiny, cwd=tmp_path), run("-m", *tiny, cwd=tmp_path)):
+        assert again.returncode == 1
+        assert "never overwritten" in again.stderr
+    assert (tmp_path / "out" / "result.json").read_bytes() == before
+
+
+def test_a_sweep_of_caches_in_latency_mode_gives_the_same_answers(tiny, tmp_path):
+    sweep = ["-m", "workload=hellaswag", "system.cache=radix,table,none", "mode=latency", "repeats=1"]
+    done = run(*sweep, *tiny, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    cells = [read_result(tmp_path / "out" / f"{number}_hellaswag_sglang") for number in range(3)]
+    radix, table, none = (result["metrics"]["hit_rate"] for result, _ in cells)
+    assert radix > table > none == 0
+    assert len({tuple(line["variables"]["answer"] for line in programs) for _, programs in cells}) == 1
+    for earlier, later in itertools.pairwise(cells[0][1]):
+        assert earlier["start_s"] + earlier["latency_s"] <= later["start_s"]
+
+
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("colour=red", "unknown override 'colour'"),
+        ("system.cash=none", "unknown override 'system.cash'"),
+        ("workload=mmmlu", "choose hellaswag, mmlu"),
+        ("repeats", "key=value"),
+        ("repeats=many", "repeats"),
+        ("repeats=-1", "repeats must be at least 1"),
+        ("mode=fast", "mode=fast"),
+        ("workload.size=-3", "workload.size must be at least 1"),
+        ("data.dir=nowhere", "data.dir=nowhere is not a folder"),
+        ("system.kv_tokens=-5", "kv_tokens must be at least 1"),
+        ("model.path=nobody/no-such-model", "nobody/no-such-model"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing_behind(tiny, tmp_path, override, cause):
+    done = run(*tiny, override, cwd=tmp_path, env=OFFLINE)
+    (line,) = done.stderr.splitlines()
+    assert line.startswith("error: ")
+    assert cause in line
+    assert done.returncode == 1
+    assert not (tmp_path / "out").exists()
+
+
+def test_prompts_longer_than_the_pool_fail_the_run_in_one_line(tiny, tmp_path):
+    done = run(*tiny, "system.kv_tokens=50", "repeats=1", cwd=tmp_path)
+    (line,) = done.stderr.splitlines()
+    assert "too long for the KV pool (kv_tokens=50)" in line
+    assert done.returncode == 1
+    result, _ = read_result(tmp_path / "out")
+    assert (result["status"], result["counts"]["failed"]) == ("failed", 32)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_keeps_the_finished_programs(tiny, tmp_path, stop):
+    # A user's policy, from the current folder, tells the test when the run is part of the way through.
+    (tmp_path / "tattler.py").write_text(
+        "import pathlib, time\n"
+        "class Tattler:\n"
+        "    def priority(self, sequence, cached_tokens):\n"
+        "        if sequence.arrival > 40:\n"
+        "            pathlib.Path('under-way').touch()\n"
+        "            time.sleep(0.2)\n"
+        "        return 0\n"
+    )
+    overrides = ["workload.size=400", "mode=latency", "system.schedule=tattler.Tattler"]
+    with subprocess.Popen([*RUN, *tiny, *overrides], cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None and not (tmp_path / "under-way").exists():
+            time.sleep(0.02)
+        process.send_signal(stop)
+        assert process.wait(timeout=60) == 130
+    result, programs = read_result(tmp_path / "out")
+    assert result["status"] == "partial"
+    assert 20 < len(programs) == result["counts"]["programs"] < 400
+    assert all(line["error"] is None and "answer" in line["variables"] for line in programs)
+
+
+def test_help_lists_the_settings_without_loading_torch(tmp_path):
+    done = run("--help", cwd=tmp_path, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    assert "kv_tokens" in done.stdout
+    assert " hydra\n" in done.stderr
+    assert " torch\n" not in done.stderr
+
+
+CHOICES = [
+    f"{group}={file.name.removesuffix('.yaml')}"
+    for group in ("workload", "system", "model")
+    for file in (resources.files("sglang_repro.configs") / group).iterdir()
+]
+
+
+@pytest.mark.parametrize("choice", sorted(CHOICES))
+def test_every_config_composes_and_names_real_targets(choice):
+    with initialize_config_module("sglang_repro.configs", version_base="1.3"):
+        config = OmegaConf.to_object(compose("run", [choice, "out=x"]))
+    config.check()
+    assert callable(get_object(config.workload["_target_"]))
+    assert callable(get_object(config.system["_target_"]))
