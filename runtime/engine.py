@@ -16,6 +16,7 @@ from sglang_repro.runtime.core import EngineCore
 from sglang_repro.runtime.generate_api import GenerateArguments, Settings, format_result, parse_arguments
 from sglang_repro.runtime.intake import Intake
 from sglang_repro.runtime.kernels import choose_kernels
+from sglang_repro.runtime.kernels.cpu import release_threads
 from sglang_repro.runtime.lockstep import LockstepClock
 from sglang_repro.runtime.loop import EngineLoop
 from sglang_repro.runtime.models.checkpoint import Checkpoint
@@ -47,6 +48,7 @@ class Engine:
         self._intake = Intake(Tokenizer(checkpoint), config, kv_tokens)
         model = Llama(config, checkpoint.open_weights(), kernels)
         runner = ModelRunner(model, kv_tokens, tree_attention=options.tree_attention)
+        release_threads()
 
         self.clock = LockstepClock() if options.lockstep else Clock()
         self._loop = EngineLoop(

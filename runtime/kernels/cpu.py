@@ -21,6 +21,16 @@ def runnable_builds() -> list[str]:
         return []
 
 
+def release_threads() -> None:
+    """End the OpenMP workers of the calling thread.
+
+    Each thread has workers of its own. Once there are more than cores, OpenMP sleeps at every barrier where
+    it would spin, so the workers left over from loading a model would slow every step of the engine's thread.
+    """
+    if runnable_builds():
+        _load("portable").release_threads()
+
+
 def _load(instructions: str) -> ModuleType:
     # torch is loaded by now, so the extension binds to its OpenMP library and the two share their threads.
     return import_module(f"{__package__}._simd_{instructions}")

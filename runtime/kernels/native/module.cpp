@@ -149,6 +149,7 @@ void define(nb::module_& module) {
       .def("mlp", &Workspace::mlp)
       .def("attention", &Workspace::attention);
   module.def("runnable_builds", runnable_builds);
+  module.def("release_threads", [] { omp_pause_resource_all(omp_pause_soft); });
 }
 
 }  // namespace INSTRUCTIONS
