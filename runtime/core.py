@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from sglang_repro.protocol import Clock
-from sglang_repro.runtime.calls import Call
+from sglang_repro.runtime.calls.base import Call
 from sglang_repro.runtime.scheduling.scheduler import Scheduler
 from sglang_repro.runtime.scheduling.sequence import TokenSequence
 from sglang_repro.runtime.scheduling.step import Runner
@@ -24,6 +24,13 @@ class EngineCore:
         return not self._calls
 
     def add(self, call: Call[Any]) -> None:
+        if call.future.cancelled():  # While its constraint was being compiled.
+            return
+        try:
+            call.start(self._scheduler)
+        except Exception as error:
+            fail(call, error)
+            return
         self._calls.update(dict.fromkeys(call.sequences, call))
         try:
             for sequence in call.sequences:
@@ -46,9 +53,9 @@ class EngineCore:
             try:
                 if not call.absorb(sequence, chunk, read, now):
                     continue
-            except Exception as error:  # From the caller's `on_progress`: the other calls go on.
+            except Exception as error:  # From `on_progress`, or a constraint: the other calls go on.
                 self._withdraw(call)
-                _fail(call, error)
+                fail(call, error)
                 continue
             self._scheduler.remove(sequence)
             del self._calls[sequence]
@@ -63,7 +70,7 @@ class EngineCore:
         counts, self._scheduler = self._scheduler.counts, self._make_scheduler()
         self._scheduler.counts = counts
         for call in calls:
-            _fail(call, error)
+            fail(call, error)
 
     def flush_cache(self) -> None:
         index = self._scheduler.index
@@ -89,6 +96,6 @@ class EngineCore:
         return bool(live)
 
 
-def _fail(call: Call[Any], error: BaseException) -> None:
+def fail(call: Call[Any], error: BaseException) -> None:
     if call.future.set_running_or_notify_cancel():
         call.future.set_exception(error)

@@ -1,9 +1,9 @@
 """The in-process engine: puts the parts together, and is the language's back end."""
 
+import asyncio
 import os
-import queue
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from importlib.metadata import version
@@ -11,9 +11,22 @@ from typing import Any, Self
 
 import torch
 
-from sglang_repro.protocol import Clock, GenerateRequest, Generation, ScoreRequest, Scores, SystemInfo
+from sglang_repro.protocol import (
+    Clock,
+    GenerateRequest,
+    Generation,
+    Message,
+    ScoreRequest,
+    Scores,
+    SystemInfo,
+    finished,
+)
+from sglang_repro.runtime.calls.base import Call, Reply
+from sglang_repro.runtime.calls.constrained import Jumping
+from sglang_repro.runtime.constrained.compiler import ConstraintCompiler
+from sglang_repro.runtime.constrained.vocabulary import Vocabulary
 from sglang_repro.runtime.core import EngineCore
-from sglang_repro.runtime.generate_api import GenerateArguments, Settings, format_result, parse_arguments
+from sglang_repro.runtime.generate_api import Settings, parse_arguments
 from sglang_repro.runtime.intake import Intake
 from sglang_repro.runtime.kernels import choose_kernels
 from sglang_repro.runtime.kernels.cpu import release_threads
@@ -24,6 +37,7 @@ from sglang_repro.runtime.models.config import load_config
 from sglang_repro.runtime.models.llama import Llama
 from sglang_repro.runtime.options import EngineOptions
 from sglang_repro.runtime.runner import ModelRunner
+from sglang_repro.runtime.submission import Submission
 from sglang_repro.runtime.text.tokenizer import Tokenizer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -45,7 +59,16 @@ class Engine:
         kv_tokens = options.kv_tokens or max(
             config.context_length, DEFAULT_POOL_BYTES // config.kv_bytes_per_token
         )
-        self._intake = Intake(Tokenizer(checkpoint), config, kv_tokens)
+        self.tokenizer = tokenizer = Tokenizer(checkpoint)
+        compiler = ConstraintCompiler(
+            lambda: Vocabulary(tokenizer.to_json(), config.vocabulary, config.eos_ids),
+            caches=options.fsm_cache,
+            in_background=not options.lockstep,
+        )
+        jumping = Jumping(options.jump_forward, retokenises=options.jump_tokens == "retokenize")
+        self._intake = Intake(tokenizer, config, kv_tokens, compiler, jumping)
+        self.chat_template = self.tokenizer.chat_template
+        self._keeps_prefixes = options.cache != "none"
         model = Llama(config, checkpoint.open_weights(), kernels)
         runner = ModelRunner(model, kv_tokens, tree_attention=options.tree_attention)
         release_threads()
@@ -60,7 +83,11 @@ class Engine:
             version=version("sglang-repro"),
             dtype="float32",
             kernels=kernels.name,
-            model={"path": checkpoint.name, "revision": checkpoint.revision},
+            model={
+                "path": checkpoint.name,
+                "revision": checkpoint.revision,
+                "context_length": config.context_length,
+            },
             details={
                 "device": "cpu",
                 "instructions": kernels.instructions,
@@ -75,75 +102,64 @@ class Engine:
         prompt: str | Sequence[str] | None = None,
         sampling_params: Settings | Sequence[Settings] | None = None,
         *,
-        input_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
-        image_data: Any = None,
-        return_logprob: bool = False,
-        logprob_start_len: int | None = None,
-        top_logprobs_num: int = 0,
         stream: bool = False,
+        **options: Any,
     ) -> Any:
         """Complete a prompt, or a list of them. Returns a dict, a list of dicts, or an iterator if streaming.
 
+        The options are `input_ids`, `return_logprob`, `logprob_start_len`, `top_logprobs_num` and `priority`.
         If any prompt is refused, ValueError is raised and none of this call's prompts runs.
         """
-        if image_data is not None:
-            raise ValueError("image_data is not implemented: the model takes text only")
-        arguments = parse_arguments(
-            prompt, sampling_params, input_ids, return_logprob, logprob_start_len, top_logprobs_num
-        )
+        arguments = parse_arguments(prompt, sampling_params, **options)
+        submission = self.prepare(arguments.requests, stream=stream)
+        submission.check()
         if stream:
-            return self._stream(arguments)
-        calls = [self._intake.generate(request) for request in arguments.requests]
-        self._loop.submit(calls)
-        try:
-            results = []
-            for request, call in zip(arguments.requests, calls, strict=True):
-                self.clock.wait(call.future)
-                results.append(format_result(request, call.future.result()))
-        finally:
-            for call in calls:
-                call.future.cancel()
-        return results if arguments.is_batch else results[0]
+            return (arguments.update(*update) for update in submission)
+        return arguments.results(submission.results())
 
-    def _stream(self, arguments: GenerateArguments) -> Iterator[dict[str, Any]]:
-        """Checks the input now, starts at the first read, and cancels when it is closed."""
-        updates: queue.SimpleQueue[tuple[int, Generation | Future[Generation]]] = queue.SimpleQueue()
+    async def async_generate(
+        self,
+        prompt: str | Sequence[str] | None = None,
+        sampling_params: Settings | Sequence[Settings] | None = None,
+        *,
+        stream: bool = False,
+        **options: Any,
+    ) -> Any:
+        """As `generate`, with an async iterator if streaming. Cancelling the task cancels the requests."""
+        arguments = parse_arguments(prompt, sampling_params, **options)
+        submission = await asyncio.to_thread(self.prepare, arguments.requests, stream=stream)
+        await submission.async_check()
 
-        def post(index: int, update: Generation | Future[Generation]) -> None:
-            updates.put((index, update))
-
-        requests = arguments.requests
-        calls = [self._intake.generate(request, partial(post, i)) for i, request in enumerate(requests)]
-
-        def results() -> Iterator[dict[str, Any]]:
-            for index, call in enumerate(calls):
-                call.future.add_done_callback(partial(post, index))
-            self._loop.submit(calls)
+        async def updates() -> AsyncIterator[dict[str, Any]]:
             try:
-                unfinished = len(calls)
-                while unfinished:
-                    index, update = updates.get()
-                    if isinstance(update, Future):
-                        update, unfinished = update.result(), unfinished - 1
-                    result = format_result(requests[index], update)
-                    yield result | {"index": index} if arguments.is_batch else result
-            finally:
-                for call in calls:
-                    call.future.cancel()
+                async for update in submission:
+                    yield arguments.update(*update)
+            finally:  # Closing this generator does not close the one that it reads.
+                submission.cancel()
 
-        return results()
+        return updates() if stream else arguments.results(await submission.async_results())
+
+    def prepare(self, requests: Sequence[GenerateRequest], *, stream: bool) -> Submission:
+        return Submission(requests, self._intake, self._loop, self.clock, stream)
 
     def submit_generate(
         self, request: GenerateRequest, on_progress: Callable[[Generation], None] | None = None
     ) -> Future[Generation]:
-        call = self._intake.generate(request, on_progress)
+        return self._submit(self._intake.generate(request, on_progress))
+
+    def submit_score(self, request: ScoreRequest) -> Future[Scores]:
+        return self._submit(self._intake.score(request))
+
+    def submit_hint(self, prefix: str) -> Future[None]:
+        # Without a cache it would be wasted work, and make that ablation look worse than it is.
+        return self._submit(self._intake.hint(prefix)) if self._keeps_prefixes else finished()
+
+    def _submit(self, call: Call[Reply]) -> Future[Reply]:
         self._loop.submit([call])
         return call.future
 
-    def submit_score(self, request: ScoreRequest) -> Future[Scores]:
-        call = self._intake.score(request)
-        self._loop.submit([call])
-        return call.future
+    def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
+        return self.chat_template.render(messages, add_generation_prompt)
 
     def info(self) -> SystemInfo:
         return self._info

@@ -5,9 +5,12 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 
 from sglang_repro.protocol import GenerateRequest, Generation, ScoreRequest, common_prefix_length
-from sglang_repro.runtime.calls import GenerateCall, OptionTokens, ScoreCall
+from sglang_repro.runtime.calls.base import HintCall
+from sglang_repro.runtime.calls.constrained import ConstrainedCall, Jumping
+from sglang_repro.runtime.calls.generate import GenerateCall
+from sglang_repro.runtime.calls.score import OptionTokens, ScoreCall
+from sglang_repro.runtime.constrained.compiler import ConstraintCompiler
 from sglang_repro.runtime.models.config import ModelConfig
-from sglang_repro.runtime.text.detokenizer import Detokenizer
 from sglang_repro.runtime.text.tokenizer import Tokenizer
 
 
@@ -16,6 +19,8 @@ class Intake:
     tokenizer: Tokenizer
     model: ModelConfig
     kv_tokens: int
+    compiler: ConstraintCompiler
+    jumping: Jumping
 
     def generate(
         self, request: GenerateRequest, on_progress: Callable[[Generation], None] | None = None
@@ -23,15 +28,23 @@ class Intake:
         prompt = (
             self._encode(request.prompt) if isinstance(request.prompt, str) else self._ids(request.prompt)
         )
-        wanted = request.sampling.max_new_tokens
-        self._require_context(len(prompt), room_for_output=wanted > 0)
-        sampling = replace(
-            request.sampling, max_new_tokens=min(wanted, self.model.context_length - len(prompt))
-        )
+        self._require_context(len(prompt), room_for_output=request.sampling.max_new_tokens > 0)
+        limit = min(request.sampling.max_new_tokens, self.model.context_length - len(prompt))
+        if request.as_much_as_fits:
+            limit = min(limit, max(self.kv_tokens - len(prompt) + 1, 1))
         # An output cut short by the pool would change the answers and flatter the timing, so it is refused.
-        self._require_pool(len(prompt), sampling.max_new_tokens)
-        detokenizer = Detokenizer(self.tokenizer.decode, prompt)
-        return GenerateCall(request, prompt, sampling, self.model.eos_ids, detokenizer, on_progress)
+        self._require_pool(len(prompt), limit)
+        request = replace(request, sampling=replace(request.sampling, max_new_tokens=limit))
+        generation = (request, prompt, self.model.eos_ids, self.tokenizer.decode, on_progress)
+        if request.sampling.is_constrained:
+            return ConstrainedCall(self.compiler.compile(request.sampling), self.jumping, *generation)
+        return GenerateCall(*generation)
+
+    def hint(self, prefix: str) -> HintCall:
+        tokens = self._encode(prefix)
+        self._require_context(len(tokens), room_for_output=False)
+        self._require_pool(len(tokens), 0)
+        return HintCall(tokens)
 
     def score(self, request: ScoreRequest) -> ScoreCall:
         context = self._encode(request.context)

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 from sglang_repro.protocol import Clock
-from sglang_repro.runtime.calls import Call
-from sglang_repro.runtime.core import EngineCore
+from sglang_repro.runtime.calls.base import Call
+from sglang_repro.runtime.core import EngineCore, fail
 
 T = TypeVar("T")
 
@@ -28,16 +28,14 @@ class EngineLoop:
         self._thread.start()
 
     def submit(self, calls: Sequence[Call[Any]]) -> None:
-        """These calls arrive between the same two steps."""
-
-        def add_all() -> None:
-            for call in calls:
-                self._core.add(call)
-
-        if not self._send(add_all):
+        """The calls that are ready arrive between the same two steps, and the others when they are."""
+        ready = dict.fromkeys(call for call in calls if call.ready.done())
+        if not self._send(partial(self._add, list(ready))):
             raise RuntimeError(SHUT_DOWN)
         for call in calls:
             call.future.add_done_callback(partial(self._on_done, call))
+            if call not in ready:
+                self._add_when_ready(call)
 
     def ask(self, question: Callable[[EngineCore], T]) -> T:
         """Run a function between two steps, after every command sent before it."""
@@ -70,6 +68,20 @@ class EngineLoop:
             if not self._stopped:
                 self._commands.put(command)
             return not self._stopped
+
+    def _add(self, calls: Sequence[Call[Any]]) -> None:
+        for call in calls:
+            self._core.add(call)
+
+    def _add_when_ready(self, call: Call[Any]) -> None:
+        waiting = [call]  # A future keeps its callbacks, and the compiler's cache keeps the future.
+
+        def add(_: object) -> None:
+            call = waiting.pop()
+            if not self._send(partial(self._add, [call])):
+                fail(call, RuntimeError(SHUT_DOWN))
+
+        call.ready.add_done_callback(add)
 
     def _on_done(self, call: Call[Any], future: Future[Any]) -> None:
         if future.cancelled():

@@ -40,6 +40,9 @@ class EngineOptions:
     kv_tokens: int | None = None
     step_tokens: int = 512
     tree_attention: bool = True
+    jump_forward: bool = True
+    jump_tokens: str = "append"
+    fsm_cache: bool = True
     lockstep: bool = False
     device: str = "auto"
     seed: int = 0
@@ -53,8 +56,10 @@ class EngineOptions:
             require_integer("kv_tokens", self.kv_tokens, 1)
         require_integer("step_tokens", self.step_tokens, 1)
         require_integer("seed", self.seed)
-        require_flag("tree_attention", self.tree_attention)
-        require_flag("lockstep", self.lockstep)
+        if self.jump_tokens not in ("append", "retokenize"):
+            raise ValueError(f"jump_tokens={self.jump_tokens} is not known; choose append or retokenize")
+        for flag in ("tree_attention", "jump_forward", "fsm_cache", "lockstep"):
+            require_flag(flag, getattr(self, flag))
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> "EngineOptions":

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +23,10 @@ def read_logits(logits: Tensor, readouts: Sequence[Readout]) -> list[Reading]:
 
 
 def _read(logits: Tensor, readout: Readout) -> Reading:
+    if readout.draw is not None and readout.draw.allowed is not None:
+        mask = np.frombuffer(readout.draw.allowed, dtype=np.uint8)
+        allowed = np.unpackbits(mask, count=len(logits), bitorder="little").view(np.bool_)
+        logits = torch.from_numpy(np.where(allowed, logits.numpy(), np.float32(-np.inf)))
     drawn = None if readout.draw is None else draw_token(logits, readout.draw)
     tokens = list(readout.targets)
     if drawn is not None and readout.alternatives is not None:
@@ -33,7 +38,8 @@ def _read(logits: Tensor, readout: Readout) -> Reading:
     alternatives: tuple[TokenLogprob, ...] = ()
     if readout.alternatives:
         values, likeliest = logprobs.topk(min(readout.alternatives, len(logprobs)))
-        alternatives = tuple(map(TokenLogprob, likeliest.tolist(), values.tolist()))
+        possible = values.isfinite()
+        alternatives = tuple(map(TokenLogprob, likeliest[possible].tolist(), values[possible].tolist()))
     return Reading(
         drawn, tuple(TokenLogprob(token, logprobs[token].item(), alternatives) for token in tokens)
     )

@@ -2,20 +2,71 @@
 
 from typing import TYPE_CHECKING, Any
 
-from sglang_repro.lang.primitives import gen, select
+from sglang_repro.lang.primitives import (
+    assistant,
+    assistant_begin,
+    assistant_end,
+    gen,
+    gen_int,
+    gen_string,
+    greedy_token_selection,
+    select,
+    system,
+    system_begin,
+    system_end,
+    token_length_normalized,
+    unconditional_likelihood_normalized,
+    user,
+    user_begin,
+    user_end,
+)
 from sglang_repro.lang.program import function, set_default_backend
+from sglang_repro.protocol import BackendError, Unsupported
 
 if TYPE_CHECKING:
+    from sglang_repro.lang.backends.endpoint import RuntimeEndpoint
+    from sglang_repro.lang.backends.openai import OpenAI
     from sglang_repro.runtime.cache.eviction import EvictionPolicy
+    from sglang_repro.runtime.constrained.fsm import CompressedFSM
     from sglang_repro.runtime.engine import Engine
     from sglang_repro.runtime.scheduling.policies import SchedulePolicy
 
-__all__ = ["Engine", "EvictionPolicy", "SchedulePolicy", "function", "gen", "select", "set_default_backend"]
+__all__ = [
+    "BackendError",
+    "CompressedFSM",
+    "Engine",
+    "EvictionPolicy",
+    "OpenAI",
+    "RuntimeEndpoint",
+    "SchedulePolicy",
+    "Unsupported",
+    "assistant",
+    "assistant_begin",
+    "assistant_end",
+    "function",
+    "gen",
+    "gen_int",
+    "gen_string",
+    "greedy_token_selection",
+    "select",
+    "set_default_backend",
+    "system",
+    "system_begin",
+    "system_end",
+    "token_length_normalized",
+    "unconditional_likelihood_normalized",
+    "user",
+    "user_begin",
+    "user_end",
+]
 
-# Imported on first use, so that the language alone does not load torch.
+# Imported on first use, so that the language alone loads neither torch nor an HTTP client.
 _LAZY = {
+    "CompressedFSM": "sglang_repro.runtime.constrained.fsm",
     "Engine": "sglang_repro.runtime.engine",
     "EvictionPolicy": "sglang_repro.runtime.cache.eviction",
+    "OpenAI": "sglang_repro.lang.backends.openai",
+    "RuntimeEndpoint": "sglang_repro.lang.backends.endpoint",
     "SchedulePolicy": "sglang_repro.runtime.scheduling.policies",
 }
 

@@ -3,7 +3,7 @@
 import runpy
 import sys
 
-VERBS = {"run": "measure a workload on a system"}
+VERBS = {"run": "measure a workload on a system", "serve": "serve the engine over HTTP"}
 
 USAGE = "usage: sglang-repro VERB [ARGUMENTS]\n\n" + "\n".join(
     f"  {verb:8}{summary}" for verb, summary in VERBS.items()
@@ -19,7 +19,7 @@ def main() -> None:
         sys.path.append("")
         runpy.run_module(f"sglang_repro.{verb}", run_name="__main__")
     else:
-        raise SystemExit(f"error: unknown command {verb!r}; there is {', '.join(VERBS)}")
+        raise SystemExit(f"error: unknown command {verb!r}; there are {', '.join(VERBS)}")
 
 
 if __name__ == "__main__":

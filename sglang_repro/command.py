@@ -10,6 +10,7 @@ from hydra.errors import HydraException, InstantiationException, MissingConfigEx
 from omegaconf.errors import OmegaConfBaseException
 
 from sglang_repro.harness.interrupts import raise_on_stop_signals
+from sglang_repro.protocol import BackendError
 
 EXIT_INTERRUPTED = 130
 
@@ -31,7 +32,7 @@ def exit_on_bad_input() -> Iterator[None]:
     """Any other error keeps its traceback, and so do these under SGLANG_REPRO_TRACEBACK=1."""
     try:
         yield
-    except (ValueError, OSError, HydraException, OmegaConfBaseException) as error:
+    except (ValueError, OSError, BackendError, HydraException, OmegaConfBaseException) as error:
         if os.environ.get("SGLANG_REPRO_TRACEBACK") == "1":
             raise
         raise SystemExit(f"error: {_one_line(error)}") from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import threading
 import time
@@ -11,6 +12,34 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, Literal, Protocol
+
+Message = Mapping[str, str]
+NO_ROLE = ""
+"""The role of text that a program wrote between turns."""
+
+# Settings that clients send unasked. They are not implemented, and pass only at the value that does nothing.
+NEUTRAL_SAMPLING: Mapping[str, Any] = {
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "repetition_penalty": 1,
+    "min_p": 0,
+    "min_tokens": 0,
+    "min_new_tokens": 0,
+    "n": 1,
+    "stop_regex": [],
+    "stop_token_ids": [],
+    "skip_special_tokens": True,
+    "spaces_between_special_tokens": True,
+}
+MAX_STOPS, MAX_STOP_LENGTH, MAX_ALTERNATIVES = 64, 1024, 20
+
+
+class Unsupported(ValueError):
+    """The request is sound, but this back end cannot do it."""
+
+
+class BackendError(RuntimeError):
+    """A remote back end failed, or could not be reached."""
 
 
 def require_integer(name: str, value: object, minimum: int | None = None) -> None:
@@ -32,6 +61,16 @@ def common_prefix_length(a: Sequence[int], b: Sequence[int]) -> int:
     return next((index for index in range(length) if a[index] != b[index]), length)
 
 
+def without_neutral(settings: Mapping[str, Any], neutral: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the settings that ask for nothing, and refuse by name those of `neutral` that do."""
+    given = {name: value for name, value in settings.items() if value is not None}
+    for name in neutral.keys() & given.keys():
+        value = given.pop(name)
+        if (list(value) if isinstance(value, tuple) else value) != neutral[name]:
+            raise Unsupported(f"{name} is not implemented; leave it out, or set it to {neutral[name]!r}")
+    return given
+
+
 def _is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
@@ -47,6 +86,9 @@ class SamplingParams:
     seed: int | None = None
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
+    regex: str | None = None
+    json_schema: str | None = None
+    """As JSON text."""
 
     def __post_init__(self) -> None:
         require_integer("max_new_tokens", self.max_new_tokens, 0)
@@ -61,21 +103,55 @@ class SamplingParams:
             require_integer("seed", self.seed)
         if not isinstance(self.stop, tuple) or not all(isinstance(s, str) and s for s in self.stop):
             raise ValueError(f"stop must be a non-empty string or a list of them, not {self.stop!r}")
+        if len(self.stop) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in self.stop):
+            raise ValueError(f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters")
         require_flag("ignore_eos", self.ignore_eos)
+        for name in ("regex", "json_schema"):
+            if not isinstance(getattr(self, name), str | None):
+                raise ValueError(f"{name} must be a string, not {getattr(self, name)!r}")
+        if self.regex is not None and self.json_schema is not None:
+            raise ValueError("give only one of regex and json_schema")
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.regex is not None or self.json_schema is not None
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> SamplingParams:
         """Read settings as users write them: None means the default, and `stop` may be one string."""
         if not isinstance(settings, Mapping):
             raise ValueError(f"sampling parameters must be a dict, not {type(settings).__name__}")
-        given = {name: value for name, value in settings.items() if value is not None}
+        given = without_neutral(settings, NEUTRAL_SAMPLING)
         known = [setting.name for setting in fields(cls)]
         for name in given:
             if name not in known:
                 raise ValueError(f"unsupported sampling parameter {name!r}; there are {', '.join(known)}")
         if isinstance(stop := given.get("stop"), str | list):
             given["stop"] = (stop,) if isinstance(stop, str) else tuple(stop)
+        if not isinstance(schema := given.get("json_schema", ""), str):
+            given["json_schema"] = _schema_text(schema)
         return cls(**given)
+
+
+def _schema_text(schema: Any) -> str:
+    """From a dict, or a Pydantic model."""
+    try:
+        return json.dumps(schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"json_schema must be JSON text, a dict or a Pydantic model: {error}") from None
+
+
+@dataclass(frozen=True)
+class Surplus:
+    """What an API wrote when it was left to run past a stop. runtime/speculation.py reads it."""
+
+    prompt: str
+    text: str
+    token_ends: tuple[int, ...] | None
+    """Where in `text` each token ends, if the API said."""
+    ended: bool
+    """The model ended the text itself."""
+    sampling: SamplingParams
 
 
 @dataclass(frozen=True)
@@ -85,14 +161,27 @@ class GenerateRequest:
     logprobs: bool = False
     """Report the log-probability of each output token."""
     prompt_logprobs_from: int | None = None
-    """Report them for the prompt too, from this position on. The first token has none."""
+    """List the prompt's tokens too, from this position on. The first one listed has no log-probability."""
     alternatives: int = 0
     """How many likeliest tokens to list beside each log-probability."""
+    priority: int = 0
+    """Higher is admitted sooner and preempted later."""
+    as_much_as_fits: bool = False
+    """Lower `max_new_tokens` to what the KV pool has room for, instead of refusing it."""
+    messages: tuple[Message, ...] = ()
+    """For chat APIs: the prompt's turns, the open one last. Empty if it has no roles."""
+    lookahead: int = 0
+    """How many tokens an API may write past the stop, for the calls that follow."""
+    surplus: Surplus | None = None
+    """From the reply before."""
 
     def __post_init__(self) -> None:
         if self.prompt_logprobs_from is not None:
             require_integer("the start of the prompt's log-probabilities", self.prompt_logprobs_from, 0)
         require_integer("the number of top log-probabilities", self.alternatives, 0)
+        if self.alternatives > MAX_ALTERNATIVES:
+            raise ValueError(f"at most {MAX_ALTERNATIVES} top log-probabilities are listed")
+        require_integer("priority", self.priority)
 
 
 @dataclass(frozen=True)
@@ -101,6 +190,7 @@ class ScoreRequest:
 
     context: str
     options: tuple[str, ...]
+    messages: tuple[Message, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.options or not all(isinstance(option, str) and option for option in self.options):
@@ -118,15 +208,20 @@ class Usage:
 
 @dataclass(frozen=True)
 class TokenLogprob:
-    """Under the model's own distribution, before temperature, top-k and top-p."""
+    """Among the tokens that any constraint allows, and before temperature, top-k and top-p."""
 
-    token: int
-    logprob: float
+    token: int | None
+    """None from an API that names no ids."""
+    logprob: float | None
     alternatives: tuple[TokenLogprob, ...] = ()
+    text: str | None = None
+    """Empty for a token that leaves a character unfinished."""
+    forced: bool = False
+    """A constraint left no choice, so its log-probability is 0."""
 
-    def triple(self) -> tuple[float | None, int, str | None]:
-        """As `meta_info` lists it: the log-probability, the token, and a place for its text."""
-        return self.logprob, self.token, None
+    def triple(self) -> tuple[float | None, int | None, str | None]:
+        """As `meta_info` lists it."""
+        return self.logprob, self.token, self.text
 
 
 @dataclass(frozen=True)
@@ -142,6 +237,11 @@ class Generation:
     output_logprobs: tuple[TokenLogprob, ...] = ()
     first_token_at: float | None = None
     """On the backend's clock."""
+    starts_forced: bool = False
+    """A constraint gave the first token, so the prompt's last logits were not needed."""
+    surplus: Surplus | None = None
+    speculated: bool = False
+    """It was cut from an earlier surplus, and no call was made."""
 
 
 def generation_meta(request: GenerateRequest, generation: Generation) -> dict[str, Any]:
@@ -163,15 +263,14 @@ def generation_meta(request: GenerateRequest, generation: Generation) -> dict[st
         meta[f"{side}_token_logprobs"] = [entry.triple() for entry in entries]
         if request.alternatives:
             meta[f"{side}_top_logprobs"] = [[top.triple() for top in entry.alternatives] for entry in entries]
-    if request.prompt_logprobs_from == 0 and generation.prompt_ids:  # Nothing predicts the first token.
-        meta["input_token_logprobs"].insert(0, (None, generation.prompt_ids[0], None))
-        meta.get("input_top_logprobs", []).insert(0, None)
+    if request.sampling.is_constrained:
+        meta["output_token_forced"] = [entry.forced for entry in generation.output_logprobs]
     return meta
 
 
 @dataclass(frozen=True)
 class OptionScore:
-    context_tokens: int
+    context_tokens: int | None
     """How many of the context's tokens precede the option's: fewer than all if the two merge."""
     logprobs: tuple[TokenLogprob, ...]
 
@@ -193,12 +292,14 @@ class CallRecord:
 
 @dataclass(frozen=True)
 class SystemInfo:
-    version: str
-    dtype: str
+    version: str | None
+    dtype: str | None
     kernels: str | None
     model: dict[str, Any]
     details: dict[str, Any] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    in_process: bool = True
+    """Whether the harness's own memory is the system's."""
 
 
 class Clock:
@@ -227,6 +328,12 @@ class Clock:
         return nullcontext()
 
 
+def finished(result: Any = None) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(result)
+    return future
+
+
 class Backend(Protocol):
     """A system that runs calls. Bad input raises ValueError; cancelling a future cancels its call."""
 
@@ -239,6 +346,12 @@ class Backend(Protocol):
         """`on_progress` gets the output so far as it grows; text is never taken back."""
 
     def submit_score(self, request: ScoreRequest) -> Future[Scores]: ...
+
+    def submit_hint(self, prefix: str) -> Future[Any]:
+        """Say that calls will start with this text. What that computes is charged to the first of them."""
+
+    def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
+        """A conversation in the model's own chat template."""
 
     def info(self) -> SystemInfo: ...
 

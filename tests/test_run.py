@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 import sglang_repro.run  # noqa: F401  (registers the schema)
 from tests.support.commands import RUN, read_result, run
 from tests.support.data import write_data
+from tests.support.servers import serving
 
 OFFLINE = os.environ | {"HF_HUB_OFFLINE": "1"}
 
@@ -86,7 +87,7 @@ def test_a_sweep_of_caches_in_latency_mode_gives_the_same_answers(tiny, tmp_path
     [
         ("colour=red", "unknown override 'colour'"),
         ("system.cash=none", "unknown override 'system.cash'"),
-        ("workload=mmmlu", "choose hellaswag, mmlu"),
+        ("workload=mmmlu", "choose api_extraction, hellaswag"),
         ("repeats", "key=value"),
         ("repeats=many", "repeats"),
         ("repeats=-1", "repeats must be at least 1"),
@@ -156,7 +157,25 @@ CHOICES = [
 @pytest.mark.parametrize("choice", sorted(CHOICES))
 def test_every_config_composes_and_names_real_targets(choice):
     with initialize_config_module("sglang_repro.configs", version_base="1.3"):
-        config = OmegaConf.to_object(compose("run", [choice, "out=x"]))
+        config = OmegaConf.to_object(compose("run", [choice, "out=x", "++system.base_url=x"]))
     config.check()
     assert callable(get_object(config.workload["_target_"]))
     assert callable(get_object(config.system["_target_"]))
+
+
+def test_a_running_server_is_measured_warm_and_its_key_is_not_stored(tiny_engine, tmp_path):
+    with serving(tiny_engine, api_key="very-secret") as url:
+        overrides = [
+            "workload=api_extraction",
+            "workload.size=3",
+            "system=openai",
+            f"system.base_url={url}/v1",
+        ]
+        env = OFFLINE | {"OPENAI_API_KEY": "very-secret", "HF_DATASETS_CACHE": str(tmp_path / "cache")}
+        done = run(*overrides, "repeats=2", "frontend.speculate=false", "out=out", cwd=tmp_path, env=env)
+    assert done.returncode == 0, done.stderr
+    result, _ = read_result(tmp_path / "out")
+    assert (result["system"]["cache"], result["counts"]["calls"]) == ("warm", 9)
+    assert result["counts"]["forward_passes"] is result["metrics"]["optimal_hit_rate"] is None
+    assert result["metrics"]["ttft_s"]["mean"] > 0
+    assert "very-secret" not in (tmp_path / "out" / "result.json").read_text()

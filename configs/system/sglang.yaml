@@ -12,4 +12,7 @@ kernels: auto
 kv_tokens: null
 step_tokens: 512
 tree_attention: true
+jump_forward: true
+jump_tokens: append
+fsm_cache: true
 lockstep: false

@@ -69,13 +69,21 @@ class PrefixIndex(ABC):
             node.hits += 1
             self._policy.on_hit(node)
 
+    def claim(self, held: Node) -> int:
+        """How many of these tokens a hint computed that nobody has been charged for, until now."""
+        tokens = 0
+        for node in held.lineage():
+            tokens += len(node.keys) * node.unclaimed
+            node.unclaimed = False
+        return tokens
+
     def slots_of(self, node: Node, above: Node | None = None) -> array[int]:
         slots = slot_array()
         for part in reversed(list(node.lineage(above))):
             slots += part.slots
         return slots
 
-    def insert(self, held: Node, keys: list[int], slots: array[int]) -> Insertion:
+    def insert(self, held: Node, keys: list[int], slots: array[int], *, hint: bool = False) -> Insertion:
         """Cache the positions that `slots` covers past `held`, and move the pin down to their end.
 
         Where the index has a position already, the caller's slot is freed and replaced in `slots`. Slots
@@ -92,7 +100,9 @@ class PrefixIndex(ABC):
         starts = self._piece_starts(known, len(slots))
         for start in starts:
             end = start + starts.step
-            node = Node(keys[start:end], slots[start:end], node, end, created_at=now, used_at=now)
+            node = Node(
+                keys[start:end], slots[start:end], node, end, created_at=now, used_at=now, unclaimed=hint
+            )
             self._attach(node)
             self.evictable_tokens += len(node.keys)
             self._policy.on_insert(node)

@@ -22,6 +22,8 @@ class Node:
     hits: int = 0
     policy_state: Any = None
     """The eviction policy's own. When a node splits, both parts have it."""
+    unclaimed: bool = False
+    """A hint computed it, and no call has been charged for it yet."""
     pins: int = 0
     """Running sequences whose prefix passes through this node."""
     children: dict[Hashable, Node] = field(default_factory=dict)

@@ -80,7 +80,7 @@ class Scheduler:
         """Plan the next forward pass. It is empty only if there is no sequence at all."""
         preemptions_before = self.counts.preemptions
         while sum((shares := self._share_budget()).values()) > self._available():
-            self._preempt(max(self.running, key=lambda sequence: sequence.arrival))
+            self._preempt(max(self.running, key=lambda sequence: (-sequence.priority, sequence.arrival)))
         step = {sequence: self._advance(sequence, count) for sequence, count in shares.items()}
 
         budget = self._step_tokens - sum(shares.values())
@@ -123,7 +123,8 @@ class Scheduler:
         self.waiting.admit(sequence, self.counts.forward_passes)
         self.index.record_hit(node)
         sequence.node, sequence.slots = node, self.index.slots_of(node)
-        sequence.cached_tokens = min(sequence.cached_tokens, node.depth)
+        if not sequence.is_hint:
+            sequence.cached_tokens = min(sequence.cached_tokens, node.depth - self.index.claim(node))
         self.running[sequence] = None
         return sequence
 
@@ -139,7 +140,11 @@ class Scheduler:
     def _publish(self, sequence: TokenSequence) -> int:
         """Put the computed tokens in the index, and return how many of them it knew."""
         assert sequence.node is not None
-        sequence.node, known = self.index.insert(sequence.node, sequence.tokens, sequence.slots)
+        sequence.node, known = self.index.insert(
+            sequence.node, sequence.tokens, sequence.slots, hint=sequence.is_hint
+        )
+        if not sequence.is_hint:
+            self.index.claim(sequence.node)  # It has paid for these, or computed them itself.
         if sequence.node.depth > known:
             self.waiting.note_cached(sequence.tokens, known)
         return known

@@ -20,13 +20,20 @@ class TokenSequence:
         sampling: SamplingParams = NO_OUTPUT,
         targets: dict[int, tuple[int, ...]] | None = None,
         alternatives: int | None = None,
+        *,
+        priority: int = 0,
+        is_hint: bool = False,
     ) -> None:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.sampling = sampling
         self.alternatives = alternatives
+        self.priority = priority
+        self.is_hint = is_hint
         self.cached_tokens = len(prompt)
-        """Prompt positions that this sequence has never had to compute."""
+        """Prompt positions that this sequence has never had to compute, and no hint computed for it."""
+        self.allowed: bytes | None = None
+        """What a constraint lets the next token be."""
         self.arrival = 0
         """Its place in the order of arrival."""
         self.arrival_step = 0
@@ -64,6 +71,6 @@ class TokenSequence:
             sampling = self.sampling
             # The seed depends on the position alone, so batching and preemption cannot change a sample.
             seed = random.Random(f"{self._seed} {end}").getrandbits(63) if sampling.temperature else 0
-            draw = Draw(sampling.temperature, sampling.top_p, sampling.top_k, seed)
+            draw = Draw(sampling.temperature, sampling.top_p, sampling.top_k, seed, self.allowed)
             readouts.append(Readout(end - 1, draw=draw, alternatives=self.alternatives))
         return readouts

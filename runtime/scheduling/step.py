@@ -18,6 +18,8 @@ class Draw:
     top_p: float
     top_k: int
     seed: int
+    allowed: bytes | None = None
+    """A bit for each token, lowest first."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ class _Entry:
     sequence: TokenSequence
     spelling: bytes
     cached: int = -1
-    rank: tuple[Any, int] | None = None
+    rank: tuple[int, Any, int] | None = None
     overtaken_at: int | None = None
 
 
@@ -37,7 +37,7 @@ class WaitingQueue:
         self._index = index
         self._policy = policy
         self._by_arrival: SortedDict[int, _Entry] = SortedDict()
-        self._by_rank: SortedList[tuple[Any, int]] = SortedList()
+        self._by_rank: SortedList[tuple[int, Any, int]] = SortedList()
         self._by_spelling: SortedList[tuple[bytes, int]] = SortedList()
         self._newly_cached: set[bytes] = set()
 
@@ -68,7 +68,7 @@ class WaitingQueue:
             return oldest.sequence
         while self._newly_cached:
             self._rematch_under(self._newly_cached.pop())
-        while self._rematch(entry := self._by_arrival[self._by_rank[0][1]]):
+        while self._rematch(entry := self._by_arrival[self._by_rank[0][-1]]):
             pass
         return entry.sequence
 
@@ -92,6 +92,7 @@ class WaitingQueue:
             return False
         if entry.rank is not None:
             self._by_rank.remove(entry.rank)
-        entry.cached, entry.rank = cached, (self._policy.priority(sequence, cached), sequence.arrival)
+        entry.cached = cached
+        entry.rank = (-sequence.priority, self._policy.priority(sequence, cached), sequence.arrival)
         self._by_rank.add(entry.rank)
         return True

@@ -12,7 +12,7 @@ class Detokenizer:
     tokens. So new tokens are decoded behind a few old ones, and the old ones' text is cut off.
     """
 
-    def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
+    def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
         self._pending: list[int] = []
         self._set_context(prompt)
@@ -27,6 +27,10 @@ class Detokenizer:
             self._set_context(self._context + self._pending)
         self._pending = []
         return text
+
+    def peek(self, token: int) -> str:
+        """The text that this token would add."""
+        return self._decode([*self._context, *self._pending, token])[self._context_length :]
 
     def rest(self) -> str:
         """The text held back, for when no more tokens will come."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from transformers import AutoTokenizer
 
 from sglang_repro.runtime.models.checkpoint import TOKENIZER_FILES, Checkpoint
+from sglang_repro.runtime.text.chat import ChatTemplate
 
 
 class Tokenizer:
@@ -20,6 +21,7 @@ class Tokenizer:
             raise ValueError(f"cannot load the tokenizer of {checkpoint.name!r}: {error}") from error
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
+        self.chat_template = ChatTemplate.of_tokenizer(wrapper)
         self._bos: int | None = wrapper.bos_token_id
         self._adds_bos = self._tokenizer.encode("").ids[:1] == [self._bos]
         self.longest_token = max(map(len, self._tokenizer.get_vocab()))
@@ -40,6 +42,10 @@ class Tokenizer:
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
         return ids
 
-    def decode(self, ids: Sequence[int]) -> str:
-        text: str = self._tokenizer.decode(list(ids), skip_special_tokens=True)
+    def to_json(self) -> str:
+        description: str = self._tokenizer.to_str()
+        return description
+
+    def decode(self, ids: Sequence[int], *, specials: bool = False) -> str:
+        text: str = self._tokenizer.decode(list(ids), skip_special_tokens=not specials)
         return text

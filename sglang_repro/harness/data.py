@@ -39,6 +39,11 @@ class DataSource:
             )
             return sample()
 
+    def optional_file(self, *parts: str) -> Path | None:
+        """A file of the user's that takes the place of a stand-in."""
+        path = self.directory and self.directory.joinpath(*parts)
+        return path if path and path.exists() else None
+
     def csv_rows(self, path: Path, columns: Sequence[str]) -> list[Row]:
         return _require_rows(parse_csv(read_text(path, self.warnings.append), path, columns), path)
 

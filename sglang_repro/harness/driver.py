@@ -1,12 +1,15 @@
 """Drives a system: a warm-up, then repeats that each start with a cold cache."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from sglang_repro.harness.workload import Task
+from sglang_repro.lang.interpreter import Environment
 from sglang_repro.lang.primitives import gen, select
 from sglang_repro.lang.program import function
 from sglang_repro.lang.run import ProgramRun, run_all
+from sglang_repro.lang.settings import Frontend
 from sglang_repro.lang.state import ProgramState
 from sglang_repro.progress import program_progress
 from sglang_repro.protocol import Backend, CallRecord
@@ -17,7 +20,7 @@ WARM_UP_PROGRAMS = 4
 @dataclass(frozen=True)
 class Outcome:
     task: Task
-    variables: dict[str, str]
+    variables: dict[str, Any]
     calls: Sequence[CallRecord]
     started_at: float
     finished_at: float
@@ -43,13 +46,16 @@ def _warm_up(s: ProgramState, number: int) -> None:
 
 def warm_up(backend: Backend, concurrency: int) -> None:
     """Touch the code paths with text that no workload has. A failure shows in the repeats, if it matters."""
-    runs = [_warm_up.prepare([number], {}, backend, {}) for number in range(WARM_UP_PROGRAMS)]
+    runs = [_warm_up.prepare([number], {}, Environment(backend)) for number in range(WARM_UP_PROGRAMS)]
     run_all(runs, backend.clock, concurrency, lambda _: None)
 
 
-def run_repeat(tasks: Sequence[Task], backend: Backend, concurrency: int, label: str) -> Repeat:
+def run_repeat(
+    tasks: Sequence[Task], backend: Backend, concurrency: int, label: str, frontend: Frontend | None = None
+) -> Repeat:
     """Ctrl-C ends the repeat early, and it returns what had finished."""
-    runs = [task.program.prepare((), task.arguments, backend, {}) for task in tasks]
+    environment = Environment(backend, frontend=frontend or Frontend())
+    runs = [task.program.prepare((), task.arguments, replace(environment, calls=[])) for task in tasks]
     backend.flush_cache()
     before = backend.stats()
     finished: list[int] = []
@@ -67,10 +73,16 @@ def run_repeat(tasks: Sequence[Task], backend: Backend, concurrency: int, label:
             interrupted = True
     outcomes = [_outcome(tasks[index], runs[index]) for index in sorted(finished)]
     # After an interrupt the counts include unfinished programs' work, and asking would wait for a step.
-    work = {} if interrupted else {name: value - before[name] for name, value in backend.stats().items()}
+    work = (
+        {}
+        if interrupted
+        else {name: n - before[name] for name, n in backend.stats().items() if name in before}
+    )
     return Repeat(outcomes, started_at, interrupted, work)
 
 
 def _outcome(task: Task, run: ProgramRun) -> Outcome:
     error = None if run.error is None else f"{type(run.error).__name__}: {run.error}"
-    return Outcome(task, run.variables(), run.calls, run.started_at, run.finished_at, error)
+    # What speculation cut from an earlier reply was no call.
+    calls = [call for call in run.environment.calls or () if not getattr(call.reply, "speculated", False)]
+    return Outcome(task, run.variables, calls, run.started_at, run.finished_at, error)

@@ -2,16 +2,15 @@
 
 import gc
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from hydra.utils import instantiate
 from rich.console import Console
 
-from sglang_repro.harness.config import RunConfig
+from sglang_repro.harness.config import RunConfig, factory, system_factory
 from sglang_repro.harness.data import DataSource
 from sglang_repro.harness.driver import Repeat, run_repeat, warm_up
 from sglang_repro.harness.environment import describe_environment, peak_memory_mb, reset_peak_memory
@@ -20,6 +19,7 @@ from sglang_repro.harness.metrics import measure
 from sglang_repro.harness.results import ResultFolder, build_result, program_lines
 from sglang_repro.harness.summary import summary_table
 from sglang_repro.harness.workload import Workload
+from sglang_repro.lang.settings import Frontend
 from sglang_repro.protocol import Backend
 
 
@@ -30,19 +30,14 @@ def run_experiment(config: RunConfig, out: Path) -> None:
         gc.collect()
         reset_peak_memory()
         data = DataSource(config.data.dir)
-        workload: Workload = _factory(config.workload)(data)
+        workload: Workload = factory(config.workload)(data)
         _warn(data.warnings)
-        settings = {key: value for key, value in config.system.items() if key not in ("name", "label")}
-        backend: Backend = _factory(settings)()
+        backend: Backend = system_factory(config.system)()
         try:
             _warn(backend.info().warnings)
             _Measurement(config, workload, data, backend, folder).run()
         finally:
             backend.shutdown()
-
-
-def _factory(config: Mapping[str, Any]) -> Any:
-    return instantiate(config, _partial_=True, _convert_="all")
 
 
 def _warn(warnings: Iterable[str]) -> None:
@@ -66,6 +61,7 @@ class _Measurement:
                 "name": workload.name,
                 "size": len(workload.tasks),
                 "data_source": data.origin,
+                "stand_in": workload.stand_in,
                 "fingerprint": workload.fingerprint(),
             },
             "system": {
@@ -82,12 +78,13 @@ class _Measurement:
         }
 
     def run(self) -> None:
-        config = self._config
+        config, tasks = self._config, self._workload.tasks
+        frontend = Frontend(**asdict(config.frontend))
         try:
             warm_up(self._backend, config.programs_in_flight)
             for number in range(config.repeats):
                 label = f"repeat {number + 1} of {config.repeats}"
-                repeat = run_repeat(self._workload.tasks, self._backend, config.programs_in_flight, label)
+                repeat = run_repeat(tasks, self._backend, config.programs_in_flight, label, frontend)
                 self._store(repeat)
                 if repeat.interrupted:
                     raise KeyboardInterrupt
@@ -107,7 +104,8 @@ class _Measurement:
         """After every repeat, so that even a killed run leaves its finished ones."""
         with interrupts_deferred():
             self._programs += program_lines(repeat, len(self._repeats))
-            self._repeats.append(measure(repeat, self._is_correct, peak_memory_mb()))
+            peak_mb = peak_memory_mb() if self._backend.info().in_process else None
+            self._repeats.append(measure(repeat, self._is_correct, peak_mb))
             self._folder.write(self._result(), self._programs)
 
     def _result(self) -> dict[str, Any]:

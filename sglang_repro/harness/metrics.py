@@ -11,7 +11,15 @@ from sglang_repro.harness.workload import Task
 from sglang_repro.protocol import CallRecord, Generation
 from sglang_repro.traffic.optimal import optimal_hit_rate
 
-WORK_COUNTS = ("forward_passes", "computed_tokens", "jumped_tokens", "evicted_tokens", "preemptions")
+WORK_COUNTS = (
+    "forward_passes",
+    "computed_tokens",
+    "jumped_tokens",
+    "evicted_tokens",
+    "preemptions",
+    "speculation_hits",
+    "speculation_misses",
+)
 PERCENTILES = (50, 95, 99)
 
 

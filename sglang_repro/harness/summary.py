@@ -10,14 +10,17 @@ def summary_table(result: dict[str, Any]) -> Table:
     metrics, counts, system, workload = (result[key] for key in ("metrics", "counts", "system", "workload"))
     rates = [repeat["metrics"]["programs_per_s"] for repeat in result["repeats"] if repeat["complete"]]
     spread = f" (median of {len(rates)}; {min(rates):.3g} to {max(rates):.3g})" if len(rates) > 1 else ""
-    kernels = " ".join(filter(None, [system["kernels"], system.get("instructions")]))
+    kernels = system["kernels"] and " ".join(
+        filter(None, [system["kernels"], system.get("instructions"), "kernels"])
+    )
+    cache = system.get("cache") and f"{system['cache']} cache"
     data = "synthetic sample" if workload["data_source"] == "sample" else f"{workload['data_source']} data"
     failed = sum(repeat["counts"]["failed"] for repeat in result["repeats"])
     mode = result["config"]["mode"]
     hit_rate, optimum = (_show(metrics[name], ".1%") for name in ("hit_rate", "optimal_hit_rate"))
     rows = {
         "Workload": f"{workload['name']}, {workload['size']} programs, {data}, {mode} mode",
-        "System": f"{system['label']}, {kernels} kernels, {system['dtype']}",
+        "System": ", ".join(filter(None, [system["label"], kernels, system["dtype"], cache])),
         "Model": result["model"]["path"],
         "Status": f"{result['status']}, {failed} failed",
         "Throughput": f"{_show(metrics['programs_per_s'], '.3g')} programs/s{spread}",
@@ -29,8 +32,18 @@ def summary_table(result: dict[str, Any]) -> Table:
         "Tokens": ", ".join(
             f"{_show(counts[f'{kind}_tokens'], ',')} {kind}" for kind in ("prompt", "cached", "output")
         ),
-        "Peak memory": f"{_show(metrics['peak_rss_mb'], ',.0f')} MB",
+        "Peak memory": "n/a" if metrics["peak_rss_mb"] is None else f"{metrics['peak_rss_mb']:,.0f} MB",
     }
+    if workload["stand_in"] and workload["data_source"] != "sample":
+        rows["Stand-in"] = workload["stand_in"]
+    if counts["jumped_tokens"]:
+        rows["Jumps"] = (
+            f"{counts['jumped_tokens']:,} tokens forced; {counts['forward_passes']:,} forward passes"
+        )
+    if guesses := (counts["speculation_hits"] or 0) + (counts["speculation_misses"] or 0):
+        rows["Speculation"] = (
+            f"{counts['speculation_hits']} of {guesses} guesses held; {counts['calls']} calls made"
+        )
     table = Table(show_header=False)
     table.add_column()
     table.add_column(overflow="fold")

@@ -23,8 +23,14 @@ class Task:
 class Workload:
     name: str
     tasks: Sequence[Task]
-    is_correct: Callable[[Task, Mapping[str, str]], bool] | None = None
+    is_correct: Callable[[Task, Mapping[str, Any]], bool] | None = None
     """Judges a finished program's variables. None if there is no right answer."""
+    stand_in: str | None = None
+    """What takes the place of data that the paper had and we lack."""
+
+    def __post_init__(self) -> None:
+        if not self.tasks:
+            raise ValueError(f"the data gives no program for workload={self.name}")
 
     def fingerprint(self) -> str:
         """Equal for two runs of the same tasks, wherever the data came from."""

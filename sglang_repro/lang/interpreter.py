@@ -1,21 +1,25 @@
-"""What each statement does to a program's text and variables."""
+"""What each statement does to a state's text and variables."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from statistics import fmean
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
-from sglang_repro.lang.ir import Expression, Gen, Select, Text
-from sglang_repro.lang.stream import Steps
+from sglang_repro.lang import choices
+from sglang_repro.lang.ir import Expression, Gen, RoleBegin, RoleEnd, ScopeBegin, ScopeEnd, Select, Text
+from sglang_repro.lang.settings import Frontend, request_with
+from sglang_repro.lang.stream import Steps, settled
+from sglang_repro.lang.transcript import Edit, Transcript, added_text
 from sglang_repro.protocol import (
     Backend,
     CallRecord,
     GenerateRequest,
     Generation,
-    SamplingParams,
     ScoreRequest,
     Scores,
+    Surplus,
     generation_meta,
 )
 
@@ -24,53 +28,129 @@ Reply = TypeVar("Reply", Generation, Scores)
 
 @dataclass(frozen=True)
 class Variable:
-    value: str
-    meta_info: dict[str, Any]
+    value: Any
+    meta_info: Any = field(default_factory=dict)
 
 
-@dataclass
-class Interpreter:
+Watcher = Callable[[str, Variable], None]
+"""Told the whole text and a call's output, as they grow."""
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What the states of one run share."""
+
     backend: Backend
-    sampling: Mapping[str, Any]
-    """The run's settings, for whatever a `gen` leaves out."""
-    calls: list[CallRecord] = field(default_factory=list)
-    text: str = ""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """For whatever a `gen` leaves out."""
+    frontend: Frontend = field(default_factory=Frontend)
+    lookahead: int = 0
+    streams: bool = False
+    calls: list[CallRecord] | None = None
+    """Where to record calls, for a measurement."""
 
-    def execute(self, statement: Expression) -> Steps[Variable | None]:
+
+class Interpreter:
+    def __init__(self, environment: Environment) -> None:
+        self.environment = environment
+        self.transcript = Transcript(environment.backend.render_chat)
+        self._backend = environment.backend
+        self._own_edits: list[Edit] = []
+        self._scopes: list[str] = []
+        self._surplus: Surplus | None = None
+
+    def execute(self, statement: Expression, watcher: Watcher | None = None) -> Steps[Variable | None]:
         match statement:
-            case Text(text):
-                self.text += text
-                return None
+            case Text() | RoleBegin() | RoleEnd():
+                self._apply(statement)
+            case ScopeBegin():
+                self._scopes.append(self.transcript.text())
+            case ScopeEnd():
+                return Variable(added_text(self._scopes.pop(), self.transcript.text()))
             case Gen():
-                variable = yield from self._gen(statement)
+                return self._keep((yield from self._gen(statement, watcher)))
             case Select():
-                variable = yield from self._select(statement)
-        self.text += variable.value
-        return variable
+                return self._keep((yield from self._select(statement, watcher)))
+        return None
 
-    def _gen(self, gen: Gen) -> Steps[Variable]:
-        sampling = SamplingParams.from_dict({**self.sampling, **gen.settings})
-        request = GenerateRequest(self.text, sampling, gen.return_logprob)
-        started_at = self.backend.clock.now()
-        generation = yield from self._record(started_at, self.backend.submit_generate(request))
+    def hint(self) -> Steps[None]:
+        """Have the text so far cached. It is only a hint: what goes wrong here, the calls will report."""
+        with suppress(ValueError):
+            if self.environment.frontend.hint and (prefix := self.transcript.text()):
+                yield settled(self._backend.submit_hint(prefix))
+
+    def fork(self, size: int) -> Steps[Transcript]:
+        if size > 1:
+            yield from self.hint()
+        return replace(self.transcript)
+
+    def start_from(self, fork: Future[Transcript]) -> Steps[None]:
+        self.transcript = replace((yield fork))
+
+    def join(self, finished: Future[None], continued: Sequence["Interpreter"]) -> Steps[None]:
+        """The first branch's text follows the same prefix as before, so the cache has it. The others' KV
+        was computed for another context, and the next call computes theirs again.
+        """
+        yield finished
+        for edit in [edit for branch in continued for edit in branch._own_edits]:
+            self._apply(edit)
+
+    def quote(self, source: Future[Variable]) -> Steps[None]:
+        self._apply(Text(format((yield source).value)))
+
+    def _keep(self, output: Variable) -> Variable:
+        self._apply(Text(output.value))
+        return output
+
+    def _apply(self, edit: Edit) -> None:
+        self.transcript.apply(edit)
+        self._own_edits.append(edit)
+        if not isinstance(edit, Text):
+            self._surplus = None
+
+    def _gen(self, gen: Gen, watcher: Watcher | None) -> Steps[Variable]:
+        environment, prompt = self.environment, self.transcript.text()
+        request = replace(
+            request_with({**environment.settings, **gen.settings}),
+            prompt=prompt,
+            messages=self.transcript.turns(),
+            lookahead=environment.lookahead * environment.frontend.speculate,
+            surplus=self._surplus,
+        )
+        on_progress = None
+        if watcher is not None:
+            watcher(prompt, Variable(""))
+            on_progress = partial(_report, watcher, prompt, request)
+        generation = yield from self._record(partial(self._backend.submit_generate, request, on_progress))
+        self._surplus = generation.surplus
         return Variable(generation.text, generation_meta(request, generation))
 
-    def _select(self, select: Select) -> Steps[Variable]:
-        request = ScoreRequest(self.text, select.choices)
-        started_at = self.backend.clock.now()
-        scores = yield from self._record(started_at, self.backend.submit_score(request))
-        means = [fmean(token.logprob for token in option.logprobs) for option in scores.options]
+    def _select(self, select: Select, watcher: Watcher | None) -> Steps[Variable]:
+        self._surplus = None  # It shows what the model would write, not what the scores will pick.
+        request = ScoreRequest(self.transcript.text(), select.choices, self.transcript.turns())
+        if watcher is not None:
+            watcher(request.context, Variable(""))
+        scores = yield from self._record(partial(self._backend.submit_score, request))
         meta_info = {
-            "normalized_prompt_logprobs": means,
-            "input_token_logprobs": [
-                [token.triple() for token in option.logprobs] for option in scores.options
-            ],
+            "normalized_prompt_logprobs": choices.means(scores),
+            "input_token_logprobs": [[t.triple() for t in option.logprobs] for option in scores.options],
             "prompt_tokens": scores.usage.prompt_tokens,
             "cached_tokens": scores.usage.cached_tokens,
         }
-        return Variable(select.choices[means.index(max(means))], meta_info)
+        alone = None
+        if select.rule == choices.UNCONDITIONAL:
+            request = ScoreRequest(choices.NO_CONTEXT, select.choices)
+            alone = yield from self._record(partial(self._backend.submit_score, request))
+            meta_info["normalized_unconditional_prompt_logprobs"] = choices.means(alone)
+        return Variable(select.choices[choices.winner(select.rule, scores, alone)], meta_info)
 
-    def _record(self, started_at: float, call: Future[Reply]) -> Steps[Reply]:
-        reply: Reply = yield call
-        self.calls.append(CallRecord(reply, started_at, self.backend.clock.now()))
+    def _record(self, submit: Callable[[], Future[Reply]]) -> Steps[Reply]:
+        started_at = self._backend.clock.now()
+        reply: Reply = yield submit()
+        if self.environment.calls is not None:
+            self.environment.calls.append(CallRecord(reply, started_at, self._backend.clock.now()))
         return reply
+
+
+def _report(watcher: Watcher, prompt: str, request: GenerateRequest, generation: Generation) -> None:
+    watcher(prompt + generation.text, Variable(generation.text, generation_meta(request, generation)))

@@ -14,6 +14,9 @@ class Expression:
     def __radd__(self, other: str) -> Expression:
         return Series((*statements(other), *statements(self)))
 
+    def __format__(self, form: str) -> str:
+        raise TypeError("gen, select and roles cannot stand inside an f-string; join them to text with +")
+
 
 @dataclass(frozen=True)
 class Text(Expression):
@@ -24,14 +27,36 @@ class Text(Expression):
 class Gen(Expression):
     name: str | None
     settings: Mapping[str, Any]
-    """The sampling settings given to this call. The run supplies the rest."""
-    return_logprob: bool = False
+    """Those given to this call. The run supplies the rest."""
 
 
 @dataclass(frozen=True)
 class Select(Expression):
     name: str | None
     choices: tuple[str, ...]
+    rule: str
+
+
+@dataclass(frozen=True)
+class RoleBegin(Expression):
+    role: str
+
+
+@dataclass(frozen=True)
+class RoleEnd(Expression):
+    role: str
+
+
+@dataclass(frozen=True)
+class ScopeBegin(Expression):
+    pass
+
+
+@dataclass(frozen=True)
+class ScopeEnd(Expression):
+    """Keeps the text since the matching `ScopeBegin` as a variable."""
+
+    name: str
 
 
 @dataclass(frozen=True)
@@ -47,4 +72,8 @@ def statements(value: object) -> tuple[Expression, ...]:
         return value.parts
     if isinstance(value, Expression):
         return (value,)
-    raise TypeError(f"a program can append text, gen or select, not {type(value).__name__}")
+    raise TypeError(f"a program can append text, gen, select or a role, not {type(value).__name__}")
+
+
+def variable_name(statement: Expression) -> str | None:
+    return statement.name if isinstance(statement, Gen | Select | ScopeEnd) else None

@@ -3,32 +3,112 @@
 from collections.abc import Iterable
 from typing import Any
 
-from sglang_repro.lang.ir import Expression, Gen, Select
-from sglang_repro.protocol import SamplingParams, ScoreRequest
+from sglang_repro.lang.choices import GREEDY, MEAN, RULES, UNCONDITIONAL
+from sglang_repro.lang.ir import Expression, Gen, RoleBegin, RoleEnd, Select
+from sglang_repro.lang.settings import given
+from sglang_repro.protocol import ScoreRequest, Unsupported
+
+# SGLang's names for the rules of `select`.
+token_length_normalized = MEAN
+unconditional_likelihood_normalized = UNCONDITIONAL
+greedy_token_selection = GREEDY
+
+# A model seldom ends its whole text after a number, so the pattern lets it write on to a stop.
+_DTYPES: dict[str, dict[str, Any]] = {
+    "int": {"regex": r"-?[0-9]+([ \n,.][\s\S]*)?", "stop": (" ", "\n", ",", ".")},
+    "float": {"regex": r"-?[0-9]+(\.[0-9]+)?([ \n,][\s\S]*)?", "stop": (" ", "\n", ",")},
+    "bool": {"regex": "True|False"},
+    "str": {"regex": r'"[^"\\\x00-\x1f]*"'},
+}
 
 
 def gen(
     name: str | None = None,
     max_tokens: int | None = None,
     *,
+    dtype: type | str | None = None,
     choices: Iterable[str] | None = None,
-    return_logprob: bool = False,
-    **sampling: Any,
+    choices_method: str | None = None,
+    **settings: Any,
 ) -> Expression:
     """Generate text, and keep it as the variable `name`.
 
-    Takes `temperature`, `top_p`, `top_k`, `seed`, `stop` and `ignore_eos`. What is left out comes from the
-    run. With `choices` it is a `select`.
+    docs/language.md lists the settings. What is left out comes from the run. With `choices` it is a `select`.
     """
+    settings = given({"max_new_tokens": max_tokens, **settings})
+    asked = {"dtype": dtype, "choices": choices} | {
+        key: settings.get(key) for key in ("regex", "json_schema")
+    }
+    if len(forms := [key for key, value in asked.items() if value is not None]) > 1:
+        raise ValueError(f"give only one of {' and '.join(forms)}")
     if choices is not None:
-        return select(name, choices)
-    settings = {"max_new_tokens": max_tokens, **sampling}
-    SamplingParams.from_dict(settings)  # Refuse a bad setting at the line that has it.
-    return Gen(name, {key: value for key, value in settings.items() if value is not None}, return_logprob)
+        return select(name, choices, choices_method=choices_method or MEAN)
+    return Gen(name, settings if dtype is None else _typed(dtype, settings))
 
 
-def select(name: str | None = None, choices: Iterable[str] = ()) -> Expression:
-    """Append the choice whose tokens have the highest mean log-probability, and keep it as `name`."""
+def _typed(dtype: type | str, settings: dict[str, Any]) -> dict[str, Any]:
+    kind = _DTYPES.get(dtype.__name__ if isinstance(dtype, type) else str(dtype))
+    if kind is None:
+        raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
+    return settings | kind
+
+
+def gen_int(name: str | None = None, max_tokens: int | None = None, **settings: Any) -> Expression:
+    return gen(name, max_tokens, dtype=int, **settings)
+
+
+def gen_string(name: str | None = None, max_tokens: int | None = None, **settings: Any) -> Expression:
+    return gen(name, max_tokens, dtype=str, **settings)
+
+
+def select(
+    name: str | None = None, choices: Iterable[str] = (), temperature: float = 0.0, choices_method: str = MEAN
+) -> Expression:
+    """Append the likeliest choice, and keep it as the variable `name`."""
     if isinstance(choices, str):
         raise ValueError(f"choices must be a list of strings, not the one string {choices!r}")
-    return Select(name, ScoreRequest("", tuple(choices)).options)
+    if choices_method not in RULES:
+        raise ValueError(f"choices_method must be one of {', '.join(RULES)}, not {choices_method!r}")
+    if temperature:
+        raise Unsupported("select does not sample; leave its temperature at 0")
+    return Select(name, ScoreRequest("", tuple(choices)).options, choices_method)
+
+
+def in_role(role: str, content: str | Expression) -> Expression:
+    return RoleBegin(role) + content + RoleEnd(role)
+
+
+def system(content: str | Expression = "") -> Expression:
+    return in_role("system", content)
+
+
+def user(content: str | Expression = "") -> Expression:
+    return in_role("user", content)
+
+
+def assistant(content: str | Expression = "") -> Expression:
+    return in_role("assistant", content)
+
+
+def system_begin() -> Expression:
+    return RoleBegin("system")
+
+
+def system_end() -> Expression:
+    return RoleEnd("system")
+
+
+def user_begin() -> Expression:
+    return RoleBegin("user")
+
+
+def user_end() -> Expression:
+    return RoleEnd("user")
+
+
+def assistant_begin() -> Expression:
+    return RoleBegin("assistant")
+
+
+def assistant_end() -> Expression:
+    return RoleEnd("assistant")

@@ -1,18 +1,30 @@
 """`@function`, and the ways to run what it makes."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import fields
-from typing import Any
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast, overload
 
-from sglang_repro.lang.run import ProgramRun, run_all
+from sglang_repro.lang.compiler import run_graph
+from sglang_repro.lang.graph import Graph
+from sglang_repro.lang.interpreter import Environment
+from sglang_repro.lang.run import ProgramRun, current_run, run_all
+from sglang_repro.lang.settings import CALL_SETTINGS, Frontend, given
 from sglang_repro.lang.state import ProgramState
+from sglang_repro.lang.surface import State
+from sglang_repro.lang.tracer import TraceError, Tracer, current_trace
 from sglang_repro.progress import program_progress
-from sglang_repro.protocol import Backend, SamplingParams, require_integer
+from sglang_repro.protocol import Backend, Message, require_integer
+
+if TYPE_CHECKING:
+    from sglang_repro.lang.movement import Movement
 
 DEFAULT_THREADS = 64
 
-_SAMPLING_NAMES = {setting.name for setting in fields(SamplingParams)}
 _default_backend: Backend | None = None
 
 
@@ -23,22 +35,45 @@ def set_default_backend(backend: Backend | None) -> None:
 
 
 class Program:
-    def __init__(self, body: Callable[..., Any]) -> None:
-        self._body = body
+    graph: Graph | None = None
+    """What it runs, if it is compiled."""
+
+    def __init__(
+        self, body: Callable[..., Any], lookahead: int = 0, bound: Mapping[str, Any] | None = None
+    ) -> None:
+        self._body, self._lookahead, self._bound = body, lookahead, dict(bound or {})
         self._signature = inspect.signature(body)
-        self.__name__, self.__doc__ = body.__name__, body.__doc__
+        self.__name__, self.__doc__ = getattr(body, "__name__", "program"), body.__doc__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Given a state first, go on with that state, as a plain function would. Else the same as `run`."""
+        if args and isinstance(args[0], State):
+            return self._with_arguments(args[1:], kwargs)(args[0])
+        return self.run(*args, **kwargs)
+
+    def bind(self, **arguments: Any) -> Program:
+        """The same program, with defaults for these arguments."""
+        self._signature.bind_partial(None, **arguments)
+        return Program(self._body, self._lookahead, self._bound | arguments)
 
     def run(self, *args: Any, backend: Backend | None = None, **kwargs: Any) -> ProgramState:
-        """Run the program to its end, and raise its error if it fails.
+        """Run the program to its end, and raise its error if it fails. With `stream=True`, return at once.
 
         A keyword that the program does not take, such as `temperature`, is a default for its `gen` calls.
         """
-        settings = _SAMPLING_NAMES - set(self._signature.parameters)
-        sampling = {name: kwargs.pop(name) for name in settings & set(kwargs)}
-        SamplingParams.from_dict(sampling)
-        run = self.prepare(args, kwargs, _require_backend(backend), sampling)
-        run.execute()
-        run.state.sync()
+        ours = (CALL_SETTINGS | {"stream", "frontend"}) - set(self._signature.parameters)
+        settings = {name: kwargs.pop(name) for name in ours & set(kwargs)}
+        streams, frontend = bool(settings.pop("stream", False)), settings.pop("frontend", None)
+        if (tracer := current_trace.get()) is not None:
+            if backend is not None:
+                raise TraceError(f"{self.__name__} has a back end of its own, which a graph cannot hold")
+            return cast(ProgramState, tracer.call(self._with_arguments(args, kwargs), given(settings)))
+        run = self.prepare(args, kwargs, replace(_environment(backend, settings, frontend), streams=streams))
+        if streams:
+            run.start()
+        else:
+            run.execute()
+            run.state.sync()
         return run.state
 
     def run_batch(
@@ -48,42 +83,145 @@ class Program:
         backend: Backend | None = None,
         num_threads: int | str = "auto",
         progress_bar: bool = False,
-        **sampling: Any,
+        frontend: Mapping[str, bool] | None = None,
+        **settings: Any,
     ) -> list[ProgramState]:
         """Run the program on each dict (or list) of arguments, and return the states in that order.
 
         One program's failure does not stop the others: its state has `error()`, and reading it raises.
         """
+        if current_trace.get() is not None:
+            raise TraceError("the program calls run_batch, which a graph cannot hold")
         threads: Any = DEFAULT_THREADS if num_threads == "auto" else num_threads
         require_integer("num_threads", threads, 1)
-        SamplingParams.from_dict(sampling)
-        backend = _require_backend(backend)
-        runs = [self.prepare(*_split_arguments(arguments), backend, sampling) for arguments in batch]
+        environment = _environment(backend, settings, frontend)
+        calls = list(map(_split_arguments, batch))
+        runs = [self.prepare(args, kwargs, environment) for args, kwargs in calls]
+        if len(runs) > 1 and environment.frontend.hint:
+            self._warm(environment.backend, [self._named(args, kwargs) for args, kwargs in calls])
         with program_progress(self.__name__, len(runs), enabled=progress_bar) as advance:
-            run_all(runs, backend.clock, threads, lambda _: advance())
+            run_all(runs, environment.backend.clock, threads, lambda _: advance())
         return [run.state for run in runs]
 
-    def prepare(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], backend: Backend, sampling: Mapping[str, Any]
-    ) -> ProgramRun:
+    def trace(self, *, backend: Backend | None = None, **constants: Any) -> Graph:
+        """The dataflow graph. The arguments that are not given stand in it as placeholders."""
+        return self._trace(backend, constants, prefix_only=False)
+
+    def compile(self, *, backend: Backend | None = None, **constants: Any) -> Program:
+        """A program that runs this one's graph, and takes the arguments that stayed placeholders."""
+        return self.from_graph(self.trace(backend=backend, **constants), self._open_parameters(constants))
+
+    def move_constants(self, *, backend: Backend | None = None, **constants: Any) -> Movement:
+        """Have the back end's model move constant sentences in front of the arguments. Read the change."""
+        from sglang_repro.lang.movement import move_constants  # It is itself written in the language.
+
+        backend = _require_backend(backend)
+        build = partial(self.from_graph, parameters=self._open_parameters(constants))
+        return move_constants(self.trace(backend=backend, **constants), backend, build)
+
+    def from_graph(self, graph: Graph, parameters: Sequence[inspect.Parameter]) -> Program:
+        state = next(iter(self._signature.parameters.values()))
+        signature = inspect.Signature([state, *parameters])
+
+        def body(s: ProgramState, /, *args: Any, **kwargs: Any) -> Any:
+            arguments = signature.bind(s, *args, **kwargs)
+            arguments.apply_defaults()
+            return run_graph(graph, s, arguments.arguments)
+
+        body.__name__, body.__signature__ = self.__name__, signature  # type: ignore[attr-defined]
+        program = Program(body, self._lookahead)
+        program.graph = graph
+        return program
+
+    def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any], environment: Environment) -> ProgramRun:
         """A run that has not started; for the harness."""
+        return ProgramRun(self._with_arguments(args, kwargs), replace(environment, lookahead=self._lookahead))
+
+    def _with_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[Any], Any]:
+        positional = list(self._signature.parameters)[1 : 1 + len(args)]
+        kwargs = {**{name: value for name, value in self._bound.items() if name not in positional}, **kwargs}
         try:
             self._signature.bind(None, *args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{self.__name__}(): {error}") from None
-        return ProgramRun(lambda state: self._body(state, *args, **kwargs), backend, sampling)
+        return lambda state: self._body(state, *args, **kwargs)
+
+    def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        return {**dict(zip(list(self._signature.parameters)[1:], args, strict=False)), **kwargs}
+
+    def _open_parameters(self, constants: Mapping[str, Any]) -> list[inspect.Parameter]:
+        """A default that is not text is a setting, such as a count or a flag, and is traced as a constant."""
+        return [
+            parameter
+            for name, parameter in list(self._signature.parameters.items())[1:]
+            if name not in constants
+            and name not in self._bound
+            and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            and (parameter.default is parameter.empty or isinstance(parameter.default, str))
+        ]
+
+    def _trace(self, backend: Backend | None, constants: Mapping[str, Any], *, prefix_only: bool) -> Graph:
+        if self.graph is not None:
+            return self.graph
+
+        def render(messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
+            return _require_backend(backend).render_chat(
+                messages, add_generation_prompt=add_generation_prompt
+            )
+
+        tracer = Tracer(self.__name__, render, prefix_only=prefix_only)
+        placeholders = {
+            open_.name: tracer.placeholder(open_.name) for open_ in self._open_parameters(constants)
+        }
+        return tracer.trace(self._with_arguments((), {**placeholders, **constants}))
+
+    def _warm(self, backend: Backend, batch: Sequence[Mapping[str, Any]]) -> None:
+        """Have the prefix cached that the whole batch shares. Arguments count only if they cannot change."""
+        constants = {
+            name: value
+            for name, value in batch[0].items()
+            if isinstance(value, str | int | float)
+            and all(type(other.get(name)) is type(value) and other[name] == value for other in batch)
+        }
+        with suppress(ValueError, TypeError):  # The runs will report it, if it matters.
+            if prefix := self._trace(backend, constants, prefix_only=True).constant_prefix:
+                backend.clock.wait(backend.submit_hint(prefix))
 
 
-def function(body: Callable[..., Any]) -> Program:
-    """Make a program of a Python function whose first parameter is the state."""
-    return Program(body)
+@overload
+def function(body: Callable[..., Any], num_api_spec_tokens: int | None = None) -> Program: ...
+@overload
+def function(*, num_api_spec_tokens: int | None = None) -> Callable[[Callable[..., Any]], Program]: ...
+def function(body: Callable[..., Any] | None = None, num_api_spec_tokens: int | None = None) -> Any:
+    """Make a program of a Python function whose first parameter is the state.
+
+    On an API, a call may write `num_api_spec_tokens` past its stop, to answer the calls that follow.
+    """
+    lookahead = 0 if num_api_spec_tokens is None else num_api_spec_tokens
+    require_integer("num_api_spec_tokens", lookahead, 0)
+    return partial(Program, lookahead=lookahead) if body is None else Program(body, lookahead)
 
 
 def _require_backend(backend: Backend | None) -> Backend:
-    backend = backend or _default_backend
+    caller = current_run.get()
+    backend = backend or (caller.environment.backend if caller else _default_backend)
     if backend is None:
         raise ValueError("there is no back end: pass backend=, or call set_default_backend")
     return backend
+
+
+def _environment(
+    backend: Backend | None, settings: Mapping[str, Any], frontend: Mapping[str, bool] | None
+) -> Environment:
+    """A program that another one runs inherits whatever it is not given."""
+    backend, caller = _require_backend(backend), current_run.get()
+    inherited = caller.environment if caller else Environment(backend)
+    return Environment(
+        backend,
+        {**inherited.settings, **given(settings)},
+        inherited.frontend if frontend is None else Frontend.from_dict(frontend),
+        calls=inherited.calls if backend is inherited.backend else None,
+    )
 
 
 def _split_arguments(arguments: object) -> tuple[Sequence[Any], Mapping[str, Any]]:

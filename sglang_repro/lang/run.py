@@ -1,34 +1,64 @@
-"""Runs programs: one on the calling thread, or many on a bounded number of threads."""
+"""Runs programs: one on the calling thread or in the background, or many on a bounded number of threads."""
+
+from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, Future
+from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
-from sglang_repro.lang.interpreter import Interpreter
-from sglang_repro.lang.state import ProgramState
-from sglang_repro.protocol import Backend, CallRecord, Clock
+from sglang_repro.lang.interpreter import Environment
+from sglang_repro.lang.state import Family, ProgramState
+from sglang_repro.lang.stream import all_or_first_failure
+from sglang_repro.protocol import Clock
+
+current_run: ContextVar[ProgramRun | None] = ContextVar("current_run", default=None)
+"""The run whose function this thread is in, from which a program that it calls inherits."""
 
 
 class ProgramRun:
     """One execution of a program, and what a measurement needs to know of it."""
 
-    def __init__(
-        self, body: Callable[[ProgramState], Any], backend: Backend, sampling: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, body: Callable[[ProgramState], Any], environment: Environment) -> None:
+        self.environment = environment
         self._body = body
-        self._clock = backend.clock
-        self.calls: list[CallRecord] = []
-        self.state = ProgramState(Interpreter(backend, sampling, self.calls))
+        self._clock = environment.backend.clock
+        self._family = Family()
+        self.state = ProgramState(environment, self._family)
         self.started_at = self.finished_at = 0.0
         self.error: BaseException | None = None
+        self.variables: dict[str, Any] = {}
+        """The results that were reached. Those that only branches have are lists."""
+        self._called: set[ProgramRun] = set()
+        self._caller = current_run.get()
+
+    def start(self) -> None:
+        """Execute on a thread of its own."""
+        ended: Future[None] = Future()
+        self._family.ended = ended
+
+        def work() -> None:
+            self._family.thread = threading.get_ident()
+            with suppress(BaseException):  # The state has it, for its readers.
+                self.execute()
+            self._family.thread = None
+            ended.set_result(None)
+
+        self._clock.start([work])
 
     def execute(self) -> None:
-        """Returns once the last call has ended. An error is kept, not raised."""
+        """Returns once the last call of every branch has ended. An error is kept, not raised."""
         self.started_at = self._clock.now()
+        outer = current_run.set(self)
+        if self._caller is not None:
+            self._caller._called.add(self)
+            if (reason := self._caller._family.cancelled_by) is not None:
+                self.cancel(reason)
         try:
-            self._body(self.state)
-            self.state.sync()
+            self.state.ret_value = self._body(self.state)
+            self._wait_for_branches()
         except BaseException as error:
             self.error = error
             self.cancel(error)
@@ -36,14 +66,47 @@ class ProgramRun:
                 raise
         finally:
             self.finished_at = self._clock.now()
+            current_run.reset(outer)
+            if self._caller is not None:
+                self._caller._called.discard(self)
+            self.variables = self._reached()
+            self._family.members = [self.state]  # A batch keeps its states, and need not keep their branches.
 
     def cancel(self, reason: BaseException | None = None) -> None:
-        self.state._stream.cancel(reason)
+        self._family.cancelled_by = reason = reason or CancelledError("the program was cancelled")
+        for state in list(self._family.members):
+            state._stream.cancel(reason)
+        for run in list(self._called):
+            run.cancel(reason)
 
-    def variables(self) -> dict[str, str]:
-        """The results that were reached."""
-        futures = self.state._variables.items()
-        return {name: done.result().value for name, done in futures if done.done() and not done.exception()}
+    def _wait_for_branches(self) -> None:
+        """A branch's failure fails the program, unless the program has met it and gone on."""
+        root, *branches = self._family.members
+        met = [branch._stream.error for branch in branches if branch._failure_was_seen]
+        unmet = [
+            b
+            for b in branches
+            if not b._failure_was_seen and not (b._stream.error and b._stream.error in met)
+        ]
+        outcome = all_or_first_failure([state._last for state in (root, *unmet)])
+        self._clock.wait(outcome)
+        outcome.result()
+        for branch in branches:
+            self._clock.wait(branch._last)
+        root.sync()
+
+    def _reached(self) -> dict[str, Any]:
+        variables: dict[str, Any] = {}
+        for state in self._family.members:
+            for name in state._own_names:
+                result = state._variables[name].result
+                if not result.done() or result.exception():
+                    continue
+                if state is self.state:
+                    variables[name] = result.result().value
+                elif name not in self.state._variables:
+                    variables.setdefault(name, []).append(result.result().value)
+        return variables
 
 
 def run_all(
@@ -70,9 +133,7 @@ def run_all(
                     unfinished -= 1
                     if not unfinished:
                         ended.set_result(None)
-        except (
-            BaseException
-        ) as error:  # Such as SystemExit from a program, which would else end only this thread.
+        except BaseException as error:  # Such as SystemExit, which would else end only this thread.
             with lock:
                 if not ended.done():
                     ended.set_exception(error)

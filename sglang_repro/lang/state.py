@@ -1,43 +1,74 @@
-"""The `s` of a program."""
+"""The `s` of a running program."""
 
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Iterator, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self, TypeVar
 
-from sglang_repro.lang.interpreter import Interpreter, Variable
-from sglang_repro.lang.ir import Expression, Gen, Select, statements
-from sglang_repro.lang.stream import Stream
+from sglang_repro.lang.feed import Feed, Slot, follow
+from sglang_repro.lang.interpreter import Environment, Interpreter, Variable
+from sglang_repro.lang.ir import Expression, variable_name
+from sglang_repro.lang.stream import Steps, Stream, all_or_first_failure
+from sglang_repro.lang.surface import CONTINUE, State
+from sglang_repro.lang.transcript import spoken
+from sglang_repro.protocol import finished
 
 T = TypeVar("T")
 
 
-class ProgramState:
+@dataclass
+class Family:
+    """The states of one run."""
+
+    members: list[ProgramState] = field(default_factory=list)
+    cancelled_by: BaseException | None = None
+    ended: Future[None] | None = None
+    """Set if the program runs in the background. Threads other than its own then wait for it to read."""
+    thread: int | None = None
+
+
+class ProgramState(State):
     """`+=` returns at once. Reading waits, and raises the error of a statement that failed."""
 
-    def __init__(self, interpreter: Interpreter) -> None:
-        self._interpreter = interpreter
+    def __init__(self, environment: Environment, family: Family) -> None:
+        self._interpreter = Interpreter(environment)
+        self._environment, self._family = environment, family
+        self._clock = environment.backend.clock
         self._stream = Stream()
-        self._variables: dict[str, Future[Any]] = {}
-        self._last: Future[Any] | None = None
+        self._feed = Feed()
+        self._variables: dict[str, Slot] = {}
+        self._own_names: dict[str, None] = {}
+        self._last: Future[Any] = finished()
+        self._failure_was_seen = False
+        family.members.append(self)
+        if family.cancelled_by is not None:
+            self._stream.cancel(family.cancelled_by)
 
-    def __iadd__(self, value: str | Expression) -> Self:
-        for statement in statements(value):
-            self._last = self._stream.push(self._interpreter.execute(statement))
-            if isinstance(statement, Gen | Select) and statement.name is not None:
-                self._variables[statement.name] = self._last
-        return self
-
-    def __getitem__(self, name: str) -> str:
+    def __getitem__(self, name: str) -> Any:
         return self._variable(name).value
 
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._define(name, Slot(finished(Variable(value))))
+
     def __contains__(self, name: str) -> bool:
+        self._wait_for_program()
         return name in self._variables
 
-    def get_meta_info(self, name: str) -> dict[str, Any]:
+    def get_meta_info(self, name: str) -> Any:
         return self._variable(name).meta_info
 
     def text(self) -> str:
         self.sync()
-        return self._interpreter.text
+        return self._interpreter.transcript.text()
+
+    def messages(self) -> list[dict[str, str]]:
+        self.sync()
+        return spoken(self._interpreter.transcript.turns())
 
     def sync(self) -> None:
         """Wait for everything appended so far."""
@@ -46,14 +77,107 @@ class ProgramState:
 
     def error(self) -> BaseException | None:
         """Wait for everything appended so far, and return the failure if there was one."""
-        if self._last is not None:
-            self._interpreter.backend.clock.wait(self._last)
+        self._wait_for_program()
+        self._clock.wait(self._last)
+        self._failure_was_seen |= self._stream.error is not None
         return self._stream.error
 
+    def text_iter(self, var_name: str | None = None) -> Iterator[str]:
+        """The text, or one variable's, in pieces. They come token by token if the run has `stream=True`."""
+        for item in self._follow(var_name):
+            if isinstance(item, Future):
+                self._clock.wait(item)
+            elif item.value:
+                yield item.value
+
+    async def text_async_iter(
+        self, var_name: str | None = None, return_meta_data: bool = False
+    ) -> AsyncIterator[Any]:
+        for item in self._follow(var_name):
+            if isinstance(item, Future):
+                await asyncio.wrap_future(item)
+            elif item.value:
+                yield (item.value, item.meta_info) if return_meta_data else item.value
+
+    def _append(self, statement: Expression) -> None:
+        slot = Slot()
+        watcher = partial(self._feed.publish, slot) if self._environment.streams else None
+        slot.result = self._push(self._interpreter.execute(statement, watcher))
+        if (name := variable_name(statement)) is not None:
+            self._define(name, slot)
+
+    def _fork(self, size: int) -> list[Self]:
+        start = self._push(self._interpreter.fork(size))
+        branches = [type(self)(self._environment, self._family) for _ in range(size)]
+        for branch in branches:
+            branch._variables = dict(self._variables)
+            branch._push(branch._interpreter.start_from(start))
+        return branches
+
+    def _join(self, branches: Sequence[Self], mode: str) -> None:
+        outcome = all_or_first_failure([branch._last for branch in branches])
+        self._clock.wait(outcome)
+        if (error := outcome.exception()) is not None:  # Before the parent has it, so that it can go on.
+            for branch in branches:
+                branch._failure_was_seen = True
+            raise error
+        self._join_later(branches, mode)
+        self.sync()
+
+    def _join_later(self, branches: Sequence[Self], mode: str) -> None:
+        outcome = all_or_first_failure([branch._last for branch in branches])
+        continued = [branch._interpreter for branch in branches if mode == CONTINUE]
+        self._push(self._interpreter.join(outcome, continued))
+        for name in {name: None for branch in branches for name in branch._own_names}:
+            parts = [branch._variables[name].result for branch in branches if name in branch._own_names]
+            self._define(name, Slot(self._push(_gather(parts))))
+
+    def _push(self, steps: Steps[T]) -> Future[T]:
+        self._last = done = self._stream.push(steps)
+        if not self._environment.frontend.parallel:
+            self._clock.wait(done)
+        return done
+
+    def _define(self, name: str, slot: Slot) -> None:
+        self._variables[name] = slot
+        self._own_names[name] = None
+        self._feed.announce()
+
     def _variable(self, name: str) -> Variable:
-        if name not in self._variables:
+        if name not in self:
             self.sync()
             raise KeyError(f"the program has no variable {name!r}; it has {list(self._variables)}")
-        self._interpreter.backend.clock.wait(self._variables[name])
-        variable: Variable = self._variables[name].result()
+        result = self._variables[name].result
+        self._clock.wait(result)
+        self._failure_was_seen |= result.exception() is not None
+        variable: Variable = result.result()
         return variable
+
+    def _program_end(self) -> Future[None] | None:
+        return None if self._family.thread == threading.get_ident() else self._family.ended
+
+    def _wait_for_program(self) -> None:
+        if (end := self._program_end()) is not None:
+            self._clock.wait(end)
+
+    def _follow(self, name: str | None) -> Iterator[Future[None] | Variable]:
+        end = self._program_end() or self._last
+        if name is None:
+            return follow(self._feed, end, lambda: Variable(self._feed.text), lambda: Variable(self.text()))
+        return self._follow_variable(name, end)
+
+    def _follow_variable(self, name: str, end: Future[Any]) -> Iterator[Future[None] | Variable]:
+        end.add_done_callback(self._feed.announce)
+        while (news := self._feed.news()) and name not in self._variables and not end.done():
+            yield news
+        if name not in self._variables:
+            self._variable(name)  # Raises.
+        slot = self._variables[name]
+        yield from follow(self._feed, slot.result, lambda: slot.so_far, slot.result.result)
+
+
+def _gather(parts: Sequence[Future[Variable]]) -> Steps[Variable]:
+    variables = []
+    for part in parts:
+        variables.append((yield part))
+    return Variable([one.value for one in variables], [one.meta_info for one in variables])

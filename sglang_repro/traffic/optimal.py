@@ -51,7 +51,7 @@ def _generation_uses(reply: Generation) -> list[Use] | None:
     if reply.prompt_ids is None or reply.output_ids is None:
         return None
     length = len(reply.prompt_ids)
-    needed = len(reply.prompt_logprobs) + bool(reply.output_ids or reply.prompt_logprobs)
+    needed = len(reply.prompt_logprobs) or (bool(reply.output_ids) and not reply.starts_forced)
     return [Use(length, length - needed, reply.prompt_ids + reply.output_ids[:-1])]
 
 
@@ -59,10 +59,11 @@ def _score_uses(reply: Scores) -> list[Use] | None:
     """The end of the context is computed once, for the first token of every option."""
     if reply.context_ids is None:
         return None
-    options = sorted(reply.options, key=lambda option: -option.context_tokens)
     uses = []
-    for option in options:
-        tokens = reply.context_ids[: option.context_tokens] + tuple(entry.token for entry in option.logprobs)
-        uses.append(Use(len(tokens), option.context_tokens, tokens[:-1]))
-    uses[0] = uses[0]._replace(reusable=options[-1].context_tokens - 1)
+    for option in reply.options:
+        context = reply.context_ids[: option.context_tokens]
+        tokens = context + tuple(entry.token for entry in option.logprobs if entry.token is not None)
+        uses.append(Use(len(tokens), len(context), tokens[:-1]))
+    uses.sort(key=lambda use: -use.reusable)
+    uses[0] = uses[0]._replace(reusable=uses[-1].reusable - 1)
     return uses

@@ -31,7 +31,7 @@ def test_a_program_gives_what_generate_gives(tiny_engine):
     assert state["rest"] == tiny_engine.generate("The fox", greedy(4))["text"]
 
 
-def test_select_takes_the_highest_mean_logprob():
+def test_gen_with_choices_selects_by_the_mean():
     @sgl.function
     def choose(s):
         s += "x" + sgl.gen("choice", choices=["short", "long"])

@@ -3,12 +3,11 @@ import time
 
 import sglang_repro as sgl
 from sglang_repro.protocol import GenerateRequest, SamplingParams
-from sglang_repro.runtime.calls import GenerateCall
+from sglang_repro.runtime.calls.generate import GenerateCall
 from sglang_repro.runtime.core import EngineCore
 from sglang_repro.runtime.lockstep import LockstepClock
 from sglang_repro.runtime.options import EngineOptions
 from sglang_repro.runtime.scheduling.step import Reading
-from sglang_repro.runtime.text.detokenizer import Detokenizer
 
 
 @sgl.function
@@ -57,8 +56,7 @@ def test_a_cost_model_on_virtual_time_can_stand_in_for_the_model():
     world = SecondPerToken()
     core = EngineCore(lambda: EngineOptions().scheduler_factory()(100), runner=world, clock=world)
     request = GenerateRequest(tuple(range(10)), SamplingParams(3))
-    detokenizer = Detokenizer(lambda ids: "x" * len(ids), request.prompt)
-    call = GenerateCall(request, list(request.prompt), request.sampling, frozenset(), detokenizer, None)
+    call = GenerateCall(request, list(request.prompt), frozenset(), decode=lambda ids: "x" * len(ids))
     core.add(call)
     while not core.idle:
         core.step()

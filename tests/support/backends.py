@@ -3,7 +3,7 @@
 import queue
 from concurrent.futures import Future
 
-from sglang_repro.protocol import Clock, Generation, OptionScore, Scores, TokenLogprob, Usage
+from sglang_repro.protocol import Clock, Generation, OptionScore, Scores, TokenLogprob, Usage, finished
 
 
 def generation(text, usage=Usage()):  # noqa: B008
@@ -21,10 +21,12 @@ class ScriptedBackend:
         self.clock = Clock()
         self.answer = answer
         self.requests = []
+        self.hints = []
         self.pending = queue.SimpleQueue()
 
     def submit_generate(self, request, on_progress=None):
         self.requests.append(request)
+        self.on_progress = on_progress
         future = Future()
         if self.answer:
             future.set_result(self.answer(request))
@@ -33,6 +35,14 @@ class ScriptedBackend:
         return future
 
     submit_score = submit_generate
+
+    def submit_hint(self, prefix):
+        self.hints.append(prefix)
+        return finished()
+
+    def render_chat(self, messages, *, add_generation_prompt):
+        turns = "".join(f"<{message['role']}>{message['content']}</>" for message in messages)
+        return turns + "<assistant>" * add_generation_prompt
 
     def flush_cache(self):
         pass

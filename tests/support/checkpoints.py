@@ -11,6 +11,11 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEAR_TIE = 2e-3
 
 SPECIAL = ["<unk>", "<s>", "</s>"]
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{{ preamble }}"
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
 CORPUS = [
     "The quick brown fox jumps over the lazy dog, and then the dog sleeps. Answer: yes or no? 10 times.",
     "Question: which of these is the right answer to the question? The answer is there in the text.",
@@ -52,7 +57,11 @@ def write_checkpoint(
 ):
     tokenizer = make_tokenizer()
     PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, unk_token="<unk>", bos_token="<s>", eos_token="</s>"
+        tokenizer_object=tokenizer,
+        unk_token="<unk>",
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=CHAT_TEMPLATE,
     ).save_pretrained(folder)
     settings = {
         "vocab_size": tokenizer.get_vocab_size(),

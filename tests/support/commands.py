@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 RUN = [sys.executable, "-m", "sglang_repro.run"]
+SERVE = [sys.executable, "-m", "sglang_repro.serve"]
 
 
 def run(*overrides, cwd, command=RUN, **options):

@@ -1,0 +1,12 @@
+# Any running server with OpenAI's API. Its key comes from OPENAI_API_KEY, and is never stored.
+_target_: sglang_repro.lang.backends.openai.OpenAI
+name: openai
+label: null
+base_url: ???
+served_model: ${model.path}
+model_name: ${.served_model}
+is_chat_model: null
+tokenizer: null  # a Hub name or folder, to send roles through the completions route
+stream: true     # for the time to the first token
+timeout: 600
+max_retries: 2

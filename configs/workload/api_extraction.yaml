@@ -1,0 +1,3 @@
+_target_: sglang_repro.workloads.api_extraction.build
+scale: ${scale}
+size: null

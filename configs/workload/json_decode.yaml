@@ -1,0 +1,3 @@
+_target_: sglang_repro.workloads.json_decode.build
+scale: ${scale}
+size: null

@@ -1,0 +1,1 @@
+"""Constrained decoding: patterns and schemas become machines that mask tokens and force text."""

@@ -1,0 +1,88 @@
+"""Puts the routes behind the gate, and serves them on a socket."""
+
+import ipaddress
+import socket
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
+
+from sglang_repro.protocol import require_integer
+from sglang_repro.runtime.engine import Engine
+from sglang_repro.runtime.serving.errors import error_response
+from sglang_repro.runtime.serving.gate import Gate
+from sglang_repro.runtime.serving.native_routes import native_routes
+from sglang_repro.runtime.serving.openai_routes import openai_routes
+from sglang_repro.runtime.serving.service import Service
+
+GRACE_S = 5
+# Longer than clients keep an idle connection, so that none sends on one that is just being closed.
+KEEP_ALIVE_S = 75
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    host: str
+    port: int
+    api_key: str | None
+    served_model: str | None
+    max_body_bytes: int
+    max_queue: int
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.port <= 65535:
+            raise ValueError(f"port must be from 0 to 65535, not {self.port}")
+        if self.api_key == "":
+            raise ValueError("api_key is empty; leave it out to serve without a key")
+        require_integer("max_body_bytes", self.max_body_bytes, 1)
+        require_integer("max_queue", self.max_queue, 1)
+
+
+def build_app(engine: Engine, options: ServerOptions) -> ASGIApp:
+    service = Service(engine, options.served_model or engine.info().model["path"], options.max_queue)
+    app = FastAPI(openapi_url=None)  # Its documentation pages load scripts from other hosts.
+    app.include_router(native_routes(service))
+    app.include_router(openai_routes(service))
+
+    async def respond(request: Request, error: Exception) -> Response:
+        return error_response(error)
+
+    for kind in (HTTPException, ValueError, Exception):
+        app.add_exception_handler(kind, respond)
+    return Gate(app, options.api_key, options.max_body_bytes)
+
+
+def make_server(engine: Engine, options: ServerOptions) -> uvicorn.Server:
+    config = uvicorn.Config(
+        build_app(engine, options),
+        log_level="warning",
+        lifespan="off",
+        timeout_keep_alive=KEEP_ALIVE_S,
+        timeout_graceful_shutdown=GRACE_S,
+    )
+    return uvicorn.Server(config)
+
+
+def serve(make_engine: Callable[[], Engine], options: ServerOptions) -> None:
+    """Takes the port first, so that a busy one is reported before the model loads."""
+    ipv6 = ":" in options.host
+    with socket.socket(socket.AF_INET6 if ipv6 else socket.AF_INET, proto=socket.IPPROTO_TCP) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            listener.bind((options.host, options.port))
+        except OSError as error:
+            raise ValueError(f"cannot listen on {options.host}:{options.port}: {error.strerror}") from error
+        address, port = listener.getsockname()[:2]
+        with make_engine() as engine:
+            warnings = list(engine.info().warnings)
+            if not ipaddress.ip_address(address).is_loopback and options.api_key is None:
+                warnings.append(f"Anyone who can reach {address} can use this server: set api_key.")
+            for warning in warnings:
+                print(f"warning: {warning}", file=sys.stderr)
+            listener.listen()
+            print(f"Serving on http://{f'[{address}]' if ipv6 else address}:{port}", flush=True)
+            make_server(engine, options).run([listener])

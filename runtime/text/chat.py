@@ -1,0 +1,49 @@
+"""A model's chat template, as data that a server can hand to its clients."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sglang_repro.protocol import Message, Unsupported
+
+# Names that mean something to the renderer itself, and so cannot be a template's variables.
+_RESERVED = {"add_generation_prompt", "chat_template", "continue_final_message", "conversations", "messages"}
+_RESERVED |= {"return_assistant_tokens_mask", "tools"}
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    source: str | None
+    special_tokens: dict[str, str]
+
+    @classmethod
+    def of_tokenizer(cls, tokenizer: Any) -> "ChatTemplate":
+        source = tokenizer.chat_template
+        return cls(
+            source.get("default") if isinstance(source, dict) else source, tokenizer.special_tokens_map
+        )
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        add_generation_prompt: bool,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> str:
+        # Here, because a client that uses no roles should not have to load Transformers.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        if self.source is None:
+            raise Unsupported("the model has no chat template, so it cannot take roles or messages")
+        if reserved := _RESERVED.intersection(arguments or {}):
+            raise ValueError(f"chat_template_kwargs cannot set {min(reserved)}")
+        variables: dict[str, Any] = {**self.special_tokens, **(arguments or {})}
+        try:
+            rendered: Any = render_jinja_template(
+                [[dict(message) for message in messages]],
+                chat_template=self.source,
+                add_generation_prompt=add_generation_prompt,
+                **variables,
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise ValueError(f"the model's chat template refuses this conversation: {error}") from error
+        return str(rendered[0][0])

@@ -1,0 +1,1 @@
+"""Back ends on the other side of an HTTP connection."""

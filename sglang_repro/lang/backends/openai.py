@@ -1,0 +1,267 @@
+"""Any server that speaks OpenAI's API, as a back end."""
+
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import astuple, replace
+from itertools import accumulate
+from typing import Any
+
+import httpx2
+import openai
+
+from sglang_repro.lang.backends.openai_wire import (
+    ReplyReader,
+    conversation,
+    option_score,
+    read_usage,
+    sampling_fields,
+)
+from sglang_repro.lang.backends.remote import RemoteBackend, refusal
+from sglang_repro.protocol import (
+    BackendError,
+    GenerateRequest,
+    Generation,
+    Message,
+    SamplingParams,
+    ScoreRequest,
+    Scores,
+    Surplus,
+    SystemInfo,
+    Unsupported,
+    Usage,
+    finished,
+)
+from sglang_repro.runtime import speculation
+from sglang_repro.runtime.text.chat import ChatTemplate
+
+Progress = Callable[[Generation], None]
+
+COUNTS = ("calls", "prompt_tokens", "output_tokens", "speculation_hits", "speculation_misses")
+
+
+class OpenAI(RemoteBackend):
+    """Text with roles goes to the chat route and other text to the completions route, unless `is_chat_model`
+    says which. With `tokenizer`, a Hub name or folder, roles are laid out here by that model's chat template
+    and go to the completions route, where `select` works too.
+
+    Other keywords, such as `base_url`, `api_key`, `timeout` and `max_retries`, are the `openai` client's.
+    """
+
+    def __init__(
+        self,
+        model_name: str,
+        is_chat_model: bool | None = None,
+        *,
+        tokenizer: str | None = None,
+        stream: bool = False,
+        **client: Any,
+    ) -> None:
+        self._model, self._is_chat_model, self._always_streams = model_name, is_chat_model, stream
+        self._chat_template: ChatTemplate | None = None
+        self._added_bos = ""
+        if tokenizer is not None:
+            self._chat_template, self._added_bos = _load_template(tokenizer)
+        if not client.get("api_key") and not os.environ.get("OPENAI_API_KEY"):
+            if not (client.get("base_url") or os.environ.get("OPENAI_BASE_URL")):
+                raise ValueError(
+                    "there is no API key: set OPENAI_API_KEY, or pass base_url for your own server"
+                )
+            client["api_key"] = "none"  # The client insists on one, and a local server may need none.
+        self._client = openai.AsyncOpenAI(**client)
+        self._counts = Counter(dict.fromkeys(COUNTS, 0))
+        self._reports_usage = True
+        super().__init__(self._client.close)
+
+    def submit_generate(
+        self, request: GenerateRequest, on_progress: Progress | None = None
+    ) -> Future[Generation]:
+        if request.prompt_logprobs_from is not None:
+            raise Unsupported("logprob_start_len is not implemented for OpenAI's API")
+        is_chat = self._is_chat(request.messages)
+        return self._submit((self._chat if is_chat else self._complete)(request, on_progress))
+
+    def submit_score(self, request: ScoreRequest) -> Future[Scores]:
+        if self._is_chat(request.messages):
+            raise Unsupported(
+                "a chat API cannot score the choices of a select; if the server has a completions route, "
+                "pass tokenizer= so that roles can go there"
+            )
+        return self._submit(self._score(request))
+
+    def submit_hint(self, prefix: str) -> Future[None]:
+        return finished()  # It would be billed like any call.
+
+    def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
+        """An API keeps its template to itself, so without a tokenizer this is only for people to read."""
+        if self._chat_template is not None:
+            return self._chat_template.render(messages, add_generation_prompt)
+        turns = "".join(f"{message['role'].upper()}: {message['content']}\n" for message in messages)
+        return turns + "ASSISTANT: " * add_generation_prompt
+
+    def info(self) -> SystemInfo:
+        warning = "A server of your own is never flushed, so its cache may be warm."
+        return SystemInfo(
+            None, None, None, {"path": self._model}, {"cache": "warm"}, (warning,), in_process=False
+        )
+
+    def stats(self) -> dict[str, int]:
+        """Calls that were made, the tokens billed for them, and how speculation's guesses went."""
+        return {name: self._counts[name] for name in COUNTS if self._reports_usage or "tokens" not in name}
+
+    def flush_cache(self) -> None:
+        """The API has no way to."""
+
+    def _is_chat(self, messages: Sequence[Message]) -> bool:
+        needs_chat = bool(messages) and self._chat_template is None
+        if needs_chat and self._is_chat_model is False:
+            raise Unsupported(
+                "roles on the completions route need the model's chat template: pass tokenizer="
+            )
+        return bool(self._is_chat_model) or needs_chat
+
+    async def _complete(self, request: GenerateRequest, on_progress: Progress | None) -> Generation:
+        prompt, sampling = request.prompt, request.sampling
+        text = prompt.removeprefix(self._added_bos) if isinstance(prompt, str) else prompt
+        if isinstance(prompt, str) and speculation.applies_to(request):
+            if request.surplus is not None:
+                answer = speculation.answer_from(request.surplus, prompt, sampling)
+                self._counts["speculation_misses" if answer is None else "speculation_hits"] += 1
+                if answer is not None:
+                    return answer
+            if speculation.is_worth_trying(prompt, sampling):
+                wide = speculation.widened(sampling, request.lookahead)
+                reply = await self._call({"prompt": text, "logprobs": 0}, wide, None)
+                if answer := speculation.answer_from(_surplus(prompt, reply, sampling), prompt, sampling):
+                    return replace(answer, usage=reply.usage, speculated=False)
+                plain = await self._call({"prompt": text}, sampling, on_progress)
+                return replace(plain, usage=_both(reply.usage, plain.usage))
+        logprobs = {"logprobs": request.alternatives} if request.logprobs else {}
+        return await self._call({"prompt": text, **logprobs, **_priority(request)}, sampling, on_progress)
+
+    async def _chat(self, request: GenerateRequest, on_progress: Progress | None) -> Generation:
+        (messages, reply_so_far), sampling = conversation(request), request.sampling
+        if not speculation.applies_to(request):
+            if reply_so_far:
+                raise Unsupported(
+                    "a chat API cannot continue a reply; start the assistant's turn with the gen, "
+                    "or let the program guess with num_api_spec_tokens"
+                )
+            logprobs = {"logprobs": True, "top_logprobs": request.alternatives} if request.logprobs else {}
+            return await self._call(
+                {"messages": messages, **logprobs, **_priority(request)}, sampling, on_progress
+            )
+
+        if request.surplus is not None:
+            answer = speculation.reply_from(request.surplus, reply_so_far, sampling)
+            self._counts["speculation_misses" if answer is None else "speculation_hits"] += 1
+            if answer is not None:
+                return answer
+        wide = speculation.widened(
+            sampling, request.lookahead * (len(reply_so_far) > 0 or bool(sampling.stop))
+        )
+        reply = await self._call({"messages": messages}, wide, None)
+        answer = speculation.reply_from(_surplus("", reply, sampling), reply_so_far, sampling)
+        if answer is None:
+            raise BackendError(
+                f"a chat API cannot continue a reply, and its own, {reply.text[:200]!r}, "
+                f"does not start with the program's {reply_so_far[:200]!r}"
+            )
+        return replace(answer, usage=reply.usage, speculated=False)
+
+    async def _call(
+        self, body: dict[str, Any], sampling: SamplingParams, on_progress: Progress | None
+    ) -> Generation:
+        reader, streams = ReplyReader(), self._always_streams or on_progress is not None
+        async for reply in self._post(body | sampling_fields(sampling), streams):
+            reader.add(reply)
+            if streams and reader.first_token_at is None and (reader.text or reader.finish_reason):
+                reader.first_token_at = self.clock.now()
+            if on_progress is not None and not reader.finish_reason:
+                on_progress(reader.generation(final=False))
+        self._bill(reader.usage)
+        generation = reader.generation()
+        if generation.finish_reason == "stop":
+            _require_constraint_kept(generation.text, sampling)
+        return generation
+
+    async def _score(self, request: ScoreRequest) -> Scores:
+        prompts = [request.context.removeprefix(self._added_bos) + option for option in request.options]
+        body = {"prompt": prompts, "max_tokens": 0, "echo": True, "logprobs": 0, "temperature": 0}
+        (reply,) = [reply async for reply in self._post(body, streams=False)]
+        self._bill(usage := read_usage(reply))
+        choices = sorted(reply.get("choices") or [], key=lambda choice: choice.get("index", 0))
+        if [choice.get("text") for choice in choices] != prompts:
+            raise Unsupported("select needs an API that echoes a list of prompts, and this one does not")
+        return Scores(tuple(map(option_score, choices, request.options)), usage)
+
+    async def _post(self, body: dict[str, Any], streams: bool) -> AsyncIterator[dict[str, Any]]:
+        """The client does the retries and time-outs. Replies stay dicts: its typed ones are slow."""
+        path = "/chat/completions" if "messages" in body else "/completions"
+        body = {"model": self._model, **body}
+        try:
+            if not streams:
+                yield _require_object(await self._client.post(path, body=body, cast_to=object))
+                return
+            body |= {"stream": True, "stream_options": {"include_usage": True}}
+            chunks = await self._client.post(
+                path, body=body, cast_to=object, stream=True, stream_cls=openai.AsyncStream[object]
+            )
+            async with chunks:
+                async for chunk in chunks:
+                    yield _require_object(chunk)
+        except openai.APIStatusError as error:
+            kind = ValueError if error.status_code in (400, 413, 422) else BackendError
+            raise kind(refusal(error.status_code, error.response.text, str(error.request.url))) from error
+        except (openai.APIError, httpx2.TransportError) as error:
+            raise BackendError(f"the call to {self._client.base_url} failed: {error!r}") from error
+
+    def _bill(self, usage: Usage) -> None:
+        self._reports_usage &= usage.prompt_tokens is not None
+        self._counts.update(
+            calls=1, prompt_tokens=usage.prompt_tokens or 0, output_tokens=usage.output_tokens or 0
+        )
+
+
+def _load_template(name: str) -> tuple[ChatTemplate, str]:
+    """Also the BOS that the server's tokenizer will add, and that a prompt must therefore not have."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    adds_bos = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
+    return ChatTemplate.of_tokenizer(tokenizer), tokenizer.bos_token if adds_bos else ""
+
+
+def _priority(request: GenerateRequest) -> dict[str, int]:
+    return {"priority": request.priority} if request.priority else {}
+
+
+def _surplus(prompt: str, reply: Generation, sampling: SamplingParams) -> Surplus:
+    pieces = [token.text or "" for token in reply.output_logprobs]
+    ends = tuple(accumulate(map(len, pieces))) if pieces and "".join(pieces) == reply.text else None
+    return Surplus(prompt, reply.text, ends, reply.finish_reason == "stop", sampling)
+
+
+def _both(first: Usage, second: Usage) -> Usage:
+    pairs = zip(astuple(first), astuple(second), strict=True)
+    return Usage(*(None if None in pair else sum(pair) for pair in pairs))
+
+
+def _require_object(reply: object) -> dict[str, Any]:
+    if not isinstance(reply, dict):
+        raise BackendError(f"the API's reply is not a JSON object: {str(reply)[:200]!r}")
+    return reply
+
+
+def _require_constraint_kept(text: str, sampling: SamplingParams) -> None:
+    """Some servers ignore the fields that they do not know."""
+    try:
+        if sampling.json_schema is not None:
+            json.loads(text)
+        if sampling.regex is not None and not re.fullmatch(sampling.regex, text):
+            raise ValueError(sampling.regex)
+    except ValueError:
+        raise Unsupported(f"the API ignored the regex or json_schema, and wrote {text[:200]!r}") from None

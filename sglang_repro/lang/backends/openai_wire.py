@@ -1,0 +1,113 @@
+"""Requests and replies in OpenAI's formats."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from sglang_repro.protocol import (
+    NO_ROLE,
+    BackendError,
+    GenerateRequest,
+    Generation,
+    Message,
+    OptionScore,
+    SamplingParams,
+    TokenLogprob,
+    Unsupported,
+    Usage,
+)
+
+
+def sampling_fields(sampling: SamplingParams) -> dict[str, Any]:
+    """Defaults are left out, since a strict server refuses the fields that OpenAI's own API lacks."""
+    fields: dict[str, Any] = {"max_tokens": sampling.max_new_tokens, "temperature": sampling.temperature}
+    for name in ("top_p", "top_k", "seed", "stop", "ignore_eos", "regex"):
+        if getattr(sampling, name) != getattr(SamplingParams, name):
+            fields[name] = getattr(sampling, name)
+    if sampling.json_schema is not None:
+        schema = {"name": "output", "schema": json.loads(sampling.json_schema)}
+        fields["response_format"] = {"type": "json_schema", "json_schema": schema}
+    return fields
+
+
+def conversation(request: GenerateRequest) -> tuple[list[Message], str]:
+    """The messages to send, and what the program has written of the reply."""
+    roles = [message["role"] for message in request.messages]
+    if roles[-1:] != ["assistant"] or NO_ROLE in roles:
+        raise Unsupported("a chat API takes text only inside roles, and a gen only inside assistant(...)")
+    return list(request.messages[:-1]), request.messages[-1]["content"]
+
+
+@dataclass
+class ReplyReader:
+    """Adds up a reply of either route, whole or in chunks."""
+
+    text: str = ""
+    finish_reason: str | None = None
+    usage: Usage = field(default_factory=Usage)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    first_token_at: float | None = None
+
+    def add(self, reply: dict[str, Any]) -> None:
+        if reply.get("usage"):
+            self.usage = read_usage(reply)
+        for choice in reply.get("choices") or []:
+            message = choice.get("delta") or choice.get("message") or {}
+            self.text += choice.get("text") or message.get("content") or ""
+            self.finish_reason = choice.get("finish_reason") or self.finish_reason
+            self.logprobs += read_logprobs(choice)
+
+    def generation(self, *, final: bool = True) -> Generation:
+        if final and self.finish_reason not in ("stop", "length"):
+            raise BackendError(f"the API's reply did not finish (finish_reason={self.finish_reason})")
+        return Generation(
+            self.text,
+            ("stop" if self.finish_reason == "stop" else "length") if final else None,
+            self.usage,
+            output_logprobs=tuple(self.logprobs),
+            first_token_at=self.first_token_at,
+        )
+
+
+def read_usage(reply: dict[str, Any]) -> Usage:
+    usage = reply.get("usage") or {}
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    return Usage(usage.get("prompt_tokens"), cached, usage.get("completion_tokens"))
+
+
+def read_logprobs(choice: dict[str, Any]) -> list[TokenLogprob]:
+    """An API names its tokens by their text alone."""
+    listed = choice.get("logprobs") or {}
+    if "content" in listed:
+        return [_chat_entry(entry) for entry in listed["content"] or []]
+    tokens = listed.get("tokens") or []
+    tops = listed.get("top_logprobs") or [None] * len(tokens)
+    forced = listed.get("forced") or [False] * len(tokens)
+    entries = zip(tokens, listed.get("token_logprobs") or [], tops, forced, strict=True)
+    return [
+        TokenLogprob(
+            None, logprob, tuple(TokenLogprob(None, p, text=t) for t, p in (top or {}).items()), text, flag
+        )
+        for text, logprob, top, flag in entries
+    ]
+
+
+def _chat_entry(entry: dict[str, Any]) -> TokenLogprob:
+    alternatives = tuple(map(_chat_entry, entry.get("top_logprobs") or []))
+    return TokenLogprob(None, entry["logprob"], alternatives, entry["token"], entry.get("forced", False))
+
+
+def option_score(choice: dict[str, Any], option: str) -> OptionScore:
+    """The option's tokens are the last ones of the echoed prompt, back to the one in which it starts."""
+    tokens = read_logprobs(choice)
+    start, spelled = len(tokens), ""
+    while start and (len(spelled) < len(option) or not tokens[start - 1].text):
+        if len(spelled) >= len(option) and option[0].isascii():
+            break  # A token without text is the start of a character, which this one cannot be.
+        start -= 1
+        spelled = (tokens[start].text or "") + spelled
+    if len(spelled) < len(option) or any(token.logprob is None for token in tokens[start:]):
+        raise Unsupported(
+            "select needs the log-probabilities of an echoed prompt, which this API does not give"
+        )
+    return OptionScore(start, tuple(tokens[start:]))

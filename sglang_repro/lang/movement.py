@@ -1,0 +1,151 @@
+"""The paper's code movement: a model decides which constant sentences can go in front of the arguments.
+
+The model only answers yes or no, so no text is lost or made up. The meaning may still change.
+"""
+
+import difflib
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
+
+from sglang_repro.lang.graph import Graph, Node
+from sglang_repro.lang.ir import Text
+from sglang_repro.lang.primitives import assistant, gen, select, user
+from sglang_repro.lang.program import Program, function
+from sglang_repro.lang.state import ProgramState
+from sglang_repro.protocol import Backend, Unsupported
+
+Sentence = list[Node]
+
+_SENTENCE_END = re.compile(r"\n\s*|(?<=[.!?]) +")
+
+_GUIDE = """\
+Each template below has blanks in braces. Say whether the quoted sentence would mean the same if it came \
+before all the blanks.
+
+Template: 'Review: {review}\\nRate it from one to five. Use digits only.\\nRating:'
+Sentence: 'Use digits only.'
+Same meaning: yes
+
+Template: 'Notes: {notes}\\nThe text above was written in haste.\\nSummary:'
+Sentence: 'The text above was written in haste.'
+Same meaning: no
+
+Template: 'Draft: {draft}\\nEnd of the draft.\\nCorrections:'
+Sentence: 'End of the draft.'
+Same meaning: no
+
+Template: 'The customer is {name}. Always be polite and brief.\\nGreeting:'
+Sentence: 'Always be polite and brief.'
+Same meaning: yes
+
+"""
+
+
+@dataclass(frozen=True)
+class Movement:
+    program: Program
+    diff: str
+    """Of the template, a sentence a line. Empty if nothing moved."""
+    tokens_gained: int | None
+    """By the constant prefix, as the back end counts them."""
+
+    def __str__(self) -> str:
+        return f"{self.diff or 'Nothing moved.'}\nThe constant prefix gains {self.tokens_gained} tokens."
+
+
+def move_constants(graph: Graph, backend: Backend, build: Callable[[Graph], Program]) -> Movement:
+    """Works on the run of text that holds the first argument, and so never across a role or a call."""
+    nodes = graph.nodes
+    end = begin = len(list(takewhile(lambda node: node.kind in ("start", "constant", "role"), nodes)))
+    while nodes[begin - 1].kind == "constant":
+        begin -= 1
+    while end < len(nodes) and nodes[end].state == 0 and nodes[end].kind in ("constant", "argument"):
+        end += 1
+    sentences = _sentences(nodes[begin:end])
+    first = next((at for at, sentence in enumerate(sentences) if not _is_constant(sentence)), len(sentences))
+    # The last sentence leads into what follows, unless that is the end of a turn.
+    last = len(sentences) - (end == len(nodes) or nodes[end].kind != "role")
+    template = "".join(map(_spelled, sentences))
+    moved = [
+        sentence
+        for sentence in sentences[first:last]
+        if _is_constant(sentence) and _keeps_meaning(template, _spelled(sentence).strip(), backend)
+    ]
+    if not moved:
+        return Movement(build(graph), "", 0)
+
+    reordered = [*sentences[:first], *map(_closed, moved), *(s for s in sentences[first:] if s not in moved)]
+    flat = [node for sentence in reordered for node in sentence]
+    improved = replace(graph, nodes=(*nodes[:begin], *flat, *nodes[end:]))
+    old, new = [[_spelled(sentence).strip() for sentence in version] for version in (sentences, reordered)]
+    diff = "\n".join(difflib.unified_diff(old, new, "before", "after", lineterm="", n=len(sentences)))
+    before, after = (_count_tokens(version.constant_prefix, backend) for version in (graph, improved))
+    return Movement(build(improved), diff, None if before is None or after is None else after - before)
+
+
+def _sentences(nodes: Sequence[Node]) -> list[Sentence]:
+    sentences: list[Sentence] = [[]]
+    for node in nodes:
+        if node.kind != "constant":
+            sentences[-1].append(node)
+            continue
+        text, at = node.content.text, 0
+        for boundary in _SENTENCE_END.finditer(text):
+            sentences[-1].append(_constant(text[at : boundary.end()]))
+            sentences.append([])
+            at = boundary.end()
+        if text[at:]:
+            sentences[-1].append(_constant(text[at:]))
+    return [sentence for sentence in sentences if sentence]
+
+
+def _constant(text: str) -> Node:
+    return Node("constant", 0, Text(text))
+
+
+def _is_constant(sentence: Sentence) -> bool:
+    return all(node.kind == "constant" for node in sentence)
+
+
+def _spelled(sentence: Sentence) -> str:
+    return "".join(
+        node.content.text if node.kind == "constant" else f"{{{node.content}}}" for node in sentence
+    )
+
+
+def _closed(sentence: Sentence) -> Sentence:
+    return sentence if _spelled(sentence)[-1].isspace() else [*sentence, _constant("\n")]
+
+
+@function
+def _judge(s: ProgramState, question: str, by_chat: bool) -> None:
+    if by_chat:
+        s += user(f"{question} (Reply with yes or no alone.)") + assistant(gen("verdict", 3, temperature=0))
+    else:
+        s += question + select("verdict", [" no", " yes"])
+
+
+def _keeps_meaning(template: str, sentence: str, backend: Backend) -> bool:
+    question = f"{_GUIDE}Template: {template!r}\nSentence: {sentence!r}\nSame meaning:"
+    try:
+        state = _judge.run(question, False, backend=backend)
+    except Unsupported:
+        state = _judge.run(question, True, backend=backend)
+    return bool(state["verdict"].strip().lower().startswith("yes"))
+
+
+@function
+def _measure(s: ProgramState, text: str, by_chat: bool) -> None:
+    s += user(text) + assistant(gen("next", 1)) if by_chat else text + gen("next", 1)
+
+
+def _count_tokens(prefix: str, backend: Backend) -> int | None:
+    """Up to a constant, which a difference cancels. A prompt cannot be empty, so something goes in front."""
+    try:
+        state = _measure.run(f".\n{prefix}", False, backend=backend)
+    except Unsupported:
+        state = _measure.run(f".\n{prefix}", True, backend=backend)
+    tokens: int | None = state.get_meta_info("next")["prompt_tokens"]
+    return tokens

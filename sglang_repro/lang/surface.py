@@ -1,0 +1,123 @@
+"""What a program can do with its `s`, whether it is being run or traced."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Generic, Self, TypeVar
+
+from sglang_repro.lang.ir import Expression, RoleBegin, RoleEnd, ScopeBegin, ScopeEnd, statements
+from sglang_repro.lang.primitives import in_role
+from sglang_repro.protocol import require_integer
+
+GATHER, CONTINUE = JOIN_MODES = ("gather_variable", "concate_and_append")
+
+
+class State(ABC):
+    ret_value: Any = None
+    """What the program's function returned."""
+
+    @abstractmethod
+    def _append(self, statement: Expression) -> None: ...
+
+    @abstractmethod
+    def _fork(self, size: int) -> Sequence[Self]: ...
+
+    @abstractmethod
+    def _join(self, branches: Sequence[Self], mode: str) -> None: ...
+
+    @abstractmethod
+    def __getitem__(self, name: str) -> Any: ...
+
+    @abstractmethod
+    def __setitem__(self, name: str, value: Any) -> None: ...
+
+    def __iadd__(self, value: str | Expression) -> Self:
+        for statement in statements(value):
+            self._append(statement)
+        return self
+
+    def get_var(self, name: str) -> Any:
+        return self[name]
+
+    def set_var(self, name: str, value: Any) -> None:
+        self[name] = value
+
+    def system(self, content: str | Expression | None = None) -> Any:
+        """Append a turn; or without content, open one for the length of a `with` block."""
+        return self._turn("system", content)
+
+    def user(self, content: str | Expression | None = None) -> Any:
+        return self._turn("user", content)
+
+    def assistant(self, content: str | Expression | None = None) -> Any:
+        return self._turn("assistant", content)
+
+    def var_scope(self, name: str) -> Any:
+        """Keep the text that a `with` block appends as a variable."""
+        return self._between(ScopeBegin(), ScopeEnd(name))
+
+    def fork(self, size: int = 1) -> Forks[Self]:
+        """Branches that each start with this state's text and variables, and run side by side."""
+        require_integer("the number of forks", size, 0)
+        return Forks(self, self._fork(size))
+
+    @contextmanager
+    def copy(self) -> Iterator[Self]:
+        """One branch, for the length of a `with` block."""
+        forks = self.fork(1)
+        yield forks[0]
+        forks.join()
+
+    def _turn(self, role: str, content: str | Expression | None) -> Any:
+        if content is None:
+            return self._between(RoleBegin(role), RoleEnd(role))
+        self.__iadd__(in_role(role, content))
+        return ""  # So that `s += s.user(...)` appends it once, too.
+
+    @contextmanager
+    def _between(self, begin: Expression, end: Expression) -> Iterator[None]:
+        self._append(begin)
+        yield
+        self._append(end)
+
+
+S = TypeVar("S", bound=State)
+
+
+class Forks(Generic[S]):
+    def __init__(self, parent: S, branches: Sequence[S]) -> None:
+        self._parent, self._branches = parent, list(branches)
+
+    def __len__(self) -> int:
+        return len(self._branches)
+
+    def __iter__(self) -> Iterator[S]:
+        return iter(self._branches)
+
+    def __getitem__(self, index: int) -> S:
+        return self._branches[index]
+
+    def __setitem__(self, index: int, branch: S) -> None:
+        """Python ends `forks[i] += text` with this."""
+        if branch is not self._branches[index]:
+            raise ValueError("a branch cannot be replaced")
+
+    def __iadd__(self, value: str | Expression | Sequence[Any] | Callable[[int], Any]) -> Self:
+        """Append the same to each branch, or an item of a list, or what a function gives for its index."""
+        if isinstance(value, list | tuple) and len(value) != len(self):
+            raise ValueError(f"there are {len(self)} branches and {len(value)} items to append")
+        for index, branch in enumerate(self):
+            own: Any = value(index) if callable(value) else value
+            branch += value[index] if isinstance(value, list | tuple) else own
+        return self
+
+    def join(self, mode: str = GATHER) -> None:
+        """Wait for the branches, or raise the first error among them.
+
+        The parent gets each of their variables as a list. With "concate_and_append" it gets their text too.
+        """
+        if mode not in JOIN_MODES:
+            raise ValueError(f"the mode of a join must be {' or '.join(JOIN_MODES)}, not {mode!r}")
+        self._parent._join(self._branches, mode)

@@ -1,0 +1,148 @@
+import json
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import httpx2
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import sglang_repro as sgl
+from sglang_repro.protocol import GenerateRequest, SamplingParams
+from tests.support.commands import SERVE, run
+from tests.support.engines import assert_nothing_held, greedy
+from tests.support.servers import events, serving, wait_until
+
+
+@pytest.fixture
+def http(tiny_engine):
+    with serving(tiny_engine, max_queue=4, max_body_bytes=2000) as url, httpx2.Client(base_url=url) as client:
+        yield client
+
+
+@contextmanager
+def paused(engine):
+    """Holds the engine's thread between two tokens."""
+    reached, resume = threading.Event(), threading.Event()
+    request = GenerateRequest("a", SamplingParams(2, ignore_eos=True))
+    engine.submit_generate(request, lambda _: reached.set() or resume.wait(60))
+    reached.wait(60)
+    try:
+        yield
+    finally:
+        resume.set()
+
+
+def test_generate_is_the_engines_own(http, tiny_engine):
+    body = {"text": ["The fox", "The dog"], "sampling_params": greedy(5)}
+    expected = [result["text"] for result in tiny_engine.generate(body["text"], greedy(5))]
+    assert [result["text"] for result in http.post("/generate", json=body).json()] == expected
+    latest = {
+        event["index"]: event["text"]
+        for event in events(http.post("/generate", json=body | {"stream": True}))
+    }
+    assert [latest[0], latest[1]] == expected
+
+
+def test_metrics_and_flushing(http):
+    def gauges():
+        families = text_string_to_metric_families(http.get("/metrics").text)
+        return {family.name.removeprefix("sglang_"): family.samples[0].value for family in families}
+
+    for _ in range(2):
+        http.post("/generate", json={"input_ids": [5, 6, 7, 8], "sampling_params": greedy(1)})
+    now = gauges()
+    assert (now["cache_hit_rate"], now["queue_length"], now["kv_pool_usage"]) == (3 / 8, 0, 0)
+    assert now["kv_evictable_tokens"] == 4
+    assert http.post("/flush_cache").status_code == http.get("/health").status_code == 200
+    assert gauges()["kv_evictable_tokens"] == 0
+
+
+def test_template_arguments_reach_the_template(http):
+    def prompt_tokens(**arguments):
+        body = {
+            "messages": [{"role": "user", "content": "a"}],
+            "max_tokens": 1,
+            "chat_template_kwargs": arguments,
+        }
+        return http.post("/v1/chat/completions", json=body).json()["usage"]["prompt_tokens"]
+
+    assert prompt_tokens(preamble="~~~") == prompt_tokens() + 3
+
+
+def test_a_higher_priority_is_admitted_first(tiny_model):
+    with sgl.Engine(tiny_model, kv_tokens=30) as engine:
+        order = []
+        with paused(engine):
+            for priority in (0, 5, 2):
+                request = GenerateRequest((priority + 9,) * 20, SamplingParams(4), priority=priority)
+                engine.submit_generate(request).add_done_callback(lambda _, p=priority: order.append(p))
+        wait_until(lambda: len(order) == 3)
+    assert order == [5, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("path", "content", "status", "cause"),
+    [
+        ("/generate", b"{", 400, "not valid JSON"),
+        ("/generate", b"[]", 400, "JSON object"),
+        ("/generate", b'{"text": "a", "lora_path": "x"}', 400, "lora_path is not implemented"),
+        ("/generate", b'{"text": "\\ud800"}', 400, "not valid Unicode"),
+        ("/generate", b'{"text": "a", "sampling_params": {"temperature": NaN}}', 400, "temperature"),
+        ("/v1/completions", b'{"prompt": [99999]}', 400, "vocabulary"),
+        ("/v1/completions", b'{"prompt": "a", "n": 5}', 413, "max_queue"),
+        ("/generate", b" " * 2001, 413, "limit of 2000 bytes"),
+        ("/nowhere", b"{}", 404, "Not Found"),
+    ],
+)
+def test_bad_requests(http, path, content, status, cause):
+    response = http.post(path, content=content)
+    assert response.status_code == status
+    assert cause in response.json()["error"]["message"]
+
+
+def test_a_body_without_a_stated_length_is_limited_too(http):
+    assert http.post("/generate", content=iter([b" " * 1500] * 2)).status_code == 413
+
+
+def test_a_full_queue_answers_429_while_the_engine_is_busy(http, tiny_engine):
+    body = {"prompt": "a", "max_tokens": 1}
+    with ThreadPoolExecutor(1) as pool, paused(tiny_engine):
+        with http.stream("POST", "/v1/completions", json=body | {"n": 4, "stream": True}):
+            refused = pool.submit(http.post, "/v1/completions", json=body).result()
+        assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+    wait_until(lambda: http.post("/v1/completions", json=body).status_code == 200)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_hangs_up_frees_its_request(http, tiny_engine, stream):
+    body = json.dumps({"text": "a", "sampling_params": greedy(4000), "stream": stream})
+    with socket.create_connection((http.base_url.host, http.base_url.port)) as connection:
+        connection.sendall(
+            f"POST /generate HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
+        wait_until(lambda: tiny_engine.stats()["running"])
+    wait_until(lambda: not tiny_engine.stats()["running"])
+    assert tiny_engine.stats()["forward_passes"] < 4000
+    assert_nothing_held(tiny_engine)
+
+
+def test_the_command_serves_on_loopback_and_stops_on_a_signal(tiny_model, tmp_path):
+    command = [sys.executable, "-m", "sglang_repro", "serve", f"model.path={tiny_model}", "port=0"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            url = server.stdout.readline().split()[-1]
+            assert urlsplit(url).hostname == "127.0.0.1"
+            assert httpx2.get(f"{url}/get_model_info").json()["model_path"] == str(tiny_model)
+            second = run(f"port={urlsplit(url).port}", cwd=tmp_path, command=SERVE)
+            (line,) = second.stderr.splitlines()
+            assert "cannot listen" in line
+        finally:
+            server.send_signal(signal.SIGTERM)
+        assert server.wait(60) == 130
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,27 @@
+from sglang_repro.runtime.constrained.automaton import AutomatonMachine
+from sglang_repro.runtime.constrained.grammar import GrammarMachine, regex_grammar
+
+
+def both_machines(regex, vocabulary, tokenizer):
+    return AutomatonMachine(regex, vocabulary), GrammarMachine(regex_grammar(regex), vocabulary, tokenizer)
+
+
+def is_allowed(matcher, token):
+    return bool(matcher.allowed()[token // 8] >> token % 8 & 1)
+
+
+def can_produce(machine, text):
+    """Whether a model that wants this text gets it through the masks and jumps, in the tokenizer's tokens."""
+    matcher, rest, vocabulary = machine.matcher(), text.encode(), machine.vocabulary
+    while rest:
+        if matcher.must_end():
+            return False
+        tokens = matcher.forced_tokens()
+        if not tokens:
+            wanted = [vocabulary.encode(rest[:200])[0], vocabulary.byte_tokens.get(rest[0], 0)]
+            tokens = [token for token in wanted if is_allowed(matcher, token)][:1]
+        if not tokens or not rest.startswith(vocabulary.spell(tokens)):
+            return False
+        matcher.advance(tokens)
+        rest = rest.removeprefix(vocabulary.spell(tokens))
+    return matcher.may_end()

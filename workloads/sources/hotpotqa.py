@@ -1,0 +1,94 @@
+"""HotpotQA (Yang et al., 2018): questions, each with ten Wikipedia passages."""
+
+import random
+import re
+from dataclasses import dataclass
+
+from sglang_repro.harness.data import DataSource
+from sglang_repro.harness.files import Row
+
+HUB_REPOSITORY = "hotpotqa/hotpot_qa"
+SAMPLE_QUESTIONS = 200
+_BIOGRAPHY = re.compile(r"([^()]+?) \(born ([^();]*\d{4})\) (?:is|was) an? ([^,.]+)[,.]")
+
+
+@dataclass(frozen=True)
+class Passage:
+    title: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    answer: str
+    passages: list[Passage]
+
+
+@dataclass(frozen=True)
+class Biography:
+    """A passage that opens with these three facts. A pattern reads them off; nobody labelled them."""
+
+    text: str
+    name: str
+    born: str
+    job: str
+
+
+def load_questions(data: DataSource) -> list[Question]:
+    return data.load(
+        local=lambda folder: [
+            _question(row)
+            for row in data.json_rows(folder / "hotpotqa" / "hotpot_dev_distractor_sample.json")
+        ],
+        hub=lambda: [_question(row) for row in data.hub_rows(HUB_REPOSITORY, "distractor", "validation")],
+        sample=_synthetic,
+    )
+
+
+def distinct_passages(questions: list[Question]) -> list[Passage]:
+    return list(dict.fromkeys(passage for question in questions for passage in question.passages))
+
+
+def load_biographies(data: DataSource) -> list[Biography]:
+    openings = (_BIOGRAPHY.match(passage.text) for passage in distinct_passages(load_questions(data)))
+    return [Biography(opening.string, *opening.groups()) for opening in openings if opening]
+
+
+def _question(row: Row) -> Question:
+    context = row.fields.get("context")
+    try:
+        pairs = (
+            zip(context["title"], context["sentences"], strict=True) if isinstance(context, dict) else context
+        )
+        passages = [Passage(title.strip(), "".join(sentences).strip()) for title, sentences in pairs or []]
+    except (AttributeError, KeyError, TypeError, ValueError):
+        passages = []
+    if not passages:
+        raise row.problem("'context' must be a list of [title, list of sentences]")
+    return Question(row.text("question").strip(), row.text("answer").strip(), passages)
+
+
+def _synthetic() -> list[Question]:
+    """Entries made up to have the shape of Wikipedia's, for when there is no data."""
+    rng = random.Random(0)
+    months = ["January", "March", "April", "June", "August", "October", "December"]
+    trades = ["Danish rower", "Chilean painter", "Kenyan chemist", "Polish architect", "Canadian violinist"]
+    towns = ["a port", "a mining town", "a farming village", "the capital", "a town in the hills"]
+
+    def passage(number: int) -> Passage:
+        name, year = f"Person {number}", rng.randint(1930, 1990)
+        return Passage(
+            name,
+            f"{name} (born {rng.randint(1, 28)} {rng.choice(months)} {year}) is a {rng.choice(trades)}. "
+            f"They grew up in {rng.choice(towns)} and moved to {rng.choice(towns)} in {year + 19}, "
+            f"where they studied for {rng.randint(2, 7)} years. Their work won {rng.randint(2, 9)} national "
+            f"prizes between {year + 24} and {year + 33}, and they have since taught more than "
+            f"{rng.randint(20, 90)} pupils.",
+        )
+
+    passages = [[passage(10 * number + at) for at in range(10)] for number in range(SAMPLE_QUESTIONS)]
+    return [
+        Question(f"Who was born first, {ten[0].title} or {ten[1].title}?", ten[0].title, ten)
+        for ten in passages
+    ]
