@@ -1,12 +1,13 @@
 defaults:
   - run_schema
-  - workload: mmlu
   - command
+  - workload: mmlu
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
   - _self_
 
-mode: throughput  # or latency: one program at a time
+mode: throughput  # latency: one program at a time; arrivals: a Poisson stream
+rate: null        # of arrivals, in programs a second
 scale: small      # or paper
 repeats: 3
 concurrency: 64

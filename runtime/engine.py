@@ -1,15 +1,11 @@
-"""The in-process engine: puts the parts together, and is the language's back end."""
+"""The in-process engine: the Python API, and the language's back end."""
 
 import asyncio
 import os
 import weakref
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
-from functools import partial
-from importlib.metadata import version
 from typing import Any, Self
-
-import torch
 
 from sglang_repro.protocol import (
     Clock,
@@ -19,29 +15,20 @@ from sglang_repro.protocol import (
     ScoreRequest,
     Scores,
     SystemInfo,
+    Visual,
     finished,
 )
+from sglang_repro.runtime.assembly import assemble
 from sglang_repro.runtime.calls.base import Call, Reply
-from sglang_repro.runtime.calls.constrained import Jumping
-from sglang_repro.runtime.constrained.compiler import ConstraintCompiler
-from sglang_repro.runtime.constrained.vocabulary import Vocabulary
 from sglang_repro.runtime.core import EngineCore
 from sglang_repro.runtime.generate_api import Settings, parse_arguments
-from sglang_repro.runtime.intake import Intake
-from sglang_repro.runtime.kernels import choose_kernels
-from sglang_repro.runtime.kernels.cpu import release_threads
 from sglang_repro.runtime.lockstep import LockstepClock
 from sglang_repro.runtime.loop import EngineLoop
-from sglang_repro.runtime.models.checkpoint import Checkpoint
-from sglang_repro.runtime.models.config import load_config
-from sglang_repro.runtime.models.llama import Llama
+from sglang_repro.runtime.models.checkpoint import DEFAULT_MODEL
 from sglang_repro.runtime.options import EngineOptions
-from sglang_repro.runtime.runner import ModelRunner
+from sglang_repro.runtime.scheduling.scheduler import Scheduler
+from sglang_repro.runtime.stopwatch import Stopwatch
 from sglang_repro.runtime.submission import Submission
-from sglang_repro.runtime.text.tokenizer import Tokenizer
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_POOL_BYTES = 2**30
 
 
 class Engine:
@@ -53,49 +40,22 @@ class Engine:
     def __init__(self, model_path: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
         options = EngineOptions.from_dict(settings)
         make_scheduler = options.scheduler_factory()
-        kernels, warnings = choose_kernels(options.kernels)
-        checkpoint = Checkpoint(os.fspath(model_path))
-        config = load_config(checkpoint)
-        kv_tokens = options.kv_tokens or max(
-            config.context_length, DEFAULT_POOL_BYTES // config.kv_bytes_per_token
-        )
-        self.tokenizer = tokenizer = Tokenizer(checkpoint)
-        compiler = ConstraintCompiler(
-            lambda: Vocabulary(tokenizer.to_json(), config.vocabulary, config.eos_ids),
-            caches=options.fsm_cache,
-            in_background=not options.lockstep,
-        )
-        jumping = Jumping(options.jump_forward, retokenises=options.jump_tokens == "retokenize")
-        self._intake = Intake(tokenizer, config, kv_tokens, compiler, jumping)
-        self.chat_template = self.tokenizer.chat_template
+        parts = assemble(os.fspath(model_path), options)
+        self._intake, self._info, self._runner_counts = parts.intake, parts.info, parts.runner.counts
+        self.tokenizer, self.chat_template = parts.intake.tokenizer, parts.intake.tokenizer.chat_template
         self._keeps_prefixes = options.cache != "none"
-        model = Llama(config, checkpoint.open_weights(), kernels)
-        runner = ModelRunner(model, kv_tokens, tree_attention=options.tree_attention)
-        release_threads()
+        self._tree_time = tree_time = Stopwatch()
 
+        def timed_scheduler() -> Scheduler:
+            scheduler = make_scheduler(kv_tokens)
+            tree_time.watch(scheduler.index, scheduler.index.operations)
+            return scheduler
+
+        kv_tokens = parts.intake.kv_tokens
         self.clock = LockstepClock() if options.lockstep else Clock()
-        self._loop = EngineLoop(
-            EngineCore(partial(make_scheduler, kv_tokens), runner, self.clock), self.clock
-        )
+        self._loop = EngineLoop(EngineCore(timed_scheduler, parts.runner, self.clock), self.clock)
         # Also runs at exit, so that the interpreter is not torn down under a forward pass.
         self._stop = weakref.finalize(self, self._loop.stop)
-        self._info = SystemInfo(
-            version=version("sglang-repro"),
-            dtype="float32",
-            kernels=kernels.name,
-            model={
-                "path": checkpoint.name,
-                "revision": checkpoint.revision,
-                "context_length": config.context_length,
-            },
-            details={
-                "device": "cpu",
-                "instructions": kernels.instructions,
-                "threads": torch.get_num_threads(),
-                "kv_tokens": kv_tokens,
-            },
-            warnings=tuple(warnings),
-        )
 
     def generate(
         self,
@@ -107,7 +67,8 @@ class Engine:
     ) -> Any:
         """Complete a prompt, or a list of them. Returns a dict, a list of dicts, or an iterator if streaming.
 
-        The options are `input_ids`, `return_logprob`, `logprob_start_len`, `top_logprobs_num` and `priority`.
+        The options are `input_ids`, `image_data`, `video_data`, `return_logprob`, `logprob_start_len`,
+        `top_logprobs_num` and `priority`.
         If any prompt is refused, ValueError is raised and none of this call's prompts runs.
         """
         arguments = parse_arguments(prompt, sampling_params, **options)
@@ -126,7 +87,7 @@ class Engine:
         **options: Any,
     ) -> Any:
         """As `generate`, with an async iterator if streaming. Cancelling the task cancels the requests."""
-        arguments = parse_arguments(prompt, sampling_params, **options)
+        arguments = await asyncio.to_thread(parse_arguments, prompt, sampling_params, **options)
         submission = await asyncio.to_thread(self.prepare, arguments.requests, stream=stream)
         await submission.async_check()
 
@@ -150,9 +111,9 @@ class Engine:
     def submit_score(self, request: ScoreRequest) -> Future[Scores]:
         return self._submit(self._intake.score(request))
 
-    def submit_hint(self, prefix: str) -> Future[None]:
+    def submit_hint(self, prefix: str, visuals: Sequence[Visual] = ()) -> Future[None]:
         # Without a cache it would be wasted work, and make that ablation look worse than it is.
-        return self._submit(self._intake.hint(prefix)) if self._keeps_prefixes else finished()
+        return self._submit(self._intake.hint(prefix, visuals)) if self._keeps_prefixes else finished()
 
     def _submit(self, call: Call[Reply]) -> Future[Reply]:
         self._loop.submit([call])
@@ -165,10 +126,15 @@ class Engine:
         return self._info
 
     def stats(self) -> dict[str, int]:
-        return self._loop.ask(EngineCore.stats)
+        return self._loop.ask(EngineCore.stats) | self._runner_counts
+
+    def timings(self) -> dict[str, float]:
+        return {"tree": self._tree_time.seconds}
 
     def flush_cache(self) -> None:
-        """Drop every cached prefix that no running request is using."""
+        """Drop every cached prefix and image that no running request is using."""
+        if self._intake.vision is not None:
+            self._intake.vision.forget()
         self._loop.ask(EngineCore.flush_cache)
 
     def shutdown(self) -> None:

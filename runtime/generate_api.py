@@ -11,6 +11,7 @@ from sglang_repro.protocol import (
     generation_meta,
     require_integer,
 )
+from sglang_repro.runtime.vision.files import read_visuals
 
 Settings = Mapping[str, Any]
 
@@ -44,13 +45,13 @@ def parse_arguments(
     *,
     input_ids: Any = None,
     image_data: Any = None,
+    video_data: Any = None,
+    allow_paths: bool = True,
     return_logprob: bool = False,
     logprob_start_len: int | None = None,
     top_logprobs_num: int = 0,
     priority: int = 0,
 ) -> GenerateArguments:
-    if image_data is not None:
-        raise ValueError("image_data is not implemented: the model takes text only")
     prompts, is_batch = _prompts(prompt, input_ids)
     if not isinstance(sampling_params, list | tuple):
         samplings = [_sampling(sampling_params)] * len(prompts)
@@ -60,12 +61,16 @@ def parse_arguments(
         raise ValueError(f"there are {len(prompts)} prompts and {len(sampling_params)} sampling_params")
 
     requests = []
-    for text, (sampling, count) in zip(prompts, samplings, strict=True):
+    images, videos = (_for_each(data, len(prompts), is_batch) for data in (image_data, video_data))
+    for text, (sampling, count), own_images, own_videos in zip(
+        prompts, samplings, images, videos, strict=True
+    ):
+        visuals = read_visuals(own_images, own_videos, allow_paths=allow_paths)
         start = logprob_start_len if return_logprob and logprob_start_len != -1 else None
         if return_logprob and start is None and sampling.max_new_tokens == 0:
             start = 0  # There is nothing else to report.
         request = GenerateRequest(text, sampling, bool(return_logprob), start, top_logprobs_num, priority)
-        requests += samples(request, count)
+        requests += samples(replace(request, visuals=visuals), count)
     return GenerateArguments(requests, is_batch or len(requests) > 1)
 
 
@@ -80,6 +85,16 @@ def samples(request: GenerateRequest, count: int) -> list[GenerateRequest]:
     return [
         replace(request, sampling=replace(request.sampling, seed=seed + number)) for number in range(count)
     ]
+
+
+def _for_each(data: Any, prompts: int, is_batch: bool) -> list[list[Any]]:
+    """A prompt takes a source or a list of them; a batch, an entry for each prompt or one for all."""
+    entries = data if is_batch and isinstance(data, list | tuple) else [data] * prompts
+    if len(entries) != prompts:
+        raise ValueError(
+            f"there are {prompts} prompts and {len(entries)} entries of image_data or video_data"
+        )
+    return [[] if one is None else list(one) if isinstance(one, list | tuple) else [one] for one in entries]
 
 
 def _sampling(settings: Any) -> tuple[SamplingParams, int]:

@@ -3,15 +3,27 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
+from typing import Any, TypeVar
 
-from sglang_repro.protocol import GenerateRequest, Generation, ScoreRequest, common_prefix_length
-from sglang_repro.runtime.calls.base import HintCall
+from sglang_repro.protocol import (
+    MAX_FRAMES,
+    GenerateRequest,
+    Generation,
+    ScoreRequest,
+    Unsupported,
+    Visual,
+    common_prefix_length,
+)
+from sglang_repro.runtime.calls.base import Call, HintCall
 from sglang_repro.runtime.calls.constrained import ConstrainedCall, Jumping
 from sglang_repro.runtime.calls.generate import GenerateCall
 from sglang_repro.runtime.calls.score import OptionTokens, ScoreCall
 from sglang_repro.runtime.constrained.compiler import ConstraintCompiler
 from sglang_repro.runtime.models.config import ModelConfig
 from sglang_repro.runtime.text.tokenizer import Tokenizer
+from sglang_repro.runtime.vision.prompts import Picture, VisualPrompts
+
+C = TypeVar("C", bound=Call[Any])
 
 
 @dataclass(frozen=True)
@@ -21,13 +33,22 @@ class Intake:
     kv_tokens: int
     compiler: ConstraintCompiler
     jumping: Jumping
+    vision: VisualPrompts | None
 
     def generate(
         self, request: GenerateRequest, on_progress: Callable[[Generation], None] | None = None
     ) -> GenerateCall:
-        prompt = (
-            self._encode(request.prompt) if isinstance(request.prompt, str) else self._ids(request.prompt)
-        )
+        if isinstance(request.prompt, str):
+            prompt, pictures = self._with_pictures(request.prompt, request.visuals)
+        elif request.visuals:
+            raise ValueError("images and video need a prompt of text, not input_ids")
+        else:
+            prompt, pictures = self._ids(request.prompt), []
+        if (
+            request.prompt_logprobs_from is not None
+            and min(prompt[request.prompt_logprobs_from :], default=0) < 0
+        ):
+            raise ValueError("an image has no log-probabilities; start those of the prompt after it")
         self._require_context(len(prompt), room_for_output=request.sampling.max_new_tokens > 0)
         limit = min(request.sampling.max_new_tokens, self.model.context_length - len(prompt))
         if request.as_much_as_fits:
@@ -37,33 +58,43 @@ class Intake:
         request = replace(request, sampling=replace(request.sampling, max_new_tokens=limit))
         generation = (request, prompt, self.model.eos_ids, self.tokenizer.decode, on_progress)
         if request.sampling.is_constrained:
-            return ConstrainedCall(self.compiler.compile(request.sampling), self.jumping, *generation)
-        return GenerateCall(*generation)
+            machine = self.compiler.compile(request.sampling)
+            return _showing(pictures, ConstrainedCall(machine, self.jumping, *generation))
+        return _showing(pictures, GenerateCall(*generation))
 
-    def hint(self, prefix: str) -> HintCall:
-        tokens = self._encode(prefix)
+    def hint(self, prefix: str, visuals: Sequence[Visual]) -> HintCall:
+        tokens, pictures = self._with_pictures(prefix, visuals)
         self._require_context(len(tokens), room_for_output=False)
         self._require_pool(len(tokens), 0)
-        return HintCall(tokens)
+        return _showing(pictures, HintCall(tokens))
 
     def score(self, request: ScoreRequest) -> ScoreCall:
-        context = self._encode(request.context)
+        context, pictures = self._with_pictures(request.context, request.visuals)
         self._require_context(len(context), room_for_output=True)
-        options = [self._option(request.context, context, option) for option in request.options]
+        options = [self._option(request, context, option) for option in request.options]
         longest = max(option.context_tokens + len(option.ids) for option in options)
         self._require_context(longest, room_for_output=False)
         self._require_pool(longest, 0)
-        return ScoreCall(context, options)
+        return _showing(pictures, ScoreCall(context, options))
 
-    def _option(self, context_text: str, context: list[int], option: str) -> OptionTokens:
+    def _option(self, request: ScoreRequest, context: list[int], option: str) -> OptionTokens:
         """An option's tokens are those in which context plus option departs from the context alone."""
-        whole = self._encode(context_text + option)
+        whole, _ = self._with_pictures(request.context + option, request.visuals)
         shared = common_prefix_length(context, whole)
         if shared == 0:  # The merged token would have nothing before it to be scored on.
             shared, whole = len(context), context + self._ids(self.tokenizer.encode_piece(option))
         if shared == len(whole):
             raise ValueError(f"the choice {option!r} adds no token to the prompt")
         return OptionTokens(shared, whole[shared:])
+
+    def _with_pictures(self, text: str, visuals: Sequence[Visual]) -> tuple[list[int], list[Picture]]:
+        if not visuals:
+            return self._encode(text), []
+        if self.vision is None:
+            raise Unsupported("the model takes text only, not images or video")
+        if sum(len(visual.frames) for visual in visuals) > MAX_FRAMES:
+            raise ValueError(f"a prompt takes at most {MAX_FRAMES} images and frames")
+        return self.vision.encode(text, visuals, self._encode)
 
     def _encode(self, text: str) -> list[int]:
         if len(text) > self.model.context_length * self.tokenizer.longest_token:  # No need to tokenise it.
@@ -104,3 +135,9 @@ class Intake:
                 f"the prompt has {prompt_tokens} tokens{output}, too long for the KV pool "
                 f"(kv_tokens={self.kv_tokens})"
             )
+
+
+def _showing(pictures: list[Picture], call: C) -> C:
+    for sequence in call.sequences:
+        sequence.pictures = pictures
+    return call

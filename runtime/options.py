@@ -43,6 +43,9 @@ class EngineOptions:
     jump_forward: bool = True
     jump_tokens: str = "append"
     fsm_cache: bool = True
+    split_images: bool = True
+    random_weights: bool = False
+    shape: Mapping[str, Any] | None = None
     lockstep: bool = False
     device: str = "auto"
     seed: int = 0
@@ -58,7 +61,14 @@ class EngineOptions:
         require_integer("seed", self.seed)
         if self.jump_tokens not in ("append", "retokenize"):
             raise ValueError(f"jump_tokens={self.jump_tokens} is not known; choose append or retokenize")
-        for flag in ("tree_attention", "jump_forward", "fsm_cache", "lockstep"):
+        for flag in (
+            "tree_attention",
+            "jump_forward",
+            "fsm_cache",
+            "split_images",
+            "random_weights",
+            "lockstep",
+        ):
             require_flag(flag, getattr(self, flag))
 
     @classmethod

@@ -5,7 +5,7 @@ from itertools import islice
 
 import torch
 
-from sglang_repro.runtime.kernels.batch import build_batch
+from sglang_repro.runtime.kernels.batch import Batch, build_batch
 from sglang_repro.runtime.models.llama import Llama
 from sglang_repro.runtime.sampling import read_logits
 from sglang_repro.runtime.scheduling.step import Chunk, Reading
@@ -27,6 +27,7 @@ class ModelRunner:
             size = kv_tokens * config.kv_bytes_per_token / 2**30
             raise ValueError(f"kv_tokens={kv_tokens} needs {size:.1f} GiB, which is not available") from error
         self._pool = list(pool)
+        self.counts = {"encoded_pictures": 0}
 
     @torch.inference_mode()
     def run(self, chunks: Sequence[Chunk]) -> list[list[Reading]]:
@@ -37,7 +38,7 @@ class ModelRunner:
             for chunk, span in zip(chunks, batch.spans, strict=True)
             for readout in chunk.readouts
         ]
-        states = self._model.forward(batch, self._pool, rows)
+        states = self._model.forward(self._embed(chunks, batch), batch, self._pool, rows)
 
         readings: list[Reading] = []
         for first in range(0, len(rows), LOGIT_ROWS):
@@ -45,3 +46,13 @@ class ModelRunner:
             readings += read_logits(self._model.logits(states[block]), readouts[block])
         in_order = iter(readings)
         return [list(islice(in_order, len(chunk.readouts))) for chunk in chunks]
+
+    def _embed(self, chunks: Sequence[Chunk], batch: Batch) -> torch.Tensor:
+        x = self._model.embed(torch.from_numpy(batch.tokens).clamp(min=0))
+        for chunk, span in zip(chunks, batch.spans, strict=True):
+            for picture in chunk.pictures:
+                found = [(row, picture.row_of(key)) for row, key in enumerate(chunk.tokens, span.row_begin)]
+                if places := {row: own for row, own in found if own is not None}:
+                    self.counts["encoded_pictures"] += not picture.is_encoded
+                    x[list(places)] = picture.embeddings()[list(places.values())]
+        return x

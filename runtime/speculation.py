@@ -14,7 +14,11 @@ from sglang_repro.runtime.text.stops import StopScanner
 
 def applies_to(request: GenerateRequest) -> bool:
     """A constraint ends at its own end, and log-probabilities belong to one call."""
-    return request.lookahead > 0 and not request.sampling.is_constrained and not request.logprobs
+    return (
+        request.lookahead > 0
+        and not request.sampling.is_constrained
+        and not (request.logprobs or request.visuals)
+    )
 
 
 def is_worth_trying(prompt: str, sampling: SamplingParams) -> bool:

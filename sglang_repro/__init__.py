@@ -10,6 +10,7 @@ from sglang_repro.lang.primitives import (
     gen_int,
     gen_string,
     greedy_token_selection,
+    image,
     select,
     system,
     system_begin,
@@ -19,6 +20,7 @@ from sglang_repro.lang.primitives import (
     user,
     user_begin,
     user_end,
+    video,
 )
 from sglang_repro.lang.program import function, set_default_backend
 from sglang_repro.protocol import BackendError, Unsupported
@@ -48,6 +50,7 @@ __all__ = [
     "gen_int",
     "gen_string",
     "greedy_token_selection",
+    "image",
     "select",
     "set_default_backend",
     "system",
@@ -58,6 +61,7 @@ __all__ = [
     "user",
     "user_begin",
     "user_end",
+    "video",
 ]
 
 # Imported on first use, so that the language alone loads neither torch nor an HTTP client.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 import threading
@@ -10,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from numbers import Integral, Real
 from typing import Any, Literal, Protocol
 
@@ -32,6 +34,8 @@ NEUTRAL_SAMPLING: Mapping[str, Any] = {
     "spaces_between_special_tokens": True,
 }
 MAX_STOPS, MAX_STOP_LENGTH, MAX_ALTERNATIVES = 64, 1024, 20
+MAX_FRAMES = 64
+IMAGE_MARK, VIDEO_MARK = "<image>", "<video>"
 
 
 class Unsupported(ValueError):
@@ -142,6 +146,23 @@ def _schema_text(schema: Any) -> str:
 
 
 @dataclass(frozen=True)
+class Visual:
+    """An image, or a video's frames, each as the bytes of an image file. Its mark stands for it in a text."""
+
+    frames: tuple[bytes, ...] = field(repr=False)
+    is_video: bool = False
+
+    @property
+    def mark(self) -> str:
+        return VIDEO_MARK if self.is_video else IMAGE_MARK
+
+    @cached_property
+    def digest(self) -> str:
+        hashes = b"".join(hashlib.sha256(frame).digest() for frame in self.frames)
+        return hashlib.sha256(self.mark.encode() + hashes).hexdigest()
+
+
+@dataclass(frozen=True)
 class Surplus:
     """What an API wrote when it was left to run past a stop. runtime/speculation.py reads it."""
 
@@ -174,6 +195,7 @@ class GenerateRequest:
     """How many tokens an API may write past the stop, for the calls that follow."""
     surplus: Surplus | None = None
     """From the reply before."""
+    visuals: tuple[Visual, ...] = ()
 
     def __post_init__(self) -> None:
         if self.prompt_logprobs_from is not None:
@@ -191,6 +213,7 @@ class ScoreRequest:
     context: str
     options: tuple[str, ...]
     messages: tuple[Message, ...] = ()
+    visuals: tuple[Visual, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.options or not all(isinstance(option, str) and option for option in self.options):
@@ -312,6 +335,9 @@ class Clock:
     def now(self) -> float:
         return time.perf_counter()
 
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
     def start(self, workers: Sequence[Callable[[], None]]) -> None:
         """Run each worker on a program thread of its own."""
         for worker in workers:
@@ -347,7 +373,7 @@ class Backend(Protocol):
 
     def submit_score(self, request: ScoreRequest) -> Future[Scores]: ...
 
-    def submit_hint(self, prefix: str) -> Future[Any]:
+    def submit_hint(self, prefix: str, visuals: Sequence[Visual] = ()) -> Future[Any]:
         """Say that calls will start with this text. What that computes is charged to the first of them."""
 
     def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
@@ -357,6 +383,9 @@ class Backend(Protocol):
 
     def stats(self) -> Mapping[str, int]:
         """Gauges, and counts since the start. A system leaves out what it does not know."""
+
+    def timings(self) -> Mapping[str, float]:
+        """Seconds spent in its parts since the start, where it knows them."""
 
     def flush_cache(self) -> None: ...
 

@@ -5,6 +5,7 @@ from hypothesis import settings
 
 import sglang_repro as sgl
 from tests.support.checkpoints import SMOLLM2, load_transformers, write_checkpoint
+from tests.support.vision import write_vision_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -59,3 +60,10 @@ def smollm2(shared_smollm2):
 @pytest.fixture(scope="session")
 def smollm2_transformers():
     return load_transformers(SMOLLM2)
+
+
+@pytest.fixture(scope="session")
+def tiny_vision_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llava")
+    write_vision_checkpoint(folder, "llava_next_video")
+    return folder

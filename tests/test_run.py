@@ -87,10 +87,11 @@ def test_a_sweep_of_caches_in_latency_mode_gives_the_same_answers(tiny, tmp_path
     [
         ("colour=red", "unknown override 'colour'"),
         ("system.cash=none", "unknown override 'system.cash'"),
-        ("workload=mmmlu", "choose api_extraction, hellaswag"),
+        ("workload=mmmlu", "choose api_extraction, generative_agents"),
         ("repeats", "key=value"),
         ("repeats=many", "repeats"),
         ("repeats=-1", "repeats must be at least 1"),
+        ("mode=arrivals", "rate=PROGRAMS_PER_SECOND"),
         ("mode=fast", "mode=fast"),
         ("workload.size=-3", "workload.size must be at least 1"),
         ("data.dir=nowhere", "data.dir=nowhere is not a folder"),

@@ -3,6 +3,9 @@ _target_: sglang_repro.runtime.engine.Engine
 name: sglang
 label: null
 model_path: ${model.path}
+split_images: ${model.split_images}
+random_weights: ${model.random_weights}
+shape: ${model.shape}
 device: ${device}
 seed: ${seed}
 cache: radix

@@ -26,6 +26,7 @@ class PrefixIndex(ABC):
 
     granularity = 1
     """A match is a multiple of this many tokens."""
+    operations = ("match_length", "acquire", "release", "record_hit", "claim", "slots_of", "insert", "evict")
 
     def __init__(self, pool: SlotPool, policy: EvictionPolicy) -> None:
         self.pool = pool

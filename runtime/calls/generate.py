@@ -9,7 +9,7 @@ from sglang_repro.protocol import GenerateRequest, Generation, TokenLogprob, Usa
 from sglang_repro.runtime.calls.base import Call
 from sglang_repro.runtime.scheduling.sequence import TokenSequence
 from sglang_repro.runtime.scheduling.step import Chunk, Reading
-from sglang_repro.runtime.text.detokenizer import Detokenizer
+from sglang_repro.runtime.text.detokenizer import MAX_CONTEXT, Detokenizer
 from sglang_repro.runtime.text.stops import StopScanner
 
 
@@ -35,12 +35,12 @@ class GenerateCall(Call[Generation]):
         super().__init__([self._sequence])
         self._prompt = tuple(prompt)
         self._eos_ids = frozenset() if request.sampling.ignore_eos else eos_ids
-        self._detokenizer = Detokenizer(decode, prompt)
+        self._detokenizer = Detokenizer(decode, _text_tokens(prompt))
         self._stops = StopScanner(request.sampling.stop)
         self._on_progress = on_progress
         self._prompt_logprobs: list[TokenLogprob] = []
         if first < len(prompt):
-            self._prompt_text = Detokenizer(partial(decode, specials=True), prompt[:first])
+            self._prompt_text = Detokenizer(partial(decode, specials=True), _text_tokens(prompt[:first]))
             self._note_prompt_token(TokenLogprob(prompt[first], None))
         self._output: list[int] = []
         self._output_logprobs: list[TokenLogprob] = []
@@ -100,6 +100,11 @@ class GenerateCall(Call[Generation]):
             output_logprobs=tuple(self._output_logprobs),
             first_token_at=self._first_token_at,
         )
+
+
+def _text_tokens(keys: list[int]) -> list[int]:
+    """The end of a prompt, without the keys of images."""
+    return [key for key in keys[-MAX_CONTEXT:] if key >= 0]
 
 
 def spelled(entry: TokenLogprob, text: str, text_of: Callable[[int], str]) -> TokenLogprob:

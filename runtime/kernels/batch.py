@@ -33,7 +33,8 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    tokens: Indices
+    tokens: NDArray[np.int64]
+    """Negative where an image's embedding goes."""
     positions: Indices
     write_slots: Indices
     """Where each row's key and value go; `NO_WRITE` if the pool has them."""
@@ -63,7 +64,7 @@ def build_batch(chunks: Sequence[Chunk], *, share_prefixes: bool) -> Batch:
         for chunk, context, rows in zip(ordered, contexts, positions, strict=True)
     ]
     return Batch(
-        tokens=np.array([token for chunk in ordered for token in chunk.tokens], dtype=np.int32),
+        tokens=np.array([token for chunk in ordered for token in chunk.tokens], dtype=np.int64),
         positions=np.concatenate(positions),
         write_slots=np.concatenate(write_slots, dtype=np.int32),
         slots=np.concatenate(contexts),

@@ -1,17 +1,21 @@
-"""Finds a checkpoint, in a folder or on the Hub, and reads its tensors."""
+"""Finds a checkpoint, in a folder or on the Hub, or makes one up from a shape."""
 
+import copy
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub import snapshot_download
-from safetensors import SafetensorError, safe_open
+from transformers import CONFIG_MAPPING
+
+from sglang_repro.runtime.models.weights import RandomWeights, StoredWeights, Weights
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-_FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -27,8 +31,9 @@ def read_json(path: Path) -> dict[str, Any]:
 class Checkpoint:
     """Small files are fetched at once; weights only when they are read, after the config has been checked."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, *, is_random: bool = False) -> None:
+        self.name, self.is_random = name, is_random
+        self.borrows_tokenizer = False
         self.folder = Path(name).expanduser()
         self.revision: str | None = None
         if not self.folder.is_dir():
@@ -36,15 +41,49 @@ class Checkpoint:
             self.revision = self.folder.name
         if not (self.folder / "config.json").is_file():
             raise ValueError(f"model {name!r} has no config.json")
+        self.config = read_json(self.folder / "config.json")
 
-    def open_weights(self) -> "Weights":
+    @classmethod
+    def of_shape(cls, name: str, shape: Mapping[str, Any]) -> "Checkpoint":
+        """Random weights for this config.json, with a default model's tokenizer and room for its tokens."""
+        checkpoint = cls(DEFAULT_VISION_MODEL if "vision_config" in shape else DEFAULT_MODEL, is_random=True)
+        lender, config = checkpoint.config, copy.deepcopy(dict(shape))
+        text, lenders_text = (one.get("text_config", one) for one in (config, lender))
+        text["vocab_size"] = max(text.get("vocab_size", 0), lenders_text["vocab_size"])
+        if "vision_config" in shape:
+            config["image_token_index"] = lender["image_token_id"]
+        checkpoint.name, checkpoint.revision = name, None
+        checkpoint.config, checkpoint.borrows_tokenizer = config, True
+        return checkpoint
+
+    def transformers_config(self) -> Any:
+        try:
+            return CONFIG_MAPPING[self.config["model_type"]].from_dict(copy.deepcopy(self.config))
+        except Exception as error:  # Its validators raise classes of their own.
+            raise ValueError(f"the config.json of {self.name!r} is not valid: {error}") from error
+
+    def preprocessor_type(self) -> str:
+        whole = self.folder / "processor_config.json"
+        settings = read_json(whole).get("image_processor") if whole.is_file() else None
+        return str(
+            (settings or read_json(self.folder / "preprocessor_config.json")).get("image_processor_type")
+        )
+
+    def processor_chat_template(self) -> str | None:
+        """Older vision checkpoints keep theirs where a tokenizer does not look."""
+        file = self.folder / "chat_template.json"
+        return read_json(file).get("chat_template") if file.is_file() else None
+
+    def open_weights(self) -> Weights:
+        if self.is_random:
+            return RandomWeights()
         if self.revision is not None:
             self._fetch(["model*.safetensors"], lambda folder: all(map(Path.is_file, _weight_files(folder))))
         files = _weight_files(self.folder)
         for file in files:
             if not file.is_file():
                 raise ValueError(f"model {self.name!r} has no {file.name}; only safetensors weights are read")
-        return Weights(files)
+        return StoredWeights(files, nested="vision_config" in self.config)
 
     def _fetch(self, patterns: list[str], is_complete: Callable[[Path], bool]) -> Path:
         """A cached copy is used as it is: a run then needs no network, and its weights stay the same."""
@@ -82,36 +121,3 @@ def _weight_files(folder: Path) -> list[Path]:
     if not index.is_file():
         return [folder / "model.safetensors"]
     return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
-
-
-class Weights:
-    """Hands out each tensor once, so that any which the model did not ask for can be refused."""
-
-    def __init__(self, files: list[Path]) -> None:
-        self._files: dict[str, Path] = {}
-        for file in files:
-            try:
-                with safe_open(file, "pt") as tensors:
-                    self._files.update(dict.fromkeys(tensors.keys(), file))
-            except SafetensorError as error:
-                raise ValueError(f"cannot read {file}: {error}") from error
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._files
-
-    def take(self, name: str, *shape: int) -> torch.Tensor:
-        if name not in self._files:
-            raise ValueError(f"the checkpoint lacks the tensor {name}")
-        # Opened for each tensor, so that pages of the file do not stay resident beside the packed weights.
-        with safe_open(self._files.pop(name), "pt") as tensors:
-            tensor: torch.Tensor = tensors.get_tensor(name).clone()
-        if tensor.dtype not in _FLOAT_TYPES:
-            raise ValueError(f"the tensor {name} is {tensor.dtype}, which is not implemented")
-        if tensor.shape != shape:
-            raise ValueError(f"the tensor {name} is {tuple(tensor.shape)}, but config.json implies {shape}")
-        return tensor
-
-    def refuse_unused(self) -> None:
-        # Old checkpoints store RoPE's frequencies, which follow from the config.
-        if unused := [name for name in self._files if not name.endswith("rotary_emb.inv_freq")]:
-            raise ValueError(f"the checkpoint has tensors that this model would ignore, such as {unused[0]}")

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from sglang_repro.runtime.models.checkpoint import Checkpoint, read_json
@@ -12,8 +11,15 @@ from sglang_repro.runtime.models.checkpoint import Checkpoint, read_json
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
+    "mixtral": "MixtralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+}
+VISION_ARCHITECTURES = {
+    "idefics3": "Idefics3ForConditionalGeneration",
+    "llava": "LlavaForConditionalGeneration",
+    "llava_next": "LlavaNextForConditionalGeneration",
+    "llava_next_video": "LlavaNextVideoForConditionalGeneration",
 }
 # `dynamic` and `longrope` change their frequencies with the length, so cached keys would go stale.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -47,6 +53,16 @@ class ModelConfig:
     mlp_bias: bool
     head_norms: bool
     eos_ids: frozenset[int]
+    experts: int
+    """0 for one plain MLP."""
+    experts_per_token: int
+
+    @property
+    def parameters(self) -> int:
+        """Of the matrices."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_size
+        layers = len(self.windows) * (attention + 3 * self.mlp_size * max(self.experts, 1))
+        return self.hidden_size * (layers + self.vocabulary * (2 - self.tied_embeddings))
 
     @property
     def kv_bytes_per_token(self) -> int:
@@ -54,12 +70,19 @@ class ModelConfig:
 
 
 def load_config(checkpoint: Checkpoint) -> ModelConfig:
-    raw = read_json(checkpoint.folder / "config.json")
-    _refuse_unimplemented(raw)
-    try:
-        config = AutoConfig.from_pretrained(checkpoint.folder)
-    except Exception as error:  # Its validators raise classes of their own.
-        raise ValueError(f"the config.json of {checkpoint.name!r} is not valid: {error}") from error
+    """Of the language model, where a vision model has one inside."""
+    raw = checkpoint.config
+    _refuse_architecture(raw, ARCHITECTURES | VISION_ARCHITECTURES)
+    if raw["model_type"] in VISION_ARCHITECTURES:
+        # The inner model's class has no fixed name.
+        raw = {**raw, "model_type": "llama", **(raw.get("text_config") or {}), "architectures": None}
+        raw["quantization_config"] = raw.get("quantization_config") or checkpoint.config.get(
+            "quantization_config"
+        )
+        _refuse_architecture(raw, ARCHITECTURES)
+    _refuse_settings(raw)
+    whole = checkpoint.transformers_config()
+    config = whole.get_text_config()
 
     family = config.model_type
     heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
@@ -84,23 +107,29 @@ def load_config(checkpoint: Checkpoint) -> ModelConfig:
         norm_epsilon=config.rms_norm_eps,
         rope_frequencies=frequencies,
         rope_gain=gain,
-        tied_embeddings=config.tie_word_embeddings,
+        tied_embeddings=bool(config.tie_word_embeddings or getattr(whole, "tie_word_embeddings", False)),
         qkv_bias=attention_bias or family == "qwen2",
         out_bias=attention_bias,
         mlp_bias=family == "llama" and config.mlp_bias,
         head_norms=family == "qwen3",
         eos_ids=frozenset([eos] if isinstance(eos, int) else eos or []),
+        experts=config.num_local_experts if family == "mixtral" else 0,
+        experts_per_token=config.num_experts_per_tok if family == "mixtral" else 0,
     )
 
 
-def _refuse_unimplemented(raw: dict[str, Any]) -> None:
+def _refuse_architecture(raw: dict[str, Any], known: dict[str, str]) -> None:
     family = raw.get("model_type")
     named = raw.get("architectures") or []
-    if family not in ARCHITECTURES or (named and ARCHITECTURES[family] not in named):
+    if family not in known or (named and known[family] not in named):
         raise ValueError(
             f"the architecture {', '.join(named) or family} (model_type={family}) is not implemented; "
-            f"there are {', '.join(ARCHITECTURES.values())}"
+            f"there are {', '.join(known.values())}"
         )
+
+
+def _refuse_settings(raw: dict[str, Any]) -> None:
+    family = raw["model_type"]
     rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     for setting, implemented in _FIXED.items():
         if (value := rope.get(setting, raw.get(setting))) not in (None, implemented):
@@ -128,5 +157,5 @@ def _windows(config: Any) -> tuple[int, ...]:
     if config.model_type.startswith("qwen"):
         sliding = [kind == "sliding_attention" for kind in config.layer_types]
     else:
-        sliding = [config.model_type == "mistral"] * config.num_hidden_layers
+        sliding = [config.model_type in ("mistral", "mixtral")] * config.num_hidden_layers
     return tuple((slides and config.sliding_window) or config.max_position_embeddings for slides in sliding)

@@ -1,4 +1,4 @@
-"""The Llama family: Llama 2 and 3, Mistral, Qwen2 and Qwen3."""
+"""The Llama family: Llama 2 and 3, Mistral, Mixtral, Qwen2 and Qwen3."""
 
 from typing import Any
 
@@ -7,8 +7,9 @@ from torch import Tensor
 
 from sglang_repro.runtime.kernels.batch import Batch
 from sglang_repro.runtime.kernels.interface import AttentionWeights, Kernels, MlpWeights, Norm
-from sglang_repro.runtime.models.checkpoint import Weights
 from sglang_repro.runtime.models.config import ModelConfig
+from sglang_repro.runtime.models.experts import Experts
+from sglang_repro.runtime.models.weights import Weights
 
 
 class Llama:
@@ -24,18 +25,20 @@ class Llama:
         self._head = kernels.pack(self._embedding if tied else weights.take("lm_head.weight", *table))
         weights.refuse_unused()
 
-    def forward(self, batch: Batch, pool: list[Tensor], wanted_rows: list[int]) -> Tensor:
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self._embedding[tokens].float()
+
+    def forward(self, x: Tensor, batch: Batch, pool: list[Tensor], wanted_rows: list[int]) -> Tensor:
         """Write the batch's KV into each layer's pool, and return the final states of the wanted rows."""
         kernels = self._kernels
         angles = torch.from_numpy(batch.positions)[:, None] * self.config.rope_frequencies
         plan = kernels.plan(batch, angles.cos() * self.config.rope_gain, angles.sin() * self.config.rope_gain)
 
-        x = self._embedding[torch.from_numpy(batch.tokens)].float()
         for (attention, mlp), layer_pool in zip(self._layers, pool, strict=True):
             x += kernels.attention(x, attention, layer_pool, plan)
             if layer_pool is pool[-1]:  # All KV is written: the other rows have no further use.
                 x = x[wanted_rows]
-            x += kernels.mlp(x, mlp)
+            x += mlp.mix(x, kernels) if isinstance(mlp, Experts) else kernels.mlp(x, mlp)
         return x
 
     def logits(self, states: Tensor) -> Tensor:
@@ -64,14 +67,24 @@ class _Loader:
             key_norm=self.norm(f"{at}.k_norm", size) if config.head_norms else None,
         )
 
-    def mlp(self, index: int) -> MlpWeights[Any]:
-        config, at = self._config, f"model.layers.{index}.mlp"
-        hidden, inner = config.hidden_size, config.mlp_size
-        return MlpWeights(
-            norm=self.norm(f"model.layers.{index}.post_attention_layernorm", hidden),
-            gate_up=self._stack(at, {"gate_proj": inner, "up_proj": inner}, hidden, config.mlp_bias, True),
-            down=self._stack(at, {"down_proj": hidden}, inner, config.mlp_bias),
+    def mlp(self, index: int) -> MlpWeights[Any] | Experts:
+        config, layer = self._config, f"model.layers.{index}"
+        norm = self.norm(f"{layer}.post_attention_layernorm", config.hidden_size)
+        if not config.experts:
+            return self._one_mlp(f"{layer}.mlp", norm, "gate_proj", "up_proj", "down_proj")
+        at = f"{layer}.block_sparse_moe"
+        return Experts(
+            router=self._stack(at, {"gate": config.experts}, config.hidden_size, biased=False),
+            experts=[
+                self._one_mlp(f"{at}.experts.{n}", norm, "w1", "w3", "w2") for n in range(config.experts)
+            ],
+            per_token=config.experts_per_token,
         )
+
+    def _one_mlp(self, at: str, norm: Norm, gate: str, up: str, down: str) -> MlpWeights[Any]:
+        hidden, inner, biased = self._config.hidden_size, self._config.mlp_size, self._config.mlp_bias
+        gate_up = self._stack(at, {gate: inner, up: inner}, hidden, biased, gated=True)
+        return MlpWeights(norm, gate_up, self._stack(at, {down: hidden}, inner, biased))
 
     def _stack(self, at: str, outputs: dict[str, int], inputs: int, biased: bool, gated: bool = False) -> Any:
         """Projections of one input become one product."""

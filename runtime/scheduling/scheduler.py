@@ -135,7 +135,10 @@ class Scheduler:
         # Outputs are published when the sequence leaves; a node for each of them would only slow the tree.
         known = self._publish(sequence) if start < sequence.prompt_length else 0
         readouts = sequence.take_readouts(start, end)
-        return Chunk(sequence.tokens[start:end], start, sequence.slots[:], max(start, known), readouts)
+        pictures = sequence.pictures if start < sequence.prompt_length else ()
+        return Chunk(
+            sequence.tokens[start:end], start, sequence.slots[:], max(start, known), readouts, pictures
+        )
 
     def _publish(self, sequence: TokenSequence) -> int:
         """Put the computed tokens in the index, and return how many of them it knew."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import random
 from array import array
+from collections.abc import Sequence
+from typing import Any
 
 from sglang_repro.protocol import SamplingParams
 from sglang_repro.runtime.cache.node import Node
@@ -32,6 +34,7 @@ class TokenSequence:
         self.is_hint = is_hint
         self.cached_tokens = len(prompt)
         """Prompt positions that this sequence has never had to compute, and no hint computed for it."""
+        self.pictures: Sequence[Any] = ()
         self.allowed: bytes | None = None
         """What a constraint lets the next token be."""
         self.arrival = 0

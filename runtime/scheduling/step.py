@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from sglang_repro.protocol import TokenLogprob
 
@@ -45,6 +45,8 @@ class Chunk:
     write_from: int
     """Earlier positions have their KV in the pool already, and run only for their logits."""
     readouts: list[Readout] = field(default_factory=list)
+    pictures: Sequence[Any] = ()
+    """What the negative tokens stand for. Only the runner looks inside."""
 
     @property
     def end(self) -> int:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from sglang_repro.protocol import NEUTRAL_SAMPLING, SamplingParams, without_neutral
+from sglang_repro.protocol import IMAGE_MARK, NEUTRAL_SAMPLING, VIDEO_MARK, SamplingParams, without_neutral
 
 
 class Body(BaseModel):
@@ -39,6 +39,7 @@ class GenerateBody(Body):
     input_ids: Any = None
     sampling_params: Any = None
     image_data: Any = None
+    video_data: Any = None
     return_logprob: bool = False
     logprob_start_len: int | None = None
     top_logprobs_num: int = 0
@@ -50,6 +51,8 @@ class GenerateBody(Body):
 
 class ScoreBody(Body):
     text: str
+    image_data: list[str] = Field(default_factory=list)
+    video_data: list[Any] = Field(default_factory=list)
     choices: list[str] = Field(max_length=1024)
 
 
@@ -123,18 +126,31 @@ class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant"]
     content: Any
 
-    def plain(self) -> dict[str, str]:
+    def plain(self, sources: dict[str, list[str]]) -> dict[str, str]:
+        """With a mark for each image and video, whose data is added to `sources` under that mark."""
         extra = {name: value for name, value in (self.model_extra or {}).items() if value}
         if unknown := extra.keys() - {"name"}:
             raise ValueError(f"messages.{min(unknown)} is not implemented")
         parts = self.content if isinstance(self.content, list) else [{"type": "text", "text": self.content}]
+        content, after_text = "", False
         for part in parts:
-            if isinstance(part, dict) and part.get("type") != "text":
-                raise ValueError(f"message content of type {part.get('type')} is not implemented")
-            if not isinstance(part, dict) or not isinstance(part.get("text"), str):
-                raise ValueError("a message's content must be text, or a list of text parts")
-        role = "system" if self.role == "developer" else self.role
-        return extra | {"role": role, "content": "\n".join(part["text"] for part in parts)}
+            match part:
+                case {"type": "text", "text": str(text)}:
+                    content, after_text = content + "\n" * after_text + text, True
+                case {"type": "image_url", "image_url": {"url": str(url)}} | {
+                    "type": "video_url",
+                    "video_url": {"url": str(url)},
+                }:
+                    mark = IMAGE_MARK if part["type"] == "image_url" else VIDEO_MARK
+                    sources[mark].append(url)
+                    content, after_text = content + mark, False
+                case {"type": str(kind)} if kind not in ("text", "image_url", "video_url"):
+                    raise ValueError(f"message content of type {kind} is not implemented")
+                case _:
+                    raise ValueError(
+                        "a message's content must be text, or a list of text, image_url and video_url parts"
+                    )
+        return extra | {"role": "system" if self.role == "developer" else self.role, "content": content}
 
 
 class ChatBody(OpenAIBody):

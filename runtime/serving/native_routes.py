@@ -21,24 +21,20 @@ def native_routes(service: Service) -> APIRouter:
     @router.post("/generate")
     async def generate(http: Request) -> Response:
         body = GenerateBody.parse(await http.body())
-        if body.hint:
-            if not isinstance(body.text, str):
-                raise ValueError("a hint takes one text")
-            await service.call(http, 1, partial(engine.submit_hint, body.text))
-            return JSONResponse({})
         for batch in (body.text, body.input_ids):
             if isinstance(batch, list) and batch and not isinstance(batch[0], int):
                 service.require_size(len(batch))
-        arguments = parse_arguments(
-            body.text,
-            body.sampling_params,
-            input_ids=body.input_ids,
-            image_data=body.image_data,
-            return_logprob=body.return_logprob,
-            logprob_start_len=body.logprob_start_len,
-            top_logprobs_num=body.top_logprobs_num,
-            priority=body.priority,
-        )
+        options = {
+            name: value
+            for name, value in body
+            if name not in ("text", "return_text_in_logprobs", "stream", "hint")
+        }
+        arguments = await asyncio.to_thread(parse_arguments, body.text, allow_paths=False, **options)
+        if body.hint:
+            if not isinstance(body.text, str):
+                raise ValueError("a hint takes one text")
+            await service.call(http, 1, partial(engine.submit_hint, body.text, arguments.requests[0].visuals))
+            return JSONResponse({})
         updates = await service.generate(http, arguments.requests, stream=body.stream)
         if body.stream:
             return event_stream(arguments.update(*update) async for update in updates)
@@ -47,7 +43,8 @@ def native_routes(service: Service) -> APIRouter:
     @router.post("/score")
     async def score(http: Request) -> Response:
         body = ScoreBody.parse(await http.body())
-        request = ScoreRequest(body.text, tuple(body.choices))
+        visuals = await service.read_visuals(body.image_data, body.video_data)
+        request = ScoreRequest(body.text, tuple(body.choices), visuals=visuals)
         scores = await service.call(http, len(body.choices), partial(engine.submit_score, request))
         service.metrics.record(scores.usage)
         return JSONResponse(

@@ -9,7 +9,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from sglang_repro.protocol import GenerateRequest, Generation
+from sglang_repro.protocol import IMAGE_MARK, VIDEO_MARK, GenerateRequest, Generation
 from sglang_repro.runtime.generate_api import samples
 from sglang_repro.runtime.serving.bodies import ChatBody, CompletionBody, OpenAIBody
 from sglang_repro.runtime.serving.openai_choices import ChatChoice, Choice, CompletionChoice
@@ -50,7 +50,8 @@ def openai_routes(service: Service) -> APIRouter:
     @router.post("/chat/completions")
     async def chat_completions(http: Request) -> Response:
         body = ChatBody.parse(await http.body())
-        messages = [message.plain() for message in body.messages]
+        sources: dict[str, list[str]] = {IMAGE_MARK: [], VIDEO_MARK: []}
+        messages = [message.plain(sources) for message in body.messages]
         if body.top_logprobs and not body.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
         limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
@@ -61,6 +62,7 @@ def openai_routes(service: Service) -> APIRouter:
             alternatives=body.top_logprobs,
             priority=body.priority,
             as_much_as_fits=limit is None,
+            visuals=await service.read_visuals(sources[IMAGE_MARK], sources[VIDEO_MARK]),
         )
         requests = samples(request, body.n)
         updates = await service.generate(http, requests, stream=body.stream)

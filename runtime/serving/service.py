@@ -10,11 +10,12 @@ from fastapi import Request
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 
-from sglang_repro.protocol import GenerateRequest, Generation
+from sglang_repro.protocol import GenerateRequest, Generation, Visual
 from sglang_repro.runtime.engine import Engine
 from sglang_repro.runtime.serving.errors import describe
 from sglang_repro.runtime.serving.metrics import Metrics
 from sglang_repro.runtime.submission import Update
+from sglang_repro.runtime.vision.files import read_visuals
 
 T = TypeVar("T")
 
@@ -32,6 +33,14 @@ class Service:
     def require_size(self, prompts: int) -> None:
         if prompts > self._max_queue:
             raise HTTPException(413, f"the request has {prompts} prompts, and max_queue is {self._max_queue}")
+
+    async def read_visuals(self, images: list[Any], videos: list[Any]) -> tuple[Visual, ...]:
+        """No client may name a path."""
+        return (
+            await asyncio.to_thread(read_visuals, images, videos, allow_paths=False)
+            if images or videos
+            else ()
+        )
 
     async def generate(
         self, http: Request, requests: Sequence[GenerateRequest], *, stream: bool

@@ -1,10 +1,11 @@
 """A model's chat template, as data that a server can hand to its clients."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sglang_repro.protocol import Message, Unsupported
+from sglang_repro.protocol import IMAGE_MARK, VIDEO_MARK, Message, Unsupported
 
 # Names that mean something to the renderer itself, and so cannot be a template's variables.
 _RESERVED = {"add_generation_prompt", "chat_template", "continue_final_message", "conversations", "messages"}
@@ -15,6 +16,8 @@ _RESERVED |= {"return_assistant_tokens_mask", "tools"}
 class ChatTemplate:
     source: str | None
     special_tokens: dict[str, str]
+    takes_parts: bool = False
+    """As a vision model's does: a turn is a list of texts and images."""
 
     @classmethod
     def of_tokenizer(cls, tokenizer: Any) -> "ChatTemplate":
@@ -39,7 +42,7 @@ class ChatTemplate:
         variables: dict[str, Any] = {**self.special_tokens, **(arguments or {})}
         try:
             rendered: Any = render_jinja_template(
-                [[dict(message) for message in messages]],
+                [[{**message, "content": self._content(message["content"])} for message in messages]],
                 chat_template=self.source,
                 add_generation_prompt=add_generation_prompt,
                 **variables,
@@ -47,3 +50,13 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and may raise anything.
             raise ValueError(f"the model's chat template refuses this conversation: {error}") from error
         return str(rendered[0][0])
+
+    def _content(self, text: str) -> str | list[dict[str, str]]:
+        if not self.takes_parts:
+            return text
+        # A template that knows no video would drop one, so its mark stays in the text.
+        kinds = {IMAGE_MARK: "image"} | ({VIDEO_MARK: "video"} if "video" in (self.source or "") else {})
+        pieces = [piece for piece in re.split(f"({'|'.join(kinds)})", text) if piece] or [""]
+        return [
+            {"type": kinds[piece]} if piece in kinds else {"type": "text", "text": piece} for piece in pieces
+        ]

@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer, safe to call from any thread."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from transformers import AutoTokenizer
 
@@ -22,6 +23,9 @@ class Tokenizer:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self.chat_template = ChatTemplate.of_tokenizer(wrapper)
+        if "vision_config" in checkpoint.config:
+            source = checkpoint.processor_chat_template() or self.chat_template.source
+            self.chat_template = replace(self.chat_template, source=source, takes_parts=True)
         self._bos: int | None = wrapper.bos_token_id
         self._adds_bos = self._tokenizer.encode("").ids[:1] == [self._bos]
         self.longest_token = max(map(len, self._tokenizer.get_vocab()))

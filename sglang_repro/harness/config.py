@@ -1,5 +1,6 @@
 """The types of a run's config. The values are in `configs/`."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,13 +10,18 @@ from omegaconf import MISSING
 
 from sglang_repro.protocol import require_integer
 
-MODES = ("throughput", "latency")
+MODES = ("throughput", "latency", "arrivals")
+# An open loop needs a thread for each program in flight. Past this many, one waits, and its latency shows it.
+MAX_OPEN_LOOP = 1024
 SCALES = ("small", "paper")
 
 
 @dataclass
 class ModelConfig:
     path: str = MISSING
+    split_images: bool = True
+    random_weights: bool = False
+    shape: dict[str, Any] | None = None
 
 
 @dataclass
@@ -39,6 +45,7 @@ class RunConfig:
     data: DataConfig = field(default_factory=DataConfig)
     frontend: FrontendConfig = field(default_factory=FrontendConfig)
     mode: str = MISSING
+    rate: float | None = None
     scale: str = MISSING
     repeats: int = MISSING
     concurrency: int = MISSING
@@ -49,7 +56,13 @@ class RunConfig:
     def check(self) -> None:
         for name, value, known in (("mode", self.mode, MODES), ("scale", self.scale, SCALES)):
             if value not in known:
-                raise ValueError(f"{name}={value} is not known; choose {' or '.join(known)}")
+                raise ValueError(f"{name}={value} is not known; choose {', '.join(known)}")
+        if (self.mode == "arrivals") != (self.rate is not None):
+            raise ValueError("mode=arrivals and rate=PROGRAMS_PER_SECOND go together")
+        if self.rate is not None and not 0 < self.rate < math.inf:
+            raise ValueError(f"rate must be above 0, not {self.rate}")
+        if self.rate is not None and self.system.get("lockstep"):
+            raise ValueError("mode=arrivals runs on the wall clock, so system.lockstep must be false")
         require_integer("repeats", self.repeats, 1)
         require_integer("concurrency", self.concurrency, 1)
         if self.workload.get("size") is not None:
@@ -57,7 +70,7 @@ class RunConfig:
 
     @property
     def programs_in_flight(self) -> int:
-        return 1 if self.mode == "latency" else self.concurrency
+        return {"latency": 1, "arrivals": MAX_OPEN_LOOP}.get(self.mode, self.concurrency)
 
 
 def factory(config: Mapping[str, Any]) -> Callable[..., Any]:

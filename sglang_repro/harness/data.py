@@ -1,16 +1,17 @@
 """Where a workload's data comes from: a folder, the Hub, or failing that a sample of our own."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from sglang_repro.harness.files import Row, parse_csv, parse_json_lines, read_text
+from sglang_repro.harness.files import Row, iter_json_rows, parse_csv, parse_json_lines, read_text
 
 T = TypeVar("T")
 
 HUB_TIMEOUT_S = 5
+LEADING_BYTES = 64 * 2**20
 
 
 class HubUnavailable(Exception):
@@ -25,11 +26,15 @@ class DataSource:
         self.origin: Literal["local", "hub", "sample"] = "hub" if self.directory is None else "local"
         self.warnings: list[str] = []
 
-    def load(self, *, local: Callable[[Path], T], hub: Callable[[], T], sample: Callable[[], T]) -> T:
+    def load(self, *, local: Callable[[Path], T], hub: Callable[[], T] | None, sample: Callable[[], T]) -> T:
         """Call the loader that applies. An unreachable Hub leads to the sample; a bad folder never does."""
         if self.directory is not None:
             return local(self.directory)
+        if self.origin == "sample":  # Real data and the sample are never mixed.
+            return sample()
         try:
+            if hub is None:
+                raise HubUnavailable("This workload's data is not on the Hub")
             return hub()
         except HubUnavailable as error:
             self.origin = "sample"
@@ -38,6 +43,10 @@ class DataSource:
                 "and no accuracy is reported. Set data.dir to use real data."
             )
             return sample()
+
+    def note_generated(self) -> None:
+        """The workload is synthetic by design."""
+        self.origin = "sample"
 
     def optional_file(self, *parts: str) -> Path | None:
         """A file of the user's that takes the place of a stand-in."""
@@ -49,6 +58,23 @@ class DataSource:
 
     def json_rows(self, path: Path) -> list[Row]:
         return _require_rows(parse_json_lines(read_text(path, self.warnings.append), path), path)
+
+    def leading_json_rows(self, path: Path) -> Iterator[Row]:
+        """From the start of a file of any size, for as long as they are asked for."""
+        text = read_text(path, self.warnings.append, first_bytes=LEADING_BYTES)
+        return iter_json_rows(text, path, is_cut=path.stat().st_size > LEADING_BYTES)
+
+    def hub_file(self, repository: str, name: str) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        unreachable = _why_unreachable(repository)
+        try:
+            return Path(
+                hf_hub_download(repository, name, repo_type="dataset", local_files_only=bool(unreachable))
+            )
+        except OSError as error:
+            reason = unreachable or _first_line(error)
+            raise HubUnavailable(f"{repository} could not be fetched from the Hub ({reason})") from error
 
     def hub_rows(self, repository: str, subset: str | None, split: str) -> list[Row]:
         import datasets  # Slow to import, and not needed with `data.dir`.

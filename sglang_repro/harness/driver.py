@@ -1,7 +1,9 @@
 """Drives a system: a warm-up, then repeats that each start with a cold cache."""
 
+import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any
 
 from sglang_repro.harness.workload import Task
@@ -35,6 +37,7 @@ class Repeat:
     interrupted: bool
     work: Mapping[str, int]
     """How far each of the system's own counts moved."""
+    seconds_in: Mapping[str, float] = field(default_factory=dict)
 
 
 @function
@@ -50,14 +53,25 @@ def warm_up(backend: Backend, concurrency: int) -> None:
     run_all(runs, backend.clock, concurrency, lambda _: None)
 
 
+def poisson_offsets(count: int, rate: float, seed: int) -> list[float]:
+    """When each program is due. The same in every repeat, and for every system."""
+    rng = random.Random(seed)
+    return list(accumulate((rng.expovariate(rate) for _ in range(count - 1)), initial=0.0))
+
+
 def run_repeat(
-    tasks: Sequence[Task], backend: Backend, concurrency: int, label: str, frontend: Frontend | None = None
+    tasks: Sequence[Task],
+    backend: Backend,
+    concurrency: int,
+    label: str,
+    frontend: Frontend | None = None,
+    offsets: Sequence[float] = (),
 ) -> Repeat:
     """Ctrl-C ends the repeat early, and it returns what had finished."""
     environment = Environment(backend, frontend=frontend or Frontend())
     runs = [task.program.prepare((), task.arguments, replace(environment, calls=[])) for task in tasks]
     backend.flush_cache()
-    before = backend.stats()
+    before, seconds_before = backend.stats(), backend.timings()
     finished: list[int] = []
     interrupted = False
     with program_progress(label, len(runs)) as advance:
@@ -67,10 +81,13 @@ def run_repeat(
             advance()
 
         started_at = backend.clock.now()
+        due = [started_at + offset for offset in offsets]
         try:
-            run_all(runs, backend.clock, concurrency, on_finish)
+            run_all(runs, backend.clock, concurrency, on_finish, due)
         except KeyboardInterrupt:
             interrupted = True
+    for run, time in zip(runs, due, strict=False):
+        run.started_at = time  # A late start is part of the latency.
     outcomes = [_outcome(tasks[index], runs[index]) for index in sorted(finished)]
     # After an interrupt the counts include unfinished programs' work, and asking would wait for a step.
     work = (
@@ -78,7 +95,8 @@ def run_repeat(
         if interrupted
         else {name: n - before[name] for name, n in backend.stats().items() if name in before}
     )
-    return Repeat(outcomes, started_at, interrupted, work)
+    seconds_in = {part: seconds - seconds_before[part] for part, seconds in backend.timings().items()}
+    return Repeat(outcomes, started_at, interrupted, work, seconds_in)
 
 
 def _outcome(task: Task, run: ProgramRun) -> Outcome:

@@ -12,7 +12,7 @@ from rich.console import Console
 
 from sglang_repro.harness.config import RunConfig, factory, system_factory
 from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.driver import Repeat, run_repeat, warm_up
+from sglang_repro.harness.driver import Repeat, poisson_offsets, run_repeat, warm_up
 from sglang_repro.harness.environment import describe_environment, peak_memory_mb, reset_peak_memory
 from sglang_repro.harness.interrupts import interrupts_deferred
 from sglang_repro.harness.metrics import measure
@@ -50,7 +50,8 @@ class _Measurement:
         self, config: RunConfig, workload: Workload, data: DataSource, backend: Backend, folder: ResultFolder
     ) -> None:
         self._config, self._workload, self._backend, self._folder = config, workload, backend, folder
-        self._is_correct = None if data.origin == "sample" else workload.is_correct
+        is_real = data.origin != "sample" and not backend.info().model.get("random_weights")
+        self._is_correct = workload.is_correct if is_real else None
         self._repeats: list[dict[str, Any]] = []
         self._programs: list[dict[str, Any]] = []
         info = backend.info()
@@ -80,11 +81,13 @@ class _Measurement:
     def run(self) -> None:
         config, tasks = self._config, self._workload.tasks
         frontend = Frontend(**asdict(config.frontend))
+        in_flight = 1 if self._workload.is_serial else config.programs_in_flight
+        offsets = [] if config.rate is None else poisson_offsets(len(tasks), config.rate, config.seed)
         try:
-            warm_up(self._backend, config.programs_in_flight)
+            warm_up(self._backend, in_flight)
             for number in range(config.repeats):
                 label = f"repeat {number + 1} of {config.repeats}"
-                repeat = run_repeat(tasks, self._backend, config.programs_in_flight, label, frontend)
+                repeat = run_repeat(tasks, self._backend, in_flight, label, frontend, offsets)
                 self._store(repeat)
                 if repeat.interrupted:
                     raise KeyboardInterrupt

@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 MAX_FILE_BYTES = 256 * 2**20
 DELIMITERS = (",", ";", "\t", "|")
+_BLANK = re.compile(r"[\s\ufeff]*")  # Joined files keep their byte order marks.
 HEADER_WITHIN = 10  # Rows. Spreadsheets often have a title above the header.
 
 
@@ -28,17 +30,23 @@ class Row:
             raise self.problem(f"{name!r} must be text, not {value!r}" if value else f"{name!r} is missing")
         return value
 
+    def count(self, name: str) -> int:
+        if not str(value := self.fields.get(name)).strip().removesuffix(".0").isdecimal():
+            raise self.problem(f"{name!r} must be a whole number, not {value!r}")
+        return int(float(str(value)))
 
-def read_text(path: Path, warn: Callable[[str], None]) -> str:
+
+def read_text(path: Path, warn: Callable[[str], None], first_bytes: int | None = None) -> str:
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
+        if first_bytes is None and path.stat().st_size > MAX_FILE_BYTES:
             raise ValueError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            raw, is_whole = file.read(first_bytes), not file.read(1)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from error
     encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        text = raw.decode(encoding)
+        text = codecs.getincrementaldecoder(encoding)().decode(raw, final=is_whole)
     except UnicodeDecodeError as error:
         text = raw.decode("cp1252", errors="replace")
         line = raw.count(b"\n", 0, error.start) + 1
@@ -52,27 +60,38 @@ def read_text(path: Path, warn: Callable[[str], None]) -> str:
 
 
 def parse_json_lines(text: str, path: Path) -> list[Row]:
-    """One object a line. Objects that span lines, or one array of them, are read too."""
+    return list(iter_json_rows(text, path))
+
+
+def iter_json_rows(text: str, path: Path, *, is_cut: bool = False) -> Iterator[Row]:
+    """One object a line. Objects that span lines, or an array of them, are read too.
+
+    A bare string is an object with that as its "text". If the text `is_cut`, its rows end where it breaks.
+    """
     decoder = json.JSONDecoder()
-    rows: list[Row] = []
-    at, line = 0, 1
+    at, line, in_array = 0, 1, False
     while at < len(text):
-        end = at + 1
-        if not text[at].isspace() and text[at] != "\ufeff":  # Joined files keep their byte order marks.
+        if (blank := _BLANK.match(text, at)) and blank[0]:
+            end = blank.end()
+        elif text[at] in (",]" if in_array else "["):
+            end, in_array = at + 1, text[at] != "]"
+        else:
             try:
                 value, end = decoder.raw_decode(text, at)
             except json.JSONDecodeError as error:
-                raise ValueError(f"{path}, line {line}: not valid JSON ({error.msg})") from error
+                if is_cut:
+                    return
+                fault = error.lineno if text[error.pos :].strip() and in_array else line
+                raise ValueError(f"{path}, line {fault}: not valid JSON ({error.msg})") from error
             except RecursionError:
                 raise ValueError(f"{path}, line {line}: the JSON is nested too deeply") from None
-            for number, item in enumerate(value, 1) if isinstance(value, list) else [(0, value)]:
-                place = f"{path}, item {number}" if number else f"{path}, line {line}"
-                if not isinstance(item, dict):
-                    raise ValueError(f"{place}: expected a JSON object")
-                rows.append(Row(place, item))
+            if not isinstance(value, dict | str):
+                raise ValueError(f"{path}, line {line}: expected a JSON object")
+            yield Row(f"{path}, line {line}", {"text": value} if isinstance(value, str) else value)
         line += text.count("\n", at, end)
         at = end
-    return rows
+    if in_array and not is_cut:
+        raise ValueError(f"{path}, line {line}: not valid JSON (the array never ends)")
 
 
 def parse_csv(text: str, path: Path, columns: Sequence[str]) -> list[Row]:

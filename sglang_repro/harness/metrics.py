@@ -17,6 +17,7 @@ WORK_COUNTS = (
     "jumped_tokens",
     "evicted_tokens",
     "preemptions",
+    "encoded_pictures",
     "speculation_hits",
     "speculation_misses",
 )
@@ -42,6 +43,7 @@ def measure(
             "hit_rate": _ratio(tokens["cached_tokens"], tokens["prompt_tokens"]),
             "optimal_hit_rate": optimal_hit_rate(call.reply for call in calls),
             "accuracy": _ratio(correct, len(succeeded)),
+            "tree_share": _ratio(repeat.seconds_in.get("tree"), duration),
             "peak_rss_mb": peak_rss_mb,
             "latency_s": _spread(outcome.finished_at - outcome.started_at for outcome in succeeded),
             "ttft_s": _spread(map(time_to_first_token, calls)),

@@ -16,12 +16,14 @@ def summary_table(result: dict[str, Any]) -> Table:
     cache = system.get("cache") and f"{system['cache']} cache"
     data = "synthetic sample" if workload["data_source"] == "sample" else f"{workload['data_source']} data"
     failed = sum(repeat["counts"]["failed"] for repeat in result["repeats"])
-    mode = result["config"]["mode"]
+    config = result["config"]
+    mode = f"{config['mode']} mode" + (f" at {config['rate']:g} a second" if config["rate"] else "")
     hit_rate, optimum = (_show(metrics[name], ".1%") for name in ("hit_rate", "optimal_hit_rate"))
     rows = {
-        "Workload": f"{workload['name']}, {workload['size']} programs, {data}, {mode} mode",
+        "Workload": f"{workload['name']}, {workload['size']} programs, {data}, {mode}",
         "System": ", ".join(filter(None, [system["label"], kernels, system["dtype"], cache])),
-        "Model": result["model"]["path"],
+        "Model": result["model"]["path"]
+        + (", random weights" if result["model"].get("random_weights") else ""),
         "Status": f"{result['status']}, {failed} failed",
         "Throughput": f"{_show(metrics['programs_per_s'], '.3g')} programs/s{spread}",
         "Output": f"{_show(metrics['output_tokens_per_s'], '.1f')} tokens/s",

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, TypeVar
 
 from sglang_repro.lang.program import Program
@@ -27,6 +28,8 @@ class Workload:
     """Judges a finished program's variables. None if there is no right answer."""
     stand_in: str | None = None
     """What takes the place of data that the paper had and we lack."""
+    is_serial: bool = False
+    """Its programs run one at a time, in any mode."""
 
     def __post_init__(self) -> None:
         if not self.tasks:
@@ -36,14 +39,21 @@ class Workload:
         """Equal for two runs of the same tasks, wherever the data came from."""
         digest = hashlib.sha256(self.name.encode())
         for task in self.tasks:
-            digest.update(json.dumps([task.id, task.arguments, task.answer], sort_keys=True).encode())
+            described = [task.id, task.arguments, task.answer]
+            digest.update(
+                json.dumps(described, sort_keys=True, default=lambda visual: visual.digest).encode()
+            )
         return digest.hexdigest()[:16]
 
 
-def take(available: Sequence[T], size: int | None, default: int | None) -> Sequence[T]:
+def take(available: Iterable[T], size: int | None, default: int | None) -> list[T]:
     """The first `size`, which must exist; without a size, up to `default`."""
-    if size is not None and size > len(available):
-        raise ValueError(
-            f"workload.size={size} is more than the {len(available)} programs that the data gives"
-        )
-    return available[: size or default]
+    taken = list(islice(available, size or default))
+    if size is not None and size > len(taken):
+        raise ValueError(f"workload.size={size} is more than the {len(taken)} programs that the data gives")
+    return taken
+
+
+def exactly(tokens: int, **settings: Any) -> dict[str, Any]:
+    """Settings for a `gen` that every system must write at the same length, wherever the model would stop."""
+    return {"max_tokens": tokens, "ignore_eos": True, "temperature": 0, **settings}

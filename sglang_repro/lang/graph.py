@@ -14,6 +14,7 @@ Kind = Literal[
     "constant",
     "argument",
     "variable",
+    "image",
     "gen",
     "select",
     "role",

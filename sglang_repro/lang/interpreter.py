@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from sglang_repro.lang import choices
-from sglang_repro.lang.ir import Expression, Gen, RoleBegin, RoleEnd, ScopeBegin, ScopeEnd, Select, Text
+from sglang_repro.lang.ir import Expression, Gen, RoleBegin, RoleEnd, ScopeBegin, ScopeEnd, Select, Show, Text
 from sglang_repro.lang.settings import Frontend, request_with
 from sglang_repro.lang.stream import Steps, settled
 from sglang_repro.lang.transcript import Edit, Transcript, added_text
@@ -61,7 +61,7 @@ class Interpreter:
 
     def execute(self, statement: Expression, watcher: Watcher | None = None) -> Steps[Variable | None]:
         match statement:
-            case Text() | RoleBegin() | RoleEnd():
+            case Text() | Show() | RoleBegin() | RoleEnd():
                 self._apply(statement)
             case ScopeBegin():
                 self._scopes.append(self.transcript.text())
@@ -77,7 +77,7 @@ class Interpreter:
         """Have the text so far cached. It is only a hint: what goes wrong here, the calls will report."""
         with suppress(ValueError):
             if self.environment.frontend.hint and (prefix := self.transcript.text()):
-                yield settled(self._backend.submit_hint(prefix))
+                yield settled(self._backend.submit_hint(prefix, self.transcript.visuals))
 
     def fork(self, size: int) -> Steps[Transcript]:
         if size > 1:
@@ -116,6 +116,7 @@ class Interpreter:
             messages=self.transcript.turns(),
             lookahead=environment.lookahead * environment.frontend.speculate,
             surplus=self._surplus,
+            visuals=self.transcript.visuals,
         )
         on_progress = None
         if watcher is not None:
@@ -127,7 +128,8 @@ class Interpreter:
 
     def _select(self, select: Select, watcher: Watcher | None) -> Steps[Variable]:
         self._surplus = None  # It shows what the model would write, not what the scores will pick.
-        request = ScoreRequest(self.transcript.text(), select.choices, self.transcript.turns())
+        transcript = self.transcript
+        request = ScoreRequest(transcript.text(), select.choices, transcript.turns(), transcript.visuals)
         if watcher is not None:
             watcher(request.context, Variable(""))
         scores = yield from self._record(partial(self._backend.submit_score, request))

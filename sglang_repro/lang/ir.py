@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from sglang_repro.protocol import Visual
+
 
 class Expression:
     def __add__(self, other: str | Expression) -> Expression:
@@ -21,6 +23,13 @@ class Expression:
 @dataclass(frozen=True)
 class Text(Expression):
     text: str
+
+
+@dataclass(frozen=True)
+class Show(Expression):
+    """An image or a video."""
+
+    visual: Visual
 
 
 @dataclass(frozen=True)
@@ -72,7 +81,7 @@ def statements(value: object) -> tuple[Expression, ...]:
         return value.parts
     if isinstance(value, Expression):
         return (value,)
-    raise TypeError(f"a program can append text, gen, select or a role, not {type(value).__name__}")
+    raise TypeError(f"a program can append text, an image, gen, select or a role, not {type(value).__name__}")
 
 
 def variable_name(statement: Expression) -> str | None:

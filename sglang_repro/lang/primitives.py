@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from sglang_repro.lang.choices import GREEDY, MEAN, RULES, UNCONDITIONAL
-from sglang_repro.lang.ir import Expression, Gen, RoleBegin, RoleEnd, Select
+from sglang_repro.lang.ir import Expression, Gen, RoleBegin, RoleEnd, Select, Show
 from sglang_repro.lang.settings import given
 from sglang_repro.protocol import ScoreRequest, Unsupported
+from sglang_repro.runtime.vision.files import DEFAULT_FRAMES, read_image, read_video
 
 # SGLang's names for the rules of `select`.
 token_length_normalized = MEAN
@@ -72,6 +73,16 @@ def select(
     if temperature:
         raise Unsupported("select does not sample; leave its temperature at 0")
     return Select(name, ScoreRequest("", tuple(choices)).options, choices_method)
+
+
+def image(source: Any) -> Expression:
+    """From a path, bytes, a data URL or a PIL image."""
+    return Show(read_image(source))
+
+
+def video(source: Any, num_frames: int = DEFAULT_FRAMES) -> Expression:
+    """Evenly spaced frames, from a path, bytes, a data URL or a list of images."""
+    return Show(read_video(source, num_frames))
 
 
 def in_role(role: str, content: str | Expression) -> Expression:

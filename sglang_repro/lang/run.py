@@ -110,10 +110,15 @@ class ProgramRun:
 
 
 def run_all(
-    runs: Sequence[ProgramRun], clock: Clock, concurrency: int, on_finish: Callable[[int], None]
+    runs: Sequence[ProgramRun],
+    clock: Clock,
+    concurrency: int,
+    on_finish: Callable[[int], None],
+    due: Sequence[float] = (),
 ) -> None:
     """Start the runs in order, `concurrency` at a time. `on_finish` gets each one's index, on its thread.
 
+    With `due`, none starts before its time on the clock.
     If the wait is interrupted, the unfinished runs are cancelled and `on_finish` is not called again.
     """
     lock = threading.Lock()
@@ -125,6 +130,10 @@ def run_all(
         nonlocal unfinished
         try:
             while not ended.done() and (index := next(indexes, None)) is not None:
+                if due:
+                    clock.sleep(max(0.0, due[index] - clock.now()))
+                if ended.done():
+                    return
                 runs[index].execute()
                 with lock:
                     if ended.done():

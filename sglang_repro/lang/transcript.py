@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Protocol
 
-from sglang_repro.lang.ir import RoleBegin, RoleEnd, Text
-from sglang_repro.protocol import NO_ROLE, Message
+from sglang_repro.lang.ir import RoleBegin, RoleEnd, Show, Text
+from sglang_repro.protocol import NO_ROLE, Message, Visual
 
-Edit = Text | RoleBegin | RoleEnd
+Edit = Text | Show | RoleBegin | RoleEnd
 
 _CONTENT_HERE = "\ue000content\ue000"
 _ANCHOR_LENGTH = 64
@@ -28,12 +28,16 @@ class Transcript:
     ended: tuple[Message, ...] = ()
     role: str = NO_ROLE
     content: str = ""
+    visuals: tuple[Visual, ...] = ()
     _before_content: str | None = ""
 
     def apply(self, edit: Edit) -> None:
         match edit:
             case Text(text):
                 self.content += text
+            case Show(visual):
+                self.content += visual.mark
+                self.visuals += (visual,)
             case RoleBegin(role):
                 if self.role != NO_ROLE:
                     raise ValueError(f"a {role} turn cannot begin inside a {self.role} turn")

@@ -36,7 +36,7 @@ class ScriptedBackend:
 
     submit_score = submit_generate
 
-    def submit_hint(self, prefix):
+    def submit_hint(self, prefix, visuals=()):
         self.hints.append(prefix)
         return finished()
 
@@ -49,3 +49,5 @@ class ScriptedBackend:
 
     def stats(self):
         return {}
+
+    timings = stats

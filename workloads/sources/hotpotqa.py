@@ -23,6 +23,8 @@ class Question:
     text: str
     answer: str
     passages: list[Passage]
+    evidence: tuple[str, ...] = ()
+    """The titles of the passages that hold the answer."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,14 @@ def load_questions(data: DataSource) -> list[Question]:
     )
 
 
+def more_questions(data: DataSource, known: list[Question]) -> list[Question]:
+    """Those of the whole development set that come without passages, if the folder has it."""
+    path, asked = data.optional_file("hotpotqa", "hotpot_dev_v1_simplified.json"), {one.text for one in known}
+    rows = data.json_rows(path) if path else []
+    found = (Question(row.text("question").strip(), row.text("answer").strip(), []) for row in rows)
+    return [question for question in found if question.text not in asked]
+
+
 def distinct_passages(questions: list[Question]) -> list[Passage]:
     return list(dict.fromkeys(passage for question in questions for passage in question.passages))
 
@@ -66,7 +76,18 @@ def _question(row: Row) -> Question:
         passages = []
     if not passages:
         raise row.problem("'context' must be a list of [title, list of sentences]")
-    return Question(row.text("question").strip(), row.text("answer").strip(), passages)
+    facts = row.fields.get("supporting_facts") or []
+    titles = (
+        facts.get("title", [])
+        if isinstance(facts, dict)
+        else [fact[0] for fact in facts if isinstance(fact, list) and fact]
+    )
+    return Question(
+        row.text("question").strip(),
+        row.text("answer").strip(),
+        passages,
+        tuple(dict.fromkeys(map(str, titles))),
+    )
 
 
 def _synthetic() -> list[Question]:

@@ -23,8 +23,10 @@ from sglang_repro.protocol import (
     SystemInfo,
     TokenLogprob,
     Usage,
+    Visual,
 )
 from sglang_repro.runtime.text.chat import ChatTemplate
+from sglang_repro.runtime.vision.files import wire_fields
 
 BUSY = (429, 503)
 CONNECT_TIMEOUT_S = 5
@@ -59,8 +61,8 @@ class RuntimeEndpoint(RemoteBackend):
     def submit_score(self, request: ScoreRequest) -> Future[Scores]:
         return self._submit(self._score(request))
 
-    def submit_hint(self, prefix: str) -> Future[str]:
-        return self._submit(self._fetch("/generate", {"text": prefix, "hint": True}))
+    def submit_hint(self, prefix: str, visuals: Sequence[Visual] = ()) -> Future[str]:
+        return self._submit(self._fetch("/generate", {"text": prefix, "hint": True, **wire_fields(visuals)}))
 
     def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
         return self._chat_template.render(messages, add_generation_prompt)
@@ -89,6 +91,7 @@ class RuntimeEndpoint(RemoteBackend):
             "logprob_start_len": request.prompt_logprobs_from,
             "top_logprobs_num": request.alternatives,
             "priority": request.priority,
+            **wire_fields(request.visuals),
         }
         if on_progress is None:
             return _generation(json.loads(await self._fetch("/generate", body)))
@@ -105,7 +108,8 @@ class RuntimeEndpoint(RemoteBackend):
         return last
 
     async def _score(self, request: ScoreRequest) -> Scores:
-        reply = json.loads(await self._fetch("/score", {"text": request.context, "choices": request.options}))
+        body = {"text": request.context, "choices": request.options, **wire_fields(request.visuals)}
+        reply = json.loads(await self._fetch("/score", body))
         options = tuple(OptionScore(None, _logprobs(entries)) for entries in reply["input_token_logprobs"])
         return Scores(options, Usage(reply["prompt_tokens"], reply["cached_tokens"], 0))
 

@@ -33,6 +33,7 @@ from sglang_repro.protocol import (
     SystemInfo,
     Unsupported,
     Usage,
+    Visual,
     finished,
 )
 from sglang_repro.runtime import speculation
@@ -81,18 +82,18 @@ class OpenAI(RemoteBackend):
     ) -> Future[Generation]:
         if request.prompt_logprobs_from is not None:
             raise Unsupported("logprob_start_len is not implemented for OpenAI's API")
-        is_chat = self._is_chat(request.messages)
+        is_chat = bool(request.visuals) or self._is_chat(request.messages)
         return self._submit((self._chat if is_chat else self._complete)(request, on_progress))
 
     def submit_score(self, request: ScoreRequest) -> Future[Scores]:
-        if self._is_chat(request.messages):
+        if request.visuals or self._is_chat(request.messages):
             raise Unsupported(
                 "a chat API cannot score the choices of a select; if the server has a completions route, "
                 "pass tokenizer= so that roles can go there"
             )
         return self._submit(self._score(request))
 
-    def submit_hint(self, prefix: str) -> Future[None]:
+    def submit_hint(self, prefix: str, visuals: Sequence[Visual] = ()) -> Future[None]:
         return finished()  # It would be billed like any call.
 
     def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:

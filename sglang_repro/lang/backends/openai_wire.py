@@ -1,21 +1,26 @@
 """Requests and replies in OpenAI's formats."""
 
 import json
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from sglang_repro.protocol import (
+    IMAGE_MARK,
     NO_ROLE,
+    VIDEO_MARK,
     BackendError,
     GenerateRequest,
     Generation,
-    Message,
     OptionScore,
     SamplingParams,
     TokenLogprob,
     Unsupported,
     Usage,
+    Visual,
 )
+from sglang_repro.runtime.vision.files import data_url
 
 
 def sampling_fields(sampling: SamplingParams) -> dict[str, Any]:
@@ -30,12 +35,29 @@ def sampling_fields(sampling: SamplingParams) -> dict[str, Any]:
     return fields
 
 
-def conversation(request: GenerateRequest) -> tuple[list[Message], str]:
+def conversation(request: GenerateRequest) -> tuple[list[dict[str, Any]], str]:
     """The messages to send, and what the program has written of the reply."""
     roles = [message["role"] for message in request.messages]
     if roles[-1:] != ["assistant"] or NO_ROLE in roles:
         raise Unsupported("a chat API takes text only inside roles, and a gen only inside assistant(...)")
-    return list(request.messages[:-1]), request.messages[-1]["content"]
+    messages: list[dict[str, Any]] = [dict(message) for message in request.messages[:-1]]
+    if request.visuals:
+        visuals = iter(request.visuals)
+        messages = [message | {"content": list(_parts(message["content"], visuals))} for message in messages]
+    return messages, request.messages[-1]["content"]
+
+
+def _parts(text: str, visuals: Iterator[Visual]) -> Iterator[dict[str, Any]]:
+    """The API has no part for a video's frames, so they go as images."""
+    for index, piece in enumerate(re.split(f"{IMAGE_MARK}|{VIDEO_MARK}", text)):
+        if index:
+            if (visual := next(visuals, None)) is None:
+                raise ValueError("the prompt has more marks than images and videos")
+            yield from (
+                {"type": "image_url", "image_url": {"url": data_url(frame)}} for frame in visual.frames
+            )
+        if piece:
+            yield {"type": "text", "text": piece}
 
 
 @dataclass

@@ -31,6 +31,9 @@ class RemoteBackend:
                 raise RuntimeError("the back end has been shut down")
             return asyncio.run_coroutine_threadsafe(call, self._loop)
 
+    def timings(self) -> dict[str, float]:
+        return {}
+
     def shutdown(self) -> None:
         """Cancel the unfinished calls, and close the connections. The server goes on."""
         with self._lock:

@@ -34,7 +34,7 @@ def essence(result):
 @pytest.fixture(scope="module", params=WAYS)
 def engines(request, either_model):
     """With jumps; without; and with jumps in a pool so small that requests are preempted."""
-    variants = ({}, {"jump_forward": False}, {"kv_tokens": 84, "step_tokens": 5})
+    variants = ({}, {"jump_forward": False}, {"kv_tokens": 84, "step_tokens": 24})
     with ExitStack() as stack:
         yield [
             stack.enter_context(sgl.Engine(either_model, jump_tokens=request.param, **v)) for v in variants
@@ -54,7 +54,7 @@ def test_outputs_match_and_jumping_changes_no_token_count_or_limit(engines, part
 
 
 def test_preemption_in_the_middle_of_jumps(engines):
-    sampling = [under(f"(?:[a-z ][0-9]){{10}}{FORM}", 76, temperature=1, seed=seed) for seed in range(6)]
+    sampling = [under(f"(?:[a-z ][0-9]){{14}}{FORM}", 76, temperature=1, seed=seed) for seed in range(6)]
     roomy, _, cramped = engines
     before = cramped.stats()["preemptions"]
     expected = roomy.generate(["Say:"] * 6, sampling)

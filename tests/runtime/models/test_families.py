@@ -26,6 +26,7 @@ FAMILIES = {
     "llama, biases, shards": {"attention_bias": True, "mlp_bias": True, "shard": "50KB", **rope("linear")},
     "mistral": {"family": "mistral", "sliding_window": None, "head_dim": 16, "dtype": torch.float32},
     "mistral, window": {"family": "mistral", "sliding_window": 12},
+    "mixtral": {"family": "mixtral", "num_local_experts": 5, "num_experts_per_tok": 2},
     "qwen2, yarn": {"family": "qwen2", **rope("yarn", original_max_position_embeddings=1024)},
     "qwen2, one window": {
         "family": "qwen2",

@@ -1,0 +1,2 @@
+path: HuggingFaceTB/SmolVLM-256M-Instruct
+split_images: false  # one tile an image, not up to 17

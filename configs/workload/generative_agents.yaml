@@ -1,0 +1,3 @@
+_target_: sglang_repro.workloads.generative_agents.build
+scale: ${scale}
+size: null

@@ -1,0 +1,3 @@
+_target_: sglang_repro.workloads.llm_judge.build
+scale: ${scale}
+size: null

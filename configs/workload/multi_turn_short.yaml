@@ -1,0 +1,4 @@
+_target_: sglang_repro.workloads.multi_turn.build
+replies: short
+scale: ${scale}
+size: null

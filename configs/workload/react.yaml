@@ -1,0 +1,3 @@
+_target_: sglang_repro.workloads.react.build
+scale: ${scale}
+size: null

@@ -1,0 +1,3 @@
+_target_: sglang_repro.workloads.self_consistency.build
+scale: ${scale}
+size: null

@@ -1,0 +1,3 @@
+_target_: sglang_repro.workloads.sharegpt.build
+scale: ${scale}
+size: null

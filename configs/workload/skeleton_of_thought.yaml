@@ -1,0 +1,3 @@
+_target_: sglang_repro.workloads.skeleton_of_thought.build
+scale: ${scale}
+size: null

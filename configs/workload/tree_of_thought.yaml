@@ -1,0 +1,3 @@
+_target_: sglang_repro.workloads.tree_of_thought.build
+scale: ${scale}
+size: null

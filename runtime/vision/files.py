@@ -1,0 +1,158 @@
+"""Reads images and videos. Only a caller in Python may name a path; nothing here fetches a URL."""
+
+import base64
+import binascii
+import io
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from sglang_repro.protocol import MAX_FRAMES, Visual, require_integer
+
+MAX_FILE_BYTES = 2**30
+DEFAULT_FRAMES = 8
+MAX_PIXELS = 50_000_000
+IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+# Not playlists or scripts, which would have FFmpeg open whatever they name.
+VIDEO_FORMATS = "mov,matroska,avi,gif,mpegts"
+
+
+def read_image(source: Any, *, allow_paths: bool = True) -> Visual:
+    """From bytes, a data URL, a PIL image or a path."""
+    if isinstance(source, Visual):
+        return source
+    if isinstance(source, Image.Image):
+        return Visual((_png(_upright_rgb(source)),))
+    name, data = _content(source, allow_paths)
+    decode(data, name)
+    return Visual((data,))
+
+
+def read_video(source: Any, frames: int, *, allow_paths: bool = True) -> Visual:
+    """Evenly spaced frames of a file, or of a list of images."""
+    require_integer("num_frames", frames, 1)
+    if frames > MAX_FRAMES:
+        raise ValueError(f"num_frames must be at most {MAX_FRAMES}, not {frames}")
+    if isinstance(source, Visual):
+        return source
+    if isinstance(source, list | tuple):
+        chosen = [read_image(source[at], allow_paths=allow_paths) for at in _spread(len(source), frames)]
+        return Visual(tuple(image.frames[0] for image in chosen), is_video=True)
+    return Visual(tuple(map(_png, _video_frames(*_content(source, allow_paths), frames))), is_video=True)
+
+
+def read_visuals(images: list[Any], videos: list[Any], *, allow_paths: bool) -> tuple[Visual, ...]:
+    """A prompt's own. A video given as a list of frames keeps them all."""
+    counts = [len(video) if isinstance(video, list | tuple) else DEFAULT_FRAMES for video in videos]
+    if len(images) + sum(counts) > MAX_FRAMES:
+        raise ValueError(f"a prompt takes at most {MAX_FRAMES} images and frames")
+    return (
+        *(read_image(image, allow_paths=allow_paths) for image in images),
+        *(read_video(*video, allow_paths=allow_paths) for video in zip(videos, counts, strict=True)),
+    )
+
+
+def decode(data: bytes, name: str = "the image") -> Image.Image:
+    try:
+        image = Image.open(io.BytesIO(data), formats=IMAGE_FORMATS)
+        _require_size(image.width, image.height)
+        return _upright_rgb(image)
+    except UnidentifiedImageError:
+        raise ValueError(f"{name} is none of {', '.join(IMAGE_FORMATS)}") from None
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise ValueError(f"cannot read {name}: {error}") from None
+
+
+def wire_fields(visuals: Sequence[Visual]) -> dict[str, Any]:
+    """As the server's own routes take them."""
+    images = [data_url(visual.frames[0]) for visual in visuals if not visual.is_video]
+    videos = [list(map(data_url, visual.frames)) for visual in visuals if visual.is_video]
+    return {"image_data": images or None, "video_data": videos or None}
+
+
+def data_url(frame: bytes) -> str:
+    kind = Image.open(io.BytesIO(frame), formats=IMAGE_FORMATS).get_format_mimetype()
+    return f"data:{kind};base64,{base64.b64encode(frame).decode()}"
+
+
+def _content(source: Any, allow_paths: bool) -> tuple[str, bytes]:
+    if isinstance(source, bytes | bytearray):
+        return "the data", bytes(source)
+    if not isinstance(source, str | os.PathLike):
+        raise ValueError(
+            f"an image or video must be bytes, a data URL or a path, not {type(source).__name__}"
+        )
+    text = os.fspath(source)
+    if allow_paths and not text.startswith("data:") and "://" not in text:
+        path = Path(text).expanduser()
+        try:
+            if path.stat().st_size > MAX_FILE_BYTES:
+                raise ValueError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
+            return str(path), path.read_bytes()
+        except OSError as error:
+            raise ValueError(f"cannot read {text[:200]}: {error.strerror}") from None
+    try:
+        encoded = text.partition(";base64,")[2] if text.startswith("data:") else text
+        return "the data (no path or URL is opened)", base64.b64decode(
+            "".join(encoded.split()), validate=True
+        )
+    except (binascii.Error, ValueError):
+        refused = "URL" if allow_paths else "path or URL"
+        raise ValueError(f"no {refused} is opened: send the image or video as a base64 data URL") from None
+
+
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    """As a viewer shows it: turned as its EXIF says, and over white where it is transparent."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # Sixteen bits of grey, which a plain conversion would clip.
+        image = image.convert("I").point(lambda value: value / 257).convert("L")
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+
+
+def _png(image: Image.Image) -> bytes:
+    file = io.BytesIO()
+    image.save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def _require_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise ValueError(f"it has {width} by {height} pixels; the limit is {MAX_PIXELS:,}")
+
+
+def _spread(available: int, wanted: int) -> list[int]:
+    """The middle of each equal part."""
+    if not available:
+        raise ValueError("the video has no frames")
+    count = min(available, wanted)
+    return [(2 * part + 1) * available // (2 * count) for part in range(count)]
+
+
+def _video_frames(name: str, data: bytes, wanted: int) -> list[Image.Image]:
+    import av  # Slow to import, and not needed for images.
+
+    def opened() -> Any:
+        return av.open(
+            io.BytesIO(data), options={"format_whitelist": VIDEO_FORMATS, "protocol_whitelist": "none"}
+        )
+
+    try:
+        with opened() as container:
+            if not container.streams.video:
+                raise ValueError("it has no video stream")
+            _require_size(container.streams.video[0].width, container.streams.video[0].height)
+            # Counted, since a file's own count is often missing or wrong.
+            chosen = _spread(sum(bool(p.size) and not p.is_discard for p in container.demux(video=0)), wanted)
+        with opened() as container:
+            numbered = zip(range(chosen[-1] + 1), container.decode(video=0), strict=False)
+            return [
+                frame.to_image().rotate(frame.rotation, expand=True) for at, frame in numbered if at in chosen
+            ]
+    except (av.FFmpegError, ValueError) as error:
+        reason = error.strerror if isinstance(error, av.FFmpegError) else error
+        raise ValueError(f"cannot read {name} as an MP4, WebM, AVI, GIF or MPEG-TS video: {reason}") from None

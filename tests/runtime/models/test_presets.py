@@ -1,0 +1,46 @@
+from importlib import resources
+
+import pytest
+import yaml
+
+import sglang_repro as sgl
+from sglang_repro.runtime.models.checkpoint import Checkpoint
+from sglang_repro.runtime.models.config import load_config
+from tests.support.engines import greedy
+from tests.support.vision import noise
+
+BILLIONS = {
+    "llama-2-7b": 6.7,
+    "llama-2-70b": 69,
+    "mixtral-8x7b": 46.7,
+    "llava-1.5-7b": 6.7,
+    "llava-next-video-34b": 34.4,
+}
+
+
+def shape_of(preset):
+    return yaml.safe_load((resources.files("sglang_repro.configs") / "model" / f"{preset}.yaml").read_text())[
+        "shape"
+    ]
+
+
+@pytest.mark.parametrize(("preset", "billions"), BILLIONS.items())
+def test_a_preset_has_its_models_size_and_runs_on_random_weights_when_made_small(preset, billions):
+    shape = shape_of(preset)
+    assert load_config(Checkpoint.of_shape(preset, shape)).parameters / 1e9 == pytest.approx(
+        billions, abs=0.4
+    )
+    text = shape.get("text_config", shape)
+    text |= {"num_hidden_layers": 1, "hidden_size": 4 * text["num_attention_heads"], "intermediate_size": 32}
+    options = {}
+    if "vision_config" in shape:
+        shape["vision_config"] |= {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 32}
+        options = {"video_data": [[noise(0), noise(1)]]}
+    with sgl.Engine(preset, random_weights=True, shape=shape, kv_tokens=2000) as engine:
+        assert len(engine.generate("See <video>", greedy(3), **options)["output_ids"]) == 3
+        assert "weights are random" in engine.info().warnings[-1]
+
+
+def test_weights_that_cannot_fit_are_refused_before_they_are_made():
+    with pytest.raises(ValueError, match=r"need \d+ GB, and this machine has"):
+        sgl.Engine("huge", random_weights=True, shape=shape_of("llama-2-70b") | {"num_hidden_layers": 80_000})

@@ -1,0 +1,164 @@
+import base64
+
+import httpx2
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+import sglang_repro as sgl
+from tests.support.engines import assert_nothing_held
+from tests.support.servers import scripted_server, serving
+from tests.support.vision import (
+    SMOLVLM,
+    assert_greedy,
+    noise,
+    saved,
+    tile_processor,
+    write_video,
+    write_vision_checkpoint,
+)
+
+GREEDY = {"temperature": 0, "ignore_eos": True, "return_logprob": True}
+
+
+@sgl.function
+def ask(s, pictures, question="What is this?"):
+    s += sgl.user(pictures + question)
+    s += sgl.assistant(sgl.gen("answer", 12, **GREEDY))
+
+
+def prompt_for(processor, *kinds, question="What is this?"):
+    content = [*({"type": kind} for kind in kinds), {"type": "text", "text": question}]
+    return processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+
+
+@pytest.fixture
+def engine(tiny_vision_model):
+    with sgl.Engine(tiny_vision_model) as started:
+        yield started
+
+
+@pytest.mark.parametrize("family", ["llava", "llava_next", "llava_next_video"])
+def test_images_as_in_transformers_cold_warm_and_in_chunks(family, tmp_path):
+    model, processor = write_vision_checkpoint(tmp_path, family)
+    images = [noise(0), noise(1, (25, 90))]
+    inputs = processor(images=images, text=prompt_for(processor, "image", "image"), return_tensors="pt")
+    for step_tokens in (512, 7):
+        with sgl.Engine(tmp_path, step_tokens=step_tokens) as engine:
+            for _ in range(2):
+                state = ask.run(sgl.image(images[0]) + sgl.image(images[1]), backend=engine)
+                assert_greedy(model, inputs, state.get_meta_info("answer"))
+
+
+def test_video_frames_as_in_transformers(tmp_path):
+    """Transformers' video processor needs torchvision, so its image processor cuts the frames here."""
+    model, processor = write_vision_checkpoint(tmp_path, "llava_next_video")
+    frames, image = [noise(seed) for seed in range(3)], noise(9)
+    text = prompt_for(processor, "image", "video").replace("<video>", "<video>" * 3 * 4)
+    inputs = dict(processor(images=[image], text=text, return_tensors="pt"))
+    inputs["pixel_values_videos"] = tile_processor()(frames, return_tensors="pt")["pixel_values"][None]
+    with sgl.Engine(tmp_path) as engine:
+        state = ask.run(sgl.video(frames, 3) + sgl.image(image), backend=engine)
+    assert_greedy(model, inputs, state.get_meta_info("answer"))
+
+
+def test_smolvlms_answers_on_photographs_are_transformers(data_dir):
+    model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32).eval()
+    processor, paths = (
+        transformers.AutoProcessor.from_pretrained(SMOLVLM),
+        sorted((data_dir / "images").iterdir()),
+    )
+    with sgl.Engine(SMOLVLM, split_images=False) as engine:
+        states = ask.run_batch([[sgl.image(path)] for path in paths], backend=engine)
+    for path, state in zip(paths, states, strict=True):
+        text = prompt_for(processor, "image")
+        inputs = processor(
+            images=[Image.open(path)], text=text, do_image_splitting=False, return_tensors="pt"
+        )
+        assert_greedy(model, inputs, state.get_meta_info("answer"))
+    assert "cat" in states[paths.index(data_dir / "images" / "chelsea.png")]["answer"].lower()
+
+
+def test_an_image_is_shared_by_its_content_and_encoded_once(engine):
+    def cached(image, question):
+        return ask.run(sgl.image(image), question, backend=engine).get_meta_info("answer")["cached_tokens"]
+
+    cold, same, other = cached(noise(0), "Who?"), cached(noise(0), "Why?"), cached(noise(1), "Who?")
+    assert cold == 0
+    assert other + 40 < same
+    engine.generate("Another start: <image>", {"max_new_tokens": 1}, image_data=noise(0))
+    assert engine.stats()["encoded_pictures"] == 2
+    assert_nothing_held(engine)
+    assert (cached(noise(0), "Who?"), engine.stats()["encoded_pictures"]) == (0, 3)
+
+
+def test_forks_select_and_constraints_after_an_image_on_every_back_end(engine):
+    @sgl.function
+    def inspect(s, selects):
+        s += sgl.user(sgl.image(noise(0)) + sgl.video([noise(1), noise(2)]) + "Well?")
+        forks = s.fork(2)
+        forks += [sgl.assistant(sgl.gen("x", regex="a[bc]{3}")), sgl.assistant(sgl.gen("x", 3))]
+        forks.join()
+        s += sgl.assistant(sgl.select("y", [" the dog", " yes"])) if selects else ""
+
+    expected = inspect.run(True, backend=engine, temperature=0)
+    assert engine.stats()["encoded_pictures"] == 2
+    with (
+        serving(engine) as url,
+        sgl.RuntimeEndpoint(url) as ours,
+        sgl.OpenAI("m", base_url=f"{url}/v1") as api,
+    ):
+        state = inspect.run(True, backend=ours, temperature=0)
+        through_api, direct = (ask.run(sgl.image(noise(0)), backend=backend) for backend in (api, engine))
+    assert (state["x"], state.text()) == (expected["x"], expected.text())
+    assert through_api["answer"] == direct["answer"]
+
+
+def test_the_server_takes_data_and_opens_no_path_or_url(engine, tmp_path):
+    path, fetched = tmp_path / "a.png", []
+    path.write_bytes(saved(noise(0)))
+    video = base64.b64encode(write_video(tmp_path / "a.mp4", range(20)).read_bytes()).decode()
+    with (
+        serving(engine) as url,
+        scripted_server(lambda *call: fetched.append(call) or (200, "")) as elsewhere,
+    ):
+
+        def chat(kind, source):
+            content = [{"type": f"{kind}_url", f"{kind}_url": {"url": source}}]
+            body = {"messages": [{"role": "user", "content": content}], "max_tokens": 1}
+            return httpx2.post(f"{url}/v1/chat/completions", json=body)
+
+        assert chat("video", f"data:video/mp4;base64,{video}").json()["usage"]["prompt_tokens"] > 8 * 4
+        playlist = (
+            f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{elsewhere}/a.ts\n#EXT-X-ENDLIST\n".encode()
+        )
+        assert (
+            chat("video", f"data:video/mp4;base64,{base64.b64encode(playlist).decode()}").status_code == 400
+        )
+        for source in (str(path), path.as_uri(), f"{elsewhere}/a.png"):
+            for response in (
+                chat("image", source),
+                chat("video", source),
+                httpx2.post(f"{url}/generate", json={"text": "<image>", "image_data": source}),
+                httpx2.post(
+                    f"{url}/score", json={"text": "<image>", "image_data": [source], "choices": ["a"]}
+                ),
+            ):
+                assert response.status_code == 400
+                assert "no path or URL is opened" in response.json()["error"]["message"]
+    assert not fetched
+
+
+def test_mistakes_are_named(engine, tiny_engine):
+    with pytest.raises(sgl.Unsupported, match="text only"):
+        tiny_engine.generate("<image>", image_data=noise(0))
+    for prompt, options, cause in [
+        ("no mark", {}, "0 <image> marks for 1"),
+        ("a <image> b", {"return_logprob": True, "logprob_start_len": 0}, "no log-probabilities"),
+        (None, {"input_ids": [5]}, "not input_ids"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            engine.generate(prompt, image_data=noise(0), **options)
+    with pytest.raises(ValueError, match="at most 64 images"):
+        engine.generate("<image>" * 65, image_data=[noise(0)] * 65)

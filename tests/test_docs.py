@@ -1,0 +1,33 @@
+"""The docs' examples run, and their links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support.servers import serving
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda p: p.name
+)
+def test_examples(page, smollm2, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = "\n".join(EXAMPLE.findall(page.read_text()))
+    with serving(smollm2) as url:
+        exec(
+            compile(source.replace("http://127.0.0.1:30000", url), page.name, "exec"), {"__name__": "example"}
+        )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, section in re.findall(r"\]\(([\w/.-]+)(?:#([\w-]+))?\)", page.read_text()):
+        assert (page.parent / target).exists(), target
+        if section:
+            headings = re.findall(r"^#+ (.+)", (page.parent / target).read_text(), re.MULTILINE)
+            assert section in [heading.lower().replace(" ", "-") for heading in headings]

@@ -1,0 +1,28 @@
+"""The control, in which nothing is shared: a conversation's first turn, answered at its recorded length."""
+
+import sglang_repro as sgl
+from sglang_repro.harness.data import DataSource
+from sglang_repro.harness.workload import Task, Workload, exactly, take
+from sglang_repro.lang.state import ProgramState
+from sglang_repro.workloads.sources.conversations import load_exchanges
+from sglang_repro.workloads.sources.filler import token_estimate
+
+SIZES = {"small": 12, "paper": 100}
+SHORTEST, LONGEST_PROMPT, LONGEST = 4, 1024, 2048
+
+
+@sgl.function
+def reply(s: ProgramState, prompt: str, length: int) -> None:
+    s += prompt + sgl.gen("reply", **exactly(length))
+
+
+def build(data: DataSource, scale: str, size: int | None) -> Workload:
+    exchanges, stand_in = load_exchanges(data)
+    lengths = ((one.prompt, token_estimate(one.prompt), token_estimate(one.reply)) for one in exchanges)
+    fitting = (
+        {"prompt": prompt, "length": out}
+        for prompt, in_, out in lengths
+        if SHORTEST <= in_ <= LONGEST_PROMPT and SHORTEST <= out <= LONGEST - in_
+    )
+    tasks = [Task(f"conversation/{n}", reply, one) for n, one in enumerate(take(fitting, size, SIZES[scale]))]
+    return Workload("sharegpt", tasks, stand_in=stand_in)

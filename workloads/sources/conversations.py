@@ -1,0 +1,71 @@
+"""First turns of conversations, each with its recorded reply."""
+
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from sglang_repro.harness.data import DataSource
+from sglang_repro.harness.files import Row
+from sglang_repro.workloads.sources.filler import sentences
+
+HUB_FILE = ("anon8231489123/ShareGPT_Vicuna_unfiltered", "ShareGPT_V3_unfiltered_cleaned_split.json")
+STAND_IN = "Vicuna-bench's and MT-Bench's questions with their recorded answers, for ShareGPT"
+
+
+class Exchange(NamedTuple):
+    prompt: str
+    reply: str
+
+
+def load_exchanges(data: DataSource) -> tuple[Iterator[Exchange], str | None]:
+    """Also what stands in for ShareGPT, if anything does."""
+
+    def from_folder(folder: Path) -> tuple[Iterator[Exchange], str | None]:
+        if own := sorted(folder.glob("sharegpt/[!.]*.json*")):
+            return _from_sharegpt(data, own[0]), None
+        return _from_benchmarks(data, folder), STAND_IN
+
+    return data.load(
+        local=from_folder,
+        hub=lambda: (_from_sharegpt(data, data.hub_file(*HUB_FILE)), None),
+        sample=lambda: (_synthetic(), None),
+    )
+
+
+def _from_sharegpt(data: DataSource, path: Path) -> Iterator[Exchange]:
+    for row in data.leading_json_rows(path):
+        turns = row.fields.get("conversations")
+        if not isinstance(turns, list) or not all(
+            isinstance(t, dict) and isinstance(t.get("value"), str) for t in turns
+        ):
+            raise row.problem("'conversations' must be a list of turns, each with 'from' and 'value'")
+        spoken = [turn for turn in turns if turn.get("from") != "system"]
+        if len(spoken) > 1 and spoken[0].get("from") in ("human", "user"):
+            yield Exchange(spoken[0]["value"], spoken[1]["value"])
+
+
+def _from_benchmarks(data: DataSource, folder: Path) -> Iterator[Exchange]:
+    for name, answers in (
+        ("vicuna_bench", "answer_vicuna-13b.jsonl"),
+        ("mt_bench", "reference_answer/gpt-4.jsonl"),
+    ):
+        replies = {row.fields.get("question_id"): row for row in data.json_rows(folder / name / answers)}
+        for question in data.json_rows(folder / name / "question.jsonl"):
+            if reply := replies.get(question.fields.get("question_id")):
+                yield Exchange(_first_turn(question), _first_turn(reply))
+
+
+def _first_turn(row: Row) -> str:
+    match row.fields:
+        case {"text": str(text)} | {"turns": [str(text), *_]} | {"choices": [{"turns": [str(text), *_]}, *_]}:
+            return text
+    raise row.problem("expected 'text', 'turns' or 'choices'")
+
+
+def _synthetic() -> Iterator[Exchange]:
+    rng = random.Random(0)
+    while True:
+        yield Exchange(
+            sentences(rng, rng.randint(12, 200)).removeprefix("The "), sentences(rng, rng.randint(24, 320))
+        )

@@ -1,0 +1,52 @@
+"""Recorded runs of a ReAct agent (Yao et al., 2023) on HotpotQA, and the examples that it was shown."""
+
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+from sglang_repro.harness.data import DataSource
+from sglang_repro.harness.files import Row
+from sglang_repro.workloads.sources.filler import sentences, words
+
+
+@dataclass(frozen=True)
+class Trace:
+    question: str
+    steps: list[dict[str, str]]
+
+
+def load_traces(data: DataSource) -> tuple[str, list[Trace]]:
+    def from_folder(folder: Path) -> tuple[str, list[Trace]]:
+        examples = data.json_rows(folder / "react" / "prompts_naive.json")[0].text("webthink_simple6")
+        return examples.strip(), list(map(_trace, data.json_rows(folder / "react" / "hotpotqa_100.jsonl")))
+
+    return data.load(local=from_folder, hub=None, sample=_synthetic)
+
+
+def _trace(row: Row) -> Trace:
+    steps = next(iter(row.fields.values()), None)
+    if (
+        len(row.fields) != 1
+        or not steps
+        or not isinstance(steps, list)
+        or not all(isinstance(s, dict) for s in steps)
+    ):
+        raise row.problem("expected one question, with a list of steps")
+    parts = ("thought", "action", "observation")
+    if not all(isinstance(step.get(part), str) for step in steps for part in parts):
+        raise row.problem(f"each step must have the texts {', '.join(parts)}")
+    question = next(iter(row.fields)).strip().removeprefix("Question: ")
+    return Trace(question, [{part: step[part].strip() for part in parts} for step in steps])
+
+
+def _synthetic() -> tuple[str, list[Trace]]:
+    rng = random.Random(0)
+
+    def step() -> dict[str, str]:
+        action = f"Search[{words(rng, 2)}]"
+        return {"thought": sentences(rng, 24), "action": action, "observation": sentences(rng, 110)}
+
+    traces = [
+        Trace(f"Which {words(rng, 16)}?", [step() for _ in range(rng.randint(3, 6))]) for _ in range(100)
+    ]
+    return sentences(rng, 1500), traces
