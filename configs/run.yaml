@@ -18,6 +18,7 @@ frontend:
   hint: true
   speculate: true
 out: runs/${now:%Y-%m-%d_%H-%M-%S_%f}
+resume: false     # keep the finished cells of the sweep in `out`
 
 hydra:
   sweep:

@@ -22,8 +22,6 @@ from sglang_repro.runtime.text.tokenizer import Tokenizer
 from sglang_repro.runtime.vision.prompts import VisualPrompts
 from sglang_repro.runtime.vision.towers import TOWERS
 
-DEFAULT_POOL_BYTES = 2**30
-
 
 class Parts(NamedTuple):
     intake: Intake
@@ -41,9 +39,7 @@ def assemble(model_path: str, options: EngineOptions) -> Parts:
         warnings.append("The weights are random: the timings hold, and the outputs mean nothing.")
     config, tokenizer = load_config(checkpoint), Tokenizer(checkpoint)
     _require_memory(checkpoint.name, config, bytes_each=4 if kernels.name == "reference" else 2)
-    kv_tokens = options.kv_tokens or max(
-        config.context_length, DEFAULT_POOL_BYTES // config.kv_bytes_per_token
-    )
+    kv_tokens = options.kv_tokens or config.default_kv_tokens
     model = Llama(config, checkpoint.open_weights(), kernels)
     runner = ModelRunner(model, kv_tokens, tree_attention=options.tree_attention)
 

@@ -45,6 +45,10 @@ class Unsupported(ValueError):
 class BackendError(RuntimeError):
     """A remote back end failed, or could not be reached."""
 
+    def __init__(self, message: str, log: str = "") -> None:
+        super().__init__(message)
+        self.log = log
+
 
 def require_integer(name: str, value: object, minimum: int | None = None) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral):
@@ -304,6 +308,8 @@ class Scores:
     usage: Usage
     """The prompt tokens are context plus option, once per option."""
     context_ids: tuple[int, ...] | None = None
+    chosen: int | None = None
+    """From a system that picks by a rule of its own, and gives no scores."""
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ def build(data: DataSource, scale: str, size: int | None) -> Workload:
         Task(f"page/{number}", fill_in, {"page": page[:PAGE_CHARACTERS]})
         for number, page in enumerate(take(pages, size, SIZES[scale]))
     ]
-    return Workload("json_decode", tasks, stand_in=stand_in)
+    return Workload("json_decode", tasks, stand_in=stand_in, needs=frozenset(["regex"]))
 
 
 def _joined_passages(data: DataSource) -> Iterator[str]:

@@ -39,5 +39,6 @@ def build(data: DataSource, scale: str, size: int | None) -> Workload:
         "json_object",
         tasks,
         lambda task, variables: str(json.loads(variables["person"])["birth_year"]) == task.answer,
+        needs=frozenset(["regex"]),
         stand_in="HotpotQA's biographies, for the paper's fictional characters",
     )

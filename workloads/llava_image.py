@@ -23,4 +23,4 @@ def build(data: DataSource, scale: str, size: int | None) -> Workload:
         Task(f"question/{number}", look, {"image": image, "question": text, "length": LENGTHS[scale]})
         for number, (image, text) in enumerate(take(questions, size, SIZES[scale]))
     ]
-    return Workload("llava_image", tasks, stand_in=stand_in)
+    return Workload("llava_image", tasks, stand_in=stand_in, needs=frozenset(["images"]))

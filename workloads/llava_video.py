@@ -27,4 +27,4 @@ def build(data: DataSource, scale: str, size: int | None) -> Workload:
     tasks = [
         Task(f"question/{number}", watch, one) for number, one in enumerate(take(asked, size, SIZES[scale]))
     ]
-    return Workload("llava_video", tasks, stand_in=stand_in)
+    return Workload("llava_video", tasks, stand_in=stand_in, needs=frozenset(["images"]))

@@ -35,4 +35,5 @@ def build(data: DataSource, scale: str, size: int | None) -> Workload:
         lambda task, variables: (
             majority(path.partition("Result:")[2] for path in variables["path"]) == task.answer
         ),
+        is_sampled=True,
     )

@@ -8,6 +8,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from sglang_repro.runtime.models.checkpoint import Checkpoint, read_json
 
+DEFAULT_POOL_BYTES = 2**30
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
@@ -63,6 +64,10 @@ class ModelConfig:
         attention = 2 * (self.heads + self.kv_heads) * self.head_size
         layers = len(self.windows) * (attention + 3 * self.mlp_size * max(self.experts, 1))
         return self.hidden_size * (layers + self.vocabulary * (2 - self.tied_embeddings))
+
+    @property
+    def default_kv_tokens(self) -> int:
+        return max(self.context_length, DEFAULT_POOL_BYTES // self.kv_bytes_per_token)
 
     @property
     def kv_bytes_per_token(self) -> int:

@@ -27,7 +27,7 @@ class Tokenizer:
             source = checkpoint.processor_chat_template() or self.chat_template.source
             self.chat_template = replace(self.chat_template, source=source, takes_parts=True)
         self._bos: int | None = wrapper.bos_token_id
-        self._adds_bos = self._tokenizer.encode("").ids[:1] == [self._bos]
+        self.adds_bos = self._tokenizer.encode("").ids[:1] == [self._bos]
         self.longest_token = max(map(len, self._tokenizer.get_vocab()))
         """In characters: no token stands for more text than this."""
 
@@ -39,7 +39,15 @@ class Tokenizer:
         # The batch call lets go of the GIL, and skips the offsets.
         ids: list[int] = self._tokenizer.encode_batch_fast([text])[0].ids
         # Text from a chat template may start with BOS itself.
-        return ids[1:] if self._adds_bos and ids[:2] == [self._bos, self._bos] else ids
+        return ids[1:] if self.adds_bos and ids[:2] == [self._bos, self._bos] else ids
+
+    def without_bos(self, text: str) -> str:
+        """For another system, whose tokenizer would add a second one."""
+        return (
+            text.removeprefix(self.decode([self._bos], specials=True))
+            if self.adds_bos and self._bos is not None
+            else text
+        )
 
     def encode_piece(self, text: str) -> list[int]:
         """Tokens for text that does not start a prompt."""

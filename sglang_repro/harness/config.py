@@ -1,8 +1,9 @@
 """The types of a run's config. The values are in `configs/`."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from hydra.utils import instantiate
@@ -14,6 +15,8 @@ MODES = ("throughput", "latency", "arrivals")
 # An open loop needs a thread for each program in flight. Past this many, one waits, and its latency shows it.
 MAX_OPEN_LOOP = 1024
 SCALES = ("small", "paper")
+# Keys of a system that are for the harness, or for other keys to quote.
+_NOT_ARGUMENTS = ("name", "label", "served_model", "program_share", "serial_branches")
 
 
 @dataclass
@@ -52,6 +55,7 @@ class RunConfig:
     seed: int = MISSING
     device: str = MISSING
     out: str = MISSING
+    resume: bool = False
 
     def check(self) -> None:
         for name, value, known in (("mode", self.mode, MODES), ("scale", self.scale, SCALES)):
@@ -63,24 +67,29 @@ class RunConfig:
             raise ValueError(f"rate must be above 0, not {self.rate}")
         if self.rate is not None and self.system.get("lockstep"):
             raise ValueError("mode=arrivals runs on the wall clock, so system.lockstep must be false")
+        share = self.system.get("program_share", 1)
+        if not isinstance(share, int | float) or not 0 < share <= 1:
+            raise ValueError(f"system.program_share must be above 0 and at most 1, not {share}")
         require_integer("repeats", self.repeats, 1)
         require_integer("concurrency", self.concurrency, 1)
         if self.workload.get("size") is not None:
             require_integer("workload.size", self.workload["size"], 1)
 
     @property
+    def label(self) -> str:
+        return str(self.system.get("label") or self.system["name"])
+
+    @property
     def programs_in_flight(self) -> int:
         return {"latency": 1, "arrivals": MAX_OPEN_LOOP}.get(self.mode, self.concurrency)
 
 
-def factory(config: Mapping[str, Any]) -> Callable[..., Any]:
+def factory(config: Mapping[str, Any]) -> partial[Any]:
     """The config's `_target_`, with its other keys as arguments."""
-    build: Callable[..., Any] = instantiate(config, _partial_=True, _convert_="all")
+    build: partial[Any] = instantiate(config, _partial_=True, _convert_="all")
     return build
 
 
-def system_factory(system: Mapping[str, Any]) -> Callable[[], Any]:
-    """Some keys are for the harness, or for other keys to quote."""
-    return factory(
-        {key: value for key, value in system.items() if key not in ("name", "label", "served_model")}
-    )
+def system_factory(system: Mapping[str, Any]) -> partial[Any]:
+    quoted = ("kv_tokens",) if "model" in system else ()
+    return factory({key: value for key, value in system.items() if key not in (*_NOT_ARGUMENTS, *quoted)})

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
-from sglang_repro.harness.workload import Task
+from PIL import Image
+
+from sglang_repro.harness.workload import Task, exactly
 from sglang_repro.lang.interpreter import Environment
-from sglang_repro.lang.primitives import gen, select
+from sglang_repro.lang.primitives import assistant, gen, image, select, user
 from sglang_repro.lang.program import function
 from sglang_repro.lang.run import ProgramRun, run_all
 from sglang_repro.lang.settings import Frontend
@@ -41,15 +43,21 @@ class Repeat:
 
 
 @function
-def _warm_up(s: ProgramState, number: int) -> None:
+def _warm_up(s: ProgramState, number: int, needs: frozenset[str]) -> None:
+    if "images" in needs:
+        s += user(image(Image.new("RGB", (64, 48), "teal")) + f"Is this number {number}?")
+        s += assistant(gen(**exactly(4)))
+        return
     s += "Counting upwards: " + ", ".join(map(str, range(32))) + f". Then comes {number}"
-    s += gen(max_tokens=4, temperature=0, ignore_eos=True)
+    s += gen(**exactly(4))
     s += "\nThat number is" + select(choices=[" an odd one", " an even one"])
+    if "regex" in needs:
+        s += gen(max_tokens=8, temperature=0, regex=r", like [0-9]\.")
 
 
-def warm_up(backend: Backend, concurrency: int) -> None:
+def warm_up(backend: Backend, concurrency: int, needs: frozenset[str]) -> None:
     """Touch the code paths with text that no workload has. A failure shows in the repeats, if it matters."""
-    runs = [_warm_up.prepare([number], {}, Environment(backend)) for number in range(WARM_UP_PROGRAMS)]
+    runs = [_warm_up.prepare([number, needs], {}, Environment(backend)) for number in range(WARM_UP_PROGRAMS)]
     run_all(runs, backend.clock, concurrency, lambda _: None)
 
 

@@ -1,73 +1,133 @@
 """One measurement, from its config to its result files."""
 
-import gc
-import sys
-from collections.abc import Iterable
-from dataclasses import asdict
+import math
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from hydra.utils import get_object
 from rich.console import Console
 
-from sglang_repro.harness.config import RunConfig, factory, system_factory
+from sglang_repro.harness.config import RunConfig, factory
 from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.driver import Repeat, poisson_offsets, run_repeat, warm_up
-from sglang_repro.harness.environment import describe_environment, peak_memory_mb, reset_peak_memory
+from sglang_repro.harness.driver import Repeat, poisson_offsets, run_repeat
+from sglang_repro.harness.environment import describe_environment, peak_memory_mb
 from sglang_repro.harness.interrupts import interrupts_deferred
 from sglang_repro.harness.metrics import measure
 from sglang_repro.harness.results import ResultFolder, build_result, program_lines
 from sglang_repro.harness.summary import summary_table
+from sglang_repro.harness.systems import Systems, warn
 from sglang_repro.harness.workload import Workload
 from sglang_repro.lang.settings import Frontend
-from sglang_repro.protocol import Backend
+from sglang_repro.protocol import Backend, BackendError, Unsupported
 
 
 def run_experiment(config: RunConfig, out: Path) -> None:
     """Raises ValueError on bad input, and if any program failed, once the result is stored."""
     config.check()
-    with ResultFolder(out) as folder:
-        gc.collect()
-        reset_peak_memory()
-        data = DataSource(config.data.dir)
-        workload: Workload = factory(config.workload)(data)
-        _warn(data.warnings)
-        backend: Backend = system_factory(config.system)()
+    with ResultFolder(out) as folder, Systems() as systems:
+        measurement = Measurement(config, *load_workload(config), folder)
         try:
-            _warn(backend.info().warnings)
-            _Measurement(config, workload, data, backend, folder).run()
+            while not measurement.is_over:
+                measurement.run_round(systems)
         finally:
-            backend.shutdown()
+            if result := measurement.result():
+                if result["status"] != "failed":
+                    Console().print(summary_table(result))
+                print(f"Results: {folder.path}")
+    if failure := measurement.failure():
+        raise ValueError(failure)
 
 
-def _warn(warnings: Iterable[str]) -> None:
-    for warning in warnings:
-        print(f"warning: {warning}", file=sys.stderr)
+def load_workload(config: RunConfig) -> tuple[Workload, DataSource]:
+    data = DataSource(config.data.dir)
+    workload: Workload = factory(config.workload)(data)
+    warn(data.warnings)
+    return workload, data
 
 
-class _Measurement:
+def program_count(config: RunConfig, workload: Workload) -> int:
+    return math.ceil(len(workload.tasks) * float(config.system.get("program_share", 1)))
+
+
+class Measurement:
+    """A system on a workload. Each round is one repeat, so that a sweep can alternate between systems."""
+
     def __init__(
-        self, config: RunConfig, workload: Workload, data: DataSource, backend: Backend, folder: ResultFolder
+        self, config: RunConfig, workload: Workload, data: DataSource, folder: ResultFolder, **labels: Any
     ) -> None:
-        self._config, self._workload, self._backend, self._folder = config, workload, backend, folder
-        is_real = data.origin != "sample" and not backend.info().model.get("random_weights")
-        self._is_correct = workload.is_correct if is_real else None
+        if lacking := getattr(get_object(config.system["_target_"]), "lacks", {}).keys() & workload.needs:
+            raise Unsupported(get_object(config.system["_target_"]).lacks[min(lacking)])
+        self._config, self._data, self._folder, self._labels = config, data, folder, labels
+        self._workload = replace(workload, tasks=workload.tasks[: program_count(config, workload)])
+        self._full_size = len(workload.tasks)
+        self._setup: dict[str, Any] = {}
         self._repeats: list[dict[str, Any]] = []
         self._programs: list[dict[str, Any]] = []
-        info = backend.info()
-        self._setup = {
+        self.is_over = False
+
+    def run_round(self, systems: Systems) -> None:
+        config, tasks = self._config, self._workload.tasks
+        in_flight = 1 if self._workload.is_serial else config.programs_in_flight
+        offsets = [] if config.rate is None else poisson_offsets(len(tasks), config.rate, config.seed)
+        frontend = Frontend(**asdict(config.frontend))
+        if config.system.get("serial_branches"):
+            frontend = replace(frontend, parallel=False)
+        backend = systems.ready(config.system, self._workload.needs, in_flight)
+        self._setup = self._setup or self._describe(backend)
+        label = (
+            f"{self._workload.name} on {config.label}, repeat {len(self._repeats) + 1} of {config.repeats}"
+        )
+        repeat = run_repeat(tasks, backend, in_flight, label, frontend, offsets)
+        self._store(repeat, backend)
+        if repeat.interrupted:
+            raise KeyboardInterrupt
+        self.is_over = len(self._repeats) == config.repeats
+        if any((outcome.error or "").startswith(BackendError.__name__) for outcome in repeat.outcomes):
+            self._folder.write_log(getattr(backend, "log", str)())
+            systems.stop(config.system)
+            self.is_over = True  # A system that crashed or hung is not waited for again.
+
+    def result(self) -> dict[str, Any] | None:
+        return build_result(self._setup, self._repeats, self._config.repeats) if self._repeats else None
+
+    def failure(self) -> str | None:
+        if errors := [line for line in self._programs if line["error"]]:
+            first = f"the first was {errors[0]['id']}: {errors[0]['error']}"
+            return f"{len(errors)} of {len(self._programs)} program runs failed; {first}"
+        return None
+
+    def _store(self, repeat: Repeat, backend: Backend) -> None:
+        """After every repeat, so that even a killed run leaves its finished ones."""
+        with interrupts_deferred():
+            info = backend.info()
+            is_real = self._data.origin != "sample" and not info.model.get("random_weights")
+            peak_mb = (
+                peak_memory_mb() if info.in_process else getattr(backend, "peak_memory_mb", lambda: None)()
+            )
+            self._programs += program_lines(repeat, len(self._repeats))
+            self._repeats.append(measure(repeat, self._workload.is_correct if is_real else None, peak_mb))
+            self._folder.write(build_result(self._setup, self._repeats, self._config.repeats), self._programs)
+
+    def _describe(self, backend: Backend) -> dict[str, Any]:
+        config, workload, info = self._config, self._workload, backend.info()
+        return {
             "created": datetime.now(UTC).isoformat(timespec="seconds"),
-            "warnings": [*data.warnings, *info.warnings],
+            **self._labels,
+            "warnings": [*self._data.warnings, *info.warnings],
             "workload": {
                 "name": workload.name,
                 "size": len(workload.tasks),
-                "data_source": data.origin,
+                "full_size": self._full_size,
+                "data_source": self._data.origin,
                 "stand_in": workload.stand_in,
+                "is_sampled": workload.is_sampled,
                 "fingerprint": workload.fingerprint(),
             },
             "system": {
                 "name": config.system["name"],
-                "label": str(config.system.get("label") or config.system["name"]),
+                "label": config.label,
                 "version": info.version,
                 "dtype": info.dtype,
                 "kernels": info.kernels,
@@ -77,45 +137,3 @@ class _Measurement:
             "config": asdict(config),
             "environment": describe_environment(),
         }
-
-    def run(self) -> None:
-        config, tasks = self._config, self._workload.tasks
-        frontend = Frontend(**asdict(config.frontend))
-        in_flight = 1 if self._workload.is_serial else config.programs_in_flight
-        offsets = [] if config.rate is None else poisson_offsets(len(tasks), config.rate, config.seed)
-        try:
-            warm_up(self._backend, in_flight)
-            for number in range(config.repeats):
-                label = f"repeat {number + 1} of {config.repeats}"
-                repeat = run_repeat(tasks, self._backend, in_flight, label, frontend, offsets)
-                self._store(repeat)
-                if repeat.interrupted:
-                    raise KeyboardInterrupt
-        except KeyboardInterrupt:
-            if not self._repeats:
-                self._store(Repeat([], started_at=0.0, interrupted=True, work={}))
-            self._show()
-            raise
-        self._show()
-        if errors := [line for line in self._programs if line["error"]]:
-            raise ValueError(
-                f"{len(errors)} of {len(self._programs)} program runs failed; "
-                f"the first was {errors[0]['id']}: {errors[0]['error']}"
-            )
-
-    def _store(self, repeat: Repeat) -> None:
-        """After every repeat, so that even a killed run leaves its finished ones."""
-        with interrupts_deferred():
-            self._programs += program_lines(repeat, len(self._repeats))
-            peak_mb = peak_memory_mb() if self._backend.info().in_process else None
-            self._repeats.append(measure(repeat, self._is_correct, peak_mb))
-            self._folder.write(self._result(), self._programs)
-
-    def _result(self) -> dict[str, Any]:
-        return build_result(self._setup, self._repeats, self._config.repeats)
-
-    def _show(self) -> None:
-        result = self._result()
-        if result["status"] != "failed":
-            Console().print(summary_table(result))
-        print(f"Results: {self._folder.path}")

@@ -3,6 +3,7 @@
 import json
 import os
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +16,28 @@ FORMAT = 1
 def require_unused(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ValueError(f"out={folder} exists and is not an empty folder; results are never overwritten")
+
+
+def is_finished(folder: Path, config: dict[str, Any]) -> bool:
+    """Whether an earlier sweep measured this cell to its end."""
+    try:
+        result = json.loads((folder / "result.json").read_text())
+    except (OSError, ValueError):
+        return False
+    for key, value in config.items():
+        if key not in ("out", "resume") and result["config"].get(key) != value:
+            raise ValueError(
+                f"{folder} was measured with another {key}; resume a sweep with its own overrides"
+            )
+    return bool(result["status"] == "ok")
+
+
+def set_aside(folder: Path) -> None:
+    """Keep what an unfinished cell left, out of sight."""
+    if folder.exists() and any(folder.iterdir()):
+        folder.rename(
+            next(path for n in count(1) if not (path := folder.with_name(f".{folder.name}.{n}")).exists())
+        )
 
 
 class ResultFolder:
@@ -44,6 +67,21 @@ class ResultFolder:
         # The summary goes last, so it never tells of programs that are not stored.
         self._replace("programs.jsonl", "".join(json.dumps(line) + "\n" for line in programs))
         self._replace("result.json", json.dumps(result, indent=2, allow_nan=False) + "\n")
+
+    def write_gap(self, workload: str, config: dict[str, Any], status: str, reason: str) -> None:
+        """For a cell of a sweep that could not be measured."""
+        gap = {
+            "format": FORMAT,
+            "status": status,
+            "reason": reason,
+            "workload": {"name": workload},
+            "config": config,
+        }
+        self._replace("gap.json", json.dumps(gap, indent=2) + "\n")
+
+    def write_log(self, log: str) -> None:
+        if log:
+            self._replace("system.log", log)
 
     def _replace(self, name: str, content: str) -> None:
         draft = self.path / f".{name}.part"

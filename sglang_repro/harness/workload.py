@@ -30,6 +30,10 @@ class Workload:
     """What takes the place of data that the paper had and we lack."""
     is_serial: bool = False
     """Its programs run one at a time, in any mode."""
+    is_sampled: bool = False
+    """Its outputs are random, so two systems need not agree."""
+    needs: frozenset[str] = frozenset()
+    """Of "regex" and "images": what a system must be able to do, and be warmed up for."""
 
     def __post_init__(self) -> None:
         if not self.tasks:

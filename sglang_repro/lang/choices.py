@@ -16,6 +16,8 @@ def means(scores: Scores) -> list[float]:
 
 def winner(rule: str, scores: Scores, without_context: Scores | None) -> int:
     """The first choice wins a tie."""
+    if scores.chosen is not None:
+        return scores.chosen
     options = _logprobs(scores)
     if rule == GREEDY:  # Token by token. A choice that has ended goes on at its mean.
         longest = max(map(len, options))

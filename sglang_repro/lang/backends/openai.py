@@ -4,15 +4,13 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import astuple, replace
 from itertools import accumulate
 from typing import Any
 
-import httpx2
-import openai
-
+from sglang_repro.lang.backends.http import Http, bearer
 from sglang_repro.lang.backends.openai_wire import (
     ReplyReader,
     conversation,
@@ -20,7 +18,7 @@ from sglang_repro.lang.backends.openai_wire import (
     read_usage,
     sampling_fields,
 )
-from sglang_repro.lang.backends.remote import RemoteBackend, refusal
+from sglang_repro.lang.backends.remote import RemoteBackend
 from sglang_repro.protocol import (
     BackendError,
     GenerateRequest,
@@ -49,7 +47,7 @@ class OpenAI(RemoteBackend):
     says which. With `tokenizer`, a Hub name or folder, roles are laid out here by that model's chat template
     and go to the completions route, where `select` works too.
 
-    Other keywords, such as `base_url`, `api_key`, `timeout` and `max_retries`, are the `openai` client's.
+    `base_url` and `api_key` default to OPENAI_BASE_URL and OPENAI_API_KEY.
     """
 
     def __init__(
@@ -59,23 +57,28 @@ class OpenAI(RemoteBackend):
         *,
         tokenizer: str | None = None,
         stream: bool = False,
-        **client: Any,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        default_headers: Mapping[str, str] | None = None,
+        timeout: float = 600,
+        max_retries: int = 2,
     ) -> None:
         self._model, self._is_chat_model, self._always_streams = model_name, is_chat_model, stream
         self._chat_template: ChatTemplate | None = None
         self._added_bos = ""
         if tokenizer is not None:
             self._chat_template, self._added_bos = _load_template(tokenizer)
-        if not client.get("api_key") and not os.environ.get("OPENAI_API_KEY"):
-            if not (client.get("base_url") or os.environ.get("OPENAI_BASE_URL")):
-                raise ValueError(
-                    "there is no API key: set OPENAI_API_KEY, or pass base_url for your own server"
-                )
-            client["api_key"] = "none"  # The client insists on one, and a local server may need none.
-        self._client = openai.AsyncOpenAI(**client)
+        base_url, api_key = (
+            base_url or os.environ.get("OPENAI_BASE_URL"),
+            api_key or os.environ.get("OPENAI_API_KEY"),
+        )
+        if not base_url and not api_key:
+            raise ValueError("there is no API key: set OPENAI_API_KEY, or pass base_url for your own server")
+        headers = {**bearer(api_key), **(default_headers or {})}
+        self._http = Http(base_url or "https://api.openai.com/v1", headers, timeout, max_retries)
         self._counts = Counter(dict.fromkeys(COUNTS, 0))
         self._reports_usage = True
-        super().__init__(self._client.close)
+        super().__init__(self._http.close)
 
     def submit_generate(
         self, request: GenerateRequest, on_progress: Progress | None = None
@@ -200,25 +203,15 @@ class OpenAI(RemoteBackend):
         return Scores(tuple(map(option_score, choices, request.options)), usage)
 
     async def _post(self, body: dict[str, Any], streams: bool) -> AsyncIterator[dict[str, Any]]:
-        """The client does the retries and time-outs. Replies stay dicts: its typed ones are slow."""
         path = "/chat/completions" if "messages" in body else "/completions"
         body = {"model": self._model, **body}
-        try:
-            if not streams:
-                yield _require_object(await self._client.post(path, body=body, cast_to=object))
-                return
-            body |= {"stream": True, "stream_options": {"include_usage": True}}
-            chunks = await self._client.post(
-                path, body=body, cast_to=object, stream=True, stream_cls=openai.AsyncStream[object]
-            )
-            async with chunks:
-                async for chunk in chunks:
-                    yield _require_object(chunk)
-        except openai.APIStatusError as error:
-            kind = ValueError if error.status_code in (400, 413, 422) else BackendError
-            raise kind(refusal(error.status_code, error.response.text, str(error.request.url))) from error
-        except (openai.APIError, httpx2.TransportError) as error:
-            raise BackendError(f"the call to {self._client.base_url} failed: {error!r}") from error
+        if not streams:
+            yield await self._http.json(path, body)
+            return
+        async for event in self._http.events(
+            path, body | {"stream": True, "stream_options": {"include_usage": True}}
+        ):
+            yield event
 
     def _bill(self, usage: Usage) -> None:
         self._reports_usage &= usage.prompt_tokens is not None
@@ -249,12 +242,6 @@ def _surplus(prompt: str, reply: Generation, sampling: SamplingParams) -> Surplu
 def _both(first: Usage, second: Usage) -> Usage:
     pairs = zip(astuple(first), astuple(second), strict=True)
     return Usage(*(None if None in pair else sum(pair) for pair in pairs))
-
-
-def _require_object(reply: object) -> dict[str, Any]:
-    if not isinstance(reply, dict):
-        raise BackendError(f"the API's reply is not a JSON object: {str(reply)[:200]!r}")
-    return reply
 
 
 def _require_constraint_kept(text: str, sampling: SamplingParams) -> None:

@@ -61,7 +61,3 @@ def _run(
 
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
         runner.run(until_stopped())
-
-
-def refusal(status: int, body: str, url: str) -> str:
-    return f"{url} answered HTTP {status}: {body.strip()[:1000]}"

@@ -77,7 +77,6 @@ def test_a_retry_waits_as_long_as_the_server_asks(run_against, monkeypatch):
         await sleep(0)
 
     monkeypatch.setattr(asyncio, "sleep", noted)
-    monkeypatch.setattr("anyio.sleep", noted)
     assert run_against(lambda _: replies.pop(0), ask)["x"] == "ok"
     assert max(waits) == 37
 

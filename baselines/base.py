@@ -1,0 +1,135 @@
+"""What the adapters share: the same weights, prompts and device as our engine, and a process to watch."""
+
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, ClassVar
+
+from sglang_repro.baselines.process import Child
+from sglang_repro.protocol import (
+    GenerateRequest,
+    Message,
+    SystemInfo,
+    Unsupported,
+    Visual,
+    finished,
+)
+
+
+class Model:
+    """The checkpoint that our engine would load, fetched here so that the baseline needs no network."""
+
+    def __init__(
+        self, path: str, device: str, kv_tokens: int | None, random_weights: bool, split_images: bool
+    ) -> None:
+        from sglang_repro.runtime.models.checkpoint import Checkpoint  # These load torch.
+        from sglang_repro.runtime.models.config import load_config
+        from sglang_repro.runtime.text.tokenizer import Tokenizer
+
+        if device not in ("auto", "cpu", "cuda"):
+            raise ValueError(f"device={device} is not known; choose auto, cpu or cuda")
+        if random_weights:
+            raise ValueError("a baseline needs real weights; model.random_weights is for system=sglang")
+        self.device = "cpu" if device == "auto" else device
+        self.dtype = "float32" if self.device == "cpu" else "float16"
+        self._checkpoint = Checkpoint(path)
+        self._checkpoint.open_weights()
+        self.folder = self._checkpoint.folder.resolve()
+        self.config, self.tokenizer = load_config(self._checkpoint), Tokenizer(self._checkpoint)
+        self.kv_tokens = kv_tokens or self.config.default_kv_tokens
+        self.split_images = split_images
+        self.has_vision = "vision_config" in self._checkpoint.config
+
+    def worker_settings(self) -> dict[str, Any]:
+        return {"model": str(self.folder), "device": self.device, "dtype": self.dtype}
+
+    def describe(self) -> dict[str, Any]:
+        checkpoint = self._checkpoint
+        return {
+            "path": checkpoint.name,
+            "revision": checkpoint.revision,
+            "context_length": self.config.context_length,
+        }
+
+
+class Baseline:
+    lacks: ClassVar[Mapping[str, str]] = {}
+    """What it cannot do, with the reason. The keys are those of a workload's `needs`."""
+    choices: ClassVar[Mapping[str, str]] = {}
+    """Why it is set up as it is. This goes into each result."""
+
+    model: Model
+    child: Child
+    _info: SystemInfo
+
+    def describe(self, version: str, dtype: str, **details: Any) -> None:
+        warnings = ("The CUDA recipe of this baseline has never been run.",) * (self.model.device == "cuda")
+        details = {"device": self.model.device, "choices": dict(self.choices), **details}
+        self._info = SystemInfo(
+            version, dtype, None, self.model.describe(), details, warnings, in_process=False
+        )
+
+    def info(self) -> SystemInfo:
+        return self._info
+
+    def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
+        return self.model.tokenizer.chat_template.render(messages, add_generation_prompt)
+
+    def submit_hint(self, prefix: str, visuals: Sequence[Visual] = ()) -> Future[None]:
+        return finished()
+
+    def stats(self) -> dict[str, int]:
+        return {}
+
+    def timings(self) -> dict[str, float]:
+        return {}
+
+    def log(self) -> str:
+        return self.child.log()
+
+    def peak_memory_mb(self) -> float | None:
+        return self.child.peak_memory_mb()
+
+    def require_able(self, request: GenerateRequest) -> None:
+        sampling = request.sampling
+        asked = {
+            "images": bool(request.visuals),
+            "regex": sampling.regex is not None,
+            "json_schema": sampling.json_schema is not None,
+            "top_k and top_p": sampling.temperature > 0 and (sampling.top_k, sampling.top_p) != (-1, 1),
+        }
+        for feature, is_asked in asked.items():
+            if is_asked and feature in self.lacks:
+                raise Unsupported(self.lacks[feature])
+        if request.logprobs or not isinstance(request.prompt, str) or not sampling.max_new_tokens:
+            raise Unsupported(
+                "a baseline takes a prompt of text, and gives some text without log-probabilities"
+            )
+        self.require_fitting(request.prompt)
+
+    def require_fitting(self, prompt: str) -> None:
+        """Some would cut a long prompt, or crash. Every token has a byte, so short ones need no count."""
+        limit = self.model.config.context_length
+        if not prompt or (
+            len(prompt.encode()) >= limit and len(self.model.tokenizer.encode(prompt)) >= limit
+        ):
+            raise ValueError(f"the prompt is empty, or too long for the model's context of {limit}")
+
+
+def own_program(path: str | None, setting: str) -> Path | None:
+    if path is None:
+        return None
+    found = Path(path).expanduser().absolute()  # Not resolved: a link is what makes a Python a virtual one.
+    found = found / "bin" / "python" if found.is_dir() and setting == "python" else found
+    if not found.is_file():
+        raise ValueError(f"system.{setting}={path} is not a program")
+    return found
+
+
+def cores() -> list[int]:
+    return (
+        sorted(os.sched_getaffinity(0))
+        if hasattr(os, "sched_getaffinity")
+        else list(range(os.cpu_count() or 1))
+    )

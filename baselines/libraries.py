@@ -1,0 +1,68 @@
+"""Guidance, LMQL and Transformers, which all run a model through Transformers."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from sglang_repro.baselines import recipes
+from sglang_repro.baselines.base import Model, own_program
+from sglang_repro.baselines.piped import PipedBaseline
+from sglang_repro.protocol import require_integer
+
+
+class Guidance(PipedBaseline):
+    lacks: ClassVar[Mapping[str, str]] = {
+        "images": "Guidance's Transformers model takes no images",
+        "json_schema": "this adapter does not pass JSON Schemas to Guidance",
+        "top_k and top_p": "this adapter does not pass top_k or top_p to Guidance",
+    }
+    choices: ClassVar[Mapping[str, str]] = {
+        "order": "It keeps only the last call's KV, so the call that shares most with that one goes next.",
+        "select": "Its own, which is greedy token by token and not a score.",
+        "prompts": "Its own BOS token is turned off where the model's tokenizer adds none.",
+        "usage": "Its counts take in the prompt tokens that it heals, so they are left out.",
+        "ignore_eos": "It has no such setting, so it may write less than the others.",
+    }
+
+    def __init__(self, model: Mapping[str, Any], version: str, python: str | None, timeout: float) -> None:
+        if version not in recipes.GUIDANCE:
+            raise ValueError(f"system.version={version} is not known; choose {' or '.join(recipes.GUIDANCE)}")
+        own, weights = own_program(python, "python"), Model(**model)
+        settings = weights.worker_settings() | {"adds_bos": weights.tokenizer.adds_bos}
+        self.start("guidance", own or recipes.guidance(version), weights, timeout, settings)
+
+
+class Lmql(PipedBaseline):
+    lacks: ClassVar[Mapping[str, str]] = {
+        "images": "LMQL takes no images",
+        "json_schema": "LMQL has no JSON Schemas",
+        "top_k and top_p": "this adapter does not pass top_k or top_p to LMQL",
+    }
+    choices: ClassVar[Mapping[str, str]] = {
+        "batching": "Calls are concurrent queries on one local model, which batches them.",
+        "select": "Its `score`, with the same rule as ours.",
+        "regex": "Its REGEX constraint.",
+        "prompts": "Its own BOS token is turned off where the model's tokenizer adds none.",
+        "ignore_eos": "It has no such setting, so it may write less than the others.",
+    }
+
+    def __init__(self, model: Mapping[str, Any], python: str | None, timeout: float) -> None:
+        own, weights = own_program(python, "python"), Model(**model)
+        settings = weights.worker_settings() | {"adds_bos": weights.tokenizer.adds_bos}
+        self.start("lmql", own or recipes.lmql(), weights, timeout, settings)
+
+
+class Transformers(PipedBaseline):
+    choices: ClassVar[Mapping[str, str]] = {
+        "batching": "Calls with the same settings share a left-padded `generate`. It has no prefix cache.",
+        "select": "The context once, and then the options as a batch on its KV.",
+        "regex": "Masks from llguidance, since it has no constraints of its own.",
+    }
+
+    def __init__(self, model: Mapping[str, Any], batch_size: int, python: str | None, timeout: float) -> None:
+        require_integer("system.batch_size", batch_size, 1)
+        own, weights = own_program(python, "python"), Model(**model)
+        settings = weights.worker_settings() | {
+            "batch_size": batch_size,
+            "split_images": weights.split_images,
+        }
+        self.start("transformers", own or recipes.transformers(), weights, timeout, settings)

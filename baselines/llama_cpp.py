@@ -1,0 +1,172 @@
+"""llama.cpp's own server, on the same weights as F16 GGUF."""
+
+import asyncio
+import json
+import re
+import socket
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, ClassVar
+
+import httpx2
+
+from sglang_repro.baselines import recipes
+from sglang_repro.baselines.base import Baseline, Model, cores, own_program
+from sglang_repro.baselines.process import Child
+from sglang_repro.baselines.workers.link import option_score, option_tokens
+from sglang_repro.lang.backends.http import refusal
+from sglang_repro.lang.backends.remote import RemoteBackend
+from sglang_repro.protocol import (
+    BackendError,
+    GenerateRequest,
+    Generation,
+    ScoreRequest,
+    Scores,
+    Usage,
+    require_integer,
+)
+from sglang_repro.runtime.constrained.pattern import translate
+
+
+class LlamaCpp(Baseline, RemoteBackend):
+    lacks: ClassVar[Mapping[str, str]] = {"images": "this adapter converts no vision tower for llama.cpp"}
+    choices: ClassVar[Mapping[str, str]] = {
+        "slots": "Each has its own KV and reuses its last prompt. Four were fastest on two cores.",
+        "select": "It gives no prompt log-probabilities, so a grammar makes it write each option's tokens "
+        "after the cached context, and `n_probs` reports them.",
+        "regex": "Translated into its grammar format.",
+        "ignore_eos": "Its own, which bars the end-of-text token where the others write it and go on.",
+        "flush": "The server is started afresh, since nothing else clears its prompt cache in memory.",
+    }
+
+    def __init__(self, model: Mapping[str, Any], binary: str | None, slots: int, timeout: float) -> None:
+        require_integer("system.slots", slots, 1)
+        own, self.model, self._timeout = own_program(binary, "binary"), Model(**model), timeout
+        options = {
+            "--model": recipes.gguf(self.model.folder),
+            "--host": "127.0.0.1",
+            "--threads": len(cores()),
+            "--parallel": slots,
+            "--ctx-size": self.model.kv_tokens,
+            "--n-gpu-layers": 999 if self.model.device == "cuda" else 0,
+        }
+        program = own or recipes.llama_server(self.model.device)
+        self._command = [
+            program,
+            "--no-kv-unified",
+            *(str(part) for pair in options.items() for part in pair),
+        ]
+        # Calls queue at the server, so one counts as hung only if no other is answered either.
+        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
+        self._client = httpx2.AsyncClient(timeout=None, limits=limits, trust_env=False)
+        self._heard_at = 0.0
+        RemoteBackend.__init__(self, self._client.aclose)
+        version = self._start()["build_info"]
+        build = "own" if own else f"llama-cpp-python {recipes.LLAMA_CPP_PYTHON}'s source, native"
+        self.describe(version, "float16", build=build, slots=slots, kv_tokens=self.model.kv_tokens)
+
+    def submit_generate(
+        self, request: GenerateRequest, on_progress: Callable[[Generation], None] | None = None
+    ) -> Future[Generation]:
+        self.require_able(request)
+        return self._submit(self._generate(request))
+
+    def submit_score(self, request: ScoreRequest) -> Future[Scores]:
+        self.require_fitting(request.context)
+        return self._submit(self._score(request))
+
+    def flush_cache(self) -> None:
+        self.child.kill()
+        self._start()
+
+    def shutdown(self) -> None:
+        RemoteBackend.shutdown(self)
+        self.child.kill()
+
+    def _start(self) -> dict[str, Any]:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        self._url, self.child = f"http://127.0.0.1:{port}", Child([*self._command, "--port", str(port)])
+        deadline = time.monotonic() + self._timeout
+        with httpx2.Client(base_url=self._url, trust_env=False) as http:
+            while self.child.wait(timeout=0.05) is None and time.monotonic() < deadline:
+                with suppress(httpx2.TransportError):
+                    if http.get("/health").is_success:
+                        properties: dict[str, Any] = http.get("/props").json()
+                        return properties
+        self.child.kill()
+        raise BackendError(f"llama-server did not start: {self.child.last_words()}", self.child.log())
+
+    async def _generate(self, request: GenerateRequest) -> Generation:
+        sampling = request.sampling
+        body: dict[str, Any] = {
+            "prompt": self.model.tokenizer.encode(str(request.prompt)),
+            "n_predict": sampling.max_new_tokens,
+            "temperature": sampling.temperature,
+            "top_k": max(sampling.top_k, 0),
+            "top_p": sampling.top_p,
+            "samplers": ["temperature", "top_k", "top_p"],
+            "seed": -1 if sampling.seed is None else sampling.seed,
+            "stop": sampling.stop,
+            "ignore_eos": sampling.ignore_eos,
+        }
+        if sampling.temperature == 0:
+            body["samplers"], body["top_k"] = ["top_k"], 1
+        if sampling.regex is not None:
+            body["grammar"] = grammar_of(sampling.regex)
+        if sampling.json_schema is not None:
+            body["json_schema"] = json.loads(sampling.json_schema)
+        reply = await self._complete(body)
+        if reply["truncated"] and reply["tokens_predicted"] < sampling.max_new_tokens:
+            raise ValueError(
+                "the output does not fit in one slot; lower system.slots or raise system.kv_tokens"
+            )
+        usage = Usage(reply["tokens_evaluated"], reply["timings"]["cache_n"], reply["tokens_predicted"])
+        return Generation(reply["content"], "length" if reply["stop_type"] == "limit" else "stop", usage)
+
+    async def _score(self, request: ScoreRequest) -> Scores:
+        """One option after another, so that they stay on the slot that has their context."""
+        options, scores, cached = option_tokens(request, self.model.tokenizer.encode), [], 0
+        for whole, start in options:
+            forcing = "root ::= " + " ".join(f"<[{token}]>" for token in whole[start:])
+            body = {
+                "prompt": whole[:start],
+                "n_predict": len(whole) - start,
+                "grammar": forcing,
+                "n_probs": 1,
+            }
+            reply = await self._complete(body | {"samplers": ["top_k"], "top_k": 1})
+            scores.append(
+                option_score(whole, start, [one["logprob"] for one in reply["completion_probabilities"]])
+            )
+            cached += reply["timings"]["cache_n"]
+        return Scores(tuple(scores), Usage(sum(len(whole) for whole, _ in options), cached, 0))
+
+    async def _complete(self, body: dict[str, Any]) -> dict[str, Any]:
+        sent_at, call = (
+            time.monotonic(),
+            asyncio.ensure_future(self._client.post(f"{self._url}/completion", json=body)),
+        )
+        try:
+            while not (await asyncio.wait([call], timeout=1))[0]:
+                if time.monotonic() - max(sent_at, self._heard_at) > self._timeout:
+                    self.child.kill()
+                    raise BackendError(
+                        f"llama-server answered nothing for {self._timeout:g} s (system.timeout)"
+                    )
+            response, self._heard_at = call.result(), time.monotonic()
+        except httpx2.TransportError as error:
+            raise BackendError(f"llama-server's process ended: {self.child.last_words()}") from error
+        finally:
+            call.cancel()
+        if not response.is_success:
+            raise ValueError(refusal(response.status_code, response.text, "llama-server"))
+        reply: dict[str, Any] = response.json()
+        return reply
+
+
+def grammar_of(regex: str) -> str:
+    spelling = translate(regex).spelling.replace("(?:", "(")
+    return "root ::= " + re.sub(r"\\x\{(\w+)\}", lambda code: f"\\U{code[1]:0>8}", spelling)

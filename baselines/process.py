@@ -1,0 +1,93 @@
+"""A baseline's process, with whatever it starts. None outlives the harness."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+PRIVATE = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    # Without these two, vLLM finds its address by opening a socket toward a public one.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+}
+
+
+class Child:
+    def __init__(
+        self,
+        command: Sequence[object],
+        *,
+        cwd: Path | None = None,
+        environment: Mapping[str, str] | None = None,
+        pass_fds: Sequence[int] = (),
+        is_offline: bool = True,
+    ) -> None:
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (it lives as long as this object)
+        self._final_log: str | None = None
+        inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        watched, self._lifeline = os.pipe()
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", Path(__file__).with_name("guard.py"), str(watched), *map(str, command)],
+            cwd=cwd,
+            env={
+                **inherited,
+                **PRIVATE,
+                **({"HF_HUB_OFFLINE": "1"} if is_offline else {}),
+                **(environment or {}),
+            },
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            pass_fds=[watched, *pass_fds],
+            start_new_session=True,
+        )
+        os.close(watched)
+
+    def wait(self, timeout: float) -> int | None:
+        with suppress(subprocess.TimeoutExpired):
+            return self._process.wait(timeout)
+        return None
+
+    def log(self) -> str:
+        if self._final_log is not None:
+            return self._final_log
+        size = os.fstat(self._log.fileno()).st_size
+        return os.pread(self._log.fileno(), 2**20, max(0, size - 2**20)).decode(errors="replace")
+
+    def last_words(self) -> str:
+        lines = self.log().strip().splitlines() or ["it wrote nothing"]
+        return next((line for line in reversed(lines[-30:]) if re.search("(?i)error", line)), lines[-1])[:300]
+
+    def peak_memory_mb(self) -> float | None:
+        """Summed over its processes, on Linux."""
+        peaks = []
+        for status in Path("/proc").glob("[0-9]*/status"):
+            with suppress(OSError):
+                number = int(status.parent.name)
+                if number != self._process.pid and os.getpgid(number) == self._process.pid:
+                    peaks += re.findall(r"VmHWM:\s+(\d+)", status.read_text())
+        return sum(map(int, peaks)) * 1024 / 1e6 if peaks else None
+
+    def kill(self) -> None:
+        if self._final_log is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            self._final_log = self.log()
+            self._log.close()
+            os.close(self._lifeline)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.kill()

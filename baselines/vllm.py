@@ -1,0 +1,59 @@
+"""vLLM, through its Python engine."""
+
+from collections.abc import Mapping
+from ctypes.util import find_library
+from pathlib import Path
+from typing import Any, ClassVar
+
+from sglang_repro.baselines import recipes
+from sglang_repro.baselines.base import Model, cores, own_program
+from sglang_repro.baselines.piped import PipedBaseline
+
+
+class Vllm(PipedBaseline):
+    choices: ClassVar[Mapping[str, str]] = {
+        "select": "Prompt log-probabilities, told to read the prefix cache, which by default they bypass.",
+        "regex": "Its structured outputs, with its default back end.",
+        "cpu": "Eager, with blocks of 32, in one process, a thread on each core, and Intel's OpenMP and "
+        "tcmalloc preloaded where present. Its default binding idles a core, and bfloat16 is slower without "
+        "instructions for it.",
+    }
+
+    def __init__(
+        self, model: Mapping[str, Any], build: str, python: str | None, prefix_cache: bool, timeout: float
+    ) -> None:
+        if build not in ("official", "community"):
+            raise ValueError(f"system.build={build} is not known; choose official or community")
+        own, weights = own_program(python, "python"), Model(**model)
+        if build == "community" and weights.device != "cpu":
+            raise ValueError("system.build=community is for the CPU")
+        interpreter = own or recipes.vllm(build, weights.device)
+        size = weights.config.kv_bytes_per_token // (1 if weights.dtype == "float32" else 2)
+        settings: dict[str, Any] = {
+            "model": str(weights.folder),
+            "dtype": weights.dtype,
+            "enable_prefix_caching": prefix_cache,
+            "kv_cache_memory_bytes": weights.kv_tokens * size,
+            "max_model_len": min(weights.config.context_length, weights.kv_tokens - 64),
+            "generation_config": "vllm",  # Not the checkpoint's own sampling defaults.
+        }
+        if weights.has_vision and not weights.split_images:
+            settings["mm_processor_kwargs"] = {"do_image_splitting": False}
+        environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        if weights.device == "cpu":
+            settings |= {"enforce_eager": True, "block_size": 32}
+            libraries = _allocator_and_threads(interpreter)
+            environment |= {
+                "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores())),
+                "LD_PRELOAD": ":".join(libraries),
+            }
+        preloaded = [
+            Path(library).name for library in environment.get("LD_PRELOAD", "").split(":") if library
+        ]
+        details = {"build": "own" if own else build, "preloaded": preloaded, "kv_tokens": weights.kv_tokens}
+        self.start("vllm", interpreter, weights, timeout, settings, environment, **details)
+
+
+def _allocator_and_threads(python: Path) -> list[str]:
+    found = (find_library("tcmalloc_minimal"), next(python.parents[1].glob("lib/libiomp5.so"), None))
+    return [str(library) for library in found if library]

@@ -1,0 +1,93 @@
+"""A worker's end of the pipes to the harness, and the steps that all workers share."""
+
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+from typing import Any, Literal
+
+from sglang_repro.protocol import (
+    BackendError,
+    GenerateRequest,
+    OptionScore,
+    ScoreRequest,
+    TokenLogprob,
+    common_prefix_length,
+)
+
+READY, FLUSH, CANCEL = "ready", "flush", "cancel"
+# How long a worker that cannot add to a running batch waits for calls that are on their way.
+GATHER_S = 0.01
+
+Request = GenerateRequest | ScoreRequest
+
+
+class Link:
+    """Messages are (number, content) both ways."""
+
+    def __init__(self, reading: int, writing: int) -> None:
+        self._in, self._out = Connection(reading, writable=False), Connection(writing, readable=False)
+        self._lock = threading.Lock()
+        self.settings: dict[str, Any] = self._in.recv()
+
+    def fileno(self) -> int:
+        return self._in.fileno()
+
+    def ready(self, version: str, dtype: str, **details: Any) -> None:
+        self.reply(READY, (version, dtype, details))
+
+    def receive(self, *, wait: bool, linger_s: float = 0) -> list[tuple[int, Any]]:
+        messages = [self._in.recv()] if wait else []
+        while self._in.poll(linger_s):
+            messages.append(self._in.recv())
+        return messages
+
+    def backlog(self, flush: Callable[[], None]) -> Iterator[dict[int, Request]]:
+        """The calls that wait, whenever there are some. The worker takes out those that it answers."""
+        waiting: dict[int, Request] = {}
+        while True:
+            for number, content in self.receive(wait=not waiting, linger_s=GATHER_S):
+                if content == FLUSH:
+                    flush()
+                    self.reply(number, None)
+                elif content == CANCEL:
+                    waiting.pop(number, None)
+                else:
+                    waiting[number] = content
+            if waiting:
+                yield waiting
+
+    def reply(self, number: int | str, content: Any) -> None:
+        with self._lock:
+            self._out.send((number, content))
+
+    @contextmanager
+    def failing(self, *numbers: int) -> Iterator[None]:
+        """An error fails these calls alone. Its class may not exist on the other side, so it goes as text."""
+        try:
+            yield
+        except Exception as error:
+            traceback.print_exc()
+            kind = ValueError if isinstance(error, ValueError) else BackendError
+            for number in numbers:
+                self.reply(number, kind(f"{type(error).__name__}: {str(error)[:500]}"))
+
+
+def option_tokens(request: ScoreRequest, encode: Callable[[str], list[int]]) -> list[tuple[list[int], int]]:
+    """For each option: the tokens of context plus option, and where they depart from the context's."""
+    context = encode(request.context)
+    wholes = [encode(request.context + option) for option in request.options]
+    return [(whole, max(1, common_prefix_length(context, whole))) for whole in wholes]
+
+
+def option_score(whole: Sequence[int], start: int, logprobs: Sequence[float]) -> OptionScore:
+    return OptionScore(
+        start, tuple(TokenLogprob(*pair) for pair in zip(whole[start:], logprobs, strict=True))
+    )
+
+
+def cut_at_stop(text: str, stops: Sequence[str], at_limit: bool) -> tuple[str, Literal["stop", "length"]]:
+    if found := [text.index(stop) for stop in stops if stop in text]:
+        return text[: min(found)], "stop"
+    return text, "length" if at_limit else "stop"

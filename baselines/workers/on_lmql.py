@@ -1,0 +1,75 @@
+"""LMQL's own queries, constraints and `score`, all at once on one local model."""
+
+import asyncio
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+import lmql
+
+from sglang_repro.baselines.workers.link import CANCEL, FLUSH, Link, Request, cut_at_stop
+from sglang_repro.protocol import (
+    GenerateRequest,
+    Generation,
+    OptionScore,
+    ScoreRequest,
+    Scores,
+    TokenLogprob,
+    Usage,
+)
+
+
+def serve(link: Link, model: str, device: str, dtype: str, adds_bos: bool) -> None:
+    options = {"cuda": True, "dtype": dtype} if device == "cuda" else {}
+    local = lmql.model(f"local:{model}", **options)
+    if not adds_bos:  # It would put one in front of every prompt, and so answer otherwise than the rest.
+        type(local.get_tokenizer()).bos_token_id = None
+    asyncio.run(_serve(link, local, dtype))
+
+
+async def _serve(link: Link, model: Any, dtype: str) -> None:
+    async def answer(number: int, request: Request) -> None:
+        with link.failing(number):
+            reply = _score(model, request) if isinstance(request, ScoreRequest) else _generate(model, request)
+            link.reply(number, await reply)
+        tasks.pop(number, None)
+
+    await model.generate("One", max_tokens=1)  # The model loads with the first query.
+    link.ready(version("lmql"), dtype)
+    tasks: dict[int, asyncio.Task[None]] = {}
+    while True:
+        for number, content in await asyncio.to_thread(link.receive, wait=True):
+            if content == FLUSH:  # It keeps nothing between queries.
+                link.reply(number, None)
+            elif content != CANCEL:
+                tasks[number] = asyncio.create_task(answer(number, content))
+            elif number in tasks:
+                tasks.pop(number).cancel()
+
+
+async def _generate(model: Any, request: GenerateRequest) -> Generation:
+    sampling = request.sampling
+    drawing = {"decoder": "sample", "temperature": sampling.temperature} if sampling.temperature else {}
+    query = _query(sampling.max_new_tokens, sampling.regex, sampling.stop)
+    # It keeps no KV from one chunk to the next, so an output that is free should come as one.
+    text = await query(
+        request.prompt, model=model, chunksize=sampling.max_new_tokens, max_len=2**20, **drawing
+    )
+    return Generation(*cut_at_stop(text[0] if isinstance(text, list) else text, (), at_limit=False), Usage())
+
+
+@cache
+def _query(limit: int, regex: str | None, stops: tuple[str, ...]) -> Any:
+    conditions = [
+        f"len(TOKENS(OUTPUT)) < {limit + 1}",
+        *(f"STOPS_BEFORE(OUTPUT, {stop!r})" for stop in stops),
+    ]
+    conditions += [] if regex is None else [f"REGEX(OUTPUT, {regex!r})"]
+    source = f'"{{prompt}}[OUTPUT]" where {" and ".join(conditions)}\nreturn OUTPUT'
+    return lmql.query(source, input_variables=["prompt"], is_async=True)
+
+
+async def _score(model: Any, request: ScoreRequest) -> Scores:
+    result = await model.score(request.context, list(request.options))
+    options = (tuple(TokenLogprob(None, float(one)) for one in scores) for scores in result.token_scores)
+    return Scores(tuple(OptionScore(None, logprobs) for logprobs in options), Usage())

@@ -1,0 +1,8 @@
+defaults:
+  - /baseline@_here_
+  - _self_
+
+_target_: sglang_repro.baselines.llama_cpp.LlamaCpp
+name: llama_cpp
+binary: null
+slots: 4

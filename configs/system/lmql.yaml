@@ -1,0 +1,8 @@
+defaults:
+  - /baseline@_here_
+  - _self_
+
+_target_: sglang_repro.baselines.libraries.Lmql
+name: lmql
+python: null
+program_share: 0.125

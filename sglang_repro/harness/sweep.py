@@ -1,0 +1,112 @@
+"""Many measurements. Those of one workload take turns, a repeat each, so a slow spell hits them alike."""
+
+import json
+import sys
+import traceback
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from hydra.errors import InstantiationException
+
+from sglang_repro.harness.config import RunConfig
+from sglang_repro.harness.experiment import Measurement, load_workload, program_count
+from sglang_repro.harness.results import ResultFolder, is_finished, set_aside
+from sglang_repro.harness.systems import Systems
+from sglang_repro.harness.workload import Workload
+from sglang_repro.protocol import BackendError, Unsupported
+
+
+class Cell(NamedTuple):
+    config: RunConfig
+    path: Path
+    is_companion: bool = False
+    """Our engine on just the programs that a slow system runs."""
+
+
+class Sweep:
+    def __init__(self, cells: Sequence[Cell]) -> None:
+        self._groups: dict[str, list[Cell]] = {}
+        for cell in cells:
+            cell.config.check()
+            is_finished(cell.path, asdict(cell.config))  # Refuses a folder that holds another sweep.
+            shared = {
+                key: value for key, value in asdict(cell.config).items() if key not in ("system", "frontend")
+            }
+            self._groups.setdefault(json.dumps(shared), []).append(cell)
+        self._identity = uuid.uuid4().hex[:12]
+        self.failures: list[str] = []
+
+    def run(self) -> None:
+        groups = list(self._groups.values())
+        with Systems() as systems:
+            for number, group in enumerate(groups):
+                systems.keep_only(cell.config.system for later in groups[number:] for cell in later)
+                try:
+                    self._run_group(group, systems)
+                except (ValueError, OSError) as error:  # Its data.
+                    self.failures.append(f"{group[0].path.name}: {error}")
+
+    def _run_group(self, group: list[Cell], systems: Systems) -> None:
+        workload, data = load_workload(group[0].config)
+        with ExitStack() as folders:
+            running = []
+            for cell in [*group, *_companions(group, workload)]:
+                if not is_finished(cell.path, asdict(cell.config)):
+                    set_aside(cell.path)
+                    folder = folders.enter_context(ResultFolder(cell.path))
+                    labels = {"sweep": self._identity, "is_companion": cell.is_companion}
+                    with self._isolated(cell, workload, folder, systems):
+                        running.append(
+                            (cell, folder, Measurement(cell.config, workload, data, folder, **labels))
+                        )
+            while running:
+                for entry in list(running):
+                    cell, folder, measurement = entry
+                    running.remove(entry)
+                    with self._isolated(cell, workload, folder, systems):
+                        print(f"{cell.path.name}", file=sys.stderr)
+                        measurement.run_round(systems)
+                        if not measurement.is_over:
+                            running.append(entry)
+                        elif (failure := measurement.failure()) and Unsupported.__name__ not in failure:
+                            self.failures.append(f"{cell.path.name}: {failure}")
+
+    @contextmanager
+    def _isolated(
+        self, cell: Cell, workload: Workload, folder: ResultFolder, systems: Systems
+    ) -> Iterator[None]:
+        """Whatever goes wrong with one system ends its own cell."""
+        try:
+            yield
+        except Exception as caught:
+            error = caught.__cause__ or caught if isinstance(caught, InstantiationException) else caught
+            reason, is_unsupported = " ".join(str(error).split()), isinstance(error, Unsupported)
+            folder.write_gap(
+                workload.name, asdict(cell.config), "unsupported" if is_unsupported else "failed", reason
+            )
+            if not is_unsupported:
+                folder.write_log(error.log if isinstance(error, BackendError) else traceback.format_exc())
+                self.failures.append(f"{cell.path.name}: {reason}")
+                systems.stop(cell.config.system)
+
+
+def _companions(group: list[Cell], workload: Workload) -> list[Cell]:
+    ours = next((cell for cell in group if cell.config.system["name"] == "sglang"), None)
+    shares = {
+        program_count(cell.config, workload): cell.config.system.get("program_share", 1) for cell in group
+    }
+    if ours is None:
+        return []
+    return [
+        Cell(
+            replace(ours.config, system={**ours.config.system, "program_share": share}),
+            ours.path.with_name(f"{ours.path.name}_first_{count}"),
+            is_companion=True,
+        )
+        for count, share in shares.items()
+        if count != program_count(ours.config, workload)
+    ]

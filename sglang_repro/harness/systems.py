@@ -1,0 +1,70 @@
+"""Starts systems when they are first needed, and keeps them for the rounds that follow."""
+
+import gc
+import json
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from sglang_repro.harness.config import system_factory
+from sglang_repro.harness.driver import warm_up
+from sglang_repro.harness.environment import reset_peak_memory
+from sglang_repro.protocol import Backend
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+
+
+class Systems:
+    """An idle baseline takes no CPU time, and may take a minute to start, so several live at once.
+
+    Not so two in this process, whose peak memory would mix, nor two on a GPU, which each fill it.
+    """
+
+    def __init__(self) -> None:
+        self._live: dict[str, tuple[Backend, set[frozenset[str]]]] = {}
+
+    def ready(self, system: Mapping[str, Any], needs: frozenset[str], concurrency: int) -> Backend:
+        """Started, and warmed up for a workload with these needs."""
+        key = _key(system)
+        if key not in self._live:
+            runs_here = system["name"] == "sglang"
+            for other, (backend, _) in list(self._live.items()):
+                info = backend.info()
+                if (runs_here and info.in_process) or info.details.get("device") == "cuda":
+                    self._stop(other)
+            if runs_here:
+                gc.collect()
+                reset_peak_memory()
+            self._live[key] = system_factory(system)(), set()
+            warn(self._live[key][0].info().warnings)
+        backend, warmed = self._live[key]
+        if needs not in warmed:
+            warm_up(backend, concurrency, needs)
+            warmed.add(needs)
+        return backend
+
+    def stop(self, system: Mapping[str, Any]) -> None:
+        self._stop(_key(system))
+
+    def keep_only(self, systems: Iterable[Mapping[str, Any]]) -> None:
+        for key in self._live.keys() - set(map(_key, systems)):
+            self._stop(key)
+
+    def _stop(self, key: str) -> None:
+        if key in self._live:
+            self._live.pop(key)[0].shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.keep_only([])
+
+
+def _key(system: Mapping[str, Any]) -> str:
+    return json.dumps(
+        system_factory(system).keywords | {"": system["_target_"]}, sort_keys=True, default=repr
+    )

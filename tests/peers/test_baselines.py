@@ -1,0 +1,126 @@
+"""The contract that every adapter keeps, on the real system."""
+
+import os
+import re
+import signal
+from pathlib import Path
+
+import pytest
+from hydra import compose, initialize_config_module
+from omegaconf import OmegaConf
+
+import sglang_repro as sgl
+import sglang_repro.run  # registers the schema
+from sglang_repro.harness.config import system_factory
+from sglang_repro.protocol import GenerateRequest, SamplingParams
+from tests.support.servers import wait_until
+
+SYSTEMS = ["vllm", "vllm_no_cache", "guidance", "guidance_paper", "lmql", "transformers", "llama_cpp"]
+pytestmark = pytest.mark.peers
+
+STORY = "The keeper climbed the stairs of the lighthouse every evening, and counted them as he went. " * 6
+
+
+@sgl.function
+def write(s, prompt, max_tokens=12):
+    s += prompt + sgl.gen("text", max_tokens, temperature=0)
+
+
+@sgl.function
+def choose(s, country):
+    s += f"{STORY}The capital of {country} is" + sgl.select("city", [" Rome", " Paris", " Kuala Lumpur"])
+
+
+def start(name):
+    overrides = [f"system={name}", *["system.build=community"] * name.startswith("vllm")]
+    with initialize_config_module("sglang_repro.configs", version_base="1.3"):
+        return system_factory(OmegaConf.to_object(compose("run", overrides)).system)()
+
+
+def group_of(backend):
+    found = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        try:
+            state, _, group = stat.read_text().rpartition(")")[2].split()[:3]
+        except OSError:
+            continue
+        found += [int(stat.parent.name)] * (int(group) == backend.child._process.pid and state != "Z")
+    return found
+
+
+@pytest.mark.parametrize("name", SYSTEMS)
+def test_the_contract(name, smollm2):
+    backend = start(name)
+    try:
+        greedy_text_is_ours(backend, smollm2)
+        stops_and_limits_hold(backend)
+        select_finds_the_answer(backend, smollm2)
+        patterns_are_kept(backend)
+        a_flush_makes_the_cache_cold(backend, caches=name in ("vllm", "llama_cpp"))
+        bad_input_fails_alone(backend)
+        a_crash_fails_the_call_and_leaves_no_process(backend)
+    finally:
+        backend.shutdown()
+
+
+def greedy_text_is_ours(backend, engine):
+    prompts = [["Counting: 1, 2, 3,"], ["x = {'a': [1], 'b': [2], 'c': [3], 'd': [4], 'e':"], [STORY + "The"]]
+    theirs, ours = (write.run_batch(prompts, backend=one) for one in (backend, engine))
+    assert [state["text"] for state in theirs] == [state["text"] for state in ours]
+    for count in ("prompt_tokens", "completion_tokens"):
+        assert theirs[0].get_meta_info("text")[count] in (None, ours[0].get_meta_info("text")[count])
+    assert backend.info().version
+
+
+def stops_and_limits_hold(backend):
+    assert write.run("Counting: 1, 2, 3,", stop=", 6", backend=backend)["text"] == " 4, 5"
+    assert write.run("Monday, Tuesday,", max_tokens=1, backend=backend)["text"] == " Wednesday"
+
+
+def select_finds_the_answer(backend, engine):
+    theirs, ours = (
+        choose.run_batch([["France"], ["Malaysia"], ["France"]], backend=one) for one in (backend, engine)
+    )
+    assert [state["city"] for state in theirs] == [" Paris", " Kuala Lumpur", " Paris"]
+    # Guidance gives no scores, and llama.cpp's are in F16.
+    tolerance = {"Vllm": 2e-3, "Transformers": 2e-3, "Lmql": 2e-3, "LlamaCpp": 0.1}.get(
+        type(backend).__name__
+    )
+    for one, other in zip(theirs, ours, strict=True) if tolerance else ():
+        expected = other.get_meta_info("city")["normalized_prompt_logprobs"]
+        assert one.get_meta_info("city")["normalized_prompt_logprobs"] == pytest.approx(
+            expected, abs=tolerance
+        )
+
+
+def patterns_are_kept(backend):
+    regex = r' \{"age": [0-9]{1,2}, "pet": "(cat|dog)"\}'
+    assert re.fullmatch(regex, write.run("As JSON:", regex=regex, max_tokens=40, backend=backend)["text"])
+
+
+def a_flush_makes_the_cache_cold(backend, caches):
+    def cached():
+        return write.run(STORY + "He", max_tokens=1, backend=backend).get_meta_info("text")["cached_tokens"]
+
+    cached()
+    warm = cached()
+    backend.flush_cache()
+    assert (bool(warm), cached() or 0) == (caches, 0)
+
+
+def bad_input_fails_alone(backend):
+    with pytest.raises(ValueError, match="too long"):
+        write.run("word " * 9000, backend=backend)
+    with pytest.raises(sgl.Unsupported):
+        backend.submit_generate(GenerateRequest("a", logprobs=True))
+    backend.submit_generate(GenerateRequest("Once", SamplingParams(4))).cancel()
+    assert write.run("Monday, Tuesday,", max_tokens=1, backend=backend)["text"] == " Wednesday"
+
+
+def a_crash_fails_the_call_and_leaves_no_process(backend):
+    call = backend.submit_generate(GenerateRequest(STORY, SamplingParams(2000, 0, ignore_eos=True)))
+    os.kill(min(set(group_of(backend)) - {backend.child._process.pid}), signal.SIGKILL)
+    with pytest.raises(sgl.BackendError, match="process ended"):
+        call.result(timeout=60)
+    backend.shutdown()
+    wait_until(lambda: not group_of(backend))
