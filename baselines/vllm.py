@@ -20,14 +20,14 @@ class Vllm(PipedBaseline):
     }
 
     def __init__(
-        self, model: Mapping[str, Any], build: str, python: str | None, prefix_cache: bool, timeout: float
+        self, model: Mapping[str, Any], wheels: str, python: str | None, prefix_cache: bool, timeout: float
     ) -> None:
-        if build not in ("official", "community"):
-            raise ValueError(f"system.build={build} is not known; choose official or community")
+        if wheels not in ("official", "community"):
+            raise ValueError(f"system.build={wheels} is not known; choose official or community")
         own, weights = own_program(python, "python"), Model(**model)
-        if build == "community" and weights.device != "cpu":
+        if wheels == "community" and weights.device != "cpu":
             raise ValueError("system.build=community is for the CPU")
-        interpreter = own or recipes.vllm(build, weights.device)
+        interpreter = own or recipes.vllm(wheels, weights.device)
         size = weights.config.kv_bytes_per_token // (1 if weights.dtype == "float32" else 2)
         settings: dict[str, Any] = {
             "model": str(weights.folder),
@@ -50,7 +50,7 @@ class Vllm(PipedBaseline):
         preloaded = [
             Path(library).name for library in environment.get("LD_PRELOAD", "").split(":") if library
         ]
-        details = {"build": "own" if own else build, "preloaded": preloaded, "kv_tokens": weights.kv_tokens}
+        details = {"build": "own" if own else wheels, "preloaded": preloaded, "kv_tokens": weights.kv_tokens}
         self.start("vllm", interpreter, weights, timeout, settings, environment, **details)
 
 

@@ -1,5 +1,6 @@
 # What every baseline has. docs/baselines.md describes the settings.
 label: null
+build: official
 kv_tokens: null
 timeout: 600
 program_share: 1

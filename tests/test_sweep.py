@@ -45,7 +45,7 @@ def is_gone(pid_file):
 
 
 def test_cells_take_turns_and_a_slow_system_is_compared_on_the_same_programs(tiny, tmp_path):
-    done = run(*tiny, "workload=hellaswag", "+system.program_share=1,0.5", cwd=tmp_path)
+    done = run(*tiny, "workload=hellaswag", "system.program_share=1,0.5", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     cells = ["0_hellaswag_sglang", "1_hellaswag_sglang", "0_hellaswag_sglang_first_3"]
     assert done.stderr.split() == cells * 2

@@ -2,6 +2,8 @@
 _target_: sglang_repro.lang.backends.openai.OpenAI
 name: openai
 label: null
+build: official  # for vLLM; here so that a sweep of both can set it
+program_share: 1
 base_url: ???
 served_model: ${model.path}
 model_name: ${.served_model}

@@ -2,6 +2,8 @@
 _target_: sglang_repro.runtime.engine.Engine
 name: sglang
 label: null
+build: official  # for vLLM; here so that a sweep of both can set it
+program_share: 1
 model_path: ${model.path}
 split_images: ${model.split_images}
 random_weights: ${model.random_weights}

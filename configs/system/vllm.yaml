@@ -4,6 +4,6 @@ defaults:
 
 _target_: sglang_repro.baselines.vllm.Vllm
 name: vllm
-build: official
+wheels: ${.build}
 python: null
 prefix_cache: true

@@ -16,7 +16,7 @@ MODES = ("throughput", "latency", "arrivals")
 MAX_OPEN_LOOP = 1024
 SCALES = ("small", "paper")
 # Keys of a system that are for the harness, or for other keys to quote.
-_NOT_ARGUMENTS = ("name", "label", "served_model", "program_share", "serial_branches")
+_NOT_ARGUMENTS = ("name", "label", "build", "served_model", "program_share", "serial_branches")
 
 
 @dataclass

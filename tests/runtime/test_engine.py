@@ -38,7 +38,7 @@ ENDLESS = SamplingParams(4000, temperature=0, ignore_eos=True)
         ({"prompt": None, "input_ids": [1, 10**6]}, "vocabulary"),
         ({"prompt": None, "input_ids": [-1]}, "vocabulary"),
         ({"prompt": None, "input_ids": ["a"]}, "integers"),
-        ({"image_data": b"x"}, "image_data"),
+        ({"image_data": b"x"}, "none of PNG"),
     ],
 )
 @pytest.mark.parametrize("stream", [False, True])

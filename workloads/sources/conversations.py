@@ -10,6 +10,7 @@ from sglang_repro.harness.files import Row
 from sglang_repro.workloads.sources.filler import sentences
 
 HUB_FILE = ("anon8231489123/ShareGPT_Vicuna_unfiltered", "ShareGPT_V3_unfiltered_cleaned_split.json")
+MODELS = ("gpt", "chatgpt", "assistant", "bing", "bard")
 STAND_IN = "Vicuna-bench's and MT-Bench's questions with their recorded answers, for ShareGPT"
 
 
@@ -40,9 +41,14 @@ def _from_sharegpt(data: DataSource, path: Path) -> Iterator[Exchange]:
             isinstance(t, dict) and isinstance(t.get("value"), str) for t in turns
         ):
             raise row.problem("'conversations' must be a list of turns, each with 'from' and 'value'")
-        spoken = [turn for turn in turns if turn.get("from") != "system"]
-        if len(spoken) > 1 and spoken[0].get("from") in ("human", "user"):
-            yield Exchange(spoken[0]["value"], spoken[1]["value"])
+        spoken = [(str(turn.get("from")).strip(" .").lower(), turn["value"]) for turn in turns]
+        match [turn for turn in spoken if turn[0] != "system"]:
+            case [("human" | "user", prompt), (_, reply), *_]:
+                yield Exchange(prompt, reply)
+            case [(speaker, _), _, *_] if speaker not in MODELS:
+                raise row.problem(
+                    f"'from' must be human, user, system or {', '.join(MODELS)}, not {speaker!r}"
+                )
 
 
 def _from_benchmarks(data: DataSource, folder: Path) -> Iterator[Exchange]:
