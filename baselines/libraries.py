@@ -38,16 +38,21 @@ class Lmql(PipedBaseline):
         "top_k and top_p": "this adapter does not pass top_k or top_p to LMQL",
     }
     choices: ClassVar[Mapping[str, str]] = {
-        "batching": "Calls are concurrent queries on one local model, which batches them.",
+        "batching": "Calls are concurrent queries on one local model, which batches them. It keeps the logits of "
+        "every position, so its default batch of 32 ran out of 24 GB on HellaSwag.",
         "select": "Its `score`, with the same rule as ours.",
         "regex": "Its REGEX constraint.",
         "prompts": "Its own BOS token is turned off where the model's tokenizer adds none.",
         "ignore_eos": "It has no such setting, so it may write less than the others.",
     }
 
-    def __init__(self, model: Mapping[str, Any], python: str | None, timeout: float) -> None:
+    def __init__(self, model: Mapping[str, Any], batch_size: int, python: str | None, timeout: float) -> None:
+        require_integer("system.batch_size", batch_size, 1)
         own, weights = own_program(python, "python"), Model(**model)
-        settings = weights.worker_settings() | {"adds_bos": weights.tokenizer.adds_bos}
+        settings = weights.worker_settings() | {
+            "adds_bos": weights.tokenizer.adds_bos,
+            "batch_size": batch_size,
+        }
         self.start("lmql", own or recipes.lmql(), weights, timeout, settings)
 
 

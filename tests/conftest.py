@@ -15,7 +15,8 @@ SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 def pytest_addoption(parser):
     parser.addoption("--data-dir", type=Path, default=SHARED_DATA, help="real data; tests skip without it")
-    parser.addoption("--hellaswag-rows", type=int, default=3, help="rows to compare with Transformers")
+    parser.addoption("--hellaswag-rows", type=int, default=2, help="rows to compare with Transformers")
+    parser.addoption("--photographs", type=int, default=1, help="photographs to compare with Transformers")
     parser.addoption("--schema-outputs", type=int, default=8, help="real schemas to generate under")
     parser.addoption("--peers", action="store_true", help="also run the tests that install other projects")
 

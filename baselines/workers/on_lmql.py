@@ -1,6 +1,10 @@
 """LMQL's own queries, constraints and `score`, all at once on one local model."""
 
 import asyncio
+import multiprocessing.connection
+import os
+import sys
+import threading
 from functools import cache
 from importlib.metadata import version
 from typing import Any
@@ -19,9 +23,9 @@ from sglang_repro.protocol import (
 )
 
 
-def serve(link: Link, model: str, device: str, dtype: str, adds_bos: bool) -> None:
+def serve(link: Link, model: str, device: str, dtype: str, adds_bos: bool, batch_size: int) -> None:
     options = {"cuda": True, "dtype": dtype} if device == "cuda" else {}
-    local = lmql.model(f"local:{model}", **options)
+    local = lmql.model(f"local:{model}", batch_size=batch_size, **options)
     if not adds_bos:  # It would put one in front of every prompt, and so answer otherwise than the rest.
         type(local.get_tokenizer()).bos_token_id = None
     asyncio.run(_serve(link, local, dtype))
@@ -35,6 +39,7 @@ async def _serve(link: Link, model: Any, dtype: str) -> None:
         tasks.pop(number, None)
 
     await model.generate("One", max_tokens=1)  # The model loads with the first query.
+    threading.Thread(target=_exit_with_the_model, daemon=True).start()
     link.ready(version("lmql"), dtype)
     tasks: dict[int, asyncio.Task[None]] = {}
     while True:
@@ -45,6 +50,17 @@ async def _serve(link: Link, model: Any, dtype: str) -> None:
                 tasks[number] = asyncio.create_task(answer(number, content))
             elif number in tasks:
                 tasks.pop(number).cancel()
+
+
+def _exit_with_the_model() -> None:
+    """LMQL would spin for ever on the pipe to its model's process."""
+    multiprocessing.connection.wait([child.sentinel for child in multiprocessing.active_children()])
+    print(
+        "error: LMQL's model process died; if memory ran out, lower system.batch_size",
+        file=sys.stderr,
+        flush=True,
+    )
+    os._exit(1)
 
 
 async def _generate(model: Any, request: GenerateRequest) -> Generation:

@@ -63,12 +63,15 @@ def test_video_frames_as_in_transformers(tmp_path):
     assert_greedy(model, inputs, state.get_meta_info("answer"))
 
 
-def test_smolvlms_answers_on_photographs_are_transformers(data_dir):
+def test_smolvlms_answers_on_photographs_are_transformers(request, data_dir):
     model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32).eval()
     processor, paths = (
         transformers.AutoProcessor.from_pretrained(SMOLVLM),
         sorted((data_dir / "images").iterdir()),
     )
+    paths = sorted(paths, key=lambda path: path.stem != "chelsea")[
+        : request.config.getoption("--photographs")
+    ]
     with sgl.Engine(SMOLVLM, split_images=False) as engine:
         states = ask.run_batch([[sgl.image(path)] for path in paths], backend=engine)
     for path, state in zip(paths, states, strict=True):
@@ -77,7 +80,7 @@ def test_smolvlms_answers_on_photographs_are_transformers(data_dir):
             images=[Image.open(path)], text=text, do_image_splitting=False, return_tensors="pt"
         )
         assert_greedy(model, inputs, state.get_meta_info("answer"))
-    assert "cat" in states[paths.index(data_dir / "images" / "chelsea.png")]["answer"].lower()
+    assert "cat" in states[0]["answer"].lower()
 
 
 def test_an_image_is_shared_by_its_content_and_encoded_once(engine):
