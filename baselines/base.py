@@ -85,6 +85,10 @@ class Baseline:
     def timings(self) -> dict[str, float]:
         return {}
 
+    def set_paused(self, paused: bool) -> None:
+        """Some poll while they are idle, which would take time from the system that is being measured."""
+        self.child.set_paused(paused)
+
     def log(self) -> str:
         return self.child.log()
 

@@ -38,8 +38,8 @@ class Lmql(PipedBaseline):
         "top_k and top_p": "this adapter does not pass top_k or top_p to LMQL",
     }
     choices: ClassVar[Mapping[str, str]] = {
-        "batching": "Calls are concurrent queries on one local model, which batches them. It keeps the logits of "
-        "every position, so its default batch of 32 ran out of 24 GB on HellaSwag.",
+        "batching": "Calls are concurrent queries on one local model, which batches them. It keeps the "
+        "logits of every position, so its default batch of 32 ran out of 24 GB on HellaSwag.",
         "select": "Its `score`, with the same rule as ours.",
         "regex": "Its REGEX constraint.",
         "prompts": "Its own BOS token is turned off where the model's tokenizer adds none.",

@@ -77,6 +77,12 @@ class Child:
                     peaks += re.findall(r"VmHWM:\s+(\d+)", status.read_text())
         return sum(map(int, peaks)) * 1024 / 1e6 if peaks else None
 
+    def set_paused(self, paused: bool) -> None:
+        if self._final_log is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGSTOP if paused else signal.SIGCONT)
+                os.kill(self._process.pid, signal.SIGCONT)  # The guard stays on watch.
+
     def kill(self) -> None:
         if self._final_log is None:
             with suppress(ProcessLookupError):

@@ -18,7 +18,7 @@ def warn(warnings: Iterable[str]) -> None:
 
 
 class Systems:
-    """An idle baseline takes no CPU time, and may take a minute to start, so several live at once.
+    """A baseline may take a minute to start, so several live at once, all paused but one.
 
     Not so two in this process, whose peak memory would mix, nor two on a GPU, which each fill it.
     """
@@ -41,6 +41,9 @@ class Systems:
             self._live[key] = system_factory(system)(), set()
             warn(self._live[key][0].info().warnings)
         backend, warmed = self._live[key]
+        for other, _ in self._live.values():
+            if hasattr(other, "set_paused"):
+                other.set_paused(other is not backend)
         if needs not in warmed:
             warm_up(backend, concurrency, needs)
             warmed.add(needs)

@@ -55,6 +55,7 @@ def test_the_contract(name, smollm2):
         greedy_text_is_ours(backend, smollm2)
         stops_and_limits_hold(backend)
         select_finds_the_answer(backend, smollm2)
+        a_pause_stops_all_but_the_guard(backend)
         patterns_are_kept(backend)
         a_flush_makes_the_cache_cold(backend, caches=name in ("vllm", "llama_cpp"))
         bad_input_fails_alone(backend)
@@ -91,6 +92,15 @@ def select_finds_the_answer(backend, engine):
         assert one.get_meta_info("city")["normalized_prompt_logprobs"] == pytest.approx(
             expected, abs=tolerance
         )
+
+
+def a_pause_stops_all_but_the_guard(backend):
+    def awake():
+        return [pid for pid in group_of(backend) if ") T " not in Path(f"/proc/{pid}/stat").read_text()]
+
+    backend.set_paused(True)
+    wait_until(lambda: awake() == [backend.child._process.pid])
+    backend.set_paused(False)
 
 
 def patterns_are_kept(backend):
