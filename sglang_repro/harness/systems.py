@@ -41,9 +41,9 @@ class Systems:
             self._live[key] = system_factory(system)(), set()
             warn(self._live[key][0].info().warnings)
         backend, warmed = self._live[key]
-        for other, _ in self._live.values():
-            if hasattr(other, "set_paused"):
-                other.set_paused(other is not backend)
+        for live, _ in self._live.values():
+            if hasattr(live, "set_paused"):
+                live.set_paused(live is not backend)
         if needs not in warmed:
             warm_up(backend, concurrency, needs)
             warmed.add(needs)
