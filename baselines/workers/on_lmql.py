@@ -67,10 +67,10 @@ async def _generate(model: Any, request: GenerateRequest) -> Generation:
     sampling = request.sampling
     drawing = {"decoder": "sample", "temperature": sampling.temperature} if sampling.temperature else {}
     query = _query(sampling.max_new_tokens, sampling.regex, sampling.stop)
-    # It keeps no KV from one chunk to the next, so an output that is free should come as one.
-    text = await query(
-        request.prompt, model=model, chunksize=sampling.max_new_tokens, max_len=2**20, **drawing
-    )
+    # It keeps no KV from one chunk to the next, so an output that is free should come as one. Under a
+    # pattern the mask changes with each token, and the rest of a chunk would be thrown away.
+    chunk = sampling.max_new_tokens if sampling.regex is None else 1
+    text = await query(request.prompt, model=model, chunksize=chunk, max_len=2**20, **drawing)
     return Generation(*cut_at_stop(text[0] if isinstance(text, list) else text, (), at_limit=False), Usage())
 
 
