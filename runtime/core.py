@@ -1,14 +1,17 @@
 """The engine without its thread: calls go in, steps run, futures resolve."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
-from sglang_repro.protocol import Clock
+from sglang_repro.protocol import Clock, Span
 from sglang_repro.runtime.calls.base import Call
 from sglang_repro.runtime.scheduling.scheduler import Scheduler
 from sglang_repro.runtime.scheduling.sequence import TokenSequence
-from sglang_repro.runtime.scheduling.step import Runner
+from sglang_repro.runtime.scheduling.step import Chunk, Reading, Runner
+
+Step = dict[TokenSequence, Chunk]
 
 
 class EngineCore:
@@ -18,6 +21,8 @@ class EngineCore:
         self._runner = runner
         self._clock = clock
         self._calls: dict[TokenSequence, Call[Any]] = {}
+        self._spans: list[Span] | None = None
+        self._demand: Callable[[Sequence[Chunk]], tuple[int, int]]
 
     @property
     def idle(self) -> bool:
@@ -43,13 +48,38 @@ class EngineCore:
             call.future.set_running_or_notify_cancel()
 
     def step(self) -> None:
-        step = self._scheduler.plan()
+        with self._timed("plan"):
+            step = self._scheduler.plan()
         if not step:
             return
-        readings = self._runner.run(list(step.values()))
+        chunks = list(step.values())
+        with self._timed("model", chunks):
+            readings = self._runner.run(chunks)
+        with self._timed("absorb"):
+            self._absorb(step, readings)
+
+    def start_recording(self, demand: Callable[[Sequence[Chunk]], tuple[int, int]]) -> None:
+        """`demand` gives the operations and bytes that a forward pass needs."""
+        self._spans, self._demand = [], demand
+
+    def stop_recording(self) -> list[Span]:
+        spans, self._spans = self._spans, None
+        return spans or []
+
+    @contextmanager
+    def _timed(self, name: Any, chunks: Sequence[Chunk] = ()) -> Iterator[None]:
+        spans, started_at = self._spans, self._clock.now()
+        yield
+        if spans is not None:
+            finished_at, tokens = self._clock.now(), sum(len(chunk.tokens) for chunk in chunks)
+            demand = self._demand(chunks) if chunks else ()
+            spans.append(Span(name, started_at, finished_at, tokens, len(chunks), *demand))
+
+    def _absorb(self, step: Step, readings: list[list[Reading]]) -> None:
         now = self._clock.now()
         for (sequence, chunk), read in zip(step.items(), readings, strict=True):
-            call = self._calls[sequence]
+            if (call := self._calls.get(sequence)) is None:
+                continue
             try:
                 if not call.absorb(sequence, chunk, read, now):
                     continue
@@ -57,8 +87,7 @@ class EngineCore:
                 self._withdraw(call)
                 fail(call, error)
                 continue
-            self._scheduler.remove(sequence)
-            del self._calls[sequence]
+            self._retire(sequence)
             if not any(other in self._calls for other in call.sequences):
                 reply = call.reply()
                 if call.future.set_running_or_notify_cancel():
@@ -91,9 +120,12 @@ class EngineCore:
         """Returns whether any of the call was still here."""
         live = [sequence for sequence in call.sequences if sequence in self._calls]
         for sequence in live:
-            self._scheduler.remove(sequence)
-            del self._calls[sequence]
+            self._retire(sequence)
         return bool(live)
+
+    def _retire(self, sequence: TokenSequence) -> None:
+        self._scheduler.remove(sequence)
+        del self._calls[sequence]
 
 
 def fail(call: Call[Any], error: BaseException) -> None:

@@ -5,57 +5,97 @@ import os
 import weakref
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from typing import Any, Self
 
+import torch
+
 from sglang_repro.protocol import (
+    Ceilings,
     Clock,
     GenerateRequest,
     Generation,
     Message,
     ScoreRequest,
     Scores,
+    Span,
     SystemInfo,
     Visual,
     finished,
 )
-from sglang_repro.runtime.assembly import assemble
+from sglang_repro.runtime.assembly import describe, load_vision, make_intake
 from sglang_repro.runtime.calls.base import Call, Reply
 from sglang_repro.runtime.core import EngineCore
+from sglang_repro.runtime.devices import CPU, choose_device
 from sglang_repro.runtime.generate_api import Settings, parse_arguments
+from sglang_repro.runtime.kernels.cpu import release_threads
 from sglang_repro.runtime.lockstep import LockstepClock
-from sglang_repro.runtime.loop import EngineLoop
+from sglang_repro.runtime.lookahead import LookaheadCore
+from sglang_repro.runtime.loop import EngineLoop, Executor
 from sglang_repro.runtime.models.checkpoint import DEFAULT_MODEL
+from sglang_repro.runtime.models.opened import OpenedModel
+from sglang_repro.runtime.models.shard import Shard
 from sglang_repro.runtime.options import EngineOptions
+from sglang_repro.runtime.parallel.ranks import Ranks
+from sglang_repro.runtime.placement import Placement, place
+from sglang_repro.runtime.roofline import Demand, measure_ceilings
 from sglang_repro.runtime.scheduling.scheduler import Scheduler
 from sglang_repro.runtime.stopwatch import Stopwatch
 from sglang_repro.runtime.submission import Submission
 
 
 class Engine:
-    """Runs a model in this process. Any thread may call it.
+    """Runs a model. Any thread may call it.
 
     `model_path` is a Hub name or a folder. The other keywords are the harness's `system.*` settings.
     """
 
     def __init__(self, model_path: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
-        options = EngineOptions.from_dict(settings)
+        self._options = options = EngineOptions.from_dict(settings)
         make_scheduler = options.scheduler_factory()
-        parts = assemble(os.fspath(model_path), options)
-        self._intake, self._info, self._runner_counts = parts.intake, parts.info, parts.runner.counts
-        self.tokenizer, self.chat_template = parts.intake.tokenizer, parts.intake.tokenizer.chat_template
-        self._keeps_prefixes = options.cache != "none"
-        self._tree_time = tree_time = Stopwatch()
+        self._device = CPU if options.has_replicas else choose_device(options.device)
+        model = OpenedModel(os.fspath(model_path), options.random_weights, options.shape)
+        self.tokenizer, self.chat_template = model.tokenizer, model.tokenizer.chat_template
+        self.clock = self._make_clock()
+        self._tree_time = Stopwatch()
+        with ExitStack() as cleanup:
+            vision = load_vision(model, options, self._device)  # First: a GPU's pool takes all that is left.
+            self._loop, placement = self._start(model, make_scheduler, cleanup)
+            cleanup.callback(self._loop.stop)
+            self._intake = make_intake(model, options, placement.kv_tokens, vision)
+            self._info = describe(model, options, placement)
+            # Also runs at exit, so that the interpreter is not torn down under a forward pass.
+            self._stop = weakref.finalize(self, cleanup.pop_all().close)
+        release_threads()
+
+    def _make_clock(self) -> Clock:
+        return LockstepClock() if self._options.lockstep else Clock()
+
+    def _make_runner(self, model: OpenedModel, cleanup: ExitStack) -> tuple[Any, Placement]:
+        if self._options.tp == 1:
+            return place(model, self._options, self._device, Shard.of(model.config))
+        ranks = Ranks(model, self._options, self._device)
+        cleanup.callback(ranks.stop)
+        return ranks, ranks.placement
+
+    def _start(
+        self, model: OpenedModel, make_scheduler: Callable[..., Scheduler], cleanup: ExitStack
+    ) -> tuple[Executor, Placement]:
+        if self._options.has_replicas:
+            from sglang_repro.runtime.parallel.replicas import Replicas  # Ray is an extra.
+
+            replicas = Replicas(model.checkpoint.name, self._options)
+            return replicas, replicas.placement
+        runner, placement = self._make_runner(model, cleanup)
+        tree_time = self._tree_time
 
         def timed_scheduler() -> Scheduler:
-            scheduler = make_scheduler(kv_tokens)
+            scheduler = make_scheduler(placement.kv_tokens, placement.details["device"])
             tree_time.watch(scheduler.index, scheduler.index.operations)
             return scheduler
 
-        kv_tokens = parts.intake.kv_tokens
-        self.clock = LockstepClock() if options.lockstep else Clock()
-        self._loop = EngineLoop(EngineCore(timed_scheduler, parts.runner, self.clock), self.clock)
-        # Also runs at exit, so that the interpreter is not torn down under a forward pass.
-        self._stop = weakref.finalize(self, self._loop.stop)
+        core = (LookaheadCore if placement.runs_ahead else EngineCore)(timed_scheduler, runner, self.clock)
+        return EngineLoop(core, self.clock), placement
 
     def generate(
         self,
@@ -113,7 +153,9 @@ class Engine:
 
     def submit_hint(self, prefix: str, visuals: Sequence[Visual] = ()) -> Future[None]:
         # Without a cache it would be wasted work, and make that ablation look worse than it is.
-        return self._submit(self._intake.hint(prefix, visuals)) if self._keeps_prefixes else finished()
+        return (
+            finished() if self._options.cache == "none" else self._submit(self._intake.hint(prefix, visuals))
+        )
 
     def _submit(self, call: Call[Reply]) -> Future[Reply]:
         self._loop.submit([call])
@@ -126,16 +168,36 @@ class Engine:
         return self._info
 
     def stats(self) -> dict[str, int]:
-        return self._loop.ask(EngineCore.stats) | self._runner_counts
+        vision = self._intake.vision
+        return {"encoded_pictures": vision.encoded_pictures if vision else 0} | self._loop.stats()
 
     def timings(self) -> dict[str, float]:
-        return {"tree": self._tree_time.seconds}
+        return {} if self._options.has_replicas else {"tree": self._tree_time.seconds}
+
+    def ceilings(self) -> Ceilings | None:
+        """For the harness: measures the machine, which takes half a second. None with replicas."""
+        if not isinstance(self._loop, EngineLoop):
+            return None
+        # On the engine's own thread, which has the OpenMP workers.
+        one = self._loop.ask(lambda _: measure_ceilings(self._device, getattr(torch, str(self._info.dtype))))
+        return one.times(1 if self._device == CPU else self._options.tp)
+
+    def record_steps(self) -> Callable[[], list[Span]]:
+        """For the harness: records until the returned function is called."""
+        loop, config, dtype = self._loop, self._intake.model, getattr(torch, str(self._info.dtype))
+        if not isinstance(loop, EngineLoop):
+            return list
+        weight_bytes = min(config.stored_dtype.itemsize, dtype.itemsize)
+        loop.ask(
+            lambda core: core.start_recording(Demand(config, weight_bytes, dtype, self._intake.kv_tokens))
+        )
+        return lambda: loop.ask(EngineCore.stop_recording)
 
     def flush_cache(self) -> None:
         """Drop every cached prefix and image that no running request is using."""
         if self._intake.vision is not None:
             self._intake.vision.forget()
-        self._loop.ask(EngineCore.flush_cache)
+        self._loop.flush_cache()
 
     def shutdown(self) -> None:
         """Fail unfinished requests, and free the model and the pool."""

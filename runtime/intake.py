@@ -21,7 +21,7 @@ from sglang_repro.runtime.calls.score import OptionTokens, ScoreCall
 from sglang_repro.runtime.constrained.compiler import ConstraintCompiler
 from sglang_repro.runtime.models.config import ModelConfig
 from sglang_repro.runtime.text.tokenizer import Tokenizer
-from sglang_repro.runtime.vision.prompts import Picture, VisualPrompts
+from sglang_repro.runtime.vision.prompts import Picture, Prepared, VisualPrompts
 
 C = TypeVar("C", bound=Call[Any])
 
@@ -39,7 +39,7 @@ class Intake:
         self, request: GenerateRequest, on_progress: Callable[[Generation], None] | None = None
     ) -> GenerateCall:
         if isinstance(request.prompt, str):
-            prompt, pictures = self._with_pictures(request.prompt, request.visuals)
+            prompt, pictures = self._with_pictures(request.prompt, request.visuals, {})
         elif request.visuals:
             raise ValueError("images and video need a prompt of text, not input_ids")
         else:
@@ -59,27 +59,30 @@ class Intake:
         generation = (request, prompt, self.model.eos_ids, self.tokenizer.decode, on_progress)
         if request.sampling.is_constrained:
             machine = self.compiler.compile(request.sampling)
-            return _showing(pictures, ConstrainedCall(machine, self.jumping, *generation))
-        return _showing(pictures, GenerateCall(*generation))
+            return _complete(ConstrainedCall(machine, self.jumping, *generation), request, pictures)
+        return _complete(GenerateCall(*generation), request, pictures)
 
     def hint(self, prefix: str, visuals: Sequence[Visual]) -> HintCall:
-        tokens, pictures = self._with_pictures(prefix, visuals)
+        tokens, pictures = self._with_pictures(prefix, visuals, {})
         self._require_context(len(tokens), room_for_output=False)
         self._require_pool(len(tokens), 0)
-        return _showing(pictures, HintCall(tokens))
+        return _complete(HintCall(tokens), (prefix, visuals), pictures)
 
     def score(self, request: ScoreRequest) -> ScoreCall:
-        context, pictures = self._with_pictures(request.context, request.visuals)
+        prepared: Prepared = {}
+        context, pictures = self._with_pictures(request.context, request.visuals, prepared)
         self._require_context(len(context), room_for_output=True)
-        options = [self._option(request, context, option) for option in request.options]
+        options = [self._option(request, context, option, prepared) for option in request.options]
         longest = max(option.context_tokens + len(option.ids) for option in options)
         self._require_context(longest, room_for_output=False)
         self._require_pool(longest, 0)
-        return _showing(pictures, ScoreCall(context, options))
+        return _complete(ScoreCall(context, options), request, pictures)
 
-    def _option(self, request: ScoreRequest, context: list[int], option: str) -> OptionTokens:
+    def _option(
+        self, request: ScoreRequest, context: list[int], option: str, prepared: Prepared
+    ) -> OptionTokens:
         """An option's tokens are those in which context plus option departs from the context alone."""
-        whole, _ = self._with_pictures(request.context + option, request.visuals)
+        whole, _ = self._with_pictures(request.context + option, request.visuals, prepared)
         shared = common_prefix_length(context, whole)
         if shared == 0:  # The merged token would have nothing before it to be scored on.
             shared, whole = len(context), context + self._ids(self.tokenizer.encode_piece(option))
@@ -87,14 +90,16 @@ class Intake:
             raise ValueError(f"the choice {option!r} adds no token to the prompt")
         return OptionTokens(shared, whole[shared:])
 
-    def _with_pictures(self, text: str, visuals: Sequence[Visual]) -> tuple[list[int], list[Picture]]:
+    def _with_pictures(
+        self, text: str, visuals: Sequence[Visual], prepared: Prepared
+    ) -> tuple[list[int], list[Picture]]:
         if not visuals:
             return self._encode(text), []
         if self.vision is None:
             raise Unsupported("the model takes text only, not images or video")
         if sum(len(visual.frames) for visual in visuals) > MAX_FRAMES:
             raise ValueError(f"a prompt takes at most {MAX_FRAMES} images and frames")
-        return self.vision.encode(text, visuals, self._encode)
+        return self.vision.encode(text, visuals, self._encode, prepared)
 
     def _encode(self, text: str) -> list[int]:
         if len(text) > self.model.context_length * self.tokenizer.longest_token:  # No need to tokenise it.
@@ -137,7 +142,8 @@ class Intake:
             )
 
 
-def _showing(pictures: list[Picture], call: C) -> C:
+def _complete(call: C, request: object, pictures: list[Picture]) -> C:
+    call.request = request
     for sequence in call.sequences:
         sequence.pictures = pictures
     return call

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from sglang_repro.protocol import Clock
 from sglang_repro.runtime.calls.base import Call
@@ -14,6 +14,18 @@ from sglang_repro.runtime.core import EngineCore, fail
 T = TypeVar("T")
 
 SHUT_DOWN = "the engine has been shut down"
+
+
+class Executor(Protocol):
+    """Where an engine's calls go: its own thread, or replicas."""
+
+    def submit(self, calls: Sequence[Call[Any]]) -> None: ...
+
+    def stats(self) -> dict[str, int]: ...
+
+    def flush_cache(self) -> None: ...
+
+    def stop(self) -> None: ...
 
 
 class EngineLoop:
@@ -54,6 +66,12 @@ class EngineLoop:
             raise RuntimeError(SHUT_DOWN)
         self._clock.wait(answer)
         return answer.result()
+
+    def stats(self) -> dict[str, int]:
+        return self.ask(EngineCore.stats)
+
+    def flush_cache(self) -> None:
+        self.ask(EngineCore.flush_cache)
 
     def stop(self) -> None:
         """Fail the unfinished calls, and wait for the thread to end."""

@@ -27,6 +27,16 @@ from sglang_repro.runtime.scheduling.scheduler import Scheduler
 
 INDEXES: Mapping[str, type[PrefixIndex]] = {"radix": RadixTree, "table": BlockTable, "none": NoCache}
 EVICTION_POLICIES = {"lru": LeastRecentlyUsed, "lfu": LeastFrequentlyUsed, "fifo": FirstInFirstOut}
+CHOICES = {
+    "cache": tuple(INDEXES),
+    "kernels": ("auto", "reference", "cpu", "triton", "flashinfer"),
+    "jump_tokens": ("append", "retokenize"),
+    "device": ("auto", "cpu", "cuda"),
+    "dtype": ("auto", "float16", "bfloat16", "float32"),
+    "router": ("prefix", "round_robin"),
+}
+# A GPU needs a longer step to hide the launches of its kernels.
+STEP_TOKENS = {"cpu": 512, "cuda": 4096}
 
 
 @dataclass(frozen=True)
@@ -38,7 +48,7 @@ class EngineOptions:
     eviction: str | type | EvictionPolicy = "lru"
     kernels: str = "auto"
     kv_tokens: int | None = None
-    step_tokens: int = 512
+    step_tokens: int | None = None
     tree_attention: bool = True
     jump_forward: bool = True
     jump_tokens: str = "append"
@@ -49,27 +59,33 @@ class EngineOptions:
     lockstep: bool = False
     device: str = "auto"
     seed: int = 0
+    dtype: str = "auto"
+    cuda_graphs: bool = True
+    overlap: bool = True
+    tp: int = 1
+    replicas: int = 1
+    router: str = "prefix"
+    ray_address: str | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.cache, str) or self.cache not in INDEXES:
-            raise ValueError(f"cache={self.cache} is not known; choose {', '.join(INDEXES)}")
-        if self.device not in ("auto", "cpu"):
-            raise ValueError(f"device={self.device} is not implemented; the engine runs on the CPU")
-        if self.kv_tokens is not None:
-            require_integer("kv_tokens", self.kv_tokens, 1)
-        require_integer("step_tokens", self.step_tokens, 1)
+        for name, known in CHOICES.items():
+            if (value := getattr(self, name)) not in known:
+                raise ValueError(f"{name}={value} is not known; choose {', '.join(known)}")
+        for name in ("kv_tokens", "step_tokens"):
+            if getattr(self, name) is not None:
+                require_integer(name, getattr(self, name), 1)
+        require_integer("tp", self.tp, 1)
+        require_integer("replicas", self.replicas, 1)
         require_integer("seed", self.seed)
-        if self.jump_tokens not in ("append", "retokenize"):
-            raise ValueError(f"jump_tokens={self.jump_tokens} is not known; choose append or retokenize")
-        for flag in (
-            "tree_attention",
-            "jump_forward",
-            "fsm_cache",
-            "split_images",
-            "random_weights",
-            "lockstep",
-        ):
-            require_flag(flag, getattr(self, flag))
+        for option in fields(self):
+            if option.type is bool:
+                require_flag(option.name, getattr(self, option.name))
+        if self.lockstep and self.has_replicas:
+            raise ValueError("replicas run on the wall clock, so lockstep must be false")
+
+    @property
+    def has_replicas(self) -> bool:
+        return self.replicas > 1 or self.ray_address is not None
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> "EngineOptions":
@@ -79,7 +95,11 @@ class EngineOptions:
                 raise ValueError(f"unknown engine setting {name!r}; there are {', '.join(known)}")
         return cls(**settings)
 
-    def scheduler_factory(self) -> Callable[[int], Scheduler]:
+    def eviction_policy(self) -> EvictionPolicy:
+        policy: EvictionPolicy = _resolve("eviction", self.eviction, EVICTION_POLICIES, EvictionPolicy)
+        return policy
+
+    def scheduler_factory(self) -> Callable[..., Scheduler]:
         """Resolve the policies now, so that a wrong name is refused before any weights are read."""
         schedules: dict[str, Callable[[], Any]] = {
             "lpm": LongestPrefixMatch,
@@ -87,9 +107,14 @@ class EngineOptions:
             "random": partial(RandomOrder, self.seed),
         }
         schedule = _resolve("schedule", self.schedule, schedules, SchedulePolicy)
-        eviction = _resolve("eviction", self.eviction, EVICTION_POLICIES, EvictionPolicy)
-        index = INDEXES[self.cache]
-        return lambda kv_tokens: Scheduler(index(SlotPool(kv_tokens), eviction), schedule, self.step_tokens)
+        index, eviction = INDEXES[self.cache], self.eviction_policy()
+
+        def make(kv_tokens: int, device: str = "cpu") -> Scheduler:
+            return Scheduler(
+                index(SlotPool(kv_tokens), eviction), schedule, self.step_tokens or STEP_TOKENS[device]
+            )
+
+        return make
 
 
 def _resolve(setting: str, choice: Any, built_in: Mapping[str, Callable[[], Any]], protocol: type) -> Any:

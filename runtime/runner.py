@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from itertools import islice
 
+import numpy as np
 import torch
+from torch import Tensor
 
+from sglang_repro.runtime.devices import upload
 from sglang_repro.runtime.kernels.batch import Batch, build_batch
 from sglang_repro.runtime.models.llama import Llama
 from sglang_repro.runtime.sampling import read_logits
-from sglang_repro.runtime.scheduling.step import Chunk, Reading
+from sglang_repro.runtime.scheduling.step import Chunk, Reading, Readout
 
 # Logits are a vocabulary wide, so scoring a long prompt takes them a few rows at a time.
 LOGIT_ROWS = 96
@@ -16,21 +19,25 @@ LOGIT_ROWS = 96
 
 class ModelRunner:
     def __init__(self, model: Llama, kv_tokens: int, *, tree_attention: bool) -> None:
-        self._model = model
+        self._model, self._device = model, model.kernels.device
         self._tree_attention = tree_attention
-        config = model.config
+        heads, dtype = model.shard.heads, model.kernels.dtype
+        shape = torch.Size([len(model.config.windows), 2, heads.kv, kv_tokens, heads.size])
         try:
-            pool = torch.empty(
-                len(config.windows), 2, config.kv_heads, kv_tokens, config.head_size, dtype=torch.float32
-            )
+            self._pool = list(torch.empty(shape, dtype=dtype, device=self._device))
         except RuntimeError as error:
-            size = kv_tokens * config.kv_bytes_per_token / 2**30
+            size = shape.numel() * dtype.itemsize / 2**30
             raise ValueError(f"kv_tokens={kv_tokens} needs {size:.1f} GiB, which is not available") from error
-        self._pool = list(pool)
-        self.counts = {"encoded_pictures": 0}
 
     @torch.inference_mode()
     def run(self, chunks: Sequence[Chunk]) -> list[list[Reading]]:
+        readings: list[Reading] = []
+        for states, readouts in self._final_states(chunks):
+            readings += read_logits(self._model.logits(states), readouts)
+        return by_chunk(readings, chunks)
+
+    def _final_states(self, chunks: Sequence[Chunk]) -> list[tuple[Tensor, list[Readout]]]:
+        """Run the layers. The rows that are to be read come in blocks, and on the first rank only."""
         batch = build_batch(chunks, share_prefixes=self._tree_attention)
         readouts = [readout for chunk in chunks for readout in chunk.readouts]
         rows = [
@@ -38,21 +45,29 @@ class ModelRunner:
             for chunk, span in zip(chunks, batch.spans, strict=True)
             for readout in chunk.readouts
         ]
-        states = self._model.forward(self._embed(chunks, batch), batch, self._pool, rows)
+        states = self._forward(self._embed(chunks, batch), batch, self._indices(rows))
+        firsts = range(0, len(rows) if self._model.shard.is_first else 0, LOGIT_ROWS)
+        return [(states[at : at + LOGIT_ROWS], readouts[at : at + LOGIT_ROWS]) for at in firsts]
 
-        readings: list[Reading] = []
-        for first in range(0, len(rows), LOGIT_ROWS):
-            block = slice(first, first + LOGIT_ROWS)
-            readings += read_logits(self._model.logits(states[block]), readouts[block])
-        in_order = iter(readings)
-        return [list(islice(in_order, len(chunk.readouts))) for chunk in chunks]
+    def _forward(self, x: Tensor, batch: Batch, wanted_rows: Tensor) -> Tensor:
+        return self._model.forward(x, self._model.plan(batch), self._pool, wanted_rows)
 
-    def _embed(self, chunks: Sequence[Chunk], batch: Batch) -> torch.Tensor:
-        x = self._model.embed(torch.from_numpy(batch.tokens).clamp(min=0))
+    def _tokens(self, chunks: Sequence[Chunk], batch: Batch) -> Tensor:
+        return upload(batch.tokens.clip(min=0), self._device)
+
+    def _embed(self, chunks: Sequence[Chunk], batch: Batch) -> Tensor:
+        x = self._model.embed(self._tokens(chunks, batch))
         for chunk, span in zip(chunks, batch.spans, strict=True):
             for picture in chunk.pictures:
-                found = [(row, picture.row_of(key)) for row, key in enumerate(chunk.tokens, span.row_begin)]
-                if places := {row: own for row, own in found if own is not None}:
-                    self.counts["encoded_pictures"] += not picture.is_encoded
-                    x[list(places)] = picture.embeddings()[list(places.values())]
+                if places := picture.rows_in(chunk.tokens):
+                    own = picture.embeddings()[list(places.values())]
+                    x[span.row_begin + self._indices(list(places))] = own.to(x)
         return x
+
+    def _indices(self, numbers: list[int]) -> Tensor:
+        return upload(np.array(numbers, np.int64), self._device)
+
+
+def by_chunk(readings: list[Reading], chunks: Sequence[Chunk]) -> list[list[Reading]]:
+    in_order = iter(readings)
+    return [list(islice(in_order, len(chunk.readouts))) for chunk in chunks]

@@ -13,12 +13,13 @@ from sglang_repro.runtime.scheduling.step import Draw, Reading, Readout
 GREEDY_TEMPERATURE = 1e-6
 # A nucleus is nearly always this small, and sorting the whole vocabulary costs milliseconds.
 LIKELY_NUCLEUS = 256
+NOT_FINITE = "the model's logits are not finite; its weights may be damaged, or overflow in float16"
 
 
 def read_logits(logits: Tensor, readouts: Sequence[Readout]) -> list[Reading]:
     """Answer each readout from its row of logits."""
     if not logits.amax(dim=1).isfinite().all():
-        raise RuntimeError("the model's logits are not finite; its weights may be damaged")
+        raise RuntimeError(NOT_FINITE)
     return [_read(row, readout) for row, readout in zip(logits, readouts, strict=True)]
 
 
@@ -50,12 +51,17 @@ def draw_token(logits: Tensor, draw: Draw) -> int:
     if draw.temperature < GREEDY_TEMPERATURE:
         return int(logits.numpy().argmax())  # NumPy's is vectorised; torch's is many times slower.
     weights = ((logits - logits.max()) / draw.temperature).softmax(dim=0)
-    # Each token runs an exponential race at its own rate. Unlike a search in the cumulative sum, this changes
-    # its winner only at a near-tie when the logits differ by rounding, as they do from batch to batch.
-    delays = torch.empty_like(weights).exponential_(generator=torch.Generator().manual_seed(draw.seed))
-    speeds = weights / delays.clamp_(min=torch.finfo(delays.dtype).tiny)
+    speeds = weights / race_delays(weights, draw.seed)
     allowed = _allowed_tokens(weights, draw)
     return int(speeds.argmax() if allowed is None else allowed[speeds[allowed].argmax()])
+
+
+def race_delays(like: Tensor, seed: int) -> Tensor:
+    """Each token runs an exponential race at its own rate. Unlike a search in the cumulative sum, this
+    changes its winner only at a near-tie when the logits differ by rounding, as they do from batch to batch.
+    """
+    delays = torch.empty_like(like).exponential_(generator=torch.Generator(like.device).manual_seed(seed))
+    return delays.clamp_(min=torch.finfo(delays.dtype).tiny)
 
 
 def _allowed_tokens(weights: Tensor, draw: Draw) -> Tensor | None:

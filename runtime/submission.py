@@ -9,7 +9,7 @@ from functools import partial
 
 from sglang_repro.protocol import Clock, GenerateRequest, Generation
 from sglang_repro.runtime.intake import Intake
-from sglang_repro.runtime.loop import EngineLoop
+from sglang_repro.runtime.loop import Executor
 
 Update = tuple[int, Generation]
 
@@ -23,7 +23,7 @@ class Submission:
         self,
         requests: Sequence[GenerateRequest],
         intake: Intake,
-        loop: EngineLoop,
+        loop: Executor,
         clock: Clock,
         stream: bool,
     ) -> None:

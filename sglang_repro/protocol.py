@@ -36,6 +36,9 @@ NEUTRAL_SAMPLING: Mapping[str, Any] = {
 MAX_STOPS, MAX_STOP_LENGTH, MAX_ALTERNATIVES = 64, 1024, 20
 MAX_FRAMES = 64
 IMAGE_MARK, VIDEO_MARK = "<image>", "<video>"
+NO_CACHED_TOKENS = (
+    "no cached tokens reported: vLLM needs --enable-prompt-tokens-details, and SGLang --enable-cache-report"
+)
 
 
 class Unsupported(ValueError):
@@ -317,6 +320,31 @@ class CallRecord:
     reply: Generation | Scores
     started_at: float
     finished_at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A stretch of an engine's time, and for a forward pass the least work that would do it."""
+
+    name: Literal["plan", "model", "absorb"]
+    started_at: float
+    finished_at: float
+    tokens: int = 0
+    sequences: int = 0
+    operations: int = 0
+    bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    operations_per_s: float
+    bytes_per_s: float
+
+    def times(self, devices: int) -> Ceilings:
+        return Ceilings(self.operations_per_s * devices, self.bytes_per_s * devices)
+
+    def least_seconds(self, operations: int, size: int) -> float:
+        return max(operations / self.operations_per_s, size / self.bytes_per_s)
 
 
 @dataclass(frozen=True)

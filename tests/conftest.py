@@ -1,7 +1,12 @@
+import os
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it once, and Transformers may import Triton.
 
 import sglang_repro as sgl
 from tests.support.checkpoints import SMOLLM2, load_transformers, write_checkpoint

@@ -15,9 +15,16 @@ schedule: lpm
 eviction: lru
 kernels: auto
 kv_tokens: null
-step_tokens: 512
+step_tokens: null
 tree_attention: true
 jump_forward: true
 jump_tokens: append
 fsm_cache: true
 lockstep: false
+dtype: auto
+cuda_graphs: true
+overlap: true
+tp: 1
+replicas: 1
+router: prefix
+ray_address: null

@@ -18,6 +18,8 @@ class Call(ABC, Generic[Reply]):
         self.future: Future[Reply] = Future()
         self.ready: Future[Any] = finished()
         """The call joins the engine once this is done."""
+        self.request: Any = None
+        """What it was made from, so that a replica can make it again."""
 
     def start(self, scheduler: Scheduler) -> None:
         """Runs on the engine's thread, just before the sequences are added."""
@@ -37,7 +39,7 @@ class HintCall(Call[None]):
         super().__init__([TokenSequence(prefix, is_hint=True)])
 
     def absorb(self, sequence: TokenSequence, chunk: Chunk, readings: list[Reading], now: float) -> bool:
-        return not sequence.uncomputed
+        return chunk.end == len(sequence.tokens)
 
     def reply(self) -> None:
         return None

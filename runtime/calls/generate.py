@@ -37,7 +37,7 @@ class GenerateCall(Call[Generation]):
         self._eos_ids = frozenset() if request.sampling.ignore_eos else eos_ids
         self._detokenizer = Detokenizer(decode, _text_tokens(prompt))
         self._stops = StopScanner(request.sampling.stop)
-        self._on_progress = on_progress
+        self.on_progress = on_progress
         self._prompt_logprobs: list[TokenLogprob] = []
         if first < len(prompt):
             self._prompt_text = Detokenizer(partial(decode, specials=True), _text_tokens(prompt[:first]))
@@ -56,12 +56,12 @@ class GenerateCall(Call[Generation]):
             if self._first_token_at is None:
                 self._first_token_at = now
             self._append(reading.drawn, reading.logprobs[0] if reading.logprobs else None)
-            if self._on_progress and not self._finish_reason:
-                self._on_progress(self.reply())
+            if self.on_progress and not self._finish_reason:
+                self.on_progress(self.reply())
         if sequence.sampling.max_new_tokens > 0:
             return self._finish_reason is not None
         self._finish_reason = self._finish_reason or "length"
-        return not sequence.uncomputed
+        return chunk.end == len(sequence.tokens)
 
     def _note_prompt_token(self, entry: TokenLogprob) -> None:
         self._prompt_logprobs.append(_add_spelled(self._prompt_text, entry))

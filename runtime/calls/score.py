@@ -52,7 +52,7 @@ class ScoreCall(Call[Scores]):
             self._read.update(zip(self._wanted[sequence][readout.position], reading.logprobs, strict=True))
         if sequence is self.sequences[0] and sequence.node is not None:
             self._context_cached = sequence.node.depth
-        return not sequence.uncomputed
+        return chunk.end == len(sequence.tokens)
 
     def reply(self) -> Scores:
         scores, prompt_tokens, cached_tokens = [], 0, 0

@@ -1,22 +1,58 @@
 """One kernel interface, and the choice among its implementations."""
 
+import os
 from typing import Any
 
+import torch
+
+from sglang_repro.runtime.devices import CPU
 from sglang_repro.runtime.kernels.cpu import CpuKernels, runnable_builds
-from sglang_repro.runtime.kernels.interface import Kernels
+from sglang_repro.runtime.kernels.interface import Heads, Kernels
 from sglang_repro.runtime.kernels.reference import ReferenceKernels
+from sglang_repro.runtime.kernels.trial import require_agreement
 
 NOT_BUILT = "the SIMD extension is not built (reinstall with a C++17 compiler and OpenMP)"
+ON_GPU = ("triton", "flashinfer")
 
 
-def choose_kernels(name: str) -> tuple[Kernels[Any, Any], list[str]]:
+def choose_kernels(
+    name: str, heads: Heads, device: torch.device = CPU, dtype: torch.dtype = torch.float32
+) -> tuple[Kernels[Any, Any], list[str]]:
     """Return the kernels, and what the user should be told about the choice."""
+    reference = ReferenceKernels(device, dtype)
     if name == "reference":
-        return ReferenceKernels(), []
-    if name not in ("auto", "cpu"):
-        raise ValueError(f"kernels={name} is not implemented; choose auto, cpu or reference")
+        return reference, []
+    if name in ON_GPU or (name == "auto" and device != CPU):
+        return _checked_gpu_kernels("triton" if name == "auto" else name, heads, reference)
+    if device != CPU or dtype != torch.float32:
+        raise ValueError("kernels=cpu takes device=cpu and computes in float32; kernels=reference takes any")
     if builds := runnable_builds():
         return CpuKernels(builds[0]), []
     if name == "cpu":
         raise ValueError(f"kernels=cpu cannot run: {NOT_BUILT}")
-    return ReferenceKernels(), [f"Running on the slow path, in plain PyTorch: {NOT_BUILT}."]
+    return reference, [f"Running on the slow path, in plain PyTorch: {NOT_BUILT}."]
+
+
+def gpu_kernels(name: str, heads: Heads, device: torch.device, dtype: torch.dtype) -> Kernels[Any, Any]:
+    """Imported here, since a machine without a GPU need have neither package."""
+    if name == "triton":
+        from sglang_repro.runtime.kernels.gpu.on_triton import TritonKernels
+
+        return TritonKernels(heads, device, dtype)
+    from sglang_repro.runtime.kernels.gpu.on_flashinfer import FlashInferKernels
+
+    return FlashInferKernels(heads, device, dtype)
+
+
+def _checked_gpu_kernels(
+    name: str, heads: Heads, reference: ReferenceKernels
+) -> tuple[Kernels[Any, Any], list[str]]:
+    if reference.device == CPU and (name, os.environ.get("TRITON_INTERPRET")) != ("triton", "1"):
+        raise ValueError(f"kernels={name} needs an NVIDIA GPU, and this runs on the CPU")
+    try:
+        kernels = gpu_kernels(name, heads, reference.device, reference.dtype)
+        require_agreement(kernels, heads)
+    except Exception as error:  # Compilers and drivers raise classes of their own.
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        return reference, [f"Running on the slow path, in plain PyTorch: kernels={name} failed ({cause})."]
+    return kernels, []

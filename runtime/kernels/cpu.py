@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sglang_repro.runtime.kernels.batch import Batch
-from sglang_repro.runtime.kernels.interface import AttentionWeights, MlpWeights, Norm
+from sglang_repro.runtime.kernels.interface import AttentionWeights, Kernels, MlpWeights, Norm
 
 
 def runnable_builds() -> list[str]:
@@ -36,8 +36,9 @@ def _load(instructions: str) -> ModuleType:
     return import_module(f"{__package__}._simd_{instructions}")
 
 
-class CpuKernels:
+class CpuKernels(Kernels[Any, Any]):
     name = "cpu"
+    device, dtype = torch.device("cpu"), torch.float32
 
     def __init__(self, instructions: str) -> None:
         self.instructions: str | None = instructions

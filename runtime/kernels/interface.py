@@ -1,18 +1,25 @@
 """What a model asks of its kernels.
 
 A call covers half a layer and returns what that half adds to the residual stream. The sum is left to the
-model, which leaves a place for an all-reduce or for a mixture of experts.
+model, which leaves a place for an all-reduce.
 """
 
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 from sglang_repro.runtime.kernels.batch import Batch
 
 Packed = TypeVar("Packed")
 Plan = TypeVar("Plan")
+
+
+class Heads(NamedTuple):
+    query: int
+    kv: int
+    size: int
 
 
 @dataclass(frozen=True)
@@ -41,11 +48,23 @@ class MlpWeights(Generic[Packed]):
     down: Packed
 
 
+@dataclass(frozen=True)
+class ExpertWeights(Generic[Packed]):
+    """Mixtral's mixture of experts, which stands where a Llama has its one MLP."""
+
+    router: Packed
+    experts: list[MlpWeights[Packed]]
+    """All with the same norm."""
+    per_token: int
+
+
 class Kernels(Protocol[Packed, Plan]):
-    """Activations are float32 matrices with a row per token."""
+    """Activations are matrices with a row per token: float32 going in, and `dtype` coming out."""
 
     name: str
     instructions: str | None
+    device: torch.device
+    dtype: torch.dtype
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Packed:
         """Lay out a layer once. A gated one stacks gate above up, and gives `silu(gate) * up`."""
@@ -63,3 +82,21 @@ class Kernels(Protocol[Packed, Plan]):
         """
 
     def mlp(self, x: Tensor, weights: MlpWeights[Packed]) -> Tensor: ...
+
+    def mask(self, logits: Tensor, allowed: Tensor) -> None:
+        """Bar tokens in place. `allowed` has bytes for each row, with a bit for each token, lowest first."""
+        bits = allowed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=allowed.device)
+        logits.masked_fill_(bits.flatten(1)[:, : logits.shape[1]] & 1 == 0, -torch.inf)
+
+    def route(self, x: Tensor, weights: ExpertWeights[Packed]) -> tuple[Tensor, Tensor]:
+        """For each row, its experts and the share of each."""
+        scores, chosen = self.linear(x, weights.router, weights.experts[0].norm).topk(weights.per_token)
+        return chosen, scores.float().softmax(dim=1)
+
+    def experts(self, x: Tensor, weights: ExpertWeights[Packed]) -> Tensor:
+        chosen, shares = self.route(x, weights)
+        y = torch.zeros_like(x)
+        for number in chosen.unique().tolist():
+            rows, rank = (chosen == number).nonzero(as_tuple=True)
+            y.index_add_(0, rows, self.mlp(x[rows], weights.experts[number]) * shares[rows, rank, None])
+        return y

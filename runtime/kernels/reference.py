@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sglang_repro.runtime.kernels.batch import NO_WRITE, Batch
-from sglang_repro.runtime.kernels.interface import AttentionWeights, MlpWeights, Norm
+from sglang_repro.runtime.devices import CPU, upload
+from sglang_repro.runtime.kernels.batch import NO_WRITE, Batch, Segment
+from sglang_repro.runtime.kernels.interface import AttentionWeights, Kernels, MlpWeights, Norm
 
 
 @dataclass(frozen=True)
@@ -16,26 +17,42 @@ class Layer:
     bias: Tensor | None
     gated: bool
 
+    @classmethod
+    def on(
+        cls, device: torch.device, dtype: torch.dtype, weight: Tensor, bias: Tensor | None, gated: bool
+    ) -> "Layer":
+        return cls(weight.to(device).to(dtype), None if bias is None else bias.to(device, dtype), gated)
+
 
 @dataclass(frozen=True)
 class Plan:
-    batch: Batch
+    spans: list[Segment]
+    positions: Tensor
+    slots: Tensor
+    new_rows: Tensor
+    new_slots: Tensor
     cos: Tensor
     sin: Tensor
 
 
-class ReferenceKernels:
+class ReferenceKernels(Kernels[Layer, Plan]):
     name = "reference"
     instructions: str | None = None
 
+    def __init__(self, device: torch.device = CPU, dtype: torch.dtype = torch.float32) -> None:
+        self.device, self.dtype = device, dtype
+
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Layer:
-        return Layer(weight.float(), None if bias is None else bias.float(), gated)
+        return Layer.on(self.device, self.dtype, weight, bias, gated)
 
     def plan(self, batch: Batch, cos: Tensor, sin: Tensor) -> Plan:
-        return Plan(batch, cos[:, None], sin[:, None])
+        (new,) = (batch.write_slots != NO_WRITE).nonzero()
+        indices = (batch.positions, batch.slots, new, batch.write_slots[new])
+        positions, slots, new_rows, new_slots = (upload(array, self.device) for array in indices)
+        return Plan(batch.spans, positions, slots, new_rows, new_slots, cos[:, None], sin[:, None])
 
     def linear(self, x: Tensor, layer: Layer, norm: Norm | None = None) -> Tensor:
-        y = F.linear(_normalise(x, norm), layer.weight, layer.bias)
+        y = F.linear(_normalise(x, norm).to(self.dtype), layer.weight, layer.bias)
         if layer.gated:
             gate, up = y.chunk(2, dim=-1)
             return F.silu(gate) * up
@@ -45,19 +62,15 @@ class ReferenceKernels:
         _, kv_heads, _, head_size = pool.shape
         heads = self.linear(x, weights.qkv, weights.norm).unflatten(1, (-1, head_size))
         q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
-        q = _rotate(_normalise(q, weights.query_norm), plan)
-        k = _rotate(_normalise(k, weights.key_norm), plan)
-
-        write_slots = torch.from_numpy(plan.batch.write_slots)
-        new = write_slots != NO_WRITE
-        pool[:, :, write_slots[new]] = torch.stack([k[new], v[new]]).transpose(1, 2)
+        q = _rotate(_normalise(q, weights.query_norm), plan).to(self.dtype)
+        k = _rotate(_normalise(k, weights.key_norm), plan).to(self.dtype)
+        pool[:, :, plan.new_slots] = torch.stack([k, v])[:, plan.new_rows].transpose(1, 2)
 
         attended = torch.empty_like(q)
-        for span in plan.batch.spans:
+        for span in plan.spans:
             rows = slice(span.row_begin, span.row_end)
-            slots = torch.from_numpy(plan.batch.slots[span.slots_at : span.slots_at + span.key_end])
-            keys, values = pool[:, None, :, slots]
-            distance = torch.from_numpy(plan.batch.positions[rows])[:, None] - torch.arange(span.key_end)
+            keys, values = pool[:, None, :, plan.slots[span.slots_at : span.slots_at + span.key_end]]
+            distance = plan.positions[rows, None] - torch.arange(span.key_end, device=self.device)
             visible = (distance >= 0) & (distance < weights.window)
             queries = q[None, rows].transpose(1, 2)
             result = F.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
@@ -71,6 +84,7 @@ class ReferenceKernels:
 def _normalise(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return x
+    x = x.float()
     return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.epsilon) * norm.gain
 
 

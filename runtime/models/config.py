@@ -57,6 +57,7 @@ class ModelConfig:
     experts: int
     """0 for one plain MLP."""
     experts_per_token: int
+    stored_dtype: torch.dtype
 
     @property
     def parameters(self) -> int:
@@ -67,11 +68,15 @@ class ModelConfig:
 
     @property
     def default_kv_tokens(self) -> int:
-        return max(self.context_length, DEFAULT_POOL_BYTES // self.kv_bytes_per_token)
+        """On a CPU."""
+        return max(self.context_length, DEFAULT_POOL_BYTES // self.kv_bytes_per_token(torch.float32))
 
     @property
-    def kv_bytes_per_token(self) -> int:
-        return len(self.windows) * 2 * self.kv_heads * self.head_size * torch.float32.itemsize
+    def kv_numbers_per_token(self) -> int:
+        return len(self.windows) * 2 * self.kv_heads * self.head_size
+
+    def kv_bytes_per_token(self, dtype: torch.dtype) -> int:
+        return self.kv_numbers_per_token * dtype.itemsize
 
 
 def load_config(checkpoint: Checkpoint) -> ModelConfig:
@@ -120,6 +125,7 @@ def load_config(checkpoint: Checkpoint) -> ModelConfig:
         eos_ids=frozenset([eos] if isinstance(eos, int) else eos or []),
         experts=config.num_local_experts if family == "mixtral" else 0,
         experts_per_token=config.num_experts_per_tok if family == "mixtral" else 0,
+        stored_dtype=whole.dtype if isinstance(whole.dtype, torch.dtype) else torch.float16,
     )
 
 

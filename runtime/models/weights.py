@@ -12,11 +12,14 @@ _FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 # Where the checkpoints of vision models keep the language model.
 _NESTED = re.compile(r"^(?:model\.)?(?:language_model|text_model)\.(?:model\.)?")
 
+Part = tuple[slice, ...]
+
 
 class Weights(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
-    def take(self, name: str, *shape: int) -> torch.Tensor: ...
+    def take(self, name: str, *shape: int, part: Part = ()) -> torch.Tensor:
+        """`shape` is the whole tensor's. Only `part` of it is kept."""
 
     def refuse_unused(self) -> None: ...
 
@@ -41,17 +44,18 @@ class StoredWeights:
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
-    def take(self, name: str, *shape: int) -> torch.Tensor:
+    def take(self, name: str, *shape: int, part: Part = ()) -> torch.Tensor:
         if name not in self._places:
             raise ValueError(f"the checkpoint lacks the tensor {name}")
         file, stored = self._places.pop(name)
         # Opened for each tensor, so that pages of the file do not stay resident beside the packed weights.
         with safe_open(file, "pt") as tensors:
-            tensor: torch.Tensor = tensors.get_tensor(stored).clone()
+            whole = tensors.get_slice(stored)
+            if (found := tuple(whole.get_shape())) != shape:
+                raise ValueError(f"the tensor {name} is {found}, but config.json implies {shape}")
+            tensor: torch.Tensor = whole[part or slice(None)].clone(memory_format=torch.contiguous_format)
         if tensor.dtype not in _FLOAT_TYPES:
             raise ValueError(f"the tensor {name} is {tensor.dtype}, which is not implemented")
-        if tensor.shape != shape:
-            raise ValueError(f"the tensor {name} is {tuple(tensor.shape)}, but config.json implies {shape}")
         return tensor
 
     def refuse_unused(self) -> None:
@@ -69,12 +73,12 @@ class RandomWeights:
     def __contains__(self, name: str) -> bool:
         return False
 
-    def take(self, name: str, *shape: int) -> torch.Tensor:
+    def take(self, name: str, *shape: int, part: Part = ()) -> torch.Tensor:
         if "norm" in name:
             return torch.ones(shape)
         count, generator = torch.Size(shape).numel(), torch.Generator().manual_seed(zlib.crc32(name.encode()))
         block = (torch.randn(min(count, self.BLOCK), generator=generator) * 0.02).bfloat16()
-        return block.repeat(-(-count // len(block)))[:count].view(shape)
+        return block.repeat(-(-count // len(block)))[:count].view(shape)[part]
 
     def refuse_unused(self) -> None:
         pass

@@ -79,8 +79,9 @@ class Scheduler:
     def plan(self) -> dict[TokenSequence, Chunk]:
         """Plan the next forward pass. It is empty only if there is no sequence at all."""
         preemptions_before = self.counts.preemptions
-        while sum((shares := self._share_budget()).values()) > self._available():
+        while self.would_preempt():
             self._preempt(max(self.running, key=lambda sequence: (-sequence.priority, sequence.arrival)))
+        shares = self._share_budget()
         step = {sequence: self._advance(sequence, count) for sequence, count in shares.items()}
 
         budget = self._step_tokens - sum(shares.values())
@@ -95,6 +96,9 @@ class Scheduler:
         self.counts.forward_passes += bool(step)
         self.counts.computed_tokens += self._step_tokens - budget
         return step
+
+    def would_preempt(self) -> bool:
+        return sum(self._share_budget().values()) > self._available()
 
     def _share_budget(self) -> dict[TokenSequence, int]:
         """Those least behind go first, so a long prompt never holds up the ones that are decoding."""

@@ -44,7 +44,7 @@ class TokenSequence:
         self.node: Node | None = None
         """While it runs, the end of its prefix in the index. Slots past that are its own."""
         self._targets = dict(targets or {})
-        self._seed = random.SystemRandom().getrandbits(64) if sampling.seed is None else sampling.seed
+        self.seed = random.SystemRandom().getrandbits(64) if sampling.seed is None else sampling.seed
 
     @property
     def computed(self) -> int:
@@ -73,7 +73,7 @@ class TokenSequence:
         if end == len(self.tokens) and self.outputs_left > 0:
             sampling = self.sampling
             # The seed depends on the position alone, so batching and preemption cannot change a sample.
-            seed = random.Random(f"{self._seed} {end}").getrandbits(63) if sampling.temperature else 0
+            seed = random.Random(f"{self.seed} {end}").getrandbits(63) if sampling.temperature else 0
             draw = Draw(sampling.temperature, sampling.top_p, sampling.top_k, seed, self.allowed)
             readouts.append(Readout(end - 1, draw=draw, alternatives=self.alternatives))
         return readouts

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -47,6 +47,8 @@ class Chunk:
     readouts: list[Readout] = field(default_factory=list)
     pictures: Sequence[Any] = ()
     """What the negative tokens stand for. Only the runner looks inside."""
+    follows: int | None = None
+    """If set, its one token is not known yet: it is what the step before draws at this readout."""
 
     @property
     def end(self) -> int:
@@ -66,3 +68,13 @@ class Runner(Protocol):
 
     def run(self, chunks: Sequence[Chunk]) -> list[list[Reading]]:
         """Return, for each chunk, a reading for each of its readouts."""
+
+
+Pending = Callable[[], list[list[Reading]]]
+"""Waits for a step's readings."""
+
+
+class Launcher(Runner, Protocol):
+    """A runner whose steps go on by themselves, in order, as on a GPU."""
+
+    def launch(self, chunks: Sequence[Chunk]) -> Pending: ...

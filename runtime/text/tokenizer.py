@@ -9,6 +9,13 @@ from sglang_repro.runtime.models.checkpoint import TOKENIZER_FILES, Checkpoint
 from sglang_repro.runtime.text.chat import ChatTemplate
 
 
+def require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the text is not valid Unicode at character {error.start}") from None
+
+
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         # Without its files, Transformers would quietly build a tokenizer that has no vocabulary.
@@ -32,14 +39,20 @@ class Tokenizer:
         """In characters: no token stands for more text than this."""
 
     def encode(self, text: str) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"the text is not valid Unicode at character {error.start}") from None
+        return self.encode_all([text])[0]
+
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        for text in texts:
+            require_unicode(text)
         # The batch call lets go of the GIL, and skips the offsets.
-        ids: list[int] = self._tokenizer.encode_batch_fast([text])[0].ids
+        encoded = (one.ids for one in self._tokenizer.encode_batch_fast(texts))
         # Text from a chat template may start with BOS itself.
-        return ids[1:] if self.adds_bos and ids[:2] == [self._bos, self._bos] else ids
+        return [ids[1:] if self.adds_bos and ids[:2] == [self._bos, self._bos] else ids for ids in encoded]
+
+    def spelling(self) -> list[str]:
+        """Each token as the vocabulary writes it."""
+        by_id = {number: text for text, number in self._tokenizer.get_vocab().items()}
+        return [by_id.get(number, "") for number in range(max(by_id) + 1)]
 
     def without_bos(self, text: str) -> str:
         """For another system, whose tokenizer would add a second one."""

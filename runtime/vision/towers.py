@@ -36,6 +36,9 @@ class Tower(ABC):
         else:
             self._processor = processor.from_pretrained(checkpoint.folder)
 
+    def move_to(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._model.to(device, dtype)
+
     @abstractmethod
     def image(self, image: Image.Image) -> Processed: ...
 
@@ -49,7 +52,10 @@ class Tower(ABC):
 
     def _processed(self, tokens: list[int], features: Callable[..., Any], **inputs: Tensor) -> Processed:
         def encode() -> Tensor:
-            return torch.cat(list(features(**inputs).pooler_output))
+            weight = next(self._model.parameters())
+            moved = {n: x.to(weight if x.is_floating_point() else weight.device) for n, x in inputs.items()}
+            with torch.inference_mode():
+                return torch.cat(list(features(**moved).pooler_output))
 
         return Processed(tokens, encode, sum(tensor.nbytes for tensor in inputs.values()))
 

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from sglang_repro.protocol import SamplingParams
-from sglang_repro.runtime.options import EngineOptions
+from sglang_repro.runtime.options import STEP_TOKENS, EngineOptions
 from sglang_repro.runtime.scheduling.sequence import TokenSequence
 
 
@@ -24,7 +24,7 @@ def trie_size(sequences):
 class Simulation:
     def __init__(self, kv_tokens, **settings):
         self.scheduler = EngineOptions(**settings).scheduler_factory()(kv_tokens)
-        self.step_tokens = settings.get("step_tokens", EngineOptions.step_tokens)
+        self.step_tokens = settings.get("step_tokens", STEP_TOKENS["cpu"])
         self.memory = {}
         self.live = []
         self.finished = []

@@ -1,7 +1,6 @@
-import random
 import shutil
+from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -12,11 +11,11 @@ from sglang_repro.runtime.cache.pool import slot_array
 from sglang_repro.runtime.kernels import benchmark
 from sglang_repro.runtime.kernels.batch import build_batch
 from sglang_repro.runtime.kernels.cpu import CpuKernels, runnable_builds
-from sglang_repro.runtime.kernels.interface import AttentionWeights, MlpWeights, Norm
+from sglang_repro.runtime.kernels.interface import AttentionWeights, Heads, MlpWeights, Norm
 from sglang_repro.runtime.kernels.reference import ReferenceKernels
+from sglang_repro.runtime.kernels.trial import require_agreement
 from sglang_repro.runtime.scheduling.step import Chunk
 
-POOL_SLOTS = 2000
 every_build = pytest.mark.parametrize("build", runnable_builds())
 
 
@@ -80,20 +79,6 @@ def test_mlp_with_extreme_gates(build):
     assert_agree(build, lambda k: k.mlp(x, MlpWeights(scale, k.pack(gate_up, gated=True), k.pack(down))))
 
 
-def tree_of_chunks(rng):
-    """Chunks whose contexts branch off each other, also inside rows that this same step writes."""
-    free = rng.sample(range(POOL_SLOTS), POOL_SLOTS)
-    chunks = []
-    for _ in range(rng.randint(1, 14)):
-        parent = list(rng.choice(chunks).slots) if chunks else []
-        shared = parent[: rng.choice([0, len(parent), rng.randint(0, len(parent))])]
-        slots = shared + [free.pop() for _ in range(rng.choice([0, 1, 3, 40, 100]) or not shared)]
-        count = min(len(slots), rng.choice([1, 1, 1, 2, 7, 70]))
-        start = len(slots) - count
-        chunks.append(Chunk([0] * count, start, slot_array(slots), max(start, len(shared))))
-    return chunks
-
-
 @every_build
 @settings(max_examples=120)
 @given(
@@ -105,24 +90,20 @@ def tree_of_chunks(rng):
     share=st.booleans(),
 )
 def test_attention_on_ragged_batches_and_deep_trees(build, seed, heads, size, window, head_norms, share):
-    torch.manual_seed(seed)
-    batch = build_batch(tree_of_chunks(random.Random(seed)), share_prefixes=share)
-    rows, (q_heads, kv_heads) = len(batch.tokens), heads
-    x, angles = torch.randn(rows, 20), torch.randn(rows, size // 2)
-    qkv, out = matrix((q_heads + 2 * kv_heads) * size, 20) * 2, matrix(20, q_heads * size)
-    norms = [norm(20), *([norm(size), norm(size)] if head_norms else [None, None])]
-    # Whatever the batch does not name is NaN, as fresh memory may be.
-    before = torch.full((2, kv_heads, POOL_SLOTS, size), torch.nan)
-    old = np.setdiff1d(batch.slots, batch.write_slots)
-    before[:, :, old] = torch.randn(2, kv_heads, len(old), size)
+    settings = {"window": window, "head_norms": head_norms, "share_prefixes": share}
+    errors = require_agreement(
+        CpuKernels(build), Heads(*heads, size), seed=seed, chunks=1 + seed % 14, **settings
+    )
+    assert errors["attention"] < 2e-5
 
-    def attend(k):
-        pool = before.clone()
-        weights = AttentionWeights(norms[0], k.pack(qkv), k.pack(out), window, *norms[1:])
-        result = k.attention(x, weights, pool, k.plan(batch, angles.cos(), angles.sin()))
-        return result, pool.nan_to_num(nan=1234.0)
 
-    assert_agree(build, attend)
+def test_the_trial_catches_a_kernel_that_is_slightly_wrong():
+    class ShortSighted(ReferenceKernels):
+        def attention(self, x, weights, pool, plan):
+            return super().attention(x, replace(weights, window=weights.window - 1), pool, plan)
+
+    with pytest.raises(ArithmeticError, match="attention is off the reference"):
+        require_agreement(ShortSighted(), Heads(4, 2, 16), window=40)
 
 
 def test_a_shared_prefix_is_one_segment_at_every_depth():
@@ -151,11 +132,11 @@ def test_wrong_shapes_and_slots_are_refused_before_memory_is_touched(build):
 
 def test_without_the_extension_auto_says_that_it_is_slow_and_cpu_is_refused(monkeypatch):
     monkeypatch.setattr(kernels, "runnable_builds", list)
-    chosen, warnings = kernels.choose_kernels("auto")
+    chosen, warnings = kernels.choose_kernels("auto", Heads(1, 1, 2))
     assert chosen.name == "reference"
     assert "slow path" in warnings[0]
     with pytest.raises(ValueError, match="not built"):
-        kernels.choose_kernels("cpu")
+        kernels.choose_kernels("cpu", Heads(1, 1, 2))
 
 
 @pytest.mark.skipif(not runnable_builds(), reason="the extension is not built")

@@ -1,0 +1,1 @@
+"""`scripts/gpu-check`: the kernels against the reference, and then the engine's speed on random weights."""

@@ -1,0 +1,1 @@
+"""More than one device: the ranks of tensor parallelism, and replicas behind a router."""

@@ -1,0 +1,146 @@
+"""Tensor parallelism, as the scheduler sees it: one runner, which hands each step to a process a device."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from multiprocessing.connection import Connection, Pipe, wait
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from sglang_repro.protocol import BackendError
+from sglang_repro.runtime.devices import CPU
+from sglang_repro.runtime.models.opened import OpenedModel
+from sglang_repro.runtime.models.shard import Shard
+from sglang_repro.runtime.options import EngineOptions
+from sglang_repro.runtime.placement import Placement
+from sglang_repro.runtime.scheduling.step import Chunk, Pending, Reading
+
+LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+
+
+class Ranks:
+    """This process computes nothing, so it sees a rank die even while the others hang in a collective."""
+
+    def __init__(self, model: OpenedModel, options: EngineOptions, device: torch.device) -> None:
+        count = options.tp
+        Shard.of(model.config, ranks=count)  # Refuses too many.
+        if device != CPU and count > torch.cuda.device_count():
+            raise ValueError(f"tp={count} needs as many GPUs, and there are {torch.cuda.device_count()}")
+        model.checkpoint.open_weights()  # Fetched once, not by each rank.
+        self._folder = tempfile.TemporaryDirectory(prefix="sglang-repro-")
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._pipes: list[Connection] = []
+        self._failure: str | None = None
+        self._launched = 0
+        # A user's policies stay with the scheduler, and need not be picklable.
+        settings = replace(options, schedule="lpm", eviction="lru", device=device.type)
+        try:
+            for rank in range(count):
+                self._spawn(threads=max(1, torch.get_num_threads() // count))
+                self._pipes[rank].send(
+                    (model.checkpoint.name, settings, rank, Path(self._folder.name, "store"))
+                )
+            placements: list[Placement] = [self._receive(rank) for rank in range(count)]
+        except BaseException:
+            self.stop()
+            raise
+        self.placement = replace(
+            placements[0],
+            kv_tokens=min(one.kv_tokens for one in placements),
+            details=placements[0].details | {"tp": count},
+            warnings=tuple(dict.fromkeys(warning for one in placements for warning in one.warnings)),
+        )
+
+    def run(self, chunks: Sequence[Chunk]) -> list[list[Reading]]:
+        return self.launch(chunks)()
+
+    def launch(self, chunks: Sequence[Chunk]) -> Pending:
+        if self._failure is not None:
+            raise BackendError(self._failure)
+        self._launched = number = self._launched + 1
+        for rank, pipe in enumerate(self._pipes):
+            try:
+                pipe.send((number, [_for_rank(rank, chunk) for chunk in chunks]))
+            except OSError:
+                self._fail(rank)
+
+        def readings() -> list[list[Reading]]:
+            while (reply := self._receive(0))[0] != number:  # That of a step which the engine gave up.
+                pass
+            return list(reply[1])
+
+        return readings
+
+    def stop(self) -> None:
+        for process in self._processes:
+            process.kill()
+        for process in self._processes:
+            process.wait()
+        for pipe in self._pipes:
+            pipe.close()
+        self._folder.cleanup()
+
+    def _spawn(self, threads: int) -> None:
+        ours, theirs = Pipe()
+        private = {
+            "OMP_NUM_THREADS": str(threads),
+            "GLOO_SOCKET_IFNAME": LOOPBACK,
+            "NCCL_SOCKET_IFNAME": LOOPBACK,
+        }
+        command = [sys.executable, "-m", f"{__package__}.rank", str(theirs.fileno())]
+        with theirs:
+            # A session of its own: Ctrl-C is for the engine, which then ends its ranks.
+            self._processes.append(
+                subprocess.Popen(
+                    command, env=os.environ | private, pass_fds=[theirs.fileno()], start_new_session=True
+                )
+            )
+        self._pipes.append(ours)
+
+    def _receive(self, rank: int) -> Any:
+        """The other ranks speak only to report a failure, or by dying."""
+        others = self._pipes if self._launched else []
+        ready = wait([self._pipes[rank], *others], timeout=1)
+        while not ready:
+            for number, process in enumerate(self._processes):
+                if process.poll() is not None and not self._pipes[number].poll():
+                    self._fail(number)
+            ready = wait([self._pipes[rank], *others], timeout=1)
+        speaker = max(number for number, pipe in enumerate(self._pipes) if pipe in ready)
+        try:
+            message = self._pipes[speaker].recv()
+        except (EOFError, OSError):
+            self._fail(speaker)
+        if isinstance(message, ValueError):
+            raise message
+        if isinstance(message, Exception):
+            self._fail(speaker, message)
+        return message
+
+    def _fail(self, rank: int, error: Exception | None = None) -> NoReturn:
+        """A rank that lost its peer reports an error too, so one that has died is blamed first."""
+        if error is None:
+            self._processes[rank].wait()
+        cause = f"failed: {error}"
+        for number, process in enumerate(self._processes):
+            if (code := process.poll()) is not None:
+                rank, cause = (
+                    number,
+                    f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}",
+                )
+        self._failure = f"rank {rank} of tp={len(self._processes)} {cause}; the engine cannot go on"
+        self.stop()
+        raise BackendError(self._failure)
+
+
+def _for_rank(rank: int, chunk: Chunk) -> Chunk:
+    """Sending a picture encodes it, so only those go that are needed."""
+    if not chunk.pictures:
+        return chunk
+    return replace(chunk, pictures=[one for one in chunk.pictures if rank == 0 and one.rows_in(chunk.tokens)])

@@ -1,0 +1,84 @@
+"""One replica: a whole engine in a Ray actor, which also tells the router what it has evicted."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+from dataclasses import fields, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from sglang_repro.protocol import GenerateRequest, Generation, ScoreRequest, SystemInfo
+from sglang_repro.runtime.cache.eviction import EvictionPolicy
+from sglang_repro.runtime.cache.node import Node
+from sglang_repro.runtime.options import EngineOptions
+
+
+class Update(NamedTuple):
+    reply: Any
+    """Its `first_token_at` counts from when this was sent, since machines share no clock."""
+    evicted: list[list[int]]
+    """Since the last update, each as the keys up to its first."""
+
+
+class EvictionLog(EvictionPolicy):
+    def __init__(self, policy: EvictionPolicy) -> None:
+        self._policy = policy
+        self.evicted: deque[list[int]] = deque()
+
+    def priority(self, node: Node) -> Any:
+        return self._policy.priority(node)
+
+    def on_insert(self, node: Node) -> None:
+        self._policy.on_insert(node)
+
+    def on_hit(self, node: Node) -> None:
+        self._policy.on_hit(node)
+
+    def on_evict(self, node: Node) -> None:
+        self._policy.on_evict(node)
+        _, *above = node.lineage()
+        self.evicted.append([*(key for part in reversed(above) for key in part.keys), node.keys[0]])
+
+
+class Replica:
+    def start(self, path: str, options: EngineOptions, threads: int) -> SystemInfo:
+        from sglang_repro.runtime.engine import Engine  # It imports this package.
+
+        torch.set_num_threads(threads)
+        self._log = EvictionLog(options.eviction_policy())
+        alone = replace(options, replicas=1, ray_address=None, eviction=self._log)
+        self._engine = Engine(path, **{option.name: getattr(alone, option.name) for option in fields(alone)})
+        return self._engine.info()
+
+    async def run(self, request: Any, streams: bool) -> AsyncIterator[Update]:
+        if isinstance(request, GenerateRequest):
+            submission = self._engine.prepare([request], stream=streams)
+            try:
+                async for _, generation in submission:
+                    yield self._update(generation)
+            finally:
+                submission.cancel()
+        elif isinstance(request, ScoreRequest):
+            yield self._update(await asyncio.wrap_future(self._engine.submit_score(request)))
+        else:
+            await asyncio.wrap_future(self._engine.submit_hint(*request))
+            yield self._update(None)
+
+    async def stats(self) -> dict[str, int]:
+        return await asyncio.to_thread(self._engine.stats)
+
+    async def flush_cache(self) -> None:
+        await asyncio.to_thread(self._engine.flush_cache)
+        self._log.evicted.clear()
+
+    def _update(self, reply: Any) -> Update:
+        evicted = self._log.evicted
+        return Update(shifted(reply, -time.perf_counter()), [evicted.popleft() for _ in range(len(evicted))])
+
+
+def shifted(reply: Any, seconds: float) -> Any:
+    if isinstance(reply, Generation) and reply.first_token_at is not None:
+        return replace(reply, first_token_at=reply.first_token_at + seconds)
+    return reply

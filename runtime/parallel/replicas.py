@@ -1,0 +1,214 @@
+"""Data parallelism: sends each call to one of several engines, and to another if that one dies."""
+
+import asyncio
+import threading
+import time
+import uuid
+from collections import Counter
+from collections.abc import Coroutine, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from sglang_repro.protocol import BackendError, GenerateRequest, Generation, SystemInfo
+from sglang_repro.runtime.calls.base import Call, HintCall
+from sglang_repro.runtime.core import fail
+from sglang_repro.runtime.loop import SHUT_DOWN
+from sglang_repro.runtime.options import EngineOptions
+from sglang_repro.runtime.parallel.cluster import connect, import_ray
+from sglang_repro.runtime.parallel.replica import Replica, shifted
+from sglang_repro.runtime.parallel.router import PrefixRouter, RoundRobin
+from sglang_repro.runtime.placement import Placement
+
+T = TypeVar("T")
+
+GAUGES = ("kv_tokens", "free_tokens", "evictable_tokens", "running", "waiting")
+PLACEMENT_S = 60
+
+
+class Replicas:
+    """Its state belongs to one thread, on whose event loop the calls wait."""
+
+    def __init__(self, model_path: str, options: EngineOptions) -> None:
+        self._ray, count = import_ray(), options.replicas
+        self._actors: list[Any] = []
+        self._has_connected = connect(options.ray_address, cpus=max(count, torch.get_num_threads()))
+        try:
+            first, *_ = infos = self._start_actors(model_path, options)
+        except BaseException:
+            self._release()
+            raise
+        self.placement = Placement(
+            min(info.details["kv_tokens"] for info in infos),
+            str(first.dtype),
+            first.kernels,
+            first.details | {"replicas": count, "router": options.router},
+            tuple(dict.fromkeys(w for info in infos for w in info.warnings if "are random" not in w)),
+        )
+        follows_prefixes = options.router == "prefix" and options.cache != "none"
+        self._router = (PrefixRouter if follows_prefixes else RoundRobin)(count)
+        self._counts = Counter({f"calls_on_replica_{number}": 0 for number in range(count)})
+        self._counts.update(retried_calls=0, lost_replicas=0)
+        self._last_stats: dict[int, dict[str, int]] = {}
+        self._lock, self._is_stopped = threading.RLock(), False
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="router", daemon=True)
+        self._thread.start()
+
+    def submit(self, calls: Sequence[Call[Any]]) -> None:
+        for call in calls:
+            self._begin(call)
+
+    def stats(self) -> dict[str, int]:
+        """Summed. A lost replica keeps the counts that it last gave."""
+
+        async def gather() -> dict[str, int]:
+            self._last_stats |= await self._ask_all("stats")
+            total = Counter(self._counts)
+            for replica, stats in self._last_stats.items():
+                is_alive = replica in self._router.in_flight
+                total.update({name: n * (is_alive or name not in GAUGES) for name, n in stats.items()})
+            return dict(total)
+
+        return self._send(gather()).result()
+
+    def flush_cache(self) -> None:
+        async def flush() -> None:
+            await self._ask_all("flush_cache")
+            self._router.flush()
+
+        self._send(flush()).result()
+
+    def stop(self) -> None:
+        async def end() -> None:
+            tasks = asyncio.all_tasks() - {asyncio.current_task()}
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            self._loop.stop()
+
+        with self._lock:
+            self._send(end())
+            self._is_stopped = True
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+            self._loop.close()
+        self._release()
+
+    def _start_actors(self, model_path: str, options: EngineOptions) -> list[SystemInfo]:
+        ray, count = self._ray, options.replicas
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        has_gpus = options.device == "cuda" or (
+            options.device == "auto" and any("GPU" in node for node in nodes)
+        )
+        kind, each = ("GPU", options.tp) if has_gpus else ("CPU", 1)
+
+        def room(each: int) -> int:
+            return sum(int(node.get(kind, 0)) // each for node in nodes)
+
+        if room(each) < count:
+            raise ValueError(f"replicas={count} need {each} {kind} each, and Ray has room for {room(each)}")
+        while not has_gpus and room(each + 1) >= count:
+            each += 1
+        actor = ray.remote(num_cpus=1 if has_gpus else each, num_gpus=each * has_gpus)(Replica)
+        self._actors += [
+            actor.options(name=f"sglang-repro-{uuid.uuid4().hex}").remote() for _ in range(count)
+        ]
+        if ray.wait(
+            [one.__ray_ready__.remote() for one in self._actors], num_returns=count, timeout=PLACEMENT_S
+        )[1]:
+            raise ValueError(f"Ray found no free {kind}s for replicas={count} in {PLACEMENT_S} s")
+        path = str(folder.resolve()) if (folder := Path(model_path).expanduser()).is_dir() else model_path
+        try:
+            return list(
+                ray.get([one.start.remote(path, options, 1 if has_gpus else each) for one in self._actors])
+            )
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from None
+
+    def _release(self) -> None:
+        ray = self._ray
+        if not ray.is_initialized():
+            return
+        others = len(ray.util.list_named_actors()) - len(self._actors)
+        for actor in self._actors:
+            ray.kill(actor)
+        if self._has_connected and others <= 0:  # Else another engine uses it, and it ends with the process.
+            ray.shutdown()
+
+    def _send(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        with self._lock:
+            if self._is_stopped:
+                work.close()
+                raise RuntimeError(SHUT_DOWN)
+            return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def _begin(self, call: Call[Any]) -> None:
+        def settle(task: Future[Any]) -> None:
+            if error := RuntimeError(SHUT_DOWN) if task.cancelled() else task.exception():
+                fail(call, error)
+            elif call.future.set_running_or_notify_cancel():
+                call.future.set_result(task.result())
+
+        task = self._send(self._run(call))
+        call.future.add_done_callback(lambda _: task.cancel())
+        task.add_done_callback(settle)
+
+    async def _run(self, call: Call[Any]) -> Any:
+        request, first = call.request, call.sequences[0]
+        if isinstance(request, GenerateRequest):  # A second try then draws the same tokens.
+            request = replace(request, sampling=replace(request.sampling, seed=first.seed))
+        sent = ""
+        on_progress = getattr(call, "on_progress", None)
+        while self._router.in_flight:
+            computed = list(first.tokens)
+            replica, evicted = self._router.place(computed), []
+            updates = self._actors[replica].run.remote(request, on_progress is not None)
+            try:
+                async for reference in updates:
+                    update = await reference
+                    reply = shifted(update.reply, time.perf_counter())
+                    evicted += update.evicted
+                    if on_progress and not reply.finish_reason and reply.text.startswith(sent):
+                        sent = reply.text
+                        on_progress(reply)
+                computed += list(reply.output_ids or ())[:-1] if isinstance(reply, Generation) else []
+            except self._ray.exceptions.RayActorError:
+                self._lose(replica)
+                self._counts["retried_calls"] += 1
+                continue
+            except self._ray.exceptions.RayTaskError as error:
+                if not isinstance(error.cause, BackendError):
+                    raise error.cause from None
+                self._lose(replica)  # One of its ranks has died.
+                self._counts["retried_calls"] += 1
+                continue
+            except BaseException:
+                self._ray.cancel(updates)
+                raise
+            finally:
+                self._router.finish(replica, computed, evicted)
+            if sent and not reply.text.startswith(sent):
+                raise BackendError("a replica died in mid-stream, and another wrote a different text")
+            self._counts[f"calls_on_replica_{replica}"] += not isinstance(call, HintCall)
+            return reply
+        raise BackendError(f"all {len(self._actors)} replicas have died")
+
+    async def _ask_all(self, method: str) -> dict[int, Any]:
+        answers = {}
+        for replica, answer in [
+            (n, getattr(self._actors[n], method).remote()) for n in self._router.in_flight
+        ]:
+            try:
+                answers[replica] = await answer
+            except self._ray.exceptions.RayActorError:
+                self._lose(replica)
+        return answers
+
+    def _lose(self, replica: int) -> None:
+        if replica in self._router.in_flight:
+            self._router.lose(replica)
+            self._counts["lost_replicas"] += 1

@@ -1,0 +1,1 @@
+"""The real scheduler and tree, with a cost model in place of the model, on virtual time."""

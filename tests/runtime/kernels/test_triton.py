@@ -1,0 +1,164 @@
+"""The Triton kernels: under the interpreter without a GPU, and compiled with one."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import sglang_repro as sgl
+from sglang_repro.runtime import kernels
+from sglang_repro.runtime.cache.pool import slot_array
+from sglang_repro.runtime.devices import choose_device
+from sglang_repro.runtime.kernels.batch import build_batch
+from sglang_repro.runtime.kernels.interface import Heads
+from sglang_repro.runtime.kernels.trial import require_agreement
+from sglang_repro.runtime.models.llama import Llama
+from sglang_repro.runtime.models.opened import OpenedModel
+from sglang_repro.runtime.models.shard import Shard
+from sglang_repro.runtime.scheduling.step import Chunk, Readout
+from tests.support.checkpoints import write_checkpoint
+from tests.support.engines import assert_same_results, greedy
+
+pytest.importorskip("triton")
+
+from sglang_repro.runtime.device_runner import DeviceRunner
+from sglang_repro.runtime.kernels.gpu import graphs, tiles
+from sglang_repro.runtime.kernels.gpu.on_triton import TritonKernels
+
+DEVICE = choose_device("auto")
+ROOT = Path(__file__).parents[3]
+# The interpreter computes with NumPy, which warns of the NaN that the trial leaves in unused slots.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype", "settings"),
+    [
+        (Heads(3, 1, 64), torch.float32, {"seed": 3, "chunks": 9}),
+        (Heads(2, 2, 128), torch.float16, {"seed": 1, "head_norms": True}),
+        (Heads(4, 2, 64), torch.bfloat16, {"seed": 4, "window": 40}),
+        (Heads(9, 3, 12), torch.float32, {"seed": 1, "window": 5, "share_prefixes": False}),
+    ],
+)
+def test_every_kernel_equals_the_reference_on_ragged_batches_and_deep_trees(
+    heads, dtype, settings, monkeypatch
+):
+    monkeypatch.setattr(tiles, "SHORTEST_RUN", 64)  # So that these short contexts are split too.
+    if dtype == torch.bfloat16 and DEVICE.type == "cpu":
+        teach_the_interpreter_bfloat16_products(monkeypatch)
+    errors = require_agreement(TritonKernels(heads, DEVICE, dtype), heads, **settings)
+    assert len(errors) == 5
+
+
+def teach_the_interpreter_bfloat16_products(monkeypatch):
+    """It holds bfloat16 as integers, and would multiply those."""
+    import numpy as np
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    dot = InterpreterBuilder.create_dot
+
+    def widened(x):
+        return TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    monkeypatch.setattr(
+        InterpreterBuilder, "create_dot", lambda s, a, b, *rest: dot(s, widened(a), widened(b), *rest)
+    )
+
+
+def test_a_long_context_is_split_and_a_shared_prefix_is_one_tile_for_all_its_rows():
+    chunks = [Chunk([0], 2000, slot_array([*range(2000), 2000 + n]), 2000) for n in range(8)]
+    shared, apart = (
+        tiles.cut_into_tiles(build_batch(chunks, share_prefixes=share), Heads(2, 2, 64)).narrow
+        for share in (True, False)
+    )
+    assert [int((one[:, 4] - one[:, 3]).sum()) for one in (shared, apart)] == [2000 + 8, 2001 * 8]
+    assert (shared[:, 4] - shared[:, 3]).max() == tiles.SHORTEST_RUN
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_the_whole_engine_gives_the_same_tokens(family, tmp_path, monkeypatch):
+    monkeypatch.setattr(kernels, "require_agreement", lambda *_: None)  # Slow here, and tested above.
+    model = write_checkpoint(tmp_path, family, **{"num_local_experts": 3} if family == "mixtral" else {})
+    prompts = [
+        f"The quick brown fox jumps over the lazy dog, and then the {end}" for end in ("dog", "fox ran")
+    ]
+    settings, results = [greedy(4), greedy(4, regex="(yes|no)[0-9]{2}")], []
+    for name in ("triton", "reference"):
+        with sgl.Engine(model, kernels=name, dtype="float32") as engine:
+            assert engine.info().kernels == name
+            results.append(engine.generate(prompts, settings, return_logprob=True))
+    assert_same_results(*results)
+
+
+def test_kernels_that_fail_the_check_at_start_up_give_way_to_the_reference(tiny_model, monkeypatch):
+    monkeypatch.setattr(TritonKernels, "attention", lambda self, x, *_: x)
+    with sgl.Engine(tiny_model, kernels="triton") as engine:
+        assert engine.info().kernels == "reference"
+        assert "attention is off the reference" in engine.info().warnings[0]
+        assert len(engine.generate("The", greedy(2))["output_ids"]) == 2
+
+
+def test_padded_batches_in_reused_buffers_give_the_same_readings_and_write_nothing_else(
+    tiny_model, monkeypatch
+):
+    monkeypatch.setattr(graphs, "SIZES", (1, 4))
+    opened, replays = OpenedModel(str(tiny_model), False, None), []
+    shard = Shard.of(opened.config)
+    on_triton = TritonKernels(shard.heads, DEVICE, torch.float32)
+    model = Llama(opened.config, opened.checkpoint.open_weights(), on_triton, shard)
+    plain, padded = runners = [DeviceRunner(model, 64, tree_attention=True) for _ in range(2)]
+    for runner in runners:
+        for layer in runner._pool:
+            layer.fill_(7)
+    # As with a real graph, a replay has no arguments: all that it sees is in the captured buffers.
+    padded.capture_graphs(lambda work: lambda: replays.append(work()))
+
+    def chunk(tokens, slots):
+        start = len(slots) - len(tokens)
+        return Chunk(tokens, start, slot_array(slots), start, [Readout(len(slots) - 1, (5, 6))])
+
+    steps = [
+        [chunk([3, 4, 5, 6, 7], [1, 2, 3, 4, 5])],  # Too large for any graph.
+        [chunk([8 + n], [1, 2, 3, 4, 5, 10 + n]) for n in range(4)],
+        [chunk([20], [1, 2, 3, 4, 5, 10, 20]), chunk([9], [30])],  # Stale rows lie behind these.
+        [chunk([9], [30, 31])],
+    ]
+    for step in steps:
+        expected, actual = ([e.logprob for (r,) in one.run(step) for e in r.logprobs] for one in runners)
+        assert actual == pytest.approx(expected, abs=1e-5)
+    assert len(replays) == 3
+    torch.testing.assert_close(padded._pool, plain._pool)
+
+
+def test_every_kernel_compiles_for_each_gpu_within_its_shared_memory(tmp_path):
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.support.compile_kernels"]
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    compiled = [json.loads(line) for line in done.stdout.splitlines()]
+    defined = sum(
+        file.read_text().count("@triton.jit") for file in (ROOT / "runtime/kernels/gpu").glob("*.py")
+    )
+    for target, kilobytes in {80: 163, 86: 99, 90: 227}.items():
+        own = [one for one in compiled if one["target"] == target]
+        assert len({one["kernel"] for one in own}) == defined
+        assert 0 < max(one["shared"] for one in own) <= kilobytes * 1024
+
+
+def test_gpu_check_rehearses_and_writes_its_results(tmp_path):
+    command = [ROOT / "scripts" / "gpu-check", "--tiny", "--out", tmp_path]
+    done = subprocess.run(
+        command, env=os.environ | {"PYTHON": sys.executable}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    checks, timings = (json.loads((tmp_path / f"{name}.json").read_text()) for name in ("kernels", "timings"))
+    assert (checks["kernels"][0]["failure"], len(timings["timings"]), timings["is_rehearsal"]) == (
+        None,
+        4,
+        True,
+    )

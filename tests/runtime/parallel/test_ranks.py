@@ -1,0 +1,59 @@
+"""Tensor parallelism, with real processes over gloo."""
+
+import os
+import signal
+from types import SimpleNamespace
+
+import pytest
+
+import sglang_repro as sgl
+from sglang_repro.runtime.models.shard import Shard
+from tests.support.checkpoints import write_checkpoint
+from tests.support.engines import assert_same_results, greedy
+from tests.support.processes import descendants, is_gone
+
+PROMPTS = ["The quick brown fox jumps over the lazy dog", "The quick brown fox sleeps", "Question:"]
+
+
+def rank_processes():
+    return [pid for pid, command in descendants(os.getpid()).items() if "parallel.rank" in command]
+
+
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [
+        (
+            "llama",
+            {"num_attention_heads": 9, "num_key_value_heads": 3, "attention_bias": True, "mlp_bias": True},
+        ),
+        ("mixtral", {"num_local_experts": 4, "num_key_value_heads": 1, "intermediate_size": 101}),
+    ],
+)
+def test_two_ranks_give_what_one_gives_and_a_dead_one_fails_the_run(family, shape, tmp_path):
+    model = write_checkpoint(tmp_path, family, **shape)
+    with sgl.Engine(model) as engine:
+        expected = engine.generate(PROMPTS, greedy(12), return_logprob=True)
+    with sgl.Engine(model, tp=2) as engine:
+        assert_same_results(engine.generate(PROMPTS, greedy(12), return_logprob=True), expected)
+        ranks = rank_processes()
+        assert len(ranks) == 2
+        victim, stream = int(family == "llama"), engine.generate("The", greedy(4000), stream=True)
+        next(stream)
+        os.kill(ranks[victim], signal.SIGKILL)
+        with pytest.raises(sgl.BackendError, match=f"rank {victim} of tp=2 was killed by SIGKILL"):
+            list(stream)
+        assert all(map(is_gone, ranks))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (15, 5), (32, 8), (8, 1), (64, 8)])
+def test_shards_cover_every_head_once_and_each_query_has_its_kv_head(heads, kv_heads):
+    config = SimpleNamespace(heads=heads, kv_heads=kv_heads, mlp_size=101, head_size=8)
+    for ranks in range(1, heads + 1):
+        shards = [Shard.of(config, rank, ranks) for rank in range(ranks)]
+        assert [head for shard in shards for head in shard.query_heads] == list(range(heads))
+        assert [column for shard in shards for column in shard.mlp] == list(range(101))
+        assert all(
+            {q // (heads // kv_heads) for q in s.query_heads} == set(s.kv_heads) != set() for s in shards
+        )
+    with pytest.raises(ValueError, match="more than the model's"):
+        Shard.of(config, 0, heads + 1)

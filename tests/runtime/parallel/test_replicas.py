@@ -1,0 +1,60 @@
+"""Replicas, as real actors on a private Ray."""
+
+import os
+import signal
+from pathlib import Path
+
+import httpx2
+import pytest
+
+import sglang_repro as sgl
+from sglang_repro.harness.data import DataSource
+from sglang_repro.harness.driver import run_repeat
+from sglang_repro.harness.metrics import measure
+from sglang_repro.workloads import mmlu
+from tests.support.data import write_data
+from tests.support.engines import assert_same_results, greedy
+from tests.support.processes import descendants, is_gone
+from tests.support.servers import serving, wait_until
+
+pytest.importorskip("ray")
+LOOPBACK = ("0100007F", "0000000000000000FFFF00000100007F", "00000000000000000000000001000000")
+
+
+def listening_addresses(pids):
+    sockets = {
+        os.path.realpath(fd).rpartition("[")[2][:-1]
+        for pid in pids
+        for fd in Path(f"/proc/{pid}/fd").glob("*")
+    }
+    rows = [line.split() for file in Path("/proc/net").glob("tcp*") for line in file.read_text().splitlines()]
+    return {row[1].partition(":")[0] for row in rows if row[3] == "0A" and row[9] in sockets}
+
+
+def test_two_replicas_keep_the_hits_serve_and_outlive_the_death_of_one(tiny_engine, tiny_model, tmp_path):
+    """One test, since Ray is slow to start."""
+    data = DataSource(str(write_data(tmp_path, subjects=("art", "law", "math", "zoology"))))
+    tasks = mmlu.build(data, "small", None).tasks
+    alone = measure(run_repeat(tasks, tiny_engine, 64, ""), None, None)
+    prompts = [f"{n} is where this starts" for n in range(6)]
+    expected = tiny_engine.generate(prompts, greedy(300), return_logprob=True)
+    before = descendants(os.getpid())
+    with sgl.Engine(tiny_model, replicas=2) as engine:
+        started = {pid: name for pid, name in descendants(os.getpid()).items() if pid not in before}
+        assert set() < listening_addresses([os.getpid(), *started]) <= set(LOOPBACK)
+
+        routed = measure(run_repeat(tasks, engine, 64, ""), None, None)
+        assert routed["metrics"]["hit_rate"] > 0.95 * alone["metrics"]["hit_rate"]
+        assert min(routed["counts"]["calls_per_replica"]) >= 0.35 * len(tasks)
+        with serving(engine) as url:
+            reply = httpx2.post(f"{url}/generate", json={"text": prompts[0], "sampling_params": greedy(5)})
+            assert reply.json()["output_ids"] == expected[0]["output_ids"][:5]
+            assert httpx2.get(f"{url}/metrics").is_success
+
+        stream = engine.generate(prompts, greedy(300), return_logprob=True, stream=True)
+        next(stream)
+        os.kill(next(pid for pid, name in started.items() if name.startswith("ray::Replica")), signal.SIGKILL)
+        final = {update["index"]: update for update in stream}
+        assert_same_results([final[number] for number in range(6)], expected)
+        assert engine.stats()["lost_replicas"] == 1 <= engine.stats()["retried_calls"]
+    wait_until(lambda: all(map(is_gone, started)))
