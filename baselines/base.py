@@ -23,34 +23,25 @@ class Model:
     def __init__(
         self, path: str, device: str, kv_tokens: int | None, random_weights: bool, split_images: bool
     ) -> None:
-        from sglang_repro.runtime.models.checkpoint import Checkpoint  # These load torch.
-        from sglang_repro.runtime.models.config import load_config
-        from sglang_repro.runtime.text.tokenizer import Tokenizer
+        from sglang_repro.runtime.devices import choose_device, choose_dtype, dtype_name  # These load torch.
+        from sglang_repro.runtime.models.opened import OpenedModel
 
-        if device not in ("auto", "cpu", "cuda"):
-            raise ValueError(f"device={device} is not known; choose auto, cpu or cuda")
         if random_weights:
             raise ValueError("a baseline needs real weights; model.random_weights is for system=sglang")
-        self.device = "cpu" if device == "auto" else device
-        self.dtype = "float32" if self.device == "cpu" else "float16"
-        self._checkpoint = Checkpoint(path)
-        self._checkpoint.open_weights()
-        self.folder = self._checkpoint.folder.resolve()
-        self.config, self.tokenizer = load_config(self._checkpoint), Tokenizer(self._checkpoint)
-        self.kv_tokens = kv_tokens or self.config.default_kv_tokens
+        chosen, model = choose_device(device), OpenedModel(path)
+        model.checkpoint.open_weights()
+        self.config, self.tokenizer, self.description = model.config, model.tokenizer, model.describe()
+        dtype = choose_dtype("auto", chosen, self.config.stored_dtype)
+        self.device, self.dtype = chosen.type, dtype_name(dtype)
+        self.folder = model.checkpoint.folder.resolve()
+        self.kv_tokens = kv_tokens or (self.config.default_kv_tokens if self.device == "cpu" else None)
+        """None is whatever the GPU has room for, as with our engine."""
+        self.kv_bytes_per_token = self.config.kv_bytes_per_token(dtype)
         self.split_images = split_images
-        self.has_vision = "vision_config" in self._checkpoint.config
+        self.has_vision = "vision_config" in model.checkpoint.config
 
     def worker_settings(self) -> dict[str, Any]:
         return {"model": str(self.folder), "device": self.device, "dtype": self.dtype}
-
-    def describe(self) -> dict[str, Any]:
-        checkpoint = self._checkpoint
-        return {
-            "path": checkpoint.name,
-            "revision": checkpoint.revision,
-            "context_length": self.config.context_length,
-        }
 
 
 class Baseline:
@@ -67,7 +58,7 @@ class Baseline:
         warnings = ("The CUDA recipe of this baseline has never been run.",) * (self.model.device == "cuda")
         details = {"device": self.model.device, "choices": dict(self.choices), **details}
         self._info = SystemInfo(
-            version, dtype, None, self.model.describe(), details, warnings, in_process=False
+            version, dtype, None, self.model.description, details, warnings, in_process=False
         )
 
     def info(self) -> SystemInfo:

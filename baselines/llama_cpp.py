@@ -49,7 +49,7 @@ class LlamaCpp(Baseline, RemoteBackend):
             "--host": "127.0.0.1",
             "--threads": len(cores()),
             "--parallel": slots,
-            "--ctx-size": self.model.kv_tokens,
+            "--ctx-size": self.model.kv_tokens or slots * self.model.config.context_length,
             "--n-gpu-layers": 999 if self.model.device == "cuda" else 0,
         }
         program = own or recipes.llama_server(self.model.device)

@@ -28,15 +28,15 @@ class Vllm(PipedBaseline):
         if wheels == "community" and weights.device != "cpu":
             raise ValueError("system.build=community is for the CPU")
         interpreter = own or recipes.vllm(wheels, weights.device)
-        size = weights.config.kv_bytes_per_token // (1 if weights.dtype == "float32" else 2)
         settings: dict[str, Any] = {
             "model": str(weights.folder),
             "dtype": weights.dtype,
             "enable_prefix_caching": prefix_cache,
-            "kv_cache_memory_bytes": weights.kv_tokens * size,
-            "max_model_len": min(weights.config.context_length, weights.kv_tokens - 64),
             "generation_config": "vllm",  # Not the checkpoint's own sampling defaults.
         }
+        if weights.kv_tokens is not None:
+            settings["kv_cache_memory_bytes"] = weights.kv_tokens * weights.kv_bytes_per_token
+            settings["max_model_len"] = min(weights.config.context_length, weights.kv_tokens - 64)
         if weights.has_vision and not weights.split_images:
             settings["mm_processor_kwargs"] = {"do_image_splitting": False}
         environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}

@@ -19,14 +19,19 @@ frontend:
   speculate: true
 out: runs/${now:%Y-%m-%d_%H-%M-%S_%f}
 resume: false     # keep the finished cells of the sweep in `out`
+time_cap: null    # seconds of repeats for each measurement
+profile: false    # write the engine's steps as a Perfetto trace
+target:           # of a sweep of rates
+  seconds: null
+  metric: latency_s.p95
 
 hydra:
   sweep:
     dir: ${out}
     subdir: ${hydra.job.num}_${hydra.runtime.choices.workload}_${hydra.runtime.choices.system}
   callbacks:
-    refuse_used_folder:
-      _target_: sglang_repro.run.RefuseUsedSweepFolder
+    prepare_sweep:
+      _target_: sglang_repro.run.PrepareSweep
   help:
     header: |
       usage: sglang-repro run [-m] KEY=VALUE...

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from sglang_repro.lang.backends.simple import SimpleBackend
 from sglang_repro.lang.primitives import (
     assistant,
     assistant_begin,
@@ -23,7 +24,7 @@ from sglang_repro.lang.primitives import (
     video,
 )
 from sglang_repro.lang.program import function, set_default_backend
-from sglang_repro.protocol import BackendError, Unsupported
+from sglang_repro.protocol import BackendError, Generation, Unsupported, Usage
 
 if TYPE_CHECKING:
     from sglang_repro.lang.backends.endpoint import RuntimeEndpoint
@@ -38,10 +39,13 @@ __all__ = [
     "CompressedFSM",
     "Engine",
     "EvictionPolicy",
+    "Generation",
     "OpenAI",
     "RuntimeEndpoint",
     "SchedulePolicy",
+    "SimpleBackend",
     "Unsupported",
+    "Usage",
     "assistant",
     "assistant_begin",
     "assistant_end",

@@ -3,7 +3,11 @@
 import runpy
 import sys
 
-VERBS = {"run": "measure a workload on a system", "serve": "serve the engine over HTTP"}
+VERBS = {
+    "run": "measure a workload on a system",
+    "serve": "serve the engine over HTTP",
+    "explain": "say what a prefix cache could save on a log, and why it misses",
+}
 
 USAGE = "usage: sglang-repro VERB [ARGUMENTS]\n\n" + "\n".join(
     f"  {verb:8}{summary}" for verb, summary in VERBS.items()

@@ -15,12 +15,12 @@ from sglang_repro.protocol import BackendError
 EXIT_INTERRUPTED = 130
 
 
-def run_command(command: Callable[[], None]) -> None:
+def run_command(command: Callable[[], None], bad_input_status: int = 1) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Makes Hydra raise, instead of printing a report of its own.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     raise_on_stop_signals()
     try:
-        with exit_on_bad_input():
+        with exit_on_bad_input(bad_input_status):
             command()
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
@@ -28,14 +28,15 @@ def run_command(command: Callable[[], None]) -> None:
 
 
 @contextmanager
-def exit_on_bad_input() -> Iterator[None]:
+def exit_on_bad_input(status: int = 1) -> Iterator[None]:
     """Any other error keeps its traceback, and so do these under SGLANG_REPRO_TRACEBACK=1."""
     try:
         yield
     except (ValueError, OSError, BackendError, HydraException, OmegaConfBaseException) as error:
         if os.environ.get("SGLANG_REPRO_TRACEBACK") == "1":
             raise
-        raise SystemExit(f"error: {_one_line(error)}") from None
+        print(f"error: {_one_line(error)}", file=sys.stderr)
+        raise SystemExit(status) from None
 
 
 def _one_line(error: BaseException) -> str:

@@ -14,19 +14,30 @@ from rich.console import Console
 from sglang_repro.command import exit_on_bad_input, run_command
 from sglang_repro.harness.config import RunConfig
 from sglang_repro.harness.experiment import run_experiment
+from sglang_repro.harness.launcher import reserve_whole_machines, run_away_from_home, uses_ray
 from sglang_repro.harness.results import require_unused
 from sglang_repro.harness.sweep import Cell, Sweep
 
-UNWRAPPED = 400
+UNWRAPPED = 600
 
 ConfigStore.instance().store(name="run_schema", node=RunConfig)
 
 
-class RefuseUsedSweepFolder(Callback):
+class PrepareSweep(Callback):
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         with exit_on_bad_input():  # Hydra would turn the error itself into a warning.
             if not config.resume:
                 require_unused(Path(config.hydra.sweep.dir))
+            if uses_ray(config.hydra):
+                from sglang_repro.runtime.parallel.cluster import connect
+
+                connect(config.hydra.launcher.ray.init.address)  # The launcher's own start is not private.
+                reserve_whole_machines(config.hydra)
+
+    def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
+        if uses_ray(config.hydra):
+            with exit_on_bad_input():
+                _require_no_failure(_show_comparison(Path(config.hydra.sweep.dir)))
 
 
 def main() -> None:
@@ -35,35 +46,43 @@ def main() -> None:
     @hydra.main(config_path="pkg://sglang_repro.configs", config_name="run", version_base="1.3")
     def measure(raw: DictConfig) -> None:
         config, settings = cast(RunConfig, OmegaConf.to_object(raw)), HydraConfig.get()
-        if settings.mode == RunMode.MULTIRUN:  # Hydra only lists the cells, since they are to take turns.
+        if settings.mode == RunMode.MULTIRUN and uses_ray(settings):
+            run_away_from_home(config, settings.sweep.subdir)
+        elif settings.mode == RunMode.MULTIRUN:  # Hydra only lists the cells, since they are to take turns.
             cells.append(Cell(config, Path(settings.sweep.dir, settings.sweep.subdir)))
-            return
-        with exit_on_bad_input():
-            if config.resume:
-                raise ValueError("resume=true is for a sweep, which -m starts")
-            run_experiment(config, Path(config.out).expanduser())
+        else:
+            with exit_on_bad_input():
+                if config.resume:
+                    raise ValueError("resume=true is for a sweep, which -m starts")
+                run_experiment(config, Path(config.out).expanduser())
 
     measure()
     if cells:
-        _run_sweep(cells)
+        sweep = Sweep(cells)
+        try:
+            sweep.run()
+        finally:
+            _show_comparison(cells[0].path.parent)
+        _require_no_failure(sweep.failures)
 
 
-def _run_sweep(cells: list[Cell]) -> None:
-    from sglang_repro.analysis.comparison import comparison_table  # Slow to import.
+def _show_comparison(folder: Path) -> list[str]:
+    """Returns the cells that failed."""
+    from sglang_repro.analysis.cells import load_cells  # These are slow to import.
+    from sglang_repro.analysis.comparison import comparison_rows, load_rows, rich_table
 
-    sweep, folder = Sweep(cells), cells[0].path.parent
-    try:
-        sweep.run()
-    finally:
-        table = comparison_table(folder)
-        with (folder / "comparison.md").open("w", encoding="utf-8") as file:
-            Console(file=file, width=UNWRAPPED).print(table)
-        Console(width=None if Console().is_terminal else UNWRAPPED).print(table)
-        print(f"Results: {folder}")
-    if sweep.failures:
-        raise ValueError(
-            f"{len(sweep.failures)} of the sweep's cells failed; the first was {sweep.failures[0]}"
-        )
+    cells, problems = load_cells(folder)
+    tables = [rich_table(rows) for rows in (comparison_rows(cells), load_rows(cells)) if rows]
+    with (folder / "comparison.md").open("w", encoding="utf-8") as file:
+        Console(file=file, width=UNWRAPPED).print(*tables)
+    Console(width=None if Console().is_terminal else UNWRAPPED).print(*tables)
+    print(f"Results: {folder}")
+    return problems + [f"{cell.path.name}: {cell.failure}" for cell in cells if cell.failure]
+
+
+def _require_no_failure(failures: list[str]) -> None:
+    if failures:
+        raise ValueError(f"{len(failures)} of the sweep's cells failed; the first was {failures[0]}")
 
 
 if __name__ == "__main__":

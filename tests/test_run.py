@@ -87,7 +87,7 @@ def test_a_sweep_of_caches_in_latency_mode_gives_the_same_answers(tiny, tmp_path
     [
         ("colour=red", "unknown override 'colour'"),
         ("system.cash=none", "unknown override 'system.cash'"),
-        ("workload=mmmlu", "choose api_extraction, generative_agents"),
+        ("workload=mmmlu", "choose api_extraction, custom, generative_agents"),
         ("repeats", "key=value"),
         ("repeats=many", "repeats"),
         ("repeats=-1", "repeats must be at least 1"),
@@ -158,7 +158,9 @@ CHOICES = [
 @pytest.mark.parametrize("choice", sorted(CHOICES))
 def test_every_config_composes_and_names_real_targets(choice):
     with initialize_config_module("sglang_repro.configs", version_base="1.3"):
-        config = OmegaConf.to_object(compose("run", [choice, "out=x", "++system.base_url=x"]))
+        required = ["out=x", "++system.base_url=x", "++workload.path=x"]
+        required += ["system._target_=builtins.dict"] * (choice == "system=custom")
+        config = OmegaConf.to_object(compose("run", [choice, *required]))
     config.check()
     assert callable(get_object(config.workload["_target_"]))
     assert callable(get_object(config.system["_target_"]))

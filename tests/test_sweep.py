@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -13,6 +12,7 @@ from sglang_repro.baselines import environments, recipes
 from sglang_repro.protocol import BackendError
 from tests.support.commands import RUN, read_result, run
 from tests.support.data import write_data
+from tests.support.processes import is_gone
 from tests.support.servers import scripted_server, wait_until
 
 
@@ -39,11 +39,6 @@ def rows(folder):
     return [dict(zip(header, [*cells, "", ""], strict=False)) for cells in body]
 
 
-def is_gone(pid_file):
-    stat = Path(f"/proc/{pid_file.read_text().strip()}/stat")
-    return not stat.exists() or stat.read_text().rpartition(")")[2].split()[0] == "Z"
-
-
 def test_cells_take_turns_and_a_slow_system_is_compared_on_the_same_programs(tiny, tmp_path):
     done = run(*tiny, "workload=hellaswag", "system.program_share=1,0.5", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
@@ -68,7 +63,7 @@ def test_a_crash_or_a_hang_fails_its_own_cell_with_its_log(tiny, tmp_path):
     assert crashed == "failed: the baseline's process ended: ImportError: no such kernel"
     assert hung == "failed: the baseline answered nothing for 2 s (system.timeout)"
     assert "no such kernel" in (tmp_path / "out" / "0_mmlu_lmql" / "system.log").read_text()
-    wait_until(lambda: is_gone(tmp_path / "pid"))
+    wait_until(lambda: is_gone(int((tmp_path / "pid").read_text())))
 
 
 def test_resuming_keeps_finished_cells_and_refuses_another_sweep(tiny, tmp_path):
@@ -99,7 +94,7 @@ def test_a_baseline_does_not_outlive_a_harness_that_is_killed(tiny, tmp_path):
     with subprocess.Popen([*RUN, *tiny, "system=lmql", f"system.python={hang}"], cwd=tmp_path) as harness:
         wait_until((tmp_path / "pid").exists)
         harness.send_signal(signal.SIGKILL)
-    wait_until(lambda: is_gone(tmp_path / "pid"))
+    wait_until(lambda: is_gone(int((tmp_path / "pid").read_text())))
 
 
 def test_tokens_are_the_servers_count_and_a_broken_stream_is_a_failure(tiny, tmp_path):

@@ -6,7 +6,7 @@ import sglang_repro as sgl
 from sglang_repro.harness.data import DataSource
 from sglang_repro.harness.workload import Task, Workload, exactly, take
 from sglang_repro.lang.state import ProgramState
-from sglang_repro.workloads.sources.filler import sentences
+from sglang_repro.traffic.filler import sentences
 
 SIZES = {"small": 3, "paper": 25}
 LENGTHS = {"small": 64, "paper": 256}

@@ -4,7 +4,7 @@ import sglang_repro as sgl
 from sglang_repro.harness.data import DataSource
 from sglang_repro.harness.workload import Task, Workload, exactly, take
 from sglang_repro.lang.state import ProgramState
-from sglang_repro.workloads.sources.filler import token_estimate
+from sglang_repro.traffic.filler import token_estimate
 from sglang_repro.workloads.sources.traces import load_traces
 
 SIZES = {"small": 4, "paper": 100}

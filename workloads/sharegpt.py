@@ -4,8 +4,8 @@ import sglang_repro as sgl
 from sglang_repro.harness.data import DataSource
 from sglang_repro.harness.workload import Task, Workload, exactly, take
 from sglang_repro.lang.state import ProgramState
+from sglang_repro.traffic.filler import token_estimate
 from sglang_repro.workloads.sources.conversations import load_exchanges
-from sglang_repro.workloads.sources.filler import token_estimate
 
 SIZES = {"small": 12, "paper": 100}
 SHORTEST, LONGEST_PROMPT, LONGEST = 4, 1024, 2048

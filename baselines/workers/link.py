@@ -8,6 +8,8 @@ from multiprocessing.connection import Connection
 from typing import Any, Literal
 
 from sglang_repro.protocol import (
+    IMAGE_MARK,
+    VIDEO_MARK,
     BackendError,
     GenerateRequest,
     OptionScore,
@@ -85,6 +87,14 @@ def option_score(whole: Sequence[int], start: int, logprobs: Sequence[float]) ->
     return OptionScore(
         start, tuple(TokenLogprob(*pair) for pair in zip(whole[start:], logprobs, strict=True))
     )
+
+
+def as_images(request: GenerateRequest) -> tuple[str, list[bytes]]:
+    """The prompt with each video as a row of images, and the files of all its images."""
+    text = str(request.prompt)
+    for video in (visual for visual in request.visuals if visual.is_video):
+        text = text.replace(VIDEO_MARK, IMAGE_MARK * len(video.frames), 1)
+    return text, [frame for visual in request.visuals for frame in visual.frames]
 
 
 def cut_at_stop(text: str, stops: Sequence[str], at_limit: bool) -> tuple[str, Literal["stop", "length"]]:

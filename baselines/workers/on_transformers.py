@@ -10,16 +10,15 @@ import torch
 import transformers
 from PIL import Image
 
-from sglang_repro.baselines.workers.link import Link, Request, cut_at_stop, option_score, option_tokens
-from sglang_repro.protocol import (
-    IMAGE_MARK,
-    VIDEO_MARK,
-    GenerateRequest,
-    Generation,
-    ScoreRequest,
-    Scores,
-    Usage,
+from sglang_repro.baselines.workers.link import (
+    Link,
+    Request,
+    as_images,
+    cut_at_stop,
+    option_score,
+    option_tokens,
 )
+from sglang_repro.protocol import GenerateRequest, Generation, ScoreRequest, Scores, Usage
 
 
 def serve(link: Link, model: str, device: str, dtype: str, batch_size: int, split_images: bool) -> None:
@@ -120,15 +119,10 @@ class Worker:
         return Scores(tuple(scores), Usage(sum(len(whole) for whole, _ in options), None, 0))
 
     def _inputs(self, requests: list[GenerateRequest]) -> Any:
-        texts = [str(request.prompt) for request in requests]
+        texts, files = map(list, zip(*map(as_images, requests), strict=True))
         if not requests[0].visuals:
             return self._tokenizer(texts, padding=True, return_tensors="pt")
-        for row, request in enumerate(requests):
-            for video in (visual for visual in request.visuals if visual.is_video):
-                texts[row] = texts[row].replace(VIDEO_MARK, IMAGE_MARK * len(video.frames), 1)
-        images = [
-            [Image.open(io.BytesIO(frame)) for one in r.visuals for frame in one.frames] for r in requests
-        ]
+        images = [[Image.open(io.BytesIO(file)) for file in own] for own in files]
         return self._processor(text=texts, images=images, padding=True, return_tensors="pt")
 
     def _continuation(self, before: list[int], output: list[int]) -> str:

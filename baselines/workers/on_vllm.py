@@ -10,16 +10,8 @@ import vllm
 from PIL import Image
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
-from sglang_repro.baselines.workers.link import CANCEL, FLUSH, Link, option_score, option_tokens
-from sglang_repro.protocol import (
-    IMAGE_MARK,
-    VIDEO_MARK,
-    GenerateRequest,
-    Generation,
-    ScoreRequest,
-    Scores,
-    Usage,
-)
+from sglang_repro.baselines.workers.link import CANCEL, FLUSH, Link, as_images, option_score, option_tokens
+from sglang_repro.protocol import GenerateRequest, Generation, ScoreRequest, Scores, Usage
 
 Job = Generator[list[tuple[Any, Any]], list[Any], Any]
 """Yields prompts with their settings, is sent their outputs, and returns the reply."""
@@ -103,14 +95,10 @@ class Worker:
         )
 
     def _prompt(self, request: GenerateRequest) -> dict[str, Any]:
-        text = str(request.prompt)
-        if not request.visuals:
+        text, files = as_images(request)
+        if not files:
             return {"prompt_token_ids": self._encode(text)}
-        for video in (visual for visual in request.visuals if visual.is_video):
-            text = text.replace(VIDEO_MARK, IMAGE_MARK * len(video.frames), 1)
-        images = [
-            Image.open(io.BytesIO(frame)).convert("RGB") for one in request.visuals for frame in one.frames
-        ]
+        images = [Image.open(io.BytesIO(file)).convert("RGB") for file in files]
         return {"prompt": text, "multi_modal_data": {"image": images}}
 
     def _score(self, request: ScoreRequest) -> Job:

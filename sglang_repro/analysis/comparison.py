@@ -5,7 +5,7 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,9 @@ from rich.table import Table
 from rich.text import Text
 from scipy.stats import t as student
 
+from sglang_repro.analysis.cells import Cell
+from sglang_repro.protocol import NO_CACHED_TOKENS
+
 CONFIDENCE = 0.95
 # Near-ties part few greedy outputs. Below this share, something else is at work.
 LEAST_AGREEMENT = 0.9
@@ -21,60 +24,69 @@ MOST_UNEQUAL_WORK = 0.02
 # Where one answer makes up more than this, two systems would agree by chance.
 MOST_UNIFORM = 0.75
 LABELS = ("_target_", "name", "label", "program_share")
+OWN_SETTINGS = ("system", "frontend", "out", "resume")
 
 
-@dataclass(frozen=True)
-class Cell:
-    path: Path
-    result: dict[str, Any]
-    """Or the note of a gap, which has only `workload`, `config`, `status` and `reason`."""
-
-    @property
-    def is_measured(self) -> bool:
-        return bool(self.result.get("metrics", {}).get("programs_per_s"))
-
-    def lines(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in (self.path / "programs.jsonl").read_text().splitlines()]
-
-    def answers(self) -> dict[tuple[Any, ...], Any]:
-        """Of each call, in the first repeat."""
-        first = (line for line in self.lines() if line["repeat"] == 0 and not line["error"])
-        return dict(leaf for line in first for leaf in _leaves((line["id"],), line["variables"]))
-
-
-def comparison_table(folder: Path) -> Table:
-    columns = ("Programs/s", "Ours is faster by", "Answers agree", "Prompt", "Cached", "Output")
-    table = Table("Workload", "System", *columns, "Notes", box=box.MARKDOWN)
-    cells = load_cells(folder)
-    groups: dict[str, list[Cell]] = {}
-    for cell in cells:
-        shared = {
-            k: v for k, v in cell.result["config"].items() if k not in ("system", "frontend", "out", "resume")
-        }
-        groups.setdefault(json.dumps(shared, sort_keys=True), []).append(cell)
-    for group in groups.values():
+def comparison_rows(cells: list[Cell]) -> list[dict[str, str]]:
+    columns = (
+        "Programs/s",
+        "Ours is faster by",
+        "Of the limit",
+        "Answers agree",
+        "Prompt",
+        "Cached",
+        "Output",
+    )
+    rows = []
+    for group in groups_of(cells):
         shown = [cell for cell in group if not cell.result.get("is_companion")]
         for cell in shown:
-            alike = [
-                other
-                for other in cells
-                if other.result["workload"]["name"] == cell.result["workload"]["name"]
-            ]
-            workload = " ".join([cell.result["workload"]["name"], *_differences(cell, alike, _run_settings)])
-            table.add_row(
-                *map(Text, [workload, _system_name(cell, shown), *_figures(cell, _reference(cell, group))])
-            )
+            alike = [other for other in cells if other.workload == cell.workload]
+            workload = " ".join([cell.workload, *_differences(cell, alike, _run_settings)])
+            figures = zip((*columns, "Notes"), _figures(cell, reference_of(cell, group)), strict=True)
+            rows.append({"Workload": workload, "System": system_name(cell, shown), **dict(figures)})
+    return rows
+
+
+def load_rows(cells: list[Cell]) -> list[dict[str, str]]:
+    """For each system of a sweep of rates: the highest that kept to the target, as did all below it."""
+    aimed = [cell for cell in cells if (cell.config.get("target") or {}).get("seconds")]
+    series: dict[tuple[str, str, str], list[Cell]] = {}
+    for cell in sorted(aimed, key=lambda cell: cell.config["rate"]):
+        target = "{metric} within {seconds:g} s".format(**cell.config["target"])
+        if not cell.result.get("is_companion"):
+            series.setdefault((cell.workload, system_name(cell, aimed), target), []).append(cell)
+    rows = []
+    for (workload, system, target), rising in series.items():
+        kept = list(takewhile(_keeps_to_target, rising))
+        highest = f"{kept[-1].config['rate']:g}" if kept else f"below {rising[0].config['rate']:g}"
+        highest += " or more" * (kept == rising)
+        rows.append({"Workload": workload, "System": system, "Target": target, "Highest rate": highest})
+    return rows
+
+
+def rich_table(rows: list[dict[str, str]]) -> Table:
+    table = Table(*rows[0], box=box.MARKDOWN)
+    for row in rows:
+        table.add_row(*map(Text, row.values()))
     return table
 
 
-def load_cells(folder: Path) -> list[Cell]:
-    def order(path: Path) -> tuple[int, str]:
-        number = path.name.partition("_")[0]
-        return int(number) if number.isdecimal() else 0, path.name
+def groups_of(cells: list[Cell]) -> list[list[Cell]]:
+    """Cells of one sweep that differ only in their system."""
+    groups: dict[tuple[Path, str], list[Cell]] = {}
+    for cell in cells:
+        shared = {key: value for key, value in cell.config.items() if key not in OWN_SETTINGS}
+        groups.setdefault((cell.path.parent, json.dumps(shared, sort_keys=True)), []).append(cell)
+    return list(groups.values())
 
-    files = ([path / "gap.json", path / "result.json"] for path in sorted(folder.glob("[!.]*/"), key=order))
-    found = (next(filter(Path.exists, either), None) for either in files)
-    return [Cell(file.parent, json.loads(file.read_text())) for file in found if file]
+
+def _keeps_to_target(cell: Cell) -> bool:
+    if not cell.is_measured or cell.result["status"] != "ok":
+        return False
+    name, statistic = cell.config["target"]["metric"].split(".")
+    value = cell.result["metrics"][name][statistic]
+    return value is not None and value <= cell.config["target"]["seconds"]
 
 
 def speed_up(ours: list[float], theirs: list[float]) -> tuple[float, tuple[float, float] | None]:
@@ -87,7 +99,7 @@ def speed_up(ours: list[float], theirs: list[float]) -> tuple[float, tuple[float
     return math.exp(mean), (math.exp(mean - margin), math.exp(mean + margin))
 
 
-def _reference(cell: Cell, group: list[Cell]) -> Cell | None:
+def reference_of(cell: Cell, group: list[Cell]) -> Cell | None:
     """Our engine, or else the first system, on the same programs."""
     fingerprint = cell.result["workload"].get("fingerprint")
     same = [one for one in group if one.is_measured and one.result["workload"]["fingerprint"] == fingerprint]
@@ -97,17 +109,11 @@ def _reference(cell: Cell, group: list[Cell]) -> Cell | None:
 def _figures(cell: Cell, reference: Cell | None) -> list[str]:
     result = cell.result
     if not cell.is_measured:
-        reason = result.get("reason") or next(
-            (line["error"] for line in cell.lines() if line["error"]), "no program ended"
-        )
-        is_gap = result["status"] == "unsupported" or reason.startswith("Unsupported")
-        return [
-            *[""] * 6,
-            f"{'unsupported' if is_gap else 'failed'}: {reason.removeprefix('Unsupported: ')[:200]}",
-        ]
+        reason = (cell.reason or "no program ended in the time allowed").removeprefix("Unsupported: ")
+        return [*[""] * 7, f"{'unsupported' if cell.is_unsupported else 'failed'}: {reason[:200]}"]
     notes, ratio, agreement = list(_own_notes(cell)), "", ""
     if reference is not None and reference is not cell:
-        factor, interval = speed_up(_speeds(reference), _speeds(cell))
+        factor, interval = speed_up(speeds(reference), speeds(cell))
         ratio = f"{factor:.2f}x" + (
             f" ({interval[0]:.2f} to {interval[1]:.2f})" if interval else " (one round)"
         )
@@ -115,19 +121,17 @@ def _figures(cell: Cell, reference: Cell | None) -> list[str]:
         notes += [*doubts, *_inequalities(cell, reference)]
     tokens = (result["counts"][f"{kind}_tokens"] for kind in ("prompt", "cached", "output"))
     shown = ["n/a" if count is None else f"{count:,.0f}" for count in tokens]
-    return [f"{result['metrics']['programs_per_s']:.3g}", ratio, agreement, *shown, "; ".join(notes)]
+    # Another system's limit is that of the same programs on our engine.
+    limits = (one.result["metrics"].get("roofline", {}).get("limit_s") for one in (cell, reference or cell))
+    limit = next(filter(None, limits), None) if result["status"] == "ok" else None
+    share = f"{limit / result['metrics']['duration_s']:.0%}" if limit else "n/a"
+    return [f"{result['metrics']['programs_per_s']:.3g}", ratio, share, agreement, *shown, "; ".join(notes)]
 
 
-def _speeds(cell: Cell) -> list[float]:
+def speeds(cell: Cell) -> list[float]:
     """Under arrivals the rate is given, and it is latency that differs."""
-    repeats = cell.result["repeats"]
-    rounds = [one["metrics"] for one in [one for one in repeats if one["complete"]] or repeats]
-    by_latency = cell.result["config"]["mode"] == "arrivals"
-    return [
-        1 / m["latency_s"]["mean"] if by_latency else m["programs_per_s"]
-        for m in rounds
-        if m["programs_per_s"]
-    ]
+    by_latency = cell.config["mode"] == "arrivals" or cell.config["workload"].get("timed")
+    return [1 / m["latency_s"]["mean"] if by_latency else m["programs_per_s"] for m in cell.rounds]
 
 
 def _agreement(cell: Cell, reference: Cell) -> tuple[str, list[str]]:
@@ -156,12 +160,18 @@ def _own_notes(cell: Cell) -> Iterator[str]:
         yield "warm cache"
     if result["system"].get("build") == "community":
         yield "community build"
+    if cell.is_simulated:
+        yield "SIMULATED"
+    if cell.system == "openai" and result["counts"]["cached_tokens"] is None:
+        yield NO_CACHED_TOKENS
+    if retried := sum(repeat["counts"].get("retried_calls") or 0 for repeat in result["repeats"]):
+        yield f"{retried} calls RETRIED"
 
 
 def _inequalities(cell: Cell, reference: Cell) -> Iterator[str]:
     ours, theirs = reference.result, cell.result
     if ours["system"]["name"] != "sglang":
-        yield f"against {ours['system']['label']}"
+        yield f"against {system_name(reference, [reference, cell])}"
     for kind in ("prompt", "output"):
         a, b = (one["counts"][f"{kind}_tokens"] for one in (ours, theirs))
         if a and b is not None and abs(a - b) > MOST_UNEQUAL_WORK * a:
@@ -169,16 +179,13 @@ def _inequalities(cell: Cell, reference: Cell) -> Iterator[str]:
     for setting in ("dtype", "device"):
         if (value := theirs["system"].get(setting)) != ours["system"].get(setting):
             yield f"{value or f'unknown {setting}'}: ranked apart"
-    if ours.get("sweep") != theirs.get("sweep"):
+    if ours.get("sweep") is None or ours["sweep"] != theirs.get("sweep"):
         yield "not in alternating rounds"
 
 
-def _system_name(cell: Cell, group: list[Cell]) -> str:
-    def label(one: Cell) -> str:
-        return str(one.result["config"]["system"].get("label") or one.result["config"]["system"]["name"])
-
-    namesakes = [other for other in group if label(other) == label(cell)]
-    return " ".join([label(cell), *_differences(cell, namesakes, _system_settings)])
+def system_name(cell: Cell, group: list[Cell]) -> str:
+    namesakes = [other for other in group if other.label == cell.label]
+    return " ".join([cell.label, *_differences(cell, namesakes, _system_settings)])
 
 
 def _system_settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -195,11 +202,3 @@ def _run_settings(config: dict[str, Any]) -> dict[str, Any]:
 def _differences(cell: Cell, others: list[Cell], settings: Any) -> list[str]:
     own, rest = settings(cell.result["config"]), [settings(other.result["config"]) for other in others]
     return [f"{key}={value}" for key, value in own.items() if any(other.get(key) != value for other in rest)]
-
-
-def _leaves(path: tuple[Any, ...], value: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    if not isinstance(value, dict | list):
-        yield path, value
-        return
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        yield from _leaves((*path, key), item)

@@ -1,6 +1,7 @@
 """The types of a run's config. The values are in `configs/`."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -40,6 +41,14 @@ class FrontendConfig:
 
 
 @dataclass
+class TargetConfig:
+    """A latency that a rate of arrivals must keep to."""
+
+    seconds: float | None = None
+    metric: str = "latency_s.p95"
+
+
+@dataclass
 class RunConfig:
     # Each of these two has a `_target_`, whose own signature types the other keys.
     workload: Any = MISSING
@@ -56,6 +65,9 @@ class RunConfig:
     device: str = MISSING
     out: str = MISSING
     resume: bool = False
+    target: TargetConfig = field(default_factory=TargetConfig)
+    time_cap: float | None = None
+    profile: bool = False
 
     def check(self) -> None:
         for name, value, known in (("mode", self.mode, MODES), ("scale", self.scale, SCALES)):
@@ -63,8 +75,21 @@ class RunConfig:
                 raise ValueError(f"{name}={value} is not known; choose {', '.join(known)}")
         if (self.mode == "arrivals") != (self.rate is not None):
             raise ValueError("mode=arrivals and rate=PROGRAMS_PER_SECOND go together")
-        if self.rate is not None and not 0 < self.rate < math.inf:
-            raise ValueError(f"rate must be above 0, not {self.rate}")
+        for name, amount in (
+            ("rate", self.rate),
+            ("time_cap", self.time_cap),
+            ("target.seconds", self.target.seconds),
+        ):
+            if amount is not None and not 0 < amount < math.inf:
+                raise ValueError(f"{name} must be above 0, not {amount}")
+        if not re.fullmatch(r"(latency|ttft|tpot)_s\.(mean|p50|p95|p99)", self.target.metric):
+            raise ValueError(
+                "target.metric is latency_s, ttft_s or tpot_s, and then .mean, .p50, .p95 or .p99"
+            )
+        if self.target.seconds is not None and self.rate is None:
+            raise ValueError("target.seconds is for a sweep of mode=arrivals, as with rate=1,2,4")
+        if self.workload.get("timed") is True and self.mode != "throughput":
+            raise ValueError(f"workload.timed=true has its own times, and does not go with mode={self.mode}")
         if self.rate is not None and self.system.get("lockstep"):
             raise ValueError("mode=arrivals runs on the wall clock, so system.lockstep must be false")
         share = self.system.get("program_share", 1)
@@ -90,6 +115,10 @@ def factory(config: Mapping[str, Any]) -> partial[Any]:
     return build
 
 
+def system_arguments(system: Mapping[str, Any]) -> dict[str, Any]:
+    quoted = ("kv_tokens",) if "model" in system else ()  # A baseline has it under `model`.
+    return {key: value for key, value in system.items() if key not in (*_NOT_ARGUMENTS, *quoted)}
+
+
 def system_factory(system: Mapping[str, Any]) -> partial[Any]:
-    quoted = ("kv_tokens",) if "model" in system else ()
-    return factory({key: value for key, value in system.items() if key not in (*_NOT_ARGUMENTS, *quoted)})
+    return factory(system_arguments(system))

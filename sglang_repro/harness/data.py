@@ -48,6 +48,10 @@ class DataSource:
         """The workload is synthetic by design."""
         self.origin = "sample"
 
+    def note_own(self) -> None:
+        """The workload brings its own data."""
+        self.origin = "local"
+
     def optional_file(self, *parts: str) -> Path | None:
         """A file of the user's that takes the place of a stand-in."""
         path = self.directory and self.directory.joinpath(*parts)

@@ -16,7 +16,7 @@ from sglang_repro.lang.run import ProgramRun, run_all
 from sglang_repro.lang.settings import Frontend
 from sglang_repro.lang.state import ProgramState
 from sglang_repro.progress import program_progress
-from sglang_repro.protocol import Backend, CallRecord
+from sglang_repro.protocol import Backend, CallRecord, Span
 
 WARM_UP_PROGRAMS = 4
 
@@ -40,6 +40,9 @@ class Repeat:
     work: Mapping[str, int]
     """How far each of the system's own counts moved."""
     seconds_in: Mapping[str, float] = field(default_factory=dict)
+    spans: Sequence[Span] = ()
+    timed_out: bool = False
+    """It was interrupted by its time cap, and not by the user."""
 
 
 @function
@@ -74,14 +77,16 @@ def run_repeat(
     label: str,
     frontend: Frontend | None = None,
     offsets: Sequence[float] = (),
+    patience_s: float | None = None,
 ) -> Repeat:
-    """Ctrl-C ends the repeat early, and it returns what had finished."""
+    """Ctrl-C or the end of its patience ends the repeat early, and it returns what had finished."""
     environment = Environment(backend, frontend=frontend or Frontend())
     runs = [task.program.prepare((), task.arguments, replace(environment, calls=[])) for task in tasks]
     backend.flush_cache()
     before, seconds_before = backend.stats(), backend.timings()
     finished: list[int] = []
-    interrupted = False
+    interrupted = timed_out = False
+    stop_recording = backend.record_steps() if hasattr(backend, "record_steps") else list
     with program_progress(label, len(runs)) as advance:
 
         def on_finish(index: int) -> None:
@@ -91,9 +96,9 @@ def run_repeat(
         started_at = backend.clock.now()
         due = [started_at + offset for offset in offsets]
         try:
-            run_all(runs, backend.clock, concurrency, on_finish, due)
-        except KeyboardInterrupt:
-            interrupted = True
+            run_all(runs, backend.clock, concurrency, on_finish, due, patience_s)
+        except (KeyboardInterrupt, TimeoutError) as stop:
+            interrupted, timed_out = True, isinstance(stop, TimeoutError)
     for run, time in zip(runs, due, strict=False):
         run.started_at = time  # A late start is part of the latency.
     outcomes = [_outcome(tasks[index], runs[index]) for index in sorted(finished)]
@@ -104,7 +109,8 @@ def run_repeat(
         else {name: n - before[name] for name, n in backend.stats().items() if name in before}
     )
     seconds_in = {part: seconds - seconds_before[part] for part, seconds in backend.timings().items()}
-    return Repeat(outcomes, started_at, interrupted, work, seconds_in)
+    spans: list[Span] = [] if interrupted else stop_recording()
+    return Repeat(outcomes, started_at, interrupted, work, seconds_in, spans, timed_out)
 
 
 def _outcome(task: Task, run: ProgramRun) -> Outcome:

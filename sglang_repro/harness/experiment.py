@@ -1,6 +1,7 @@
 """One measurement, from its config to its result files."""
 
 import math
+import time
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -9,18 +10,22 @@ from typing import Any
 from hydra.utils import get_object
 from rich.console import Console
 
-from sglang_repro.harness.config import RunConfig, factory
+from sglang_repro.harness.config import MAX_OPEN_LOOP, RunConfig, factory
 from sglang_repro.harness.data import DataSource
 from sglang_repro.harness.driver import Repeat, poisson_offsets, run_repeat
 from sglang_repro.harness.environment import describe_environment, peak_memory_mb
 from sglang_repro.harness.interrupts import interrupts_deferred
 from sglang_repro.harness.metrics import measure
-from sglang_repro.harness.results import ResultFolder, build_result, program_lines
+from sglang_repro.harness.profile import trace_events
+from sglang_repro.harness.results import ResultFolder, build_result, program_lines, without_text
 from sglang_repro.harness.summary import summary_table
 from sglang_repro.harness.systems import Systems, warn
 from sglang_repro.harness.workload import Workload
 from sglang_repro.lang.settings import Frontend
-from sglang_repro.protocol import Backend, BackendError, Unsupported
+from sglang_repro.protocol import Backend, BackendError, Ceilings, Unsupported
+
+# No repeat starts that would pass the time cap. One that runs on to this many times the cap is cut off.
+CUT_AT = 3
 
 
 def run_experiment(config: RunConfig, out: Path) -> None:
@@ -65,32 +70,53 @@ class Measurement:
         self._setup: dict[str, Any] = {}
         self._repeats: list[dict[str, Any]] = []
         self._programs: list[dict[str, Any]] = []
+        self._events: list[dict[str, Any]] = []
+        self._ceilings: Ceilings | None = None
+        self._planned, self._spent_s = config.repeats, 0.0
         self.is_over = False
 
     def run_round(self, systems: Systems) -> None:
         config, tasks = self._config, self._workload.tasks
         in_flight = 1 if self._workload.is_serial else config.programs_in_flight
         offsets = [] if config.rate is None else poisson_offsets(len(tasks), config.rate, config.seed)
+        if recorded := self._workload.offsets:
+            offsets, in_flight = list(recorded[: len(tasks)]), MAX_OPEN_LOOP
         frontend = Frontend(**asdict(config.frontend))
         if config.system.get("serial_branches"):
             frontend = replace(frontend, parallel=False)
         backend = systems.ready(config.system, self._workload.needs, in_flight)
-        self._setup = self._setup or self._describe(backend)
+        if not self._setup:
+            self._setup = self._describe(backend)
+            self._ceilings = systems.ceilings(config.system)
         label = (
             f"{self._workload.name} on {config.label}, repeat {len(self._repeats) + 1} of {config.repeats}"
         )
-        repeat = run_repeat(tasks, backend, in_flight, label, frontend, offsets)
+        patience_s, started_at = (
+            config.time_cap and CUT_AT * config.time_cap - self._spent_s,
+            time.monotonic(),
+        )
+        repeat = run_repeat(tasks, backend, in_flight, label, frontend, offsets, patience_s)
+        self._spent_s += (took_s := time.monotonic() - started_at)
+        if config.time_cap and self._spent_s + took_s > config.time_cap and not repeat.interrupted:
+            self._planned = min(self._planned, len(self._repeats) + 1)
         self._store(repeat, backend)
-        if repeat.interrupted:
+        if repeat.timed_out:
+            systems.stop(config.system)  # It may still be busy.
+        elif repeat.interrupted:
             raise KeyboardInterrupt
-        self.is_over = len(self._repeats) == config.repeats
+        self.is_over = len(self._repeats) == self._planned or repeat.timed_out
         if any((outcome.error or "").startswith(BackendError.__name__) for outcome in repeat.outcomes):
             self._folder.write_log(getattr(backend, "log", str)())
             systems.stop(config.system)
             self.is_over = True  # A system that crashed or hung is not waited for again.
 
     def result(self) -> dict[str, Any] | None:
-        return build_result(self._setup, self._repeats, self._config.repeats) if self._repeats else None
+        return build_result(self._setup, self._repeats, self._planned) if self._repeats else None
+
+    @property
+    def is_unsupported(self) -> bool:
+        errors = [line["error"] for line in self._programs if line["error"]]
+        return bool(errors) and all(error.startswith(f"{Unsupported.__name__}:") for error in errors)
 
     def failure(self) -> str | None:
         if errors := [line for line in self._programs if line["error"]]:
@@ -103,12 +129,21 @@ class Measurement:
         with interrupts_deferred():
             info = backend.info()
             is_real = self._data.origin != "sample" and not info.model.get("random_weights")
+            if lost := repeat.work.get("lost_replicas"):
+                note = f"Replicas lost: {lost}. Calls made again elsewhere: {repeat.work['retried_calls']}."
+                self._setup["warnings"].append(note)
+                warn([note])
+            if self._config.profile:
+                self._events += trace_events(repeat, len(self._repeats))
+                self._folder.write_profile(self._events)
             peak_mb = (
                 peak_memory_mb() if info.in_process else getattr(backend, "peak_memory_mb", lambda: None)()
             )
             self._programs += program_lines(repeat, len(self._repeats))
-            self._repeats.append(measure(repeat, self._workload.is_correct if is_real else None, peak_mb))
-            self._folder.write(build_result(self._setup, self._repeats, self._config.repeats), self._programs)
+            judge = self._workload.is_correct if is_real else None
+            self._repeats.append(measure(repeat, judge, peak_mb, self._ceilings))
+            lines = list(map(without_text, self._programs)) if self._workload.is_private else self._programs
+            self._folder.write(build_result(self._setup, self._repeats, self._planned), lines)
 
     def _describe(self, backend: Backend) -> dict[str, Any]:
         config, workload, info = self._config, self._workload, backend.info()
@@ -124,6 +159,7 @@ class Measurement:
                 "stand_in": workload.stand_in,
                 "is_sampled": workload.is_sampled,
                 "fingerprint": workload.fingerprint(),
+                "source": workload.source,
             },
             "system": {
                 "name": config.system["name"],

@@ -3,16 +3,15 @@
 import codecs
 import csv
 import io
-import json
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sglang_repro.traffic.json_values import iter_json_values
+
 MAX_FILE_BYTES = 256 * 2**20
 DELIMITERS = (",", ";", "\t", "|")
-_BLANK = re.compile(r"[\s\ufeff]*")  # Joined files keep their byte order marks.
 HEADER_WITHIN = 10  # Rows. Spreadsheets often have a title above the header.
 
 
@@ -68,30 +67,10 @@ def iter_json_rows(text: str, path: Path, *, is_cut: bool = False) -> Iterator[R
 
     A bare string is an object with that as its "text". If the text `is_cut`, its rows end where it breaks.
     """
-    decoder = json.JSONDecoder()
-    at, line, in_array = 0, 1, False
-    while at < len(text):
-        if (blank := _BLANK.match(text, at)) and blank[0]:
-            end = blank.end()
-        elif text[at] in (",]" if in_array else "["):
-            end, in_array = at + 1, text[at] != "]"
-        else:
-            try:
-                value, end = decoder.raw_decode(text, at)
-            except json.JSONDecodeError as error:
-                if is_cut:
-                    return
-                fault = error.lineno if text[error.pos :].strip() and in_array else line
-                raise ValueError(f"{path}, line {fault}: not valid JSON ({error.msg})") from error
-            except RecursionError:
-                raise ValueError(f"{path}, line {line}: the JSON is nested too deeply") from None
-            if not isinstance(value, dict | str):
-                raise ValueError(f"{path}, line {line}: expected a JSON object")
-            yield Row(f"{path}, line {line}", {"text": value} if isinstance(value, str) else value)
-        line += text.count("\n", at, end)
-        at = end
-    if in_array and not is_cut:
-        raise ValueError(f"{path}, line {line}: not valid JSON (the array never ends)")
+    for line, value in iter_json_values([text], path, is_cut=is_cut):
+        if not isinstance(value, dict | str):
+            raise ValueError(f"{path}, line {line}: expected a JSON object")
+        yield Row(f"{path}, line {line}", {"text": value} if isinstance(value, str) else value)
 
 
 def parse_csv(text: str, path: Path, columns: Sequence[str]) -> list[Row]:

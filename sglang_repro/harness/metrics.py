@@ -2,13 +2,14 @@
 
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from sglang_repro.harness.driver import Repeat
 from sglang_repro.harness.workload import Task
-from sglang_repro.protocol import CallRecord, Generation
+from sglang_repro.protocol import CallRecord, Ceilings, Generation
 from sglang_repro.traffic.optimal import optimal_hit_rate
 
 WORK_COUNTS = (
@@ -20,12 +21,17 @@ WORK_COUNTS = (
     "encoded_pictures",
     "speculation_hits",
     "speculation_misses",
+    "retried_calls",
+    "lost_replicas",
 )
 PERCENTILES = (50, 95, 99)
 
 
 def measure(
-    repeat: Repeat, is_correct: Callable[[Task, Mapping[str, str]], bool] | None, peak_rss_mb: float | None
+    repeat: Repeat,
+    is_correct: Callable[[Task, Mapping[str, str]], bool] | None,
+    peak_rss_mb: float | None,
+    ceilings: Ceilings | None = None,
 ) -> dict[str, Any]:
     """Failed programs are counted, and their time is spent, but they add to no other figure."""
     succeeded = [outcome for outcome in repeat.outcomes if outcome.error is None]
@@ -33,6 +39,8 @@ def measure(
     ended_at = max((outcome.finished_at for outcome in repeat.outcomes), default=repeat.started_at)
     duration = ended_at - repeat.started_at
     tokens = token_counts(calls)
+    in_model = sum(span.finished_at - span.started_at for span in repeat.spans if span.name == "model")
+    per_replica = [count for name, count in repeat.work.items() if name.startswith("calls_on_replica_")]
     correct = None if is_correct is None else sum(is_correct(o.task, o.variables) for o in succeeded)
     return {
         "complete": not repeat.interrupted,
@@ -44,6 +52,8 @@ def measure(
             "optimal_hit_rate": optimal_hit_rate(call.reply for call in calls),
             "accuracy": _ratio(correct, len(succeeded)),
             "tree_share": _ratio(repeat.seconds_in.get("tree"), duration),
+            "overhead_share": 1 - in_model / duration if in_model and duration else None,
+            "roofline": roofline(repeat, ceilings, duration),
             "peak_rss_mb": peak_rss_mb,
             "latency_s": _spread(outcome.finished_at - outcome.started_at for outcome in succeeded),
             "ttft_s": _spread(map(time_to_first_token, calls)),
@@ -55,8 +65,22 @@ def measure(
             "calls": len(calls),
             **tokens,
             **{name: repeat.work.get(name) for name in WORK_COUNTS},
-            "calls_per_replica": [len(calls)],
+            "calls_per_replica": per_replica or [len(calls)],
         },
+    }
+
+
+def roofline(repeat: Repeat, ceilings: Ceilings | None, duration: float) -> dict[str, float | None]:
+    """The limit is the sum, over the forward passes, of the time that the tighter ceiling allows each."""
+    if ceilings is None or not repeat.spans:
+        return dict.fromkeys(("operations", "bytes", "operations_per_s", "bytes_per_s", "limit_s", "share"))
+    limit = sum(ceilings.least_seconds(span.operations, span.bytes) for span in repeat.spans)
+    return {
+        "operations": sum(span.operations for span in repeat.spans),
+        "bytes": sum(span.bytes for span in repeat.spans),
+        **asdict(ceilings),
+        "limit_s": limit,
+        "share": _ratio(limit, duration),
     }
 
 
@@ -86,7 +110,7 @@ def medians(values: Sequence[Any]) -> Any:
     if isinstance(values[0], dict):
         return {name: medians([value[name] for value in values]) for name in values[0]}
     if isinstance(values[0], list):
-        return [medians(column) for column in zip(*values, strict=True)]
+        return [medians(column) for column in zip(*values, strict=False)]
     known = [value for value in values if value is not None]
     if not known:
         return None

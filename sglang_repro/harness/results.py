@@ -1,5 +1,6 @@
 """The result files of a run. docs/results.md describes the format."""
 
+import hashlib
 import json
 import os
 from contextlib import suppress
@@ -18,18 +19,28 @@ def require_unused(folder: Path) -> None:
         raise ValueError(f"out={folder} exists and is not an empty folder; results are never overwritten")
 
 
-def is_finished(folder: Path, config: dict[str, Any]) -> bool:
-    """Whether an earlier sweep measured this cell to its end."""
-    try:
-        result = json.loads((folder / "result.json").read_text())
-    except (OSError, ValueError):
-        return False
-    for key, value in config.items():
-        if key not in ("out", "resume") and result["config"].get(key) != value:
+def require_same_cell(folder: Path, config: dict[str, Any]) -> None:
+    """A setting that an earlier version did not have is no difference."""
+    for key, before in _stored(folder).get("config", {}).items():
+        now = config.get(key)
+        if isinstance(before, dict) and isinstance(now, dict):
+            now = {name: now.get(name) for name in before}
+        if key not in ("out", "resume") and before != now:
             raise ValueError(
                 f"{folder} was measured with another {key}; resume a sweep with its own overrides"
             )
-    return bool(result["status"] == "ok")
+
+
+def is_finished(folder: Path) -> bool:
+    """Whether an earlier sweep measured this cell to its end."""
+    return _stored(folder).get("status") == "ok"
+
+
+def _stored(folder: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((folder / "result.json").read_text()))
+    except (OSError, ValueError, TypeError):
+        return {}
 
 
 def set_aside(folder: Path) -> None:
@@ -65,7 +76,7 @@ class ResultFolder:
 
     def write(self, result: dict[str, Any], programs: list[dict[str, Any]]) -> None:
         # The summary goes last, so it never tells of programs that are not stored.
-        self._replace("programs.jsonl", "".join(json.dumps(line) + "\n" for line in programs))
+        self._replace("programs.jsonl", "".join(json.dumps(line, default=repr) + "\n" for line in programs))
         self._replace("result.json", json.dumps(result, indent=2, allow_nan=False) + "\n")
 
     def write_gap(self, workload: str, config: dict[str, Any], status: str, reason: str) -> None:
@@ -78,6 +89,9 @@ class ResultFolder:
             "config": config,
         }
         self._replace("gap.json", json.dumps(gap, indent=2) + "\n")
+
+    def write_profile(self, events: list[dict[str, Any]]) -> None:
+        self._replace("profile.json", json.dumps({"traceEvents": events}))
 
     def write_log(self, log: str) -> None:
         if log:
@@ -97,6 +111,19 @@ class ResultFolder:
 
 def program_lines(repeat: Repeat, number: int) -> list[dict[str, Any]]:
     return [_program_line(outcome, number, repeat.started_at) for outcome in repeat.outcomes]
+
+
+def without_text(line: dict[str, Any]) -> dict[str, Any]:
+    """An output may repeat its prompt, and a server's error may quote it."""
+
+    def hashed(value: object) -> str:
+        return "sha256 " + hashlib.sha256(str(value).encode(errors="replace")).hexdigest()[:16]
+
+    error = line["error"] and f"{line['error'].partition(':')[0]}: {hashed(line['error'])}"
+    return line | {
+        "variables": {name: hashed(value) for name, value in line["variables"].items()},
+        "error": error,
+    }
 
 
 def _program_line(outcome: Outcome, repeat: int, origin: float) -> dict[str, Any]:

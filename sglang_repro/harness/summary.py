@@ -5,6 +5,8 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
+from sglang_repro.protocol import NO_CACHED_TOKENS
+
 
 def summary_table(result: dict[str, Any]) -> Table:
     metrics, counts, system, workload = (result[key] for key in ("metrics", "counts", "system", "workload"))
@@ -36,6 +38,17 @@ def summary_table(result: dict[str, Any]) -> Table:
         ),
         "Peak memory": "n/a" if metrics["peak_rss_mb"] is None else f"{metrics['peak_rss_mb']:,.0f} MB",
     }
+    if (limit := metrics["roofline"])["share"] is not None:
+        ceilings = (
+            f"{limit['operations_per_s'] / 1e9:,.0f} GFLOP/s and {limit['bytes_per_s'] / 1e9:,.0f} GB/s"
+        )
+        rows["Roofline"] = f"{limit['share']:.0%} of the limit that {ceilings} set"
+    if len(counts["calls_per_replica"]) > 1:
+        rows["Replicas"] = f"{', '.join(map(str, counts['calls_per_replica']))} calls"
+    if counts["cached_tokens"] is None and system["name"] == "openai":
+        rows["Hit rate"] = NO_CACHED_TOKENS
+    if system.get("is_simulated"):
+        rows["System"] += f", SIMULATED on {system['hardware']}"
     if workload["stand_in"] and workload["data_source"] != "sample":
         rows["Stand-in"] = workload["stand_in"]
     if counts["jumped_tokens"]:

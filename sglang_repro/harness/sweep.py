@@ -14,7 +14,7 @@ from hydra.errors import InstantiationException
 
 from sglang_repro.harness.config import RunConfig
 from sglang_repro.harness.experiment import Measurement, load_workload, program_count
-from sglang_repro.harness.results import ResultFolder, is_finished, set_aside
+from sglang_repro.harness.results import ResultFolder, is_finished, require_same_cell, set_aside
 from sglang_repro.harness.systems import Systems
 from sglang_repro.harness.workload import Workload
 from sglang_repro.protocol import BackendError, Unsupported
@@ -32,7 +32,7 @@ class Sweep:
         self._groups: dict[str, list[Cell]] = {}
         for cell in cells:
             cell.config.check()
-            is_finished(cell.path, asdict(cell.config))  # Refuses a folder that holds another sweep.
+            require_same_cell(cell.path, asdict(cell.config))
             shared = {
                 key: value for key, value in asdict(cell.config).items() if key not in ("system", "frontend")
             }
@@ -55,7 +55,7 @@ class Sweep:
         with ExitStack() as folders:
             running = []
             for cell in [*group, *_companions(group, workload)]:
-                if not is_finished(cell.path, asdict(cell.config)):
+                if not is_finished(cell.path):
                     set_aside(cell.path)
                     folder = folders.enter_context(ResultFolder(cell.path))
                     labels = {"sweep": self._identity, "is_companion": cell.is_companion}
@@ -72,7 +72,7 @@ class Sweep:
                         measurement.run_round(systems)
                         if not measurement.is_over:
                             running.append(entry)
-                        elif (failure := measurement.failure()) and Unsupported.__name__ not in failure:
+                        elif (failure := measurement.failure()) and not measurement.is_unsupported:
                             self.failures.append(f"{cell.path.name}: {failure}")
 
     @contextmanager

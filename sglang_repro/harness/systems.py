@@ -6,10 +6,10 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from sglang_repro.harness.config import system_factory
+from sglang_repro.harness.config import system_arguments, system_factory
 from sglang_repro.harness.driver import warm_up
 from sglang_repro.harness.environment import reset_peak_memory
-from sglang_repro.protocol import Backend
+from sglang_repro.protocol import Backend, Ceilings
 
 
 def warn(warnings: Iterable[str]) -> None:
@@ -30,14 +30,14 @@ class Systems:
         """Started, and warmed up for a workload with these needs."""
         key = _key(system)
         if key not in self._live:
-            runs_here = system["name"] == "sglang"
+            runs_here = system["name"] in ("sglang", "simulated")
             for other, (backend, _) in list(self._live.items()):
                 info = backend.info()
-                if (runs_here and info.in_process) or info.details.get("device") == "cuda":
+                is_ours = info.in_process or info.details.keys() & {"tp", "replicas"}
+                if (runs_here and is_ours) or info.details.get("device") == "cuda":
                     self._stop(other)
             if runs_here:
                 gc.collect()
-                reset_peak_memory()
             self._live[key] = system_factory(system)(), set()
             warn(self._live[key][0].info().warnings)
         backend, warmed = self._live[key]
@@ -48,6 +48,13 @@ class Systems:
             warm_up(backend, concurrency, needs)
             warmed.add(needs)
         return backend
+
+    def ceilings(self, system: Mapping[str, Any]) -> Ceilings | None:
+        """Measured anew for each cell, since a shared machine's speed drifts."""
+        backend = self._live[_key(system)][0]
+        ceilings: Ceilings | None = backend.ceilings() if hasattr(backend, "ceilings") else None
+        reset_peak_memory()  # The measurement's own memory is no part of the system's.
+        return ceilings
 
     def stop(self, system: Mapping[str, Any]) -> None:
         self._stop(_key(system))
@@ -68,6 +75,4 @@ class Systems:
 
 
 def _key(system: Mapping[str, Any]) -> str:
-    return json.dumps(
-        system_factory(system).keywords | {"": system["_target_"]}, sort_keys=True, default=repr
-    )
+    return json.dumps(system_arguments(system), sort_keys=True)

@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
 
 from sglang_repro.lang.program import Program
+from sglang_repro.protocol import Visual
 
 T = TypeVar("T")
 
@@ -34,6 +36,12 @@ class Workload:
     """Its outputs are random, so two systems need not agree."""
     needs: frozenset[str] = frozenset()
     """Of "regex" and "images": what a system must be able to do, and be warmed up for."""
+    offsets: Sequence[float] = ()
+    """When each program is due, if it was recorded."""
+    is_private: bool = False
+    """Its results hold hashes in place of text."""
+    source: str | None = None
+    """A hash of a user's own code."""
 
     def __post_init__(self) -> None:
         if not self.tasks:
@@ -44,10 +52,19 @@ class Workload:
         digest = hashlib.sha256(self.name.encode())
         for task in self.tasks:
             described = [task.id, task.arguments, task.answer]
-            digest.update(
-                json.dumps(described, sort_keys=True, default=lambda visual: visual.digest).encode()
-            )
+            digest.update(json.dumps(described, sort_keys=True, default=_content).encode())
         return digest.hexdigest()[:16]
+
+
+def _content(value: Any) -> Any:
+    """What JSON cannot hold, without the addresses that differ from run to run."""
+    if isinstance(value, Visual):
+        return value.digest
+    if hasattr(value, "tobytes"):
+        return hashlib.sha256(value.tobytes()).hexdigest()
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    return re.sub(r" at 0x\w+", "", repr(value))
 
 
 def take(available: Iterable[T], size: int | None, default: int | None) -> list[T]:

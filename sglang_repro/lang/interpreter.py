@@ -98,6 +98,9 @@ class Interpreter:
     def quote(self, source: Future[Variable]) -> Steps[None]:
         self._apply(Text(format((yield source).value)))
 
+    def send(self, request: GenerateRequest) -> Steps[Generation]:
+        return (yield from self._record(partial(self._backend.submit_generate, request)))
+
     def _keep(self, output: Variable) -> Variable:
         self._apply(Text(output.value))
         return output

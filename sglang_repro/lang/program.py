@@ -137,6 +137,10 @@ class Program:
         """A run that has not started; for the harness."""
         return ProgramRun(self._with_arguments(args, kwargs), replace(environment, lookahead=self._lookahead))
 
+    def require_arguments(self, kwargs: Mapping[str, Any]) -> None:
+        """Raises TypeError unless the program takes these; for the harness."""
+        self._with_arguments((), kwargs)
+
     def _with_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[Any], Any]:
         positional = list(self._signature.parameters)[1 : 1 + len(args)]
         kwargs = {**{name: value for name, value in self._bound.items() if name not in positional}, **kwargs}

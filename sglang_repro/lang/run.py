@@ -115,10 +115,11 @@ def run_all(
     concurrency: int,
     on_finish: Callable[[int], None],
     due: Sequence[float] = (),
+    patience_s: float | None = None,
 ) -> None:
     """Start the runs in order, `concurrency` at a time. `on_finish` gets each one's index, on its thread.
 
-    With `due`, none starts before its time on the clock.
+    With `due`, none starts before its time on the clock. After `patience_s` of wall time, it times out.
     If the wait is interrupted, the unfinished runs are cancelled and `on_finish` is not called again.
     """
     lock = threading.Lock()
@@ -151,8 +152,9 @@ def run_all(
         return
     try:
         clock.start([work] * min(concurrency, len(runs)))
-        clock.wait(ended)
-        ended.result()
+        if patience_s is None:
+            clock.wait(ended)
+        ended.result(patience_s)
     except BaseException:
         with lock:
             ended.cancel()

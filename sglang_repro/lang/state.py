@@ -16,7 +16,7 @@ from sglang_repro.lang.ir import Expression, variable_name
 from sglang_repro.lang.stream import Steps, Stream, all_or_first_failure
 from sglang_repro.lang.surface import CONTINUE, State
 from sglang_repro.lang.transcript import spoken
-from sglang_repro.protocol import finished
+from sglang_repro.protocol import Backend, GenerateRequest, Generation, finished
 
 T = TypeVar("T")
 
@@ -61,6 +61,16 @@ class ProgramState(State):
 
     def get_meta_info(self, name: str) -> Any:
         return self._variable(name).meta_info
+
+    @property
+    def backend(self) -> Backend:
+        return self._environment.backend
+
+    def send(self, request: GenerateRequest) -> Generation:
+        """For the harness: makes one call as it stands, and leaves this state's text alone."""
+        reply = self._push(self._interpreter.send(request))
+        self._clock.wait(reply)
+        return reply.result()
 
     def text(self) -> str:
         self.sync()

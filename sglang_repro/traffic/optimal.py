@@ -26,12 +26,15 @@ def optimal_hit_rate(replies: Iterable[Generation | Scores]) -> float | None:
     """None if there is no call, or if the system did not report its tokens."""
     uses: list[Use] = []
     for reply in replies:
-        found = _generation_uses(reply) if isinstance(reply, Generation) else _score_uses(reply)
-        if found is None:
+        if (found := uses_of(reply)) is None:
             return None
         uses += found
     prompt_tokens = sum(use.prompt_tokens for use in uses)
     return optimal_cached_tokens(uses) / prompt_tokens if prompt_tokens else None
+
+
+def uses_of(reply: Generation | Scores) -> list[Use] | None:
+    return _generation_uses(reply) if isinstance(reply, Generation) else _score_uses(reply)
 
 
 def optimal_cached_tokens(uses: Iterable[Use]) -> int:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sglang_repro.harness.data import DataSource
 from sglang_repro.harness.files import Row
-from sglang_repro.workloads.sources.filler import sentences, words
+from sglang_repro.traffic.filler import sentences, words
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,3 @@
+_target_: sglang_repro.workloads.custom.build
+path: ???
+size: null

@@ -1,0 +1,81 @@
+"""The page of `explain`: its findings, the hit rate against the cache's size, and the prefix tree."""
+
+import hashlib
+from typing import Any
+
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from sglang_repro.analysis.page import Section, render_page
+
+
+def traffic_page(result: dict[str, Any], *, keep_text: bool) -> str:
+    def shown(excerpt: str) -> str:
+        return excerpt if keep_text else "sha256 " + hashlib.sha256(excerpt.encode()).hexdigest()[:12]
+
+    findings = [
+        {
+            "Finding": finding["summary"],
+            "Tokens lost": f"{finding['tokens_lost']:,}",
+            "Fix": finding["fix"],
+            "Hit rate if fixed": f"{finding['hit_rate_if_fixed']:.1%}",
+            result["counted_in"].title(): str(finding["line"]),
+            "Excerpt": shown(finding["excerpt"]),
+        }
+        for finding in result["findings"]
+    ]
+    overview = f"{result['requests']:,} requests, {result['prompt_tokens']:,} tokens of {result['model']}."
+    return render_page(
+        "Why these prompts miss the cache",
+        [
+            Section(f"Attainable hit rate: {result['optimal_hit_rate']:.1%}", overview),
+            Section("Findings", "" if findings else "None.", rows=findings),
+            Section(
+                "Hit rate against cache size",
+                "One request at a time, in order, with LRU eviction.",
+                _curves(result),
+            ),
+            Section(
+                "The prefix tree",
+                "A box is a run of tokens, as tall as the number of requests that share it. "
+                "Branches with under 0.5% of the requests are left out.",
+                _tree(result),
+            ),
+        ],
+    )
+
+
+def _curves(result: dict[str, Any]) -> Figure:
+    figure = Figure((9, 4), layout="constrained")
+    axes = figure.subplots()
+    for size, rates in result["hit_rate_by_page_size"].items():
+        axes.plot(result["cache_tokens"], rates, label="Token pages" if size == "1" else f"Blocks of {size}")
+    axes.set(xscale="log", xlabel="Cache size, tokens", ylabel="Hit rate", ylim=(0, 1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    if each := result["kv_bytes_per_token"]:
+        above = axes.secondary_xaxis(
+            "top", functions=(lambda n: n * (each / 1e9), lambda gb: gb * (1e9 / each))
+        )
+        above.set_xlabel("GB of 16-bit KV")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    return figure
+
+
+def _tree(result: dict[str, Any]) -> Figure:
+    figure, boxes, total = Figure((9, 4), layout="constrained"), result["tree"], result["requests"]
+    axes = figure.subplots()
+    axes.barh(
+        [box["first_request"] for box in boxes],
+        [box["end"] - box["begin"] for box in boxes],
+        [box["requests"] for box in boxes],
+        [box["begin"] for box in boxes],
+        align="edge",
+        color=[colormaps["Blues"](0.3 + 0.6 * box["requests"] / total) for box in boxes],
+        edgecolor="white",
+        linewidth=0.4,
+    )
+    reach = max([1.2 * result["prompt_tokens"] / total, *(box["end"] for box in boxes)])
+    axes.set(xlabel="Position in the prompt, tokens", ylabel="Requests", xlim=(0, reach), ylim=(total, 0))
+    return figure

@@ -1,0 +1,68 @@
+"""The least that it takes to measure a system of one's own."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from sglang_repro.protocol import (
+    Clock,
+    GenerateRequest,
+    Generation,
+    Message,
+    ScoreRequest,
+    Scores,
+    SystemInfo,
+    Unsupported,
+    Visual,
+    finished,
+)
+
+THREADS = 256
+
+
+class SimpleBackend(ABC):
+    """Define `generate`, which is called on many threads at once. The rest has defaults to override."""
+
+    def __init__(self) -> None:
+        self.clock = Clock()
+        self._threads = ThreadPoolExecutor(THREADS, "backend")
+
+    @abstractmethod
+    def generate(self, request: GenerateRequest) -> Generation: ...
+
+    def score(self, request: ScoreRequest) -> Scores:
+        raise Unsupported(f"{type(self).__name__} does not define score, which select needs")
+
+    def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
+        raise Unsupported(f"{type(self).__name__} does not define render_chat, which roles need")
+
+    def flush_cache(self) -> None:
+        """Called before each repeat. Without an override, results are labelled warm."""
+        return
+
+    def info(self) -> SystemInfo:
+        is_cold = type(self).flush_cache is not SimpleBackend.flush_cache
+        return SystemInfo(
+            None, None, None, {"path": "unknown"}, {} if is_cold else {"cache": "warm"}, (), False
+        )
+
+    def shutdown(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def submit_generate(
+        self, request: GenerateRequest, on_progress: Callable[[Generation], None] | None = None
+    ) -> Future[Generation]:
+        return self._threads.submit(self.generate, request)
+
+    def submit_score(self, request: ScoreRequest) -> Future[Scores]:
+        return self._threads.submit(self.score, request)
+
+    def submit_hint(self, prefix: str, visuals: Sequence[Visual] = ()) -> Future[Any]:
+        return finished()
+
+    def stats(self) -> dict[str, int]:
+        return {}
+
+    def timings(self) -> dict[str, float]:
+        return {}

@@ -1,0 +1,81 @@
+"""All of a trace's prompts as one radix tree, which stores each distinct token once."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tokens = NDArray[np.int32]
+
+
+@dataclass(slots=True, eq=False)
+class Branch:
+    tokens: Tokens
+    parent: Branch | None
+    last_user: int
+    requests: int = 1
+    children: dict[int, Branch] = field(default_factory=dict)
+
+
+def shared_length(a: Tokens, b: Tokens) -> int:
+    length = min(len(a), len(b))
+    if not length:
+        return 0
+    first = int((differs := a[:length] != b[:length]).argmax())
+    return first if differs[first] else length
+
+
+class PrefixTree:
+    def __init__(self) -> None:
+        self.root = Branch(np.zeros(0, np.int32), None, last_user=-1, requests=0)
+        self.prompt_tokens = self.cached_tokens = 0
+        self._ends: list[Branch] = []
+        self.output_lengths: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def __getitem__(self, request: int) -> Tokens:
+        parts, branch = [], self._ends[request]
+        while branch.parent is not None:
+            parts.append(branch.tokens)
+            branch = branch.parent
+        return np.concatenate(parts[::-1])
+
+    @property
+    def hit_rate(self) -> float:
+        return self.cached_tokens / self.prompt_tokens
+
+    def add(self, tokens: Tokens, outputs: int = 0) -> list[tuple[int, int]]:
+        """The last `outputs` of the tokens are reusable, but no part of the prompt.
+
+        Returns the match in runs: where each ends, and the request that last used it.
+        """
+        number, branch, depth = len(self), self.root, 0
+        runs: dict[int, int] = {}
+        branch.requests += 1
+        while depth < len(tokens) and (child := branch.children.get(int(tokens[depth]))):
+            shared = shared_length(child.tokens, tokens[depth:])
+            branch = child if shared == len(child.tokens) else _split(child, shared)
+            depth += shared
+            runs[branch.last_user] = depth
+            branch.last_user, branch.requests = number, branch.requests + 1
+        if depth < len(tokens):
+            leaf = branch.children[int(tokens[depth])] = Branch(tokens[depth:].copy(), branch, number)
+            branch = leaf
+        self._ends.append(branch)
+        self.output_lengths.append(outputs)
+        self.prompt_tokens += len(tokens) - outputs
+        self.cached_tokens += min(depth, len(tokens) - outputs - 1)  # The last token's logits are needed.
+        return [(end, user) for user, end in runs.items()]
+
+
+def _split(lower: Branch, length: int) -> Branch:
+    assert lower.parent is not None
+    upper = Branch(lower.tokens[:length], lower.parent, lower.last_user, lower.requests)
+    lower.parent.children[int(lower.tokens[0])] = upper
+    lower.tokens, lower.parent = lower.tokens[length:], upper
+    upper.children[int(lower.tokens[0])] = lower
+    return upper
