@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sglang_repro.runtime.devices import upload
+from sglang_repro.runtime.devices import allocate, upload
 from sglang_repro.runtime.kernels.batch import Batch, build_batch
 from sglang_repro.runtime.models.llama import Llama
 from sglang_repro.runtime.sampling import read_logits
@@ -24,8 +24,8 @@ class ModelRunner:
         heads, dtype = model.shard.heads, model.kernels.dtype
         shape = torch.Size([len(model.config.windows), 2, heads.kv, kv_tokens, heads.size])
         try:
-            self._pool = list(torch.empty(shape, dtype=dtype, device=self._device))
-        except RuntimeError as error:
+            self._pool = list(allocate(shape, dtype, self._device))
+        except (RuntimeError, MemoryError) as error:
             size = shape.numel() * dtype.itemsize / 2**30
             raise ValueError(f"kv_tokens={kv_tokens} needs {size:.1f} GiB, which is not available") from error
 

@@ -11,6 +11,9 @@ from sglang_repro.runtime.scheduling.step import Draw, Reading, Readout
 
 # Below this, dividing by the temperature would overflow, and sampling is greedy in effect.
 GREEDY_TEMPERATURE = 1e-6
+# Below this, one token mostly has all the weight, and the race over the vocabulary is not worth running.
+NEARLY_GREEDY = 0.05
+NO_CHANCE = 105  # e to the minus this is 0 in float32.
 # A nucleus is nearly always this small, and sorting the whole vocabulary costs milliseconds.
 LIKELY_NUCLEUS = 256
 NOT_FINITE = "the model's logits are not finite; its weights may be damaged, or overflow in float16"
@@ -50,6 +53,10 @@ def draw_token(logits: Tensor, draw: Draw) -> int:
     """Apply temperature, top-k and top-p, in that order, and pick a token."""
     if draw.temperature < GREEDY_TEMPERATURE:
         return int(logits.numpy().argmax())  # NumPy's is vectorised; torch's is many times slower.
+    if draw.temperature < NEARLY_GREEDY:
+        scores = logits.numpy()
+        if len(rivals := np.flatnonzero(scores >= scores.max() - NO_CHANCE * draw.temperature)) == 1:
+            return int(rivals[0])
     weights = ((logits - logits.max()) / draw.temperature).softmax(dim=0)
     speeds = weights / race_delays(weights, draw.seed)
     allowed = _allowed_tokens(weights, draw)

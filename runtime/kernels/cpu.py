@@ -1,5 +1,6 @@
 """The kernels on the SIMD extension, whose source is in `native/`."""
 
+from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sglang_repro.runtime.kernels.batch import Batch
-from sglang_repro.runtime.kernels.interface import AttentionWeights, Kernels, MlpWeights, Norm
+from sglang_repro.runtime.kernels.interface import AllLayers, AttentionWeights, Kernels, MlpWeights, Norm
 
 
 def runnable_builds() -> list[str]:
@@ -46,7 +47,7 @@ class CpuKernels(Kernels[Any, Any]):
         self._workspace = self._native.Workspace(torch.get_num_threads())
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Any:
-        return self._native.Linear(
+        return self._workspace.pack(
             weight.contiguous().view(torch.uint8).numpy(),
             self._native.Format[str(weight.dtype).removeprefix("torch.")],
             None if bias is None else bias.float().numpy(),
@@ -66,26 +67,32 @@ class CpuKernels(Kernels[Any, Any]):
 
     def attention(self, x: Tensor, weights: AttentionWeights[Any], pool: Tensor, plan: Any) -> Tensor:
         y = x.new_empty(x.shape)
-        self._workspace.attention(
-            x.numpy(),
-            _gain(weights.norm),
-            _gain(weights.query_norm),
-            _gain(weights.key_norm),
-            weights.norm.epsilon,
-            weights.qkv,
-            weights.out,
-            weights.window,
-            pool.numpy(),
-            plan,
-            y.numpy(),
-        )
+        self._workspace.attention(x.numpy(), self._attention(weights), pool.numpy(), plan, y.numpy())
         return y
 
     def mlp(self, x: Tensor, weights: MlpWeights[Any]) -> Tensor:
         y = x.new_empty(x.shape)
-        norm = weights.norm
-        self._workspace.mlp(x.numpy(), _gain(norm), norm.epsilon, weights.gate_up, weights.down, y.numpy())
+        self._workspace.mlp(x.numpy(), self._mlp(weights), y.numpy())
         return y
+
+    def fuse(self, layers: Sequence[tuple[AttentionWeights[Any], MlpWeights[Any]]]) -> AllLayers[Any]:
+        """Every return to Python costs time, and may have to wait for a program's thread to yield the GIL."""
+        attentions = [self._attention(attention) for attention, _ in layers]
+        mlps = [self._mlp(mlp) for _, mlp in layers]
+
+        def run(x: Tensor, plan: Any, pool: list[Tensor], wanted_rows: Tensor) -> Tensor:
+            y, arrays = x.new_empty(len(wanted_rows), x.shape[1]), [layer.numpy() for layer in pool]
+            self._workspace.layers(x.numpy(), attentions, mlps, arrays, plan, wanted_rows.numpy(), y.numpy())
+            return y
+
+        return run
+
+    def _attention(self, weights: AttentionWeights[Any]) -> Any:
+        gains = map(_gain, (weights.norm, weights.query_norm, weights.key_norm))
+        return self._native.Attention(*gains, weights.norm.epsilon, weights.qkv, weights.out, weights.window)
+
+    def _mlp(self, weights: MlpWeights[Any]) -> Any:
+        return self._native.Mlp(_gain(weights.norm), weights.norm.epsilon, weights.gate_up, weights.down)
 
 
 def _gain(norm: Norm | None) -> NDArray[np.float32] | None:

@@ -1,9 +1,10 @@
 """What a model asks of its kernels.
 
 A call covers half a layer and returns what that half adds to the residual stream. The sum is left to the
-model, which leaves a place for an all-reduce.
+model, which leaves a place for an all-reduce. Where nothing comes between them, the layers may be fused.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -14,6 +15,8 @@ from sglang_repro.runtime.kernels.batch import Batch
 
 Packed = TypeVar("Packed")
 Plan = TypeVar("Plan")
+AllLayers = Callable[[Tensor, Plan, list[Tensor], Tensor], Tensor]
+"""From embeddings, a plan, each layer's pool and the wanted rows, to the final states of those rows."""
 
 
 class Heads(NamedTuple):
@@ -82,6 +85,12 @@ class Kernels(Protocol[Packed, Plan]):
         """
 
     def mlp(self, x: Tensor, weights: MlpWeights[Packed]) -> Tensor: ...
+
+    def fuse(
+        self, layers: Sequence[tuple[AttentionWeights[Packed], MlpWeights[Packed]]]
+    ) -> AllLayers[Plan] | None:
+        """All the layers as one call, if these kernels gain by that."""
+        return None
 
     def mask(self, logits: Tensor, allowed: Tensor) -> None:
         """Bar tokens in place. `allowed` has bytes for each row, with a bit for each token, lowest first."""

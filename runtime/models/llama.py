@@ -21,6 +21,9 @@ class Llama:
         load = Loader(config, weights, kernels, shard)
         self._frequencies = config.rope_frequencies.to(kernels.device)
         self._layers = [(load.attention(index), load.mlp(index)) for index in range(len(config.windows))]
+        dense = [(attention, mlp) for attention, mlp in self._layers if not isinstance(mlp, ExpertWeights)]
+        is_whole = len(shard.query_heads) == config.heads
+        self._fused = kernels.fuse(dense) if dense and is_whole else None
         if shard.is_first:
             self._embedding, self._norm, self._head = load.ends()
             weights.refuse_unused()
@@ -38,6 +41,8 @@ class Llama:
 
     def forward(self, x: Tensor, plan: Any, pool: list[Tensor], wanted_rows: Tensor | None = None) -> Tensor:
         """Write the batch's KV into each layer's pool, and return the final states of the wanted rows."""
+        if self._fused and wanted_rows is not None:
+            return self._fused(x, plan, pool, wanted_rows)
         kernels, summed = self.kernels, self.shard.sum_over_ranks
         x = summed(x)
         for (attention, mlp), layer_pool in zip(self._layers, pool, strict=True):

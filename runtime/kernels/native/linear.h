@@ -5,7 +5,7 @@
 // number of rows, so a row's result does not depend on its batch.
 #pragma once
 
-#include "simd.h"
+#include "memory.h"
 
 namespace INSTRUCTIONS {
 
@@ -14,10 +14,13 @@ enum class Format { bfloat16, float16, float32 };
 constexpr int kPanel = 2 * kLanes;
 constexpr int kTileRows = kRegisters * 3 / 8;  // two accumulators a row leave a quarter of the registers
 constexpr int kRun = 16;                       // inputs of one row that stay adjacent in a packed tile
-constexpr int kTilesPerBlock = 16;             // tiles that reuse a panel while it is in cache
+constexpr int kBlockBytes = 256 << 10;         // of the tiles that share a panel, and are to stay in L2
 constexpr int kPrefetchBytes = 4096;
 
 constexpr int element_bytes(Format format) { return format == Format::float32 ? 4 : 2; }
+
+// Whether a product replaces its destination, or is added to it.
+enum class Into { replace, add };
 
 // RMS normalisation of the input, applied while it is packed. No gain means none.
 struct Norm {
@@ -28,24 +31,25 @@ struct Norm {
 class Linear {
  public:
   // A gated layer holds the gate's rows, then as many of the up projection's, and gives silu(gate) * up.
-  Linear(const void* weight, Format format, int64_t weight_rows, int64_t inputs, const float* bias, bool gated)
+  Linear(const void* weight, Format format, int64_t weight_rows, int64_t inputs, const float* bias, bool gated,
+         Arena& arena)
       : inputs(inputs),
         outputs(gated ? weight_rows / 2 : weight_rows),
         format_(format),
         gated_(gated),
         depth_(ceil_div(inputs, kRun) * kRun),
         panels_(ceil_div(outputs, gated ? kLanes : kPanel)),
-        weights_(panels_ * panel_vectors()),
+        weights_(arena.take(panels_ * panel_bytes())),
         bias_(panels_ * 2) {
     if (format == Format::float32) pack(static_cast<const uint32_t*>(weight), bias);
     else pack(static_cast<const uint16_t*>(weight), bias);
   }
 
-  void apply(const float* x, int64_t rows, Norm norm, float* y, Buffer& scratch, int threads) const {
+  void apply(const float* x, int64_t rows, Norm norm, float* y, Into into, Buffer& scratch, int threads) const {
     if (rows == 0) return;
     const int64_t height = ceil_div(rows, ceil_div(rows, kTileRows));  // 16 rows are 8 + 8, not 12 + 4
     const int64_t tiles = ceil_div(rows, height);
-    const int64_t blocks = ceil_div(tiles, kTilesPerBlock);
+    const int64_t blocks = ceil_div(tiles, std::max<int64_t>(kBlockBytes / (height * depth_ * sizeof(float)), 8));
     float* packed = scratch.floats(rows * depth_);
     const auto rows_in = [&](int64_t tile) { return int(std::min(height, rows - tile * height)); };
 
@@ -59,20 +63,20 @@ class Linear {
       for (int64_t block = 0; block < blocks; block++)
         for (int64_t panel = 0; panel < panels_; panel++)
           for (int64_t tile = block * tiles / blocks; tile < (block + 1) * tiles / blocks; tile++)
-            dispatch(rows_in(tile), packed + tile * height * depth_, panel, y + tile * height * outputs);
+            dispatch(rows_in(tile), packed + tile * height * depth_, panel, y + tile * height * outputs, into);
     }
   }
 
   const int64_t inputs, outputs;
 
  private:
-  int64_t panel_vectors() const { return depth_ * element_bytes(format_) / 2; }
+  int64_t panel_bytes() const { return depth_ * kPanel * element_bytes(format_); }
 
   template <class Element>
   void pack(const Element* weight, const float* bias) {
 #pragma omp parallel for schedule(static)
     for (int64_t panel = 0; panel < panels_; panel++) {
-      char* to = reinterpret_cast<char*>(&weights_[panel * panel_vectors()]);
+      char* to = weights_.get() + panel * panel_bytes();
       for (int column = 0; column < kPanel; column++) {
         const int half = column / kLanes, lane = column % kLanes;
         const int64_t output = gated_ ? panel * kLanes + lane : panel * kPanel + column;
@@ -103,12 +107,12 @@ class Linear {
 
   // Turns the row count and the format into template arguments.
   template <int Rows = kTileRows>
-  void dispatch(int rows, const float* tile, int64_t panel, float* y) const {
+  void dispatch(int rows, const float* tile, int64_t panel, float* y, Into into) const {
     if constexpr (Rows > 1)
-      if (rows < Rows) return dispatch<Rows - 1>(rows, tile, panel, y);
-    if (format_ == Format::bfloat16) multiply<Rows, Format::bfloat16>(tile, panel, y);
-    else if (format_ == Format::float16) multiply<Rows, Format::float16>(tile, panel, y);
-    else multiply<Rows, Format::float32>(tile, panel, y);
+      if (rows < Rows) return dispatch<Rows - 1>(rows, tile, panel, y, into);
+    if (format_ == Format::bfloat16) multiply<Rows, Format::bfloat16>(tile, panel, y, into);
+    else if (format_ == Format::float16) multiply<Rows, Format::float16>(tile, panel, y, into);
+    else multiply<Rows, Format::float32>(tile, panel, y, into);
   }
 
   template <Format F>
@@ -119,11 +123,13 @@ class Linear {
   }
 
   template <int Rows, Format F>
-  __attribute__((noinline)) void multiply(const float* tile, int64_t panel, float* y) const {
+  __attribute__((noinline)) void multiply(const float* tile, int64_t panel, float* y, Into into) const {
+    const int64_t column = panel * (gated_ ? kLanes : kPanel), room = outputs - column;
+    UNROLL for (int row = 0; row < Rows; row++) __builtin_prefetch(y + row * outputs + column, 1);
     Vec left[Rows], right[Rows];
     UNROLL for (int row = 0; row < Rows; row++) left[row] = bias_[2 * panel], right[row] = bias_[2 * panel + 1];
 
-    const char* w = reinterpret_cast<const char*>(&weights_[panel * panel_vectors()]);
+    const char* w = weights_.get() + panel * panel_bytes();
     for (int64_t k = 0; k < depth_; k += kRun, tile += Rows * kRun) {
 #pragma GCC unroll 2
       for (int i = 0; i < kRun; i++, w += kPanel * element_bytes(F)) {
@@ -136,20 +142,28 @@ class Linear {
       }
     }
 
-    const int64_t column = panel * (gated_ ? kLanes : kPanel), room = outputs - column;
-    UNROLL for (int row = 0; row < Rows; row++) finish(left[row], right[row], y + row * outputs + column, room);
+    Vec sums[2 * Rows];
+    UNROLL for (int row = 0; row < Rows; row++) sums[2 * row] = left[row], sums[2 * row + 1] = right[row];
+    finish(sums, Rows, y + column, room, into);
   }
 
-  __attribute__((noinline)) void finish(Vec left, Vec right, float* to, int64_t room) const {
-    if (gated_) return store(to, left / (1.f + exp(-left)) * right, room);
-    store(to, left, room);
-    store(to + kLanes, right, room - kLanes);
+  // Not inlined, so that its constants take no registers from the product.
+  __attribute__((noinline)) void finish(const Vec* sums, int rows, float* to, int64_t room, Into into) const {
+    const auto put = [into](float* to, Vec v, int64_t room) {
+      if (room >= kLanes) return store(to, into == Into::add ? load(to) + v : v);
+      for (int lane = 0; lane < room; lane++) to[lane] = into == Into::add ? to[lane] + v[lane] : v[lane];
+    };
+    for (int row = 0; row < rows; row++, sums += 2, to += outputs) {
+      if (gated_) put(to, sums[0] / (1.f + exp(-sums[0])) * sums[1], room);
+      else put(to, sums[0], room), put(to + kLanes, sums[1], room - kLanes);
+    }
   }
 
   const Format format_;
   const bool gated_;
   const int64_t depth_, panels_;  // inputs and outputs, rounded up to whole runs and panels
-  std::vector<Vec> weights_, bias_;
+  const std::shared_ptr<char> weights_;
+  std::vector<Vec> bias_;
 };
 
 }  // namespace INSTRUCTIONS

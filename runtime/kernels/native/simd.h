@@ -5,7 +5,6 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <vector>
 
 #if defined(__F16C__)
 #include <immintrin.h>
@@ -40,12 +39,6 @@ ALWAYS_INLINE V load(const void* from) {
 }
 
 ALWAYS_INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
-
-// Stores as much of `v` as fits in `room` floats.
-ALWAYS_INLINE void store(float* to, Vec v, int64_t room) {
-  if (room >= kLanes) return store(to, v);
-  for (int lane = 0; lane < room; lane++) to[lane] = v[lane];
-}
 
 ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
 ALWAYS_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
@@ -100,18 +93,5 @@ ALWAYS_INLINE Vec widen_float16(const void* from) {
 inline float inverse_rms(const float* x, int64_t n, float epsilon) {
   return 1.f / std::sqrt(dot(x, x, n) / n + epsilon);
 }
-
-// Aligned memory that only grows, so that a forward pass allocates nothing.
-class Buffer {
- public:
-  float* floats(int64_t count) {
-    const size_t vectors = ceil_div(count, kLanes);
-    if (vectors > data_.size()) data_.resize(vectors);
-    return reinterpret_cast<float*>(data_.data());
-  }
-
- private:
-  std::vector<Vec> data_;
-};
 
 }  // namespace INSTRUCTIONS

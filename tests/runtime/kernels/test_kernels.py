@@ -144,3 +144,27 @@ def test_the_benchmark_prints_a_line_for_each_row_count(monkeypatch, capsys):
     monkeypatch.setitem(benchmark.SHAPES, "smollm2-135m", (2, [(64, 32)]))
     benchmark.main(["--rows", "1", "7", "--rounds", "1"])
     assert sum("x " in line and "│" in line for line in capsys.readouterr().out.splitlines()) == 2
+
+
+@every_build
+@pytest.mark.parametrize("wanted", [[], [0], [40, 3, 3, 17], list(range(41))], ids=len)
+def test_fused_layers_equal_the_halves_one_by_one(build, wanted):
+    torch.manual_seed(0)
+    cpu, x, angles = CpuKernels(build), torch.randn(41, 20), torch.randn(41, 3)
+    layers = [
+        (
+            AttentionWeights(norm(20), cpu.pack(matrix(30, 20)), cpu.pack(matrix(20, 18)), 30),
+            MlpWeights(norm(20), cpu.pack(matrix(14, 20), gated=True), cpu.pack(matrix(20, 7))),
+        )
+        for _ in range(3)
+    ]
+    batch = build_batch([Chunk([0] * 41, 0, slot_array(range(41)), 0)], share_prefixes=True)
+    plan, pools = cpu.plan(batch, angles.cos(), angles.sin()), torch.zeros(2, 3, 2, 1, 41, 6)
+    fused = cpu.fuse(layers)(x.clone(), plan, list(pools[0]), torch.tensor(wanted, dtype=torch.int64))
+    for (attention, mlp), pool in zip(layers, pools[1], strict=True):
+        x += cpu.attention(x, attention, pool, plan)
+        x += cpu.mlp(x, mlp)
+    assert torch.equal(fused, x[wanted])
+    assert torch.equal(*pools)
+    with pytest.raises(ValueError, match="outside the batch"):
+        cpu.fuse(layers)(x, plan, list(pools[0]), torch.tensor([41]))
