@@ -13,6 +13,7 @@ repeats: 3
 concurrency: 64
 data:
   dir: null       # null is the Hub
+  sample: false   # the synthetic sample, which is the same everywhere
 frontend:
   parallel: true
   hint: true
@@ -36,4 +37,5 @@ hydra:
     header: |
       usage: sglang-repro run [-m] KEY=VALUE...
 
-      Measures a workload on a system. With -m, a comma-separated value is a sweep.
+      Measures a workload on a system. With -m, a comma-separated value is a sweep,
+      and +experiment=NAME runs the sweeps of one of the paper's figures.

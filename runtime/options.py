@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from sglang_repro.protocol import require_flag, require_integer
-from sglang_repro.runtime.cache.ablations import BlockTable, NoCache
+from sglang_repro.runtime.cache.ablations import BlockTable, NoCache, ShallowTree
 from sglang_repro.runtime.cache.eviction import (
     EvictionPolicy,
     FirstInFirstOut,
@@ -66,12 +66,13 @@ class EngineOptions:
     replicas: int = 1
     router: str = "prefix"
     ray_address: str | None = None
+    cache_depth: int | None = None
 
     def __post_init__(self) -> None:
         for name, known in CHOICES.items():
             if (value := getattr(self, name)) not in known:
                 raise ValueError(f"{name}={value} is not known; choose {', '.join(known)}")
-        for name in ("kv_tokens", "step_tokens"):
+        for name in ("kv_tokens", "step_tokens", "cache_depth"):
             if getattr(self, name) is not None:
                 require_integer(name, getattr(self, name), 1)
         require_integer("tp", self.tp, 1)
@@ -80,6 +81,8 @@ class EngineOptions:
         for option in fields(self):
             if option.type is bool:
                 require_flag(option.name, getattr(self, option.name))
+        if self.cache_depth is not None and self.cache != "radix":
+            raise ValueError("cache_depth goes with cache=radix")
         if self.lockstep and self.has_replicas:
             raise ValueError("replicas run on the wall clock, so lockstep must be false")
 
@@ -107,7 +110,10 @@ class EngineOptions:
             "random": partial(RandomOrder, self.seed),
         }
         schedule = _resolve("schedule", self.schedule, schedules, SchedulePolicy)
-        index, eviction = INDEXES[self.cache], self.eviction_policy()
+        eviction = self.eviction_policy()
+        index = (
+            INDEXES[self.cache] if self.cache_depth is None else partial(ShallowTree, depth=self.cache_depth)
+        )
 
         def make(kv_tokens: int, device: str = "cpu") -> Scheduler:
             return Scheduler(

@@ -27,6 +27,8 @@ from sglang_repro.lang.program import function, set_default_backend
 from sglang_repro.protocol import BackendError, Generation, Unsupported, Usage
 
 if TYPE_CHECKING:
+    from sglang_repro.analysis.figures import plot_results
+    from sglang_repro.analysis.frame import load_results
     from sglang_repro.lang.backends.endpoint import RuntimeEndpoint
     from sglang_repro.lang.backends.openai import OpenAI
     from sglang_repro.runtime.cache.eviction import EvictionPolicy
@@ -55,6 +57,8 @@ __all__ = [
     "gen_string",
     "greedy_token_selection",
     "image",
+    "load_results",
+    "plot_results",
     "select",
     "set_default_backend",
     "system",
@@ -76,6 +80,8 @@ _LAZY = {
     "OpenAI": "sglang_repro.lang.backends.openai",
     "RuntimeEndpoint": "sglang_repro.lang.backends.endpoint",
     "SchedulePolicy": "sglang_repro.runtime.scheduling.policies",
+    "load_results": "sglang_repro.analysis.frame",
+    "plot_results": "sglang_repro.analysis.figures",
 }
 
 

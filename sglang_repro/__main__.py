@@ -5,12 +5,14 @@ import sys
 
 VERBS = {
     "run": "measure a workload on a system",
+    "report": "draw the figures, tables and claims of a folder of results",
+    "compare": "fail if a new run is worse than an old one",
     "serve": "serve the engine over HTTP",
     "explain": "say what a prefix cache could save on a log, and why it misses",
 }
 
 USAGE = "usage: sglang-repro VERB [ARGUMENTS]\n\n" + "\n".join(
-    f"  {verb:8}{summary}" for verb, summary in VERBS.items()
+    f"  {verb:9}{summary}" for verb, summary in VERBS.items()
 )
 
 

@@ -1,5 +1,6 @@
 """`python -m sglang_repro.run workload=mmlu system=sglang`: one measurement, or with `-m` a sweep."""
 
+import sys
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,6 +16,7 @@ from sglang_repro.command import exit_on_bad_input, run_command
 from sglang_repro.harness.config import RunConfig
 from sglang_repro.harness.experiment import run_experiment
 from sglang_repro.harness.launcher import reserve_whole_machines, run_away_from_home, uses_ray
+from sglang_repro.harness.plan import describe_duration, plan_experiment
 from sglang_repro.harness.results import require_unused
 from sglang_repro.harness.sweep import Cell, Sweep
 
@@ -42,11 +44,15 @@ class PrepareSweep(Callback):
 
 def main() -> None:
     cells: list[Cell] = []
+    experiment: list[list[Cell]] = []
 
     @hydra.main(config_path="pkg://sglang_repro.configs", config_name="run", version_base="1.3")
     def measure(raw: DictConfig) -> None:
         config, settings = cast(RunConfig, OmegaConf.to_object(raw)), HydraConfig.get()
-        if settings.mode == RunMode.MULTIRUN and uses_ray(settings):
+        if config.sweeps:
+            with exit_on_bad_input():
+                experiment[:] = experiment or _plan(config, settings)
+        elif settings.mode == RunMode.MULTIRUN and uses_ray(settings):
             run_away_from_home(config, settings.sweep.subdir)
         elif settings.mode == RunMode.MULTIRUN:  # Hydra only lists the cells, since they are to take turns.
             cells.append(Cell(config, Path(settings.sweep.dir, settings.sweep.subdir)))
@@ -57,13 +63,27 @@ def main() -> None:
                 run_experiment(config, Path(config.out).expanduser())
 
     measure()
-    if cells:
-        sweep = Sweep(cells)
+    sweeps = [(Sweep(listed), listed[0].path.parent) for listed in [*experiment, cells] if listed]
+    for sweep, folder in sweeps:
         try:
             sweep.run()
         finally:
-            _show_comparison(cells[0].path.parent)
-        _require_no_failure(sweep.failures)
+            if folder.is_dir():
+                _show_comparison(folder)
+    _require_no_failure([failure for sweep, _ in sweeps for failure in sweep.failures])
+
+
+def _plan(config: RunConfig, settings: Any) -> list[list[Cell]]:
+    if settings.mode != RunMode.MULTIRUN or uses_ray(settings):
+        raise ValueError("an experiment needs -m, and runs on one machine")
+    given = [one for one in sys.argv[1:] if "=" in one and not one.startswith(("-", "hydra."))]
+    sweeps = plan_experiment(config, given, Path(settings.sweep.dir))
+    print(describe_duration([cell for cells in sweeps for cell in cells]), file=sys.stderr)
+    if config.preflight:
+        from sglang_repro.runtime.preflight import require_room_and_weights
+
+        require_room_and_weights(config.model.path, config.system["kv_tokens"] or 0)
+    return sweeps
 
 
 def _show_comparison(folder: Path) -> list[str]:

@@ -23,6 +23,7 @@ def pytest_addoption(parser):
     parser.addoption("--hellaswag-rows", type=int, default=2, help="rows to compare with Transformers")
     parser.addoption("--photographs", type=int, default=1, help="photographs to compare with Transformers")
     parser.addoption("--schema-outputs", type=int, default=8, help="real schemas to generate under")
+    parser.addoption("--update-baseline", action="store_true", help="store the work counts that CI gates on")
     parser.addoption("--peers", action="store_true", help="also run the tests that install other projects")
 
 

@@ -11,6 +11,7 @@ shape: ${model.shape}
 device: ${device}
 seed: ${seed}
 cache: radix
+cache_depth: null
 schedule: lpm
 eviction: lru
 kernels: auto

@@ -1,7 +1,10 @@
 """The indexes that the radix tree is measured against."""
 
+from sglang_repro.runtime.cache.eviction import EvictionPolicy
 from sglang_repro.runtime.cache.index import PrefixIndex
 from sglang_repro.runtime.cache.node import Node
+from sglang_repro.runtime.cache.pool import SlotPool
+from sglang_repro.runtime.cache.radix import RadixTree
 
 
 class BlockTable(PrefixIndex):
@@ -23,6 +26,17 @@ class BlockTable(PrefixIndex):
 
     def _piece_starts(self, begin: int, end: int) -> range:
         return range(begin, end - self.granularity + 1, self.granularity)
+
+
+class ShallowTree(RadixTree):
+    """Shares only the first `depth` tokens of a sequence, which turns the hit rate down at will."""
+
+    def __init__(self, pool: SlotPool, policy: EvictionPolicy, depth: int) -> None:
+        super().__init__(pool, policy)
+        self._depth = depth
+
+    def _piece_starts(self, begin: int, end: int) -> range:
+        return super()._piece_starts(begin, min(end, self._depth))
 
 
 class NoCache(PrefixIndex):

@@ -31,6 +31,15 @@ class Cell:
         return dict(self.result["config"])
 
     @property
+    def sweep(self) -> str:
+        """The name of the folder that it lies in. An experiment's figures and claims go by that."""
+        return self.path.resolve().parent.name
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return dict(self.result["metrics"])
+
+    @property
     def workload(self) -> str:
         return str(self.result["workload"]["name"])
 
@@ -59,6 +68,7 @@ class Cell:
     @cached_property
     def lines(self) -> list[dict[str, Any]]:
         file = self.path / "programs.jsonl"
+        file = file if file.exists() else self.path / "answers.jsonl"  # What is published in its place.
         return (
             [json.loads(line) for line in file.read_bytes().splitlines() if line.strip()]
             if file.exists()

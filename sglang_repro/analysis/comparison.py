@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich import box
 from rich.table import Table
@@ -79,6 +79,33 @@ def groups_of(cells: list[Cell]) -> list[list[Cell]]:
         shared = {key: value for key, value in cell.config.items() if key not in OWN_SETTINGS}
         groups.setdefault((cell.path.parent, json.dumps(shared, sort_keys=True)), []).append(cell)
     return list(groups.values())
+
+
+class SpeedUp(NamedTuple):
+    cell: Cell
+    name: str
+    factor: float
+    """By which the reference is faster."""
+    interval: tuple[float, float] | None
+    reference: Cell
+
+
+def speed_ups(cells: list[Cell]) -> list[SpeedUp]:
+    """Of each measured cell that has a reference other than itself."""
+    found = []
+    for group in groups_of(cells):
+        shown = [cell for cell in group if not cell.result.get("is_companion")]
+        for cell in shown:
+            if cell.is_measured and (reference := reference_of(cell, group)) and reference is not cell:
+                ratio = speed_up(speeds(reference), speeds(cell))
+                found.append(SpeedUp(cell, _variant(cell, reference), *ratio, reference))
+    return found
+
+
+def _variant(cell: Cell, reference: Cell) -> str:
+    if cell.label != reference.label:
+        return cell.label
+    return " ".join(_differences(cell, [reference], _system_settings)) or cell.label
 
 
 def _keeps_to_target(cell: Cell) -> bool:

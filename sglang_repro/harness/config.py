@@ -31,6 +31,7 @@ class ModelConfig:
 @dataclass
 class DataConfig:
     dir: str | None = None
+    sample: bool = False
 
 
 @dataclass
@@ -68,6 +69,10 @@ class RunConfig:
     target: TargetConfig = field(default_factory=TargetConfig)
     time_cap: float | None = None
     profile: bool = False
+    sweeps: dict[str, Any] = field(default_factory=dict)
+    """Of an experiment: under each name, lines of overrides."""
+    lists: dict[str, Any] = field(default_factory=dict)
+    preflight: bool = False
 
     def check(self) -> None:
         for name, value, known in (("mode", self.mode, MODES), ("scale", self.scale, SCALES)):

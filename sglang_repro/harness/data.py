@@ -19,12 +19,16 @@ class HubUnavailable(Exception):
 
 
 class DataSource:
-    def __init__(self, directory: str | None) -> None:
+    def __init__(self, directory: str | None, is_sample: bool = False) -> None:
+        if is_sample and directory is not None:
+            raise ValueError("data.sample=true does not go with data.dir")
         self.directory = None if directory is None else Path(directory).expanduser()
         if self.directory is not None and not self.directory.is_dir():
             raise ValueError(f"data.dir={directory} is not a folder")
         self.origin: Literal["local", "hub", "sample"] = "hub" if self.directory is None else "local"
         self.warnings: list[str] = []
+        if is_sample:
+            self.origin = "sample"
 
     def load(self, *, local: Callable[[Path], T], hub: Callable[[], T] | None, sample: Callable[[], T]) -> T:
         """Call the loader that applies. An unreachable Hub leads to the sample; a bad folder never does."""

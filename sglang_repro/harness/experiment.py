@@ -46,7 +46,7 @@ def run_experiment(config: RunConfig, out: Path) -> None:
 
 
 def load_workload(config: RunConfig) -> tuple[Workload, DataSource]:
-    data = DataSource(config.data.dir)
+    data = DataSource(config.data.dir, config.data.sample)
     workload: Workload = factory(config.workload)(data)
     warn(data.warnings)
     return workload, data
@@ -141,7 +141,9 @@ class Measurement:
             )
             self._programs += program_lines(repeat, len(self._repeats))
             judge = self._workload.is_correct if is_real else None
-            self._repeats.append(measure(repeat, judge, peak_mb, self._ceilings))
+            self._repeats.append(
+                measure(repeat, judge, peak_mb, self._ceilings, info.details.get("kv_tokens"))
+            )
             lines = list(map(without_text, self._programs)) if self._workload.is_private else self._programs
             self._folder.write(build_result(self._setup, self._repeats, self._planned), lines)
 

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ import numpy as np
 from sglang_repro.harness.driver import Repeat
 from sglang_repro.harness.workload import Task
 from sglang_repro.protocol import CallRecord, Ceilings, Generation
-from sglang_repro.traffic.optimal import optimal_hit_rate
+from sglang_repro.traffic.offline import offline_cached_tokens
+from sglang_repro.traffic.optimal import optimal_hit_rate, uses_of
 
 WORK_COUNTS = (
     "forward_passes",
@@ -32,6 +34,7 @@ def measure(
     is_correct: Callable[[Task, Mapping[str, str]], bool] | None,
     peak_rss_mb: float | None,
     ceilings: Ceilings | None = None,
+    kv_tokens: int | None = None,
 ) -> dict[str, Any]:
     """Failed programs are counted, and their time is spent, but they add to no other figure."""
     succeeded = [outcome for outcome in repeat.outcomes if outcome.error is None]
@@ -40,6 +43,7 @@ def measure(
     duration = ended_at - repeat.started_at
     tokens = token_counts(calls)
     in_model = sum(span.finished_at - span.started_at for span in repeat.spans if span.name == "model")
+    passes = [span.sequences for span in repeat.spans if span.name == "model"]
     per_replica = [count for name, count in repeat.work.items() if name.startswith("calls_on_replica_")]
     correct = None if is_correct is None else sum(is_correct(o.task, o.variables) for o in succeeded)
     return {
@@ -50,6 +54,8 @@ def measure(
             "output_tokens_per_s": _ratio(tokens["output_tokens"], duration),
             "hit_rate": _ratio(tokens["cached_tokens"], tokens["prompt_tokens"]),
             "optimal_hit_rate": optimal_hit_rate(call.reply for call in calls),
+            "offline_hit_rate": offline_hit_rate(calls, kv_tokens),
+            "batch_size": _ratio(sum(passes), len(passes)),
             "accuracy": _ratio(correct, len(succeeded)),
             "tree_share": _ratio(repeat.seconds_in.get("tree"), duration),
             "overhead_share": 1 - in_model / duration if in_model and duration else None,
@@ -68,6 +74,15 @@ def measure(
             "calls_per_replica": per_replica or [len(calls)],
         },
     }
+
+
+def offline_hit_rate(calls: Sequence[CallRecord], kv_tokens: int | None) -> float | None:
+    """None unless the calls came one at a time, since only then is their order given."""
+    ordered = sorted(calls, key=lambda call: call.started_at)
+    if kv_tokens is None or any(a.finished_at > b.started_at for a, b in pairwise(ordered)):
+        return None
+    uses = [use for call in ordered for use in uses_of(call.reply) or ()]
+    return _ratio(offline_cached_tokens(uses, kv_tokens), sum(use.prompt_tokens for use in uses))
 
 
 def roofline(repeat: Repeat, ceilings: Ceilings | None, duration: float) -> dict[str, float | None]:

@@ -1,0 +1,23 @@
+"""A stand-in for a paid API: our own server in a process of its own, reached as any other would be."""
+
+import re
+import sys
+
+from sglang_repro.baselines.process import Child
+from sglang_repro.lang.backends.openai import OpenAI
+from sglang_repro.protocol import BackendError
+
+
+class OwnApi(OpenAI):
+    def __init__(self, model_path: str) -> None:
+        command = [sys.executable, "-m", "sglang_repro.serve", "port=0", f"model.path='{model_path}'"]
+        self._child = Child([*command, "api_key=null"], is_offline=False)
+        while not (address := re.search(r"http://127\.0\.0\.1:\d+", self._child.log())):
+            if self._child.wait(timeout=0.1) is not None:
+                self._child.kill()
+                raise BackendError(f"the server did not start: {self._child.last_words()}", self._child.log())
+        super().__init__(model_path, base_url=f"{address[0]}/v1", stream=True)
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        self._child.kill()

@@ -1,0 +1,5 @@
+# @package _global_
+# What every experiment has. A line under `sweeps` is a sweep's overrides, and may quote these lists.
+time_cap: 80
+lists:
+  paper: mmlu,react,generative_agents,tree_of_thought,skeleton_of_thought,llm_judge,hellaswag,json_decode,multi_turn_short,multi_turn_long,rag

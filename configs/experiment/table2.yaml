@@ -1,0 +1,8 @@
+# @package _global_
+# Table 2: images and video, against Transformers as in the paper, and against today's vLLM.
+defaults:
+  - common
+
+sweeps:
+  table2:
+    - workload=llava_image,llava_video system=sglang,transformers,vllm

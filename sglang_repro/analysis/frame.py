@@ -1,0 +1,57 @@
+"""Results as a tidy table."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from sglang_repro.analysis.cells import Cell, load_cells
+
+
+def load_results(folder: str | os.PathLike[str]) -> pd.DataFrame:
+    """A row for each repeat of each result under the folder. One that cannot be read is a warning."""
+    cells, problems = load_cells(Path(folder))
+    for problem in problems:
+        warnings.warn(problem, stacklevel=2)
+    return tidy(cells)
+
+
+def tidy(cells: Sequence[Cell]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "sweep": cell.sweep,
+            "cell": cell.path.name,
+            "workload": cell.workload,
+            "system": cell.label,
+            "is_simulated": cell.is_simulated,
+            "status": cell.result["status"],
+            "commit": cell.result["environment"]["commit"],
+            "repeat": number,
+            "complete": repeat["complete"],
+            **dict(_flat(repeat["metrics"] | repeat["counts"])),
+            **dict(_flat(cell.config, "config.")),
+        }
+        for cell in cells
+        for number, repeat in enumerate(cell.result.get("repeats", ()))
+    )
+
+
+def write_csv(frame: pd.DataFrame, path: Path) -> None:
+    """A spreadsheet would run a label that starts like a formula."""
+
+    def as_text(value: Any) -> Any:
+        is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if is_formula else value
+
+    frame.map(as_text).to_csv(path, index=False, float_format="%.6g")
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value

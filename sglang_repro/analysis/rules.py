@@ -1,0 +1,153 @@
+"""The rules by which result files decide the paper's claims. Each gives None if its cells are missing."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
+
+from scipy.stats import spearmanr
+
+from sglang_repro.analysis.cells import Cell
+from sglang_repro.analysis.comparison import speed_ups
+
+# A gain holds at this share of the paper's, and holds partly from the least that noise would not give.
+NEAR, LEAST_GAIN = 0.8, 1.1
+
+
+class Finding(NamedTuple):
+    ours: str
+    outcome: Literal["yes", "partly", "no"]
+
+
+Rule = Callable[[list[Cell]], Finding | None]
+
+
+def gain(theirs: float, systems: Sequence[str] = (), *, workload: str = "", variant: str = "") -> Rule:
+    """The largest gain, over the workloads but HellaSwag, on the best of the baselines."""
+
+    def rule(cells: list[Cell]) -> Finding | None:
+        gains = _gains(cells, systems, variant)
+        gains = {
+            name: one
+            for name, one in gains.items()
+            if name == workload or (not workload and name != "hellaswag")
+        }
+        if not gains:
+            return None
+        best = max(gains, key=gains.__getitem__)
+        among = f" on {best}, the best of {len(gains)} workloads" * (not workload)
+        return Finding(
+            f"{gains[best]:.2f}x{among}", _grade(gains[best] >= NEAR * theirs, gains[best] >= LEAST_GAIN)
+        )
+
+    return rule
+
+
+def chat(systems: Sequence[str]) -> Rule:
+    def rule(cells: list[Cell]) -> Finding | None:
+        short, long = map(_gains(cells, systems).get, ("multi_turn_short", "multi_turn_long"))
+        if short is None or long is None:
+            return None
+        is_near = short >= NEAR * 1.85 and long * NEAR <= 1.01
+        return Finding(f"{short:.2f}x and {long:.2f}x", _grade(is_near, short >= LEAST_GAIN * long))
+
+    return rule
+
+
+def hit_rates(cells: list[Cell]) -> Finding | None:
+    rates = [cell.metrics["hit_rate"] for cell in cells]
+    within = [0.495 <= rate < 0.995 for rate in rates]
+    ours = (
+        f"{min(rates):.0%} to {max(rates):.0%}; {sum(within)} of {len(rates)} workloads in the paper's range"
+    )
+    return Finding(ours, _grade(all(within), 2 * sum(within) > len(within)))
+
+
+def share_of_optimum(cells: list[Cell]) -> Finding | None:
+    share = statistics.fmean(cell.metrics["hit_rate"] / cell.metrics["optimal_hit_rate"] for cell in cells)
+    return Finding(f"{share:.1%} over {len(cells)} workloads", _grade(share >= 0.95, share >= NEAR))
+
+
+def theorem(cells: list[Cell]) -> Finding | None:
+    pressed = [cell for cell in cells if cell.result["counts"]["evicted_tokens"]]
+    if (cell := _with(pressed, schedule="lpm")) is None:
+        return None
+    reached, optimal = cell.metrics["hit_rate"], cell.metrics["optimal_hit_rate"]
+    return Finding(
+        f"{reached:.2%} of an optimal {optimal:.2%}", _grade(reached >= optimal, reached >= 0.99 * optimal)
+    )
+
+
+def larger_model(cells: list[Cell]) -> Finding | None:
+    gains = _gains([cell for cell in cells if not cell.is_simulated], ()).values()
+    if not gains:
+        return None
+    return Finding(
+        f"{min(gains):.2f}x to {max(gains):.2f}x", _grade(min(gains) >= LEAST_GAIN, max(gains) >= LEAST_GAIN)
+    )
+
+
+def more_hits(cells: list[Cell]) -> Finding | None:
+    if len(cells) < 4:
+        return None
+    rows = [
+        (m["hit_rate"], m["batch_size"], m["output_tokens_per_s"], -m["ttft_s"]["mean"])
+        for m in (cell.metrics for cell in cells)
+    ]
+    rates, *effects = zip(*rows, strict=True)
+    ranks = [float(spearmanr(rates, effect).statistic) if len(set(effect)) > 1 else 0.0 for effect in effects]
+    ours = "Rank correlations of {:.2f}, {:.2f} and {:.2f}".format(*ranks)
+    return Finding(ours, _grade(min(ranks) >= NEAR, max(ranks) >= NEAR))
+
+
+def every_part(cells: list[Cell]) -> Finding | None:
+    losses: dict[str, float] = {}
+    for one in speed_ups(cells):
+        losses[one.name] = max(one.factor, losses.get(one.name, 0))
+    if not losses:
+        return None
+    needed = [loss >= LEAST_GAIN for loss in losses.values()]
+    ours = "Largest loss: " + ", ".join(f"{name} {loss:.2f}x" for name, loss in losses.items())
+    return Finding(ours, _grade(all(needed) and len(needed) >= 6, any(needed)))
+
+
+def upkeep(cells: list[Cell]) -> Finding | None:
+    if (cell := _with(cells, cache="radix")) is None or (share := cell.metrics.get("tree_share")) is None:
+        return None
+    return Finding(f"{share:.3%}", _grade(share < 0.003, share < 0.01))
+
+
+def speculation(cells: list[Cell]) -> Finding | None:
+    billed = {cell.config["frontend"]["speculate"]: cell.result["counts"]["prompt_tokens"] for cell in cells}
+    if not billed.get(True) or not billed.get(False):
+        return None
+    saving = billed[False] / billed[True]
+    return Finding(f"{saving:.2f}x fewer input tokens", _grade(saving >= NEAR * 3, saving >= LEAST_GAIN))
+
+
+def router(cells: list[Cell]) -> Finding | None:
+    cells = [cell for cell in cells if cell.workload == "mmlu"]
+    alone = _with(cells, replicas=1)
+    routed = _with([cell for cell in cells if cell is not alone], router="prefix")
+    if alone is None or routed is None:
+        return None
+    kept = routed.metrics["hit_rate"] / alone.metrics["hit_rate"]
+    return Finding(f"{kept:.1%} of one engine's hit rate; scaling is not tested", _grade(False, kept >= 0.95))
+
+
+def _gains(cells: list[Cell], systems: Sequence[str], variant: str = "") -> dict[str, float]:
+    """By workload, on the fastest of those systems. Only where the first of them, the strongest, has run."""
+    found = [
+        one
+        for one in speed_ups(cells)
+        if variant in one.name and one.cell.system in (systems or [one.cell.system])
+    ]
+    covered = {one.cell.workload for one in found if not systems or one.cell.system == systems[0]}
+    return {name: min(one.factor for one in found if one.cell.workload == name) for name in sorted(covered)}
+
+
+def _with(cells: list[Cell], **settings: object) -> Cell | None:
+    return next((cell for cell in cells if settings.items() <= cell.config["system"].items()), None)
+
+
+def _grade(holds: bool, partly: bool) -> Literal["yes", "partly", "no"]:
+    return "yes" if holds else "partly" if partly else "no"

@@ -1,0 +1,43 @@
+import json
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModelForCausalLM
+
+from sglang_repro.runtime.cache.pool import slot_array
+from sglang_repro.runtime.models.opened import OpenedModel
+from sglang_repro.runtime.roofline import Demand
+from sglang_repro.runtime.scheduling.step import Chunk, Readout
+from tests.support.commands import call, read_result
+
+
+def test_the_demand_of_one_token_is_what_torch_counts_and_a_shared_prefix_is_read_once(tiny_model):
+    config = OpenedModel(str(tiny_model)).config
+    demand = Demand(config, 2, torch.float32, 100)
+    model = AutoModelForCausalLM.from_pretrained(tiny_model, attn_implementation="eager")
+    with FlopCounterMode(display=False) as counter:
+        model(torch.tensor([[5]]))
+    operations, _ = demand([Chunk([5], 0, slot_array([0]), 0, [Readout(0)])])
+    assert operations == pytest.approx(counter.get_total_flops(), rel=1e-3)
+
+    one, two = (
+        [Chunk([5], 50, slot_array([*range(50), 50 + n]), 50) for n in range(count)] for count in (1, 2)
+    )
+    assert demand(two)[1] - demand(one)[1] == config.kv_bytes_per_token(torch.float32)
+
+
+def test_a_result_has_its_roofline_and_a_profile_has_every_step(tiny_model, tmp_path):
+    shape = ["workload=shared_prefix", "workload.size=3", "workload.shared=40", "workload.output=5"]
+    done = call(
+        "run", f"model.path={tiny_model}", *shape, "profile=true", "repeats=1", "out=out", cwd=tmp_path
+    )
+    assert done.returncode == 0, done.stderr
+    result, _ = read_result(tmp_path / "out")
+    events = json.loads((tmp_path / "out" / "profile.json").read_text())["traceEvents"]
+    passes = [event["args"] for event in events if event["name"] == "model"]
+    assert len(passes) == result["counts"]["forward_passes"]
+    assert sum(one["tokens"] for one in passes) == result["counts"]["computed_tokens"]
+    roofline = result["metrics"]["roofline"]
+    assert roofline["operations"] == sum(one["operations"] for one in passes)
+    assert roofline["share"] == roofline["limit_s"] / result["metrics"]["duration_s"]

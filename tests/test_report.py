@@ -1,0 +1,149 @@
+"""Experiments, and the reports on them."""
+
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from hydra import compose, initialize_config_module
+from omegaconf import OmegaConf
+
+import sglang_repro as sgl
+import sglang_repro.run
+from sglang_repro.analysis.cells import load_cells
+from sglang_repro.analysis.claims import claim_rows
+from sglang_repro.harness.plan import plan_experiment
+from tests.support.commands import call
+
+ROOT = Path(__file__).parents[1]
+FORMAT_1 = ROOT / "tests" / "fixtures" / "format_1"
+RESULTS = ROOT / "results"
+
+
+def copy_of_fixture(folder, change=lambda result: None):
+    file = shutil.copytree(FORMAT_1, folder) / "result.json"
+    change(result := json.loads(file.read_text()))
+    file.write_text(json.dumps(result))
+    return file
+
+
+@pytest.mark.parametrize("name", sorted(file.stem for file in (ROOT / "configs" / "experiment").iterdir()))
+def test_every_line_of_every_experiment_composes(name):
+    given = [f"+experiment={name}", "out=x"]
+    with initialize_config_module("sglang_repro.configs", version_base="1.3"):
+        experiment = OmegaConf.to_object(compose("run", given))
+        # The last value of each list is enough, and an experiment made of others adds none.
+        for sweep, lines in experiment.sweeps.items():
+            last = [
+                " ".join(f"{o.partition('=')[0]}={o.partition('=')[2].split(',')[-1]}" for o in line.split())
+                for line in lines
+            ]
+            experiment.sweeps[sweep] = last[: 1 if name in ("paper", "quick") else 4]
+        cells = (
+            [cell for cells in plan_experiment(experiment, given, Path("x")) for cell in cells]
+            if experiment.sweeps
+            else []
+        )
+    assert bool(cells) == (name != "common")
+    for cell in cells:
+        cell.config.check()
+
+
+def test_the_papers_own_set_up_is_checked_before_anything_runs(tmp_path):
+    done = call(
+        "run", "-m", "+experiment=paper_1gpu", "workload=mmlu", "model.path=nowhere", "out=out", cwd=tmp_path
+    )
+    duration, error = done.stderr.splitlines()
+    assert (done.returncode, duration.partition(" minutes")[0]) == (1, "11 cells: about 55")
+    assert "no NVIDIA GPU" in error or "nowhere" in error
+
+
+def test_format_1_opens_whole():
+    stored = json.loads((FORMAT_1 / "result.json").read_text())
+    frame = sgl.load_results(FORMAT_1)
+    assert list(frame["programs_per_s"]) == [
+        repeat["metrics"]["programs_per_s"] for repeat in stored["repeats"]
+    ]
+    assert len(load_cells(FORMAT_1)[0][0].answers()) == stored["counts"]["programs"]
+
+
+def test_damaged_and_newer_files_are_named_and_the_rest_is_drawn_with_text_as_text(tmp_path):
+    label = "=<script>$x^$|"
+
+    def relabel(commit, policy):
+        def change(result):
+            result["config"]["system"] |= {"label": label, "eviction": policy}
+            result["environment"]["commit"] = commit
+
+        return change
+
+    for number, (commit, policy) in enumerate([("aaaaaaa", "lru"), ("bbbbbbb", "lru"), ("bbbbbbb", "lfu")]):
+        copy_of_fixture(tmp_path / "runs" / str(number), relabel(commit, policy))
+    copy_of_fixture(tmp_path / "runs" / "newer", lambda result: result.update(format=2))
+    copy_of_fixture(tmp_path / "runs" / "cut").write_text('{"format": 1, "sta')
+    done = call("report", "runs", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert all(words in done.stderr for words in ("it is damaged", "it has format 2", "evicted nothing"))
+    report = tmp_path / "runs" / "report"
+    assert {"runs.png", "runs.pdf", "history.png"} <= {file.name for file in report.iterdir()}
+    page = (report / "index.html").read_text()
+    assert ("&lt;script&gt;" in page, "<script>" in page) == (True, False)
+    assert r"=\<script\>\$x^\$\|" in (report / "tables.md").read_text()
+    assert {row["system"] for row in csv.DictReader((report / "results.csv").read_text().splitlines())} == {
+        f"'{label}"
+    }
+
+
+@pytest.mark.parametrize(
+    ("slowdown", "verdict"), [(1.5, "holds on another set-up"), (1.2, "partly"), (1.0, "does not hold here")]
+)
+def test_a_verdict_follows_from_the_files(tmp_path, slowdown, verdict):
+    for name, factor in (("0", 1), ("1", slowdown)):
+
+        def change(result, jumps=name == "0", factor=factor):
+            result["workload"]["name"] = "json_object"
+            result["config"]["system"]["jump_forward"] = jumps
+            for repeat in result["repeats"]:
+                repeat["metrics"]["programs_per_s"] /= factor
+
+        copy_of_fixture(tmp_path / "fsm" / name, change)
+    verdicts = {row["Claim"].partition(".")[0]: row["Verdict"] for row in claim_rows(load_cells(tmp_path)[0])}
+    assert list(verdicts) == [f"C{number}" for number in range(1, 22)]
+    assert (verdicts["C14"], verdicts["C15"]) == (verdict, "not measured: run +experiment=fsm")
+
+
+def test_publishing_drops_text_and_paths_and_never_its_own_source(tmp_path):
+    copy_of_fixture(
+        tmp_path / "runs" / "0", lambda result: result["config"]["data"].update(dir="/home/me/data")
+    )
+    for _ in range(2):
+        assert call("report", "runs", "--publish", "public", cwd=tmp_path).returncode == 0
+    (cell,), (original,) = (load_cells(tmp_path / name)[0] for name in ("public", "runs"))
+    assert cell.config["data"]["dir"] == "…/data"
+    assert cell.answers().keys() == original.answers().keys()
+    assert not set(cell.answers().values()) & set(original.answers().values())
+    assert call("report", "public", "--publish", "public", cwd=tmp_path).returncode == 1
+    assert (cell.path / "result.json").exists()
+
+
+def test_the_published_claims_are_those_of_the_published_results_which_are_small():
+    cells, problems = load_cells(RESULTS)
+    tables = (RESULTS / "report" / "tables.md").read_text()
+    assert problems == []
+    assert all(
+        f"| {row['Ours']} | {row['Verdict']} |".replace("_", "") in tables.replace("_", "")
+        for row in claim_rows(cells)
+    )
+    assert sum(file.stat().st_size for file in RESULTS.rglob("*") if file.is_file()) < 5e6
+
+
+@pytest.mark.parametrize("notebook", sorted(RESULTS.glob("*.ipynb")), ids=lambda path: path.name)
+def test_notebooks_run(notebook, monkeypatch):
+    monkeypatch.chdir(notebook.parent)
+    names = {}
+    for cell in json.loads(notebook.read_text())["cells"]:
+        if cell["cell_type"] == "code":
+            *statements, shown = "".join(cell["source"]).splitlines()
+            exec("\n".join(statements), names)
+            assert eval(shown, names) is not None

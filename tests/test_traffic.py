@@ -1,0 +1,152 @@
+"""A user's own log, program and system, through the commands."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support.checkpoints import SMOLLM2
+from tests.support.commands import call, read_result
+from tests.support.logs import FAULTS, chat_log, write_log
+from tests.support.servers import scripted_server
+
+# SmolLM2's tokenizer, on weights small enough to replay a log at once.
+SMALL = [
+    "model=llama-2-7b",
+    "model.random_weights=true",
+    "model.shape.hidden_size=64",
+    "model.shape.intermediate_size=64",
+    "model.shape.num_hidden_layers=1",
+    "system.kv_tokens=60000",
+]
+
+
+@pytest.fixture
+def examples(tmp_path):
+    """The files that the docs show."""
+    page = (Path(__file__).parents[1] / "docs" / "traffic.md").read_text()
+    for name, source in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", page, re.DOTALL):
+        (tmp_path / name).write_text(source)
+
+
+def explained(folder, *arguments):
+    done = call("explain", *arguments, "--json", cwd=folder)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def measured(folder, *overrides):
+    done = call("run", "repeats=1", "out=out", *overrides, cwd=folder)
+    assert done.returncode == 0, done.stderr
+    return read_result(folder / "out")
+
+
+@pytest.mark.parametrize("fault", [None, *FAULTS])
+def test_the_top_finding_names_the_fault_and_the_engine_bears_out_the_prediction(tmp_path, fault):
+    log = write_log(tmp_path / "log.jsonl", chat_log(fault, conversations=8, turns=4))
+    found = explained(tmp_path, log, "--model", SMOLLM2)
+    assert [finding["kind"] for finding in found["findings"][:1]] == [fault] * bool(fault)
+    assert all(one["hit_rate_if_fixed"] > found["optimal_hit_rate"] for one in found["findings"])
+    result, programs = measured(tmp_path, *SMALL, "workload=trace", f"workload.path={log}")
+    assert result["counts"]["prompt_tokens"] == found["prompt_tokens"]
+    assert result["metrics"]["hit_rate"] == pytest.approx(found["optimal_hit_rate"], abs=0.02)
+    assert all(value.startswith("sha256") for line in programs for value in line["variables"].values())
+    assert "help desk" not in (tmp_path / "out" / "result.json").read_text()
+
+
+def test_the_curve_predicts_a_small_pool(tmp_path):
+    records = chat_log(conversations=8)
+    by_turn = [record | {"session_id": 1} for turn in range(3) for record in records[turn::3]]
+    found = explained(tmp_path, log := write_log(tmp_path / "log.jsonl", by_turn))
+    size, rate = next(
+        point
+        for point in zip(found["cache_tokens"], found["hit_rate_by_page_size"]["1"], strict=True)
+        if point[0] > 1000
+    )
+    result, _ = measured(
+        tmp_path, *SMALL, "workload=trace", f"workload.path={log}", f"system.kv_tokens={size}"
+    )
+    assert rate < found["optimal_hit_rate"] - 0.05
+    assert result["metrics"]["hit_rate"] == pytest.approx(rate, abs=0.02)
+    assert result["metrics"]["hit_rate"] < result["metrics"]["offline_hit_rate"] < found["optimal_hit_rate"]
+
+
+def test_the_gate_fails_when_a_prompt_change_breaks_caching(tmp_path):
+    clean, broken = (write_log(tmp_path / str(fault), chat_log(fault)) for fault in (None, "timestamp"))
+    (tmp_path / "before.json").write_text(json.dumps(explained(tmp_path, clean)))
+    for gate in (["--baseline", "before.json"], ["--min-hit-rate", 0.7]):
+        assert [call("explain", log, *gate, cwd=tmp_path).returncode for log in (clean, broken)] == [0, 1]
+    assert call("explain", "nowhere", "--min-hit-rate", 0.7, cwd=tmp_path).returncode == 2
+
+
+def test_the_page_has_no_text_of_the_log_unless_asked_and_then_escapes_it(tmp_path):
+    log = write_log(tmp_path / "log", chat_log("timestamp"))
+    log.write_text(log.read_text().replace("It is", "<b>"))
+    for name, options in (("hashed", []), ("kept", ["--keep-text"])):
+        assert call("explain", log, "--html", name, *options, cwd=tmp_path).returncode == 0
+    hashed, kept = ((tmp_path / name).read_text() for name in ("hashed", "kept"))
+    assert (hashed.count("<img"), "&lt;b&gt;" in hashed) == (2, False)
+    assert ("&lt;b&gt;" in kept, "<b>" in kept) == (True, False)
+
+
+@pytest.mark.usefixtures("examples")
+def test_a_program_from_outside_is_measured_and_explained(tmp_path):
+    result, programs = measured(tmp_path, "workload=custom", "workload.path=my_agent.py")
+    right = [
+        line["variables"]["team"] == team
+        for line, team in zip(programs, ["billing", "outage", "billing"], strict=True)
+    ]
+    assert result["metrics"]["accuracy"] == sum(right) / 3
+    assert explained(tmp_path, "my_agent.py")["optimal_hit_rate"] == pytest.approx(
+        result["metrics"]["hit_rate"], abs=0.02
+    )
+
+
+def test_a_broken_program_is_named_by_its_line(tmp_path):
+    (tmp_path / "broken.py").write_text("inputs = []\n1 / 0\n")
+    done = call("run", "workload=custom", "workload.path=broken.py", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (
+        1,
+        "error: broken.py, line 2: ZeroDivisionError: division by zero\n",
+    )
+
+
+@pytest.mark.usefixtures("examples")
+def test_a_system_from_outside_is_measured(tmp_path):
+    own = ["system=custom", "system._target_=my_system.Parrot", "+system.word=A", "data.sample=true"]
+    result, programs = measured(tmp_path, *own)
+    assert {line["variables"]["answer"].strip() for line in programs} == {"A"}
+    assert (result["counts"]["output_tokens"], result["metrics"]["hit_rate"]) == (32, None)
+
+
+def test_prompts_go_as_logged_in_order_and_at_their_times_and_a_silent_server_gets_its_flag(tmp_path):
+    records, seen = chat_log(conversations=2, rules=5), []
+    log = write_log(tmp_path / "log", [{key: one[key] for key in one if key != "tools"} for one in records])
+
+    def respond(path, body):
+        seen.append(body["messages"])
+        choice = {"index": 0, "message": {"content": "Other words"}, "finish_reason": "length"}
+        return 200, {"choices": [choice], "usage": {"prompt_tokens": 9, "completion_tokens": 2}}
+
+    with scripted_server(respond) as url:
+        server = ["system=openai", f"system.base_url={url}", "system.stream=false", "repeats=1", "out=out"]
+        timed = ["workload=trace", f"workload.path={log}", "workload.timed=true", "workload.speed=1000"]
+        done = call("run", "-m", *server, *timed, cwd=tmp_path)
+    assert "--enable-prompt-tokens-details" in done.stdout
+    logged = [record["messages"] for record in records]
+    for conversation in (logged[:3], logged[3:]):
+        assert [messages for messages in seen if messages in conversation] == conversation
+    first, second = read_result(tmp_path / "out" / "0_trace_openai")[1]
+    assert second["start_s"] == pytest.approx(0.183)
+    assert first["latency_s"] >= 0.122
+
+
+def test_a_sweep_of_rates_gives_the_highest_that_keeps_to_the_target(tiny_model, tmp_path):
+    log = write_log(tmp_path / "log", [{"prompt": f"Number {n}", "max_tokens": 2} for n in range(4)])
+    sweep = ["-m", f"model.path={tiny_model}", "workload=trace", f"workload.path={log}", "repeats=1"]
+    done = call("run", *sweep, "mode=arrivals", "rate=50,100", "target.seconds=1e-9,600", cwd=tmp_path)
+    assert re.findall(r"within (\S+) s +\| ([\w ]+?) +\|", done.stdout) == [
+        ("1e-09", "below 50"),
+        ("600", "100 or more"),
+    ]

@@ -1,0 +1,95 @@
+import gzip
+import json
+from dataclasses import replace
+
+import pytest
+
+from sglang_repro.traffic import json_values
+from sglang_repro.traffic.trace import Trace
+from tests.support.logs import chat_log, write_log
+
+RECORDS = chat_log(conversations=4, rules=5)
+LINES = [json.dumps(record) for record in RECORDS]
+
+
+def requests(path, **options):
+    return [replace(request, line=0) for request in Trace(path, **options)]
+
+
+def as_parts(record):
+    parts = [one | {"content": [{"type": "text", "text": one["content"]}]} for one in record["messages"]]
+    return record | {"messages": parts}
+
+
+SAVED = {
+    "bom": "\n".join(LINES).encode("utf-8-sig"),
+    "utf-16": "\r\n".join(LINES).encode("utf-16"),
+    "crlf and blank lines": "\r\n\r\n".join(["", *LINES, " "]).encode(),
+    "gzip": gzip.compress("\n".join(LINES).encode()),
+    "array": json.dumps(RECORDS, indent=2).encode(),
+    "parts": "\n".join(json.dumps(as_parts(record)) for record in RECORDS).encode(),
+    "batch": "\n".join(json.dumps({"custom_id": "a", "body": record}) for record in RECORDS).encode(),
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_a_log_as_people_save_it_reads_like_a_clean_one(tmp_path, way):
+    (tmp_path / "saved").write_bytes(SAVED[way])
+    assert requests(tmp_path / "saved") == requests(write_log(tmp_path / "clean", RECORDS))
+
+
+def test_tool_calls_and_their_results_become_text(tmp_path):
+    messages = [
+        {"role": "user", "content": "Weather?"},
+        {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "look"}}]},
+        {"role": "tool", "content": "Rain"},
+    ]
+    (request,) = requests(write_log(tmp_path / "log", [{"messages": messages}]))
+    assert [tuple(turn.values()) for turn in request.messages[1:]] == [
+        ("assistant", '[{"function": {"name": "look"}}]'),
+        ("user", "Rain"),
+    ]
+
+
+def test_sharegpt_mooncake_and_mapped_fields(tmp_path):
+    turns = [{"from": who, "value": "Twelve chars"} for who in ("human", "gpt", "human", "gpt")]
+    first, second = requests(write_log(tmp_path / "a", [{"conversations": turns}]))
+    assert (len(first.messages), len(second.messages), first.output_tokens) == (1, 3, 3)
+    assert first.conversation == second.conversation
+
+    blocks = [{"timestamp": 1500 * n, "input_length": 600, "hash_ids": [7, n]} for n in range(2)]
+    first, second = requests(write_log(tmp_path / "b", blocks))
+    assert (second.time, second.blocks) == (1.5, (("7", 512), ("1", 88)))
+    assert first.text_of_blocks().split()[:512] == second.text_of_blocks().split()[:512]
+
+    (mapped,) = requests(write_log(tmp_path / "c", [{"obj": {"text": "Hi"}}]), fields={"prompt": "obj.text"})
+    assert mapped.prompt == "Hi"
+
+
+def test_a_window_and_a_sample_of_whole_conversations(tmp_path):
+    log = write_log(tmp_path / "log", chat_log("timestamp", conversations=30, rules=5))
+    assert [request.time for request in requests(log, since=61, until=183)] == [61, 122]
+    sampled = [request.conversation for request in requests(log, sample=0.5)]
+    assert 5 < len(set(sampled)) < 25
+    assert {sampled.count(conversation) for conversation in sampled} == {3}
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"prompt": "cut', "not valid JSON"),
+        ('{"question": "Hi"}', "map a field"),
+        ('{"prompt": "Hi", "max_tokens": -1}', "whole number"),
+        ('{"prompt": "caf\udce9"}', "not UTF-8"),
+        ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "not image_url"),
+        ('{"prompt": "Hi", "a": ' + "[" * 200 + "]" * 200 + "}", "limit is 100 levels"),
+        ('{"a": ' + "[" * 100_000, "limit is 100 levels"),
+        ('{"prompt": "' + "a" * 2**21 + '"}', "limit of 1 MiB"),
+    ],
+    ids=range(8),
+)
+def test_a_broken_line_is_named(tmp_path, monkeypatch, line, cause):
+    monkeypatch.setattr(json_values, "MAX_VALUE_CHARACTERS", 2**20)
+    (tmp_path / "log").write_text("\n".join([LINES[0], "", line, LINES[1]]), errors="surrogateescape")
+    with pytest.raises(ValueError, match=f"line 3: .*{cause}"):
+        requests(tmp_path / "log")
