@@ -12,7 +12,8 @@ from sglang_repro.runtime.kernels.cpu import CpuKernels, runnable_builds
 from sglang_repro.runtime.models.config import ModelConfig
 from sglang_repro.runtime.scheduling.step import Chunk
 
-TRIES = 5
+# For each way of measuring. A shared machine has slow spells, and the best try must outlast one.
+TRIES, TRY_FOR_S = 3, 0.15
 
 
 class Demand:
@@ -79,4 +80,11 @@ def _best(works: list[Callable[[], object]], device: torch.device) -> float:
             torch.cuda.synchronize(device)
         return (time.perf_counter() - started) / times
 
-    return min(seconds(work, 1 if device == CPU else 10) for work in works for _ in range(TRIES))
+    def best_of(work: Callable[[], object]) -> float:
+        tries: list[float] = []
+        started = time.perf_counter()
+        while len(tries) < TRIES or time.perf_counter() - started < TRY_FOR_S:
+            tries.append(seconds(work, 1 if device == CPU else 10))
+        return min(tries)
+
+    return min(map(best_of, works))

@@ -24,12 +24,15 @@ def pytest_addoption(parser):
     parser.addoption("--photographs", type=int, default=1, help="photographs to compare with Transformers")
     parser.addoption("--schema-outputs", type=int, default=8, help="real schemas to generate under")
     parser.addoption("--update-baseline", action="store_true", help="store the work counts that CI gates on")
+    parser.addoption("--slow", action="store_true", help="also run the tests that take a minute or so")
     parser.addoption("--peers", action="store_true", help="also run the tests that install other projects")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("peers") and not item.config.getoption("--peers"):
         pytest.skip("builds another project's environment: pass --peers")
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("too slow for every run: pass --slow")
 
 
 @pytest.fixture(scope="session")

@@ -67,6 +67,7 @@ def install_and_run(requirement, folder, model, **environment):
     return result, done
 
 
+@pytest.mark.slow
 def test_from_a_wheel(repository, tmp_path, tiny_model):
     call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, repository)
     result, _ = install_and_run(next(tmp_path.glob("*.whl")), tmp_path, tiny_model)

@@ -13,7 +13,7 @@ from hydra.utils import get_object
 from omegaconf import OmegaConf
 
 import sglang_repro.run  # noqa: F401  (registers the schema)
-from tests.support.commands import RUN, read_result, run
+from tests.support.commands import RUN, call, read_result, run
 from tests.support.data import write_data
 from tests.support.servers import serving
 
@@ -40,7 +40,7 @@ def test_the_bare_command_runs_real_weights_on_the_sample_and_says_so(tmp_path, 
 
 
 def test_a_result_has_every_fixed_field_and_each_repeat_starts_cold(tiny, tmp_path):
-    done = run(*tiny, "workload.size=10", "system.label=mine", cwd=tmp_path)
+    done = call("run", *tiny, "workload.size=10", "system.label=mine", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     assert sorted(file.name for file in (tmp_path / "out").iterdir()) == ["programs.jsonl", "result.json"]
     result, programs = read_result(tmp_path / "out")
@@ -64,7 +64,7 @@ def test_a_result_has_every_fixed_field_and_each_repeat_starts_cold(tiny, tmp_pa
     assert all(word in done.stdout for word in ("programs/s", "Latency", "optimum", "Accuracy"))
 
     before = (tmp_path / "out" / "result.json").read_bytes()
-    for again in (run(*tiny, cwd=tmp_path), run("-m", *tiny, cwd=tmp_path)):
+    for again in (call("run", *tiny, cwd=tmp_path), call("run", "-m", *tiny, cwd=tmp_path)):
         assert again.returncode == 1
         assert "never overwritten" in again.stderr
     assert (tmp_path / "out" / "result.json").read_bytes() == before
@@ -72,7 +72,7 @@ def test_a_result_has_every_fixed_field_and_each_repeat_starts_cold(tiny, tmp_pa
 
 def test_a_sweep_of_caches_in_latency_mode_gives_the_same_answers(tiny, tmp_path):
     sweep = ["-m", "workload=hellaswag", "system.cache=radix,table,none", "mode=latency", "repeats=1"]
-    done = run(*sweep, *tiny, cwd=tmp_path)
+    done = call("run", *sweep, *tiny, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     cells = [read_result(tmp_path / "out" / f"{number}_hellaswag_sglang") for number in range(3)]
     radix, table, none = (result["metrics"]["hit_rate"] for result, _ in cells)
@@ -109,7 +109,7 @@ def test_bad_input_gets_one_line_and_leaves_nothing_behind(tiny, tmp_path, overr
 
 
 def test_prompts_longer_than_the_pool_fail_the_run_in_one_line(tiny, tmp_path):
-    done = run(*tiny, "system.kv_tokens=50", "repeats=1", cwd=tmp_path)
+    done = call("run", *tiny, "system.kv_tokens=50", "repeats=1", cwd=tmp_path)
     (line,) = done.stderr.splitlines()
     assert "too long for the KV pool (kv_tokens=50)" in line
     assert done.returncode == 1

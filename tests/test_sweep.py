@@ -10,7 +10,7 @@ import pytest
 from sglang_repro.analysis.comparison import speed_up
 from sglang_repro.baselines import environments, recipes
 from sglang_repro.protocol import BackendError
-from tests.support.commands import RUN, read_result, run
+from tests.support.commands import RUN, call, read_result, run
 from tests.support.data import write_data
 from tests.support.processes import is_gone
 from tests.support.servers import scripted_server, wait_until
@@ -40,7 +40,7 @@ def rows(folder):
 
 
 def test_cells_take_turns_and_a_slow_system_is_compared_on_the_same_programs(tiny, tmp_path):
-    done = run(*tiny, "workload=hellaswag", "system.program_share=1,0.5", cwd=tmp_path)
+    done = call("run", *tiny, "workload=hellaswag", "system.program_share=1,0.5", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     cells = ["0_hellaswag_sglang", "1_hellaswag_sglang", "0_hellaswag_sglang_first_3"]
     assert done.stderr.split() == cells * 2
@@ -57,7 +57,7 @@ def test_a_crash_or_a_hang_fails_its_own_cell_with_its_log(tiny, tmp_path):
     crash = script(tmp_path / "crash", "echo 'ImportError: no such kernel' >&2; exit 3")
     hang = script(tmp_path / "hang", f"sleep 600 & echo $! > {tmp_path}/pid; wait")
     sweep = [*tiny, "system=lmql", f"system.python={crash},{hang}", "system.timeout=2"]
-    done = run(*sweep, cwd=tmp_path)
+    done = call("run", *sweep, cwd=tmp_path)
     assert done.returncode == 1
     crashed, hung = (row["Notes"] for row in rows(tmp_path / "out"))
     assert crashed == "failed: the baseline's process ended: ImportError: no such kernel"
@@ -68,16 +68,16 @@ def test_a_crash_or_a_hang_fails_its_own_cell_with_its_log(tiny, tmp_path):
 
 def test_resuming_keeps_finished_cells_and_refuses_another_sweep(tiny, tmp_path):
     sweep = [*tiny, "system.cache=radix,none"]
-    assert run(*sweep, cwd=tmp_path).returncode == 0
+    assert call("run", *sweep, cwd=tmp_path).returncode == 0
     kept, cut = (tmp_path / "out" / f"{number}_mmlu_sglang" / "result.json" for number in range(2))
     before = kept.read_bytes()
     cut.write_text(json.dumps(json.loads(cut.read_text()) | {"status": "partial"}))
-    assert run(*sweep, "resume=true", cwd=tmp_path).stderr.split() == ["1_mmlu_sglang"] * 2
+    assert call("run", *sweep, "resume=true", cwd=tmp_path).stderr.split() == ["1_mmlu_sglang"] * 2
     assert (kept.read_bytes(), json.loads(cut.read_text())["status"]) == (before, "ok")
     assert (tmp_path / "out" / ".1_mmlu_sglang.1" / "result.json").exists()
     assert rows(tmp_path / "out")[1]["System"] == "sglang cache=none"
     assert "not in alternating rounds" in rows(tmp_path / "out")[1]["Notes"]
-    assert "another mode" in run(*sweep, "resume=true", "mode=latency", cwd=tmp_path).stderr
+    assert "another mode" in call("run", *sweep, "resume=true", "mode=latency", cwd=tmp_path).stderr
 
 
 def test_an_unsupported_pairing_is_a_labelled_gap(tmp_path):

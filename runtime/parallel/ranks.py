@@ -105,13 +105,11 @@ class Ranks:
 
     def _receive(self, rank: int) -> Any:
         """The other ranks speak only to report a failure, or by dying."""
-        others = self._pipes if self._launched else []
-        ready = wait([self._pipes[rank], *others], timeout=1)
-        while not ready:
+        watched = self._pipes if self._launched else [self._pipes[rank]]
+        while not (ready := wait(watched, timeout=1)):
             for number, process in enumerate(self._processes):
                 if process.poll() is not None and not self._pipes[number].poll():
                     self._fail(number)
-            ready = wait([self._pipes[rank], *others], timeout=1)
         speaker = max(number for number, pipe in enumerate(self._pipes) if pipe in ready)
         try:
             message = self._pipes[speaker].recv()

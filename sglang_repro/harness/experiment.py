@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict, astuple, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -87,7 +87,8 @@ class Measurement:
         backend = systems.ready(config.system, self._workload.needs, in_flight)
         if not self._setup:
             self._setup = self._describe(backend)
-            self._ceilings = systems.ceilings(config.system)
+        if found := systems.ceilings(config.system):  # The best of all rounds: a low one would flatter.
+            self._ceilings = Ceilings(*map(max, astuple(found), astuple(self._ceilings or found)))
         label = (
             f"{self._workload.name} on {config.label}, repeat {len(self._repeats) + 1} of {config.repeats}"
         )

@@ -47,10 +47,11 @@ class Systems:
         if needs not in warmed:
             warm_up(backend, concurrency, needs)
             warmed.add(needs)
+            gc.freeze()  # A full collection of all that torch imports would stop a repeat for 0.3 s.
         return backend
 
     def ceilings(self, system: Mapping[str, Any]) -> Ceilings | None:
-        """Measured anew for each cell, since a shared machine's speed drifts."""
+        """Measured anew for each round, since a shared machine's speed drifts."""
         backend = self._live[_key(system)][0]
         ceilings: Ceilings | None = backend.ceilings() if hasattr(backend, "ceilings") else None
         reset_peak_memory()  # The measurement's own memory is no part of the system's.
@@ -66,6 +67,7 @@ class Systems:
     def _stop(self, key: str) -> None:
         if key in self._live:
             self._live.pop(key)[0].shutdown()
+            gc.unfreeze()
 
     def __enter__(self) -> Self:
         return self

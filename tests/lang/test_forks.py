@@ -167,6 +167,7 @@ def test_scopes_copies_and_set_variables():
     assert state.text() == "ab(ab)"
 
 
+@pytest.mark.slow
 def test_5000_programs_of_4_forks_take_bounded_threads_and_memory(tiny_engine):
     threads_before, most_threads = threading.active_count(), 0
 

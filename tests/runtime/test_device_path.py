@@ -38,14 +38,14 @@ def test_sampling_in_blocks_gives_what_sampling_by_rows_gives():
         assert [e.logprob for e in entries[0]] == pytest.approx([e.logprob for e in entries[1]], abs=1e-5)
 
 
-@pytest.mark.parametrize("kv_tokens", [4096, 90])
+@pytest.mark.parametrize("kv_tokens", [4096, 120])
 def test_planning_ahead_changes_no_result_and_caches_no_blank(tiny_model, kv_tokens, monkeypatch):
     prompts = [f"The quick brown fox {n} jumps" for n in range(8)]
     with sgl.Engine(tiny_model, kv_tokens=kv_tokens, device="cpu") as engine:
         first = engine.generate(prompts[0], greedy(30))
         # One stops in mid-flight, one samples, and one is constrained.
         settings = [greedy(30, stop=first["text"][12:14]), greedy(30, temperature=1, seed=1)]
-        settings += [greedy(5, regex="[a-z]{3} [0-9]"), *(greedy(10 + 5 * n) for n in range(5))]
+        settings += [greedy(5, regex="[a-z]{3} [0-9]"), *(greedy(30 + 8 * n) for n in range(5))]
         expected = engine.generate(prompts, settings, return_logprob=True)
     assert expected[0]["meta_info"]["finish_reason"]["type"] == "stop"
 
@@ -57,7 +57,7 @@ def test_planning_ahead_changes_no_result_and_caches_no_blank(tiny_model, kv_tok
     with sgl.Engine(tiny_model, kv_tokens=kv_tokens, device="cpu") as engine:
         assert_same_results(engine.generate(prompts, settings, return_logprob=True), expected)
         assert sum(chunk.follows is not None for step in planned for chunk in step.values()) > 50
-        assert (engine.stats()["preemptions"] > 0) == (kv_tokens == 90)
+        assert (engine.stats()["preemptions"] > 0) == (kv_tokens == 120)
         ids = engine.tokenizer.encode(prompts[0]) + first["output_ids"][:25]
         assert (
             engine.generate(input_ids=ids, sampling_params=greedy(5))["output_ids"]

@@ -67,7 +67,8 @@ def rotate_and_store(
 
     tl.store(at, low, mask=exists & is_query)
     tl.store(at + HALF, high, mask=exists & is_query)
-    slot = tl.load(write_slots + row)
+    # A block, since the interpreter mistypes a comparison of scalars that is broadcast into a mask.
+    slot = tl.load(write_slots + row + tl.zeros_like(head))
     to = pool + ((head - HEADS).to(tl.int64) * pool_slots + slot) * SIZE + column
     is_new = exists & (head >= HEADS) & (slot >= 0)
     tl.store(to, low, mask=is_new)

@@ -6,6 +6,7 @@ import subprocess
 from collections import Counter
 
 import httpx2
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.commands import SERVE
@@ -65,6 +66,7 @@ async def client(url, numbers, outcomes):
                 outcomes["error event" if 'data: {"error"' in response.text else response.status_code] += 1
 
 
+@pytest.mark.slow
 def test_the_soak(tiny_model, tmp_path, record_property):
     def metrics():
         families = text_string_to_metric_families(httpx2.get(f"{url}/metrics").text)
