@@ -145,5 +145,5 @@ def test_notebooks_run(notebook, monkeypatch):
     for cell in json.loads(notebook.read_text())["cells"]:
         if cell["cell_type"] == "code":
             *statements, shown = "".join(cell["source"]).splitlines()
-            exec("\n".join(statements), names)
+            exec("\n".join(line for line in statements if not line.startswith("%")), names)
             assert eval(shown, names) is not None

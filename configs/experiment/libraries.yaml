@@ -5,4 +5,4 @@ defaults:
 
 sweeps:
   libraries:
-    - workload=${lists.paper},json_object,sharegpt system=sglang,transformers,guidance,lmql system.program_share=0.125
+    - workload=${lists.paper},json_object,sharegpt repeats=1 system=sglang,transformers,guidance,lmql system.program_share=0.125

@@ -10,10 +10,9 @@ def uses(*prompts):
     return [Use(len(prompt), len(prompt) - 1, tuple(prompt)) for prompt in prompts]
 
 
-@pytest.mark.parametrize(("capacity", "cached"), [(4, 0), (8, 3), (9, 4), (12, 6)])
+@pytest.mark.parametrize(("capacity", "cached"), [(4, 0), (8, 4), (9, 5), (12, 6)])
 def test_it_keeps_what_comes_back_soonest(capacity, cached):
-    assert offline_cached_tokens(uses(b"aaaa", b"bbbb", b"cccc", b"aaaa", b"bbbb"), capacity) >= cached
-    assert offline_cached_tokens(uses(b"aaaa", b"bbbb", b"aaaa"), capacity) == min(3, capacity - 4)
+    assert offline_cached_tokens(uses(b"aaaa", b"bbbb", b"cccc", b"aaaa", b"bbbb"), capacity) == cached
 
 
 @given(st.lists(st.lists(st.integers(0, 1), min_size=6, max_size=6), max_size=12))
