@@ -20,10 +20,10 @@ class Hardware:
     sequence_s: float
 
 
-# The CPU's shares and overheads are fitted to workload=shared_prefix. The GPUs' ceilings are their data
-# sheets', and their shares are assumptions that nothing has checked.
+# The CPU's shares are fitted to +experiment=shapes. The GPUs' ceilings are nominal, and their shares are
+# assumptions that nothing has checked.
 HARDWARE = {
-    "this_machine": Hardware(None, "float32", None, 0.85, 0.85, 1e-3, 1e-4),
+    "this_machine": Hardware(None, "float32", None, 0.85, 0.73, 1e-3, 1e-4),
     "a10g": Hardware(Ceilings(70e12, 600e9), "float16", 24 * 10**9, 0.6, 0.7, 1e-3, 1e-5),
     "a100": Hardware(Ceilings(312e12, 2039e9), "float16", 80 * 10**9, 0.6, 0.7, 1e-3, 1e-5),
 }

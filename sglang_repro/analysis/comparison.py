@@ -149,10 +149,14 @@ def _figures(cell: Cell, reference: Cell | None) -> list[str]:
     tokens = (result["counts"][f"{kind}_tokens"] for kind in ("prompt", "cached", "output"))
     shown = ["n/a" if count is None else f"{count:,.0f}" for count in tokens]
     # Another system's limit is that of the same programs on our engine.
-    limits = (one.result["metrics"].get("roofline", {}).get("limit_s") for one in (cell, reference or cell))
-    limit = next(filter(None, limits), None) if result["status"] == "ok" else None
+    limit = (_limit(cell) or _limit(reference or cell)) if result["status"] == "ok" else None
     share = f"{limit / result['metrics']['duration_s']:.0%}" if limit else "n/a"
     return [f"{result['metrics']['programs_per_s']:.3g}", ratio, share, agreement, *shown, "; ".join(notes)]
+
+
+def _limit(cell: Cell) -> float | None:
+    """The strictest of its rounds': ceilings that were measured in a slow spell would flatter."""
+    return min(filter(None, (one.get("roofline", {}).get("limit_s") for one in cell.rounds)), default=None)
 
 
 def speeds(cell: Cell) -> list[float]:
