@@ -14,6 +14,7 @@ class Guidance(PipedBaseline):
         "images": "Guidance's Transformers model takes no images",
         "json_schema": "this adapter does not pass JSON Schemas to Guidance",
         "top_k and top_p": "this adapter does not pass top_k or top_p to Guidance",
+        "ignore_eos": "Guidance stops at the end of text, and this workload writes past it",
     }
     choices: ClassVar[Mapping[str, str]] = {
         "order": "It keeps only the last call's KV, so the call that shares most with that one goes next.",
@@ -36,6 +37,7 @@ class Lmql(PipedBaseline):
         "images": "LMQL takes no images",
         "json_schema": "LMQL has no JSON Schemas",
         "top_k and top_p": "this adapter does not pass top_k or top_p to LMQL",
+        "ignore_eos": "LMQL stops at the end of text, and this workload writes past it",
     }
     choices: ClassVar[Mapping[str, str]] = {
         "batching": "Calls are concurrent queries on one local model, which batches them. It keeps the "

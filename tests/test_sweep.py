@@ -82,9 +82,10 @@ def test_resuming_keeps_finished_cells_and_refuses_another_sweep(tiny, tmp_path)
 
 def test_an_unsupported_pairing_is_a_labelled_gap(tmp_path):
     env = os.environ | {"HF_HUB_OFFLINE": "1"}
-    done = run("-m", "workload=llava_video", "system=lmql", "out=out", cwd=tmp_path, env=env)
+    done = run("-m", "workload=llava_video,sharegpt", "system=lmql", "out=out", cwd=tmp_path, env=env)
     assert done.returncode == 0, done.stderr
     assert "unsupported: LMQL takes no images" in done.stdout
+    assert "unsupported: LMQL stops at the end of text" in done.stdout
 
 
 def test_a_baseline_does_not_outlive_a_harness_that_is_killed(tiny, tmp_path):

@@ -25,4 +25,5 @@ def build(data: DataSource, scale: str, size: int | None) -> Workload:
         if SHORTEST <= in_ <= LONGEST_PROMPT and SHORTEST <= out <= LONGEST - in_
     )
     tasks = [Task(f"conversation/{n}", reply, one) for n, one in enumerate(take(fitting, size, SIZES[scale]))]
-    return Workload("sharegpt", tasks, stand_in=stand_in)
+    # To a model, a bare question often ends the text. A system that stops there would do no work.
+    return Workload("sharegpt", tasks, stand_in=stand_in, needs=frozenset(["ignore_eos"]))

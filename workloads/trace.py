@@ -80,5 +80,6 @@ def build(
         tasks,
         stand_in="words made up from each block's hash" if any(one[0].blocks for one in chosen) else None,
         offsets=[(start - starts[0]) / speed for start in starts] if timed else (),
+        needs=frozenset(["ignore_eos"]),
         is_private=not keep_text,
     )

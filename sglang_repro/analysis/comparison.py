@@ -23,6 +23,7 @@ LEAST_AGREEMENT = 0.9
 MOST_UNEQUAL_WORK = 0.02
 # Where one answer makes up more than this, two systems would agree by chance.
 MOST_UNIFORM = 0.75
+PAST_THE_LIMIT = 1.25  # The ceilings themselves are this uncertain.
 LABELS = ("_target_", "name", "label", "program_share")
 OWN_SETTINGS = ("system", "frontend", "out", "resume")
 
@@ -150,6 +151,8 @@ def _figures(cell: Cell, reference: Cell | None) -> list[str]:
     shown = ["n/a" if count is None else f"{count:,.0f}" for count in tokens]
     # Another system's limit is that of the same programs on our engine.
     limit = (_limit(cell) or _limit(reference or cell)) if result["status"] == "ok" else None
+    if limit and limit > PAST_THE_LIMIT * result["metrics"]["duration_s"]:
+        notes.append("PAST THE LIMIT: it did less work, or on other hardware")
     share = f"{limit / result['metrics']['duration_s']:.0%}" if limit else "n/a"
     return [f"{result['metrics']['programs_per_s']:.3g}", ratio, share, agreement, *shown, "; ".join(notes)]
 
