@@ -1,6 +1,7 @@
 """`python -m sglang_repro.run workload=mmlu system=sglang`: one measurement, or with `-m` a sweep."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -76,6 +77,8 @@ def main() -> None:
 def _plan(config: RunConfig, settings: Any) -> list[list[Cell]]:
     if settings.mode != RunMode.MULTIRUN or uses_ray(settings):
         raise ValueError("an experiment needs -m, and runs on one machine")
+    with suppress(OSError):
+        Path(settings.runtime.output_dir).rmdir()  # Hydra's one job only lists the cells.
     given = [one for one in sys.argv[1:] if "=" in one and not one.startswith(("-", "hydra."))]
     sweeps = plan_experiment(config, given, Path(settings.sweep.dir))
     print(describe_duration([cell for cells in sweeps for cell in cells]), file=sys.stderr)

@@ -1,11 +1,13 @@
 """A user's own log, program and system, through the commands."""
 
 import json
+import random
 import re
 from pathlib import Path
 
 import pytest
 
+from sglang_repro.traffic.filler import words
 from tests.support.checkpoints import SMOLLM2
 from tests.support.commands import call, read_result
 from tests.support.logs import FAULTS, chat_log, write_log
@@ -53,6 +55,16 @@ def test_the_top_finding_names_the_fault_and_the_engine_bears_out_the_prediction
     assert result["metrics"]["hit_rate"] == pytest.approx(found["optimal_hit_rate"], abs=0.02)
     assert all(value.startswith("sha256") for line in programs for value in line["variables"].values())
     assert "help desk" not in (tmp_path / "out" / "result.json").read_text()
+
+
+def test_a_fix_is_made_whichever_of_many_templates_follows_the_fault(tmp_path):
+    templates = [words(random.Random(number), 200) for number in range(20)]
+    parts = [(f" It is 10:{n // 60:02}:{n % 60:02}.", f" {templates[n % 20]}") for n in range(200)]
+    faulty, fixed = (
+        explained(tmp_path, write_log(tmp_path / "log", [{"prompt": "Hi." + "".join(one[::order])} for one in parts]))
+        for order in (1, -1)
+    )
+    assert faulty["findings"][0]["hit_rate_if_fixed"] == pytest.approx(fixed["optimal_hit_rate"], abs=0.03)
 
 
 def test_the_curve_predicts_a_small_pool(tmp_path):

@@ -5,4 +5,4 @@ defaults:
 
 sweeps:
   eviction:
-    - workload=generative_agents workload.size=300 system=simulated repeats=1 system.eviction=lru,lfu,fifo system.kv_tokens=600,900,1350,2000,4000
+    - workload=generative_agents workload.size=300 system=simulated system.hardware=a10g repeats=1 system.eviction=lru,lfu,fifo system.kv_tokens=600,900,1350,2000,4000

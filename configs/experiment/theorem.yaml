@@ -5,4 +5,4 @@ defaults:
 
 sweeps:
   theorem:
-    - workload=mmlu system=simulated repeats=1 system.kv_tokens=1024 system.schedule=lpm,fcfs,random
+    - workload=mmlu system=simulated system.hardware=a10g repeats=1 system.kv_tokens=1024 system.schedule=lpm,fcfs,random

@@ -11,7 +11,7 @@ from sglang_repro.traffic.likeness import Difference, Likeness
 from sglang_repro.traffic.prefix_tree import PrefixTree, Tokens, shared_length
 
 # Pairs are diagnosed on a sample. A fix is then made on the whole trace.
-SAMPLE, MOST_SITES, MOST_ANCHORS, ANCHOR, CONTEXT = 400, 6, 8, 8, 8
+SAMPLE, MOST_SITES, MOST_ANCHORS, ANCHOR, CONTEXT = 400, 6, 64, 8, 8
 # A finding costs this share of the prompt tokens, or else this many tokens in every request, on average.
 LEAST_SHARE, LEAST_EACH = 0.01, 24
 EXCERPT_CHARACTERS = 120
@@ -176,7 +176,7 @@ def _site_of(pairs: list[Pair]) -> Site:
     opening = pairs[0].own[: pairs[0].begin]
     ends = Counter(pair.own[pair.found.end : pair.found.end + ANCHOR].tobytes() for pair in pairs)
     by_text = {pair.own[pair.found.end : pair.found.end + ANCHOR].tobytes(): pair for pair in pairs}
-    candidates = [by_text[text].own[by_text[text].found.end :][:ANCHOR] for text, _ in ends.most_common(32)]
+    candidates = [by_text[text].own[by_text[text].found.end :][:ANCHOR] for text, _ in ends.most_common(MOST_ANCHORS)]
 
     def agreement(anchor: Tokens, pair: Pair) -> int:
         own, other = (Site(opening, [anchor]).end_in(tokens) for tokens in (pair.own, pair.partner))
@@ -184,11 +184,9 @@ def _site_of(pairs: list[Pair]) -> Site:
         return shared_length(pair.own[own:], pair.partner[other:]) if is_past else 0
 
     anchors: list[Tokens] = []
-    while pairs and len(anchors) < MOST_ANCHORS:
-        scores = [[agreement(anchor, pair) for pair in pairs] for anchor in candidates]
+    scores = [[agreement(anchor, pair) for pair in pairs] for anchor in candidates]
+    while any(map(any, scores)):
         best = max(range(len(scores)), key=lambda at: (sum(map(bool, scores[at])), sum(scores[at])))
-        if not any(scores[best]):
-            break
         anchors.append(candidates[best])
-        pairs = [pair for pair, score in zip(pairs, scores[best], strict=True) if not score]
+        scores = [[score for score, taken in zip(row, scores[best], strict=True) if not taken] for row in scores]
     return Site(opening, anchors)
