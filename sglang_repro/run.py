@@ -16,7 +16,7 @@ from rich.console import Console
 from sglang_repro.command import exit_on_bad_input, run_command
 from sglang_repro.harness.config import RunConfig
 from sglang_repro.harness.experiment import run_experiment
-from sglang_repro.harness.launcher import reserve_whole_machines, run_away_from_home, uses_ray
+from sglang_repro.harness.launcher import open_home, reserve_whole_machines, run_away_from_home, uses_ray
 from sglang_repro.harness.plan import describe_duration, plan_experiment
 from sglang_repro.harness.results import require_unused
 from sglang_repro.harness.sweep import Cell, Sweep
@@ -36,6 +36,7 @@ class PrepareSweep(Callback):
 
                 connect(config.hydra.launcher.ray.init.address)  # The launcher's own start is not private.
                 reserve_whole_machines(config.hydra)
+                self._home = open_home(Path(config.hydra.sweep.dir))
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
         if uses_ray(config.hydra):

@@ -1,6 +1,5 @@
 """A sweep under Hydra's Ray launcher: each cell has a whole machine, and sends its results home."""
 
-import os
 import tempfile
 import traceback
 from dataclasses import asdict
@@ -14,7 +13,7 @@ from sglang_repro.harness.experiment import run_experiment
 from sglang_repro.harness.results import ResultFolder, is_finished, require_same_cell, set_aside
 from sglang_repro.protocol import Unsupported
 
-HOME_NODE, HOME_FOLDER = "SGLANG_REPRO_HOME_NODE", "SGLANG_REPRO_HOME_FOLDER"
+HOME = "sglang-repro home"
 
 
 def uses_ray(settings: Any) -> bool:
@@ -32,21 +31,23 @@ def reserve_whole_machines(settings: DictConfig) -> None:
     with flag_override(settings, ["readonly", "struct"], False):
         # Not tried again after a crash, and in a new process each time.
         settings.launcher.ray.remote = {"num_cpus": cpus, "num_gpus": gpus, "max_calls": 1, "max_retries": 0}
-        settings.job.env_set[HOME_NODE] = ray.get_runtime_context().get_node_id()
-        settings.job.env_set[HOME_FOLDER] = str(Path(settings.sweep.dir).resolve())
+
+
+def open_home(folder: Path) -> Any:
+    """An actor on this machine that keeps the sweep's folder, for as long as its handle is held."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    return ray.remote(_Home).options(name=HOME, num_cpus=0, scheduling_strategy=here).remote(folder.resolve())
 
 
 def run_away_from_home(config: RunConfig, name: str) -> None:
     """The machines need share no disk. Whatever goes wrong ends this cell alone."""
     import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    def at_home(function: Any, *arguments: Any) -> Any:
-        there = NodeAffinitySchedulingStrategy(os.environ[HOME_NODE], soft=False)
-        task: Any = ray.remote(num_cpus=0, scheduling_strategy=there)(function)
-        return ray.get(task.remote(Path(os.environ[HOME_FOLDER], name), *arguments))
-
-    if at_home(_is_measured, asdict(config)):
+    home = ray.get_actor(HOME)
+    if ray.get(home.is_measured.remote(name, asdict(config))):
         return
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -60,16 +61,19 @@ def run_away_from_home(config: RunConfig, name: str) -> None:
                 reason = " ".join(str(error.__cause__ or error).split())
                 ResultFolder(folder).write_gap(name.partition("_")[2], asdict(config), status, reason)
                 ResultFolder(folder).write_log(traceback.format_exc())
-        at_home(_store, {file.name: file.read_bytes() for file in folder.iterdir()})
+        ray.get(home.store.remote(name, {file.name: file.read_bytes() for file in folder.iterdir()}))
 
 
-def _is_measured(folder: Path, config: dict[str, Any]) -> bool:
-    require_same_cell(folder, config)
-    return is_finished(folder)
+class _Home:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
 
+    def is_measured(self, name: str, config: dict[str, Any]) -> bool:
+        require_same_cell(self._folder / name, config)
+        return is_finished(self._folder / name)
 
-def _store(folder: Path, files: dict[str, bytes]) -> None:
-    set_aside(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    for name in sorted(files):
-        (folder / name).write_bytes(files[name])
+    def store(self, name: str, files: dict[str, bytes]) -> None:
+        set_aside(folder := self._folder / name)
+        folder.mkdir(parents=True, exist_ok=True)
+        for file in sorted(files):
+            (folder / file).write_bytes(files[file])
