@@ -47,7 +47,8 @@ def run_away_from_home(config: RunConfig, name: str) -> None:
     import ray
 
     home = ray.get_actor(HOME)
-    if ray.get(home.is_measured.remote(name, asdict(config))):
+    # Not `ray.get`, which would lend this job's cores to the next one while it waits.
+    if home.is_measured.remote(name, asdict(config)).future().result():
         return
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -61,7 +62,7 @@ def run_away_from_home(config: RunConfig, name: str) -> None:
                 reason = " ".join(str(error.__cause__ or error).split())
                 ResultFolder(folder).write_gap(name.partition("_")[2], asdict(config), status, reason)
                 ResultFolder(folder).write_log(traceback.format_exc())
-        ray.get(home.store.remote(name, {file.name: file.read_bytes() for file in folder.iterdir()}))
+        home.store.remote(name, {file.name: file.read_bytes() for file in folder.iterdir()}).future().result()
 
 
 class _Home:
