@@ -10,6 +10,7 @@ from importlib.metadata import version
 from typing import Any
 
 import lmql
+from lmql.ops.ops import Lt
 
 from sglang_repro.baselines.workers.link import CANCEL, FLUSH, Link, Request, cut_at_stop
 from sglang_repro.protocol import (
@@ -28,6 +29,7 @@ def serve(link: Link, model: str, device: str, dtype: str, adds_bos: bool, batch
     local = lmql.model(f"local:{model}", batch_size=batch_size, **options)
     if not adds_bos:  # It would put one in front of every prompt, and so answer otherwise than the rest.
         type(local.get_tokenizer()).bos_token_id = None
+    del Lt.token_hint  # A limit on tokens would otherwise take the place of the chunk size that we ask for.
     asyncio.run(_serve(link, local, dtype))
 
 
