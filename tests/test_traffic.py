@@ -61,7 +61,10 @@ def test_a_fix_is_made_whichever_of_many_templates_follows_the_fault(tmp_path):
     templates = [words(random.Random(number), 200) for number in range(20)]
     parts = [(f" It is 10:{n // 60:02}:{n % 60:02}.", f" {templates[n % 20]}") for n in range(200)]
     faulty, fixed = (
-        explained(tmp_path, write_log(tmp_path / "log", [{"prompt": "Hi." + "".join(one[::order])} for one in parts]))
+        explained(
+            tmp_path,
+            write_log(tmp_path / "log", [{"prompt": "Hi." + "".join(one[::order])} for one in parts]),
+        )
         for order in (1, -1)
     )
     assert faulty["findings"][0]["hit_rate_if_fixed"] == pytest.approx(fixed["optimal_hit_rate"], abs=0.03)

@@ -176,7 +176,9 @@ def _site_of(pairs: list[Pair]) -> Site:
     opening = pairs[0].own[: pairs[0].begin]
     ends = Counter(pair.own[pair.found.end : pair.found.end + ANCHOR].tobytes() for pair in pairs)
     by_text = {pair.own[pair.found.end : pair.found.end + ANCHOR].tobytes(): pair for pair in pairs}
-    candidates = [by_text[text].own[by_text[text].found.end :][:ANCHOR] for text, _ in ends.most_common(MOST_ANCHORS)]
+    candidates = [
+        by_text[text].own[by_text[text].found.end :][:ANCHOR] for text, _ in ends.most_common(MOST_ANCHORS)
+    ]
 
     def agreement(anchor: Tokens, pair: Pair) -> int:
         own, other = (Site(opening, [anchor]).end_in(tokens) for tokens in (pair.own, pair.partner))
@@ -188,5 +190,7 @@ def _site_of(pairs: list[Pair]) -> Site:
     while any(map(any, scores)):
         best = max(range(len(scores)), key=lambda at: (sum(map(bool, scores[at])), sum(scores[at])))
         anchors.append(candidates[best])
-        scores = [[score for score, taken in zip(row, scores[best], strict=True) if not taken] for row in scores]
+        scores = [
+            [score for score, taken in zip(row, scores[best], strict=True) if not taken] for row in scores
+        ]
     return Site(opening, anchors)
