@@ -78,6 +78,7 @@ def test_two_servers_run_in_alternating_rounds(tiny_engine, tmp_path):
     assert "ok: time" in done.stdout
 
 
+@pytest.mark.slow
 def test_two_revisions_of_a_users_project_run_in_alternating_rounds(tmp_path):
     def git(*arguments):
         subprocess.run(

@@ -74,6 +74,7 @@ def test_from_a_wheel(repository, tmp_path, tiny_model):
     assert result["system"]["kernels"] == FAST_PATH
 
 
+@pytest.mark.slow
 def test_from_a_git_url_without_a_compiler(repository, tmp_path, tiny_model):
     result, done = install_and_run(
         f"git+{repository.as_uri()}", tmp_path, tiny_model, CXX="/no/such/compiler"

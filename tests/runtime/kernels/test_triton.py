@@ -150,6 +150,7 @@ def test_every_kernel_compiles_for_each_gpu_within_its_shared_memory(tmp_path):
         assert 0 < max(one["shared"] for one in own) <= kilobytes * 1024
 
 
+@pytest.mark.slow
 def test_gpu_check_rehearses_and_writes_its_results(tmp_path):
     command = [ROOT / "scripts" / "gpu-check", "--tiny", "--out", tmp_path]
     done = subprocess.run(
