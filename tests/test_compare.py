@@ -25,6 +25,7 @@ def test_work_counts_are_no_worse_than_the_stored_baseline(tmp_path, request):
         shutil.copytree(tmp_path / "published", BASELINE)
     done = call("compare", BASELINE, "published", cwd=tmp_path)
     assert done.returncode == 0, f"{done.stdout}{done.stderr}If it is meant: scripts/test --update-baseline"
+    assert done.stdout.count("answers kept") == done.stdout.count("forward passes") == 5
 
 
 def test_a_loss_of_hits_is_caught_and_other_data_is_refused(tiny_model, tmp_path):

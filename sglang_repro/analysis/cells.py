@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 NEWEST_FORMAT = 1
+PUBLISHED_ANSWERS = "answers.jsonl"
+"""What a published cell has in place of programs.jsonl. Only such cells are ever replaced."""
 # What every reader relies on, in a measured result of format 1.
 REQUIRED = {
     "workload": ("name", "size", "full_size", "data_source", "fingerprint", "is_sampled"),
@@ -68,7 +70,7 @@ class Cell:
     @cached_property
     def lines(self) -> list[dict[str, Any]]:
         file = self.path / "programs.jsonl"
-        file = file if file.exists() else self.path / "answers.jsonl"  # What is published in its place.
+        file = file if file.exists() else self.path / PUBLISHED_ANSWERS
         return (
             [json.loads(line) for line in file.read_bytes().splitlines() if line.strip()]
             if file.exists()
@@ -77,13 +79,13 @@ class Cell:
 
     @property
     def reason(self) -> str | None:
-        """Why it is a gap, or else its first program's error."""
+        """Why it is a gap, or else a program's error. A real failure goes before an unsupported call."""
         errors = (line["error"] for line in self.lines if line["error"])
-        return self.result.get("reason") or next(errors, None)
+        return self.result.get("reason") or min(errors, key=_is_unsupported, default=None)
 
     @property
     def is_unsupported(self) -> bool:
-        return self.result["status"] == "unsupported" or (self.reason or "").startswith("Unsupported:")
+        return self.result["status"] == "unsupported" or _is_unsupported(self.reason or "")
 
     @property
     def failure(self) -> str | None:
@@ -114,6 +116,10 @@ def load_cells(folder: Path) -> tuple[list[Cell], list[str]]:
             except (KeyError, TypeError, AttributeError) as error:
                 problems.append(f"{files[path]} is left out: it is damaged ({type(error).__name__}: {error})")
     return cells, problems
+
+
+def _is_unsupported(error: str) -> bool:
+    return error.startswith("Unsupported:")
 
 
 def _read(file: Path) -> Cell:

@@ -119,12 +119,18 @@ def _keeps_to_target(cell: Cell) -> bool:
 
 def speed_up(ours: list[float], theirs: list[float]) -> tuple[float, tuple[float, float] | None]:
     """The geometric mean of the rounds' ratios, and Student's interval for it."""
-    logs = [math.log(a / b) for a, b in zip(ours, theirs, strict=False)]
-    mean = statistics.fmean(logs)
-    if len(logs) < 2:
+    mean, error, rounds = log_ratio(ours, theirs)
+    if rounds < 2:
         return math.exp(mean), None
-    margin = student.ppf((1 + CONFIDENCE) / 2, len(logs) - 1) * statistics.stdev(logs) / math.sqrt(len(logs))
+    margin = student.ppf((1 + CONFIDENCE) / 2, rounds - 1) * error
     return math.exp(mean), (math.exp(mean - margin), math.exp(mean + margin))
+
+
+def log_ratio(first: list[float], second: list[float]) -> tuple[float, float, int]:
+    """Over the rounds that both ran: its mean, the mean's standard error, and their number."""
+    logs = [math.log(a / b) for a, b in zip(first, second, strict=False)]
+    spread = statistics.stdev(logs) if len(logs) > 1 else math.inf
+    return statistics.fmean(logs), spread / math.sqrt(len(logs)), len(logs)
 
 
 def reference_of(cell: Cell, group: list[Cell]) -> Cell | None:

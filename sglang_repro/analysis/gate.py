@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from scipy.stats import t as student
 
 from sglang_repro.analysis.cells import Cell
-from sglang_repro.analysis.comparison import speeds, system_name
+from sglang_repro.analysis.comparison import log_ratio, speeds, system_name
 
 # Outside lockstep, threads race for a step, which moves a few tokens from one count to the other.
 MOST_EXTRA_WORK, MOST_LOST_HITS = 0.005, 0.002
@@ -118,16 +118,15 @@ def _counts(old: Cell, new: Cell) -> Iterator[tuple[str, str, str, str]]:
 def _timing(old: Side, new: Side, took_turns: bool, least: float, alpha: float) -> tuple[str, str, str, str]:
     before, after = ([speed for cell in side for speed in speeds(cell)] for side in (old, new))
     shown = "speed", *(f"{statistics.median(side):.3g}/s" for side in (before, after))
-    logs = [math.log(a / b) for a, b in zip(before, after, strict=False)]
+    mean, error, rounds = log_ratio(before, after)
     if old[0].is_simulated:
         reason = "simulated"
     elif not took_turns:
         reason = "the two did not run in alternating rounds"
-    elif len(logs) < LEAST_ROUNDS:
+    elif rounds < LEAST_ROUNDS:
         reason = f"it takes {LEAST_ROUNDS} rounds"
     else:
-        mean, error = statistics.fmean(logs), statistics.stdev(logs) / math.sqrt(len(logs))
-        chance = float(student.sf(mean / max(error, 1e-12), len(logs) - 1))
+        chance = float(student.sf(mean / max(error, 1e-12), rounds - 1))
         verdict = "WORSE" if chance < alpha and math.expm1(mean) >= least else "ok"
         return shown[0], shown[1], shown[2], f"{verdict}: time {math.expm1(mean):+.1%}, p = {chance:.2g}"
     return shown[0], shown[1], shown[2], f"not judged: {reason}"

@@ -8,10 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sglang_repro.analysis.cells import Cell
-
-MARK = "answers.jsonl"
-"""Only published cells have this file, and only they are ever replaced."""
+from sglang_repro.analysis.cells import PUBLISHED_ANSWERS, Cell
 
 
 def publish(cells: Sequence[Cell], target: Path) -> None:
@@ -22,7 +19,7 @@ def publish(cells: Sequence[Cell], target: Path) -> None:
     if len({(cell.sweep, cell.path.name) for cell in cells}) < len(cells):
         raise ValueError("two sweeps have the same name; publish one run at a time")
     for sweep in {cell.sweep for cell in cells}:
-        for old in (target / sweep).glob(f"*/{MARK}"):
+        for old in (target / sweep).glob(f"*/{PUBLISHED_ANSWERS}"):
             shutil.rmtree(old.parent)
     for cell in cells:
         folder = target / cell.sweep / cell.path.name
@@ -30,6 +27,8 @@ def publish(cells: Sequence[Cell], target: Path) -> None:
         result = _without_paths(cell.result | {"config": cell.config | {"out": ""}})
         name = "result.json" if "metrics" in result else "gap.json"
         (folder / name).write_text(json.dumps(result, separators=(",", ":")) + "\n")
+        # Made-up answers matter only to the gate, and at the paper's scale they would fill megabytes.
+        has_answers = not (cell.is_simulated and cell.config["scale"] == "paper")
         lines = [
             {
                 "id": line["id"],
@@ -38,9 +37,11 @@ def publish(cells: Sequence[Cell], target: Path) -> None:
                 "error": line["error"] and line["error"].partition(":")[0] + ": its text is not published",
             }
             for line in cell.lines
-            if line["repeat"] == 0 and not cell.is_simulated
+            if line["repeat"] == 0 and has_answers
         ]
-        (folder / MARK).write_text("".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines))
+        (folder / PUBLISHED_ANSWERS).write_text(
+            "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
+        )
 
 
 def _hashed(value: Any) -> Any:
