@@ -13,7 +13,8 @@ from sglang_repro.baselines.piped import PipedBaseline
 class Vllm(PipedBaseline):
     choices: ClassVar[Mapping[str, str]] = {
         "select": "Prompt log-probabilities, told to read the prefix cache, which by default they bypass.",
-        "regex": "Its structured outputs, with its default back end.",
+        "regex": "Its structured outputs, with llguidance. Its default back end lets the model spell forced "
+        "text in more tokens than the tokenizer would, which is more work and changes the answers.",
         "cpu": "Eager, with blocks of 32, in one process, a thread on each core, and Intel's OpenMP and "
         "tcmalloc preloaded where present. Its default binding idles a core, and bfloat16 is slower without "
         "instructions for it.",
@@ -33,6 +34,7 @@ class Vllm(PipedBaseline):
             "dtype": weights.dtype,
             "enable_prefix_caching": prefix_cache,
             "generation_config": "vllm",  # Not the checkpoint's own sampling defaults.
+            "structured_outputs_config": {"backend": "guidance"},
         }
         if weights.kv_tokens is not None:
             settings["kv_cache_memory_bytes"] = weights.kv_tokens * weights.kv_bytes_per_token

@@ -41,6 +41,8 @@ def plan_experiment(experiment: RunConfig, given: Sequence[str], folder: Path) -
 
 def describe_duration(cells: Sequence[Cell]) -> str:
     capped = [cell.config.time_cap for cell in cells if cell.config.system["name"] != "simulated"]
+    if not capped:
+        return f"{len(cells)} cells, all simulated."
     if None in capped:
         return f"{len(cells)} cells, with no time cap."
     minutes = sum(cap or 0 for cap in capped) / 60
