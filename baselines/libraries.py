@@ -43,7 +43,7 @@ class Lmql(PipedBaseline):
         "batching": "Calls are concurrent queries on one local model, which batches them. It keeps the "
         "logits of every position, so its default batch of 32 ran out of 24 GB on HellaSwag.",
         "select": "Its `score`, with the same rule as ours.",
-        "regex": "Its REGEX constraint.",
+        "regex": "Its REGEX constraint, a token at a time, without its token cache, which repeats tokens.",
         "prompts": "Its own BOS token is turned off where the model's tokenizer adds none.",
         "ignore_eos": "It has no such setting, so it may write less than the others.",
     }

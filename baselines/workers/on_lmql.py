@@ -70,9 +70,10 @@ async def _generate(model: Any, request: GenerateRequest) -> Generation:
     drawing = {"decoder": "sample", "temperature": sampling.temperature} if sampling.temperature else {}
     query = _query(sampling.max_new_tokens, sampling.regex, sampling.stop)
     # It keeps no KV from one chunk to the next, so an output that is free should come as one. Under a
-    # pattern the mask changes with each token, and the rest of a chunk would be thrown away.
-    chunk = sampling.max_new_tokens if sampling.regex is None else 1
-    text = await query(request.prompt, model=model, chunksize=chunk, max_len=2**20, **drawing)
+    # pattern the mask changes with each token, and the rest of a chunk would be thrown away. Its token cache
+    # is off there, since it may repeat a token where two masks in a row are equal, as in a year's digits.
+    steps = {"chunksize": 1, "cache": False} if sampling.regex else {"chunksize": sampling.max_new_tokens}
+    text = await query(request.prompt, model=model, max_len=2**20, **steps, **drawing)
     return Generation(*cut_at_stop(text[0] if isinstance(text, list) else text, (), at_limit=False), Usage())
 
 

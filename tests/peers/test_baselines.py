@@ -106,6 +106,9 @@ def a_pause_stops_all_but_the_guard(backend):
 def patterns_are_kept(backend):
     regex = r' \{"age": [0-9]{1,2}, "pet": "(cat|dog)"\}'
     assert re.fullmatch(regex, write.run("As JSON:", regex=regex, max_tokens=40, backend=backend)["text"])
+    # Equal masks in a row: each digit must still come from the model.
+    year = write.run("Years: 1935, 1936, 1937,", regex=" [12][0-9]{3}", backend=backend)
+    assert year["text"] == " 1938"
 
 
 def a_flush_makes_the_cache_cold(backend, caches):
