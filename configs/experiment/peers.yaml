@@ -1,8 +1,8 @@
 # @package _global_
-# Today's engines at their best, on the paper's workloads and two controls.
+# Today's engines at their best, on the paper's workloads and four others.
 defaults:
   - common
 
 sweeps:
   peers:
-    - workload=${lists.paper},json_object,sharegpt system=sglang,vllm,llama_cpp
+    - workload=${lists.paper},${lists.others} system=sglang,vllm,llama_cpp
