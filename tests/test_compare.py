@@ -71,6 +71,23 @@ def test_a_timing_fails_only_if_alternating_significant_and_large(tmp_path, slow
     assert call("compare", "old", "new", cwd=tmp_path).returncode == status
 
 
+@pytest.mark.parametrize(
+    ("is_nearly_greedy", "lockstep", "status"), [(False, False, 1), (True, True, 1), (True, False, 0)]
+)
+def test_a_changed_answer_fails_unless_a_near_tie_may_explain_it(
+    tmp_path, is_nearly_greedy, lockstep, status
+):
+    for side in ("old", "new"):
+        folder = shutil.copytree(FORMAT_1, tmp_path / side)
+        result = json.loads((folder / "result.json").read_text())
+        result["workload"]["is_nearly_greedy"] = is_nearly_greedy
+        result["config"]["system"]["lockstep"] = lockstep
+        (folder / "result.json").write_text(json.dumps(result))
+        line = {"id": "only", "repeat": 0, "variables": {"answer": side}, "error": None}
+        (folder / "programs.jsonl").write_text(json.dumps(line))
+    assert call("compare", "old", "new", cwd=tmp_path).returncode == status
+
+
 def test_two_servers_run_in_alternating_rounds(tiny_engine, tmp_path):
     with serving(tiny_engine) as old, serving(tiny_engine) as new:
         options = ["--rounds", 3, "--least-slowdown", "inf", "data.sample=true", "workload.size=2"]

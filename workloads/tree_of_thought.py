@@ -38,5 +38,8 @@ def build(data: DataSource, scale: str, size: int | None) -> Workload:
         for number, problem in enumerate(take(load_problems(data, "test"), size, SIZES[scale]))
     ]
     return Workload(
-        "tree_of_thought", tasks, lambda task, variables: majority(variables["answer"]) == task.answer
+        "tree_of_thought",
+        tasks,
+        lambda task, variables: majority(variables["answer"]) == task.answer,
+        is_nearly_greedy=True,
     )

@@ -109,7 +109,9 @@ def _counts(old: Cell, new: Cell) -> Iterator[tuple[str, str, str, str]]:
     before, after = old.metrics["hit_rate"], new.metrics["hit_rate"]
     if before is not None and after is not None:
         yield "hit rate", f"{before:.2%}", f"{after:.2%}", verdict(after < before - MOST_LOST_HITS)
-    if (answers := old.answers()) and not old.result["workload"]["is_sampled"]:
+    workload = new.result["workload"]
+    may_differ = workload["is_sampled"] or (workload.get("is_nearly_greedy") and not in_lockstep)
+    if (answers := old.answers()) and not may_differ:
         now = new.answers()
         same = sum(call in now and now[call] == answer for call, answer in answers.items())
         yield "answers kept", str(len(answers)), str(same), verdict(same < len(answers))

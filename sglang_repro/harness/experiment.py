@@ -161,6 +161,7 @@ class Measurement:
                 "data_source": self._data.origin,
                 "stand_in": workload.stand_in,
                 "is_sampled": workload.is_sampled,
+                "is_nearly_greedy": workload.is_nearly_greedy,
                 "fingerprint": workload.fingerprint(),
                 "source": workload.source,
             },

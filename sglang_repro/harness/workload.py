@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -34,6 +34,8 @@ class Workload:
     """Its programs run one at a time, in any mode."""
     is_sampled: bool = False
     """Its outputs are random, so two systems need not agree."""
+    is_nearly_greedy: bool = field(default=False, kw_only=True)
+    """It samples only at near-ties, where the rounding that comes with another batch can change a draw."""
     needs: frozenset[str] = frozenset()
     """Of "regex" and "images": what a system must be able to do, and be warmed up for."""
     offsets: Sequence[float] = ()
