@@ -15,9 +15,11 @@ from sglang_repro.analysis.cells import Cell, load_cells
 from sglang_repro.analysis.comparison import speed_ups, system_name
 
 QUOTED: dict[str, Any] = {"facecolor": "none", "hatch": "////", "linewidth": 0.6}
+ONE_ROUND = 0.55
 TITLES = {
     "peers": "Against today's engines",
     "libraries": "Against today's libraries, on an eighth of the programs",
+    "agreement": "Against Transformers, on all programs",
     "fig5": "Figure 5: throughput",
     "fig6": "Figure 6: one program at a time",
     "fig7": "Figure 7: Mixtral-8x7B",
@@ -26,6 +28,7 @@ TITLES = {
     "fig12": "Figure 12: Llama-2-70B",
     "fig13": "Figure 13: hit rates",
     "table2": "Table 2: images and video",
+    "overhead": "The tree's upkeep, where little is shared",
     "fsm": "The compressed FSM",
     "router": "The router",
     "theorem": "The order of admission, in a small pool",
@@ -97,21 +100,26 @@ def _speeds(figure: Figure, cells: list[Cell]) -> None:
     ]
     each = 2 if any(quoted) else 1
     width = 0.85 / (each * len(names))
+    top = 1.15 * max([1, *(1 / one.factor for one in found), *filter(None, quoted)])
     for one, theirs in zip(found, quoted, strict=True):
         number, height = names.index(one.name), 1 / one.factor
         x = places.index(_place(one.cell, cells)) - 0.425 + (each * number + 0.5) * width
         span = one.interval and [[height - 1 / one.interval[1]], [1 / one.interval[0] - height]]
-        axes.bar(x, height, width, color=f"C{number}", yerr=span, error_kw={"linewidth": 0.8})
+        shade = 1 if span else ONE_ROUND
+        axes.bar(x, height, width, color=f"C{number}", alpha=shade, yerr=span, error_kw={"linewidth": 0.8})
+        if one.interval and 1 / one.interval[0] > top:
+            axes.plot(x, top, "k^", markersize=4, clip_on=False)
         if theirs:
             axes.bar(x + width, theirs, width, edgecolor=f"C{number}", **QUOTED)
     axes.axhline(1, color="black", linewidth=1)
     reference = _plain(found[0].reference.label) if found else "ours"
-    highest = max([1, *(1 / one.factor for one in found)])
-    axes.set(ylabel=f"Speed, with {reference} as 1", ylim=(0, 1.15 * highest))
+    axes.set(ylabel=f"Speed, with {reference} as 1", ylim=(0, top))
     axes.set_xticks(range(len(places)), places, fontsize=8)
     keys = [Patch(color=f"C{number}", label=_plain(name)) for number, name in enumerate(names)]
+    if not all(one.interval for one in found):
+        keys.append(Patch(color="grey", alpha=ONE_ROUND, label="pale: one round, no interval"))
     keys += [Patch(edgecolor="grey", label="the paper's, quoted", **QUOTED)] * any(quoted)
-    figure.legend(handles=keys, loc="outside lower center", ncols=7, fontsize=8, frameon=False)
+    figure.legend(handles=keys, loc="outside lower center", ncols=8, fontsize=8, frameon=False)
 
 
 def _hit_rates(figure: Figure, cells: list[Cell]) -> None:
