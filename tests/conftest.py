@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -26,6 +27,10 @@ def pytest_addoption(parser):
     parser.addoption("--update-baseline", action="store_true", help="store the work counts that CI gates on")
     parser.addoption("--slow", action="store_true", help="also run the tests that take a minute or so")
     parser.addoption("--peers", action="store_true", help="also run the tests that install other projects")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise walk all that torch and Transformers import.
 
 
 def pytest_runtest_setup(item):
