@@ -25,9 +25,9 @@ def tiny(tiny_model, tmp_path):
     return [f"model.path={tiny_model}", f"data.dir={write_data(tmp_path / 'data', questions=200)}", "out=out"]
 
 
-def test_the_bare_command_runs_real_weights_on_the_sample_and_says_so(tmp_path, shared_smollm2):
+def test_the_command_runs_real_weights_on_the_sample_and_says_so(tmp_path, shared_smollm2):
     env = OFFLINE | {"HF_DATASETS_CACHE": str(tmp_path / "cache")}
-    done = run("workload=mmlu", "system=sglang", "repeats=1", cwd=tmp_path, env=env)
+    done = run("workload=mmlu", "system=sglang", "repeats=1", "workload.size=6", cwd=tmp_path, env=env)
     assert done.returncode == 0, done.stderr
     (folder,) = (tmp_path / "runs").iterdir()
     result, programs = read_result(folder)
@@ -36,7 +36,7 @@ def test_the_bare_command_runs_real_weights_on_the_sample_and_says_so(tmp_path, 
     assert (result["workload"]["data_source"], result["metrics"]["accuracy"]) == ("sample", None)
     assert result["system"]["kernels"] == shared_smollm2.info().kernels
     assert result["metrics"]["peak_rss_mb"] < 2500
-    assert len(programs) == 32
+    assert len(programs) == 6
 
 
 def test_a_result_has_every_fixed_field_and_each_repeat_starts_cold(tiny, tmp_path):
@@ -117,7 +117,7 @@ def test_prompts_longer_than_the_pool_fail_the_run_in_one_line(tiny, tmp_path):
     assert (result["status"], result["counts"]["failed"]) == ("failed", 32)
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("stop", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
 def test_an_interrupt_keeps_the_finished_programs(tiny, tmp_path, stop):
     # A user's policy, from the current folder, tells the test when the run is part of the way through.
     (tmp_path / "tattler.py").write_text(

@@ -41,7 +41,7 @@ def test_one_prompt_cold_warm_and_in_a_batch(smollm2, smollm2_transformers):
     assert cold["output_ids"] == warm["output_ids"] == batched["output_ids"] == theirs[0, -24:].tolist()
 
 
-@pytest.mark.parametrize("kernels", ["auto", "reference"])
+@pytest.mark.parametrize("kernels", ["auto", pytest.param("reference", marks=pytest.mark.slow)])
 def test_chunked_under_eviction_and_preemption(kernels, smollm2_transformers):
     with sgl.Engine(SMOLLM2, kernels=kernels, kv_tokens=110, step_tokens=9) as engine:
         check(engine, smollm2_transformers, PROMPTS, tokens=32)

@@ -7,12 +7,16 @@ import subprocess
 import sys
 import warnings
 from contextlib import chdir, redirect_stderr, redirect_stdout
+from functools import cache
 from unittest import mock
 
 from sglang_repro.harness.interrupts import STOP_SIGNALS
+from sglang_repro.runtime.roofline import measure_ceilings
 
 RUN = [sys.executable, "-m", "sglang_repro.run"]
 SERVE = [sys.executable, "-m", "sglang_repro.serve"]
+# They take a second before each round, and no test judges a timing.
+ceilings_once = cache(measure_ceilings)
 
 
 def run(*overrides, cwd, command=RUN, **options):
@@ -30,6 +34,7 @@ def call(verb, *arguments, cwd):
         redirect_stdout(out),
         redirect_stderr(errors),
         mock.patch.dict(os.environ),
+        mock.patch("sglang_repro.runtime.engine.measure_ceilings", ceilings_once),
         mock.patch.object(sys, "argv", [verb, *map(str, arguments)]),
         mock.patch.object(sys, "path", [str(cwd), *sys.path]),
         warnings.catch_warnings(action="ignore", category=RuntimeWarning),  # runpy's, for a module in use.
