@@ -10,7 +10,6 @@ from importlib.metadata import version
 from typing import Any
 
 import lmql
-from lmql.ops.ops import Lt
 
 from sglang_repro.baselines.workers.link import CANCEL, FLUSH, Link, Request, cut_at_stop
 from sglang_repro.protocol import (
@@ -29,7 +28,6 @@ def serve(link: Link, model: str, device: str, dtype: str, adds_bos: bool, batch
     local = lmql.model(f"local:{model}", batch_size=batch_size, **options)
     if not adds_bos:  # It would put one in front of every prompt, and so answer otherwise than the rest.
         type(local.get_tokenizer()).bos_token_id = None
-    del Lt.token_hint  # A limit on tokens would otherwise take the place of the chunk size that we ask for.
     asyncio.run(_serve(link, local, dtype))
 
 
@@ -69,18 +67,20 @@ async def _generate(model: Any, request: GenerateRequest) -> Generation:
     sampling = request.sampling
     drawing = {"decoder": "sample", "temperature": sampling.temperature} if sampling.temperature else {}
     query = _query(sampling.max_new_tokens, sampling.regex, sampling.stop)
-    # It keeps no KV from one chunk to the next, so an output that is free should come as one. Under a
-    # pattern the mask changes with each token, and the rest of a chunk would be thrown away. Its token cache
-    # is off there, since it may repeat a token where two masks in a row are equal, as in a year's digits.
-    steps = {"chunksize": 1, "cache": False} if sampling.regex else {"chunksize": sampling.max_new_tokens}
+    # It sends a chunk's last token twice. So where chunks follow each other, its token cache must be off.
+    steps = {"chunksize": 1, "cache": sampling.regex is None}
     text = await query(request.prompt, model=model, max_len=2**20, **steps, **drawing)
     return Generation(*cut_at_stop(text[0] if isinstance(text, list) else text, (), at_limit=False), Usage())
 
 
 @cache
 def _query(limit: int, regex: str | None, stops: tuple[str, ...]) -> Any:
+    # A whole number here takes the place of the chunk size, which all queries share. That suits a free
+    # output, since LMQL keeps no KV from one chunk to the next. Under a pattern the mask changes with each
+    # token, and the rest of a chunk would be thrown away.
+    bound = limit + (1 if regex is None else 0.5)
     conditions = [
-        f"len(TOKENS(OUTPUT)) < {limit + 1}",
+        f"len(TOKENS(OUTPUT)) < {bound}",
         *(f"STOPS_BEFORE(OUTPUT, {stop!r})" for stop in stops),
     ]
     conditions += [] if regex is None else [f"REGEX(OUTPUT, {regex!r})"]

@@ -66,6 +66,7 @@ def test_the_contract(name, smollm2):
 
 def greedy_text_is_ours(backend, engine):
     prompts = [["Counting: 1, 2, 3,"], ["x = {'a': [1], 'b': [2], 'c': [3], 'd': [4], 'e':"], [STORY + "The"]]
+    prompts.append(["Monday, Tuesday,", 3])  # One call's limit must not shape the others.
     theirs, ours = (write.run_batch(prompts, backend=one) for one in (backend, engine))
     assert [state["text"] for state in theirs] == [state["text"] for state in ours]
     for count in ("prompt_tokens", "completion_tokens"):
@@ -109,6 +110,8 @@ def patterns_are_kept(backend):
     # Equal masks in a row: each digit must still come from the model.
     year = write.run("Years: 1935, 1936, 1937,", regex=" [12][0-9]{3}", backend=backend)
     assert year["text"] == " 1938"
+    cut = write.run("Years: 1935, 1936, 1937,", regex=" [12][0-9]{3}", max_tokens=3, backend=backend)
+    assert cut["text"] == " 19"
 
 
 def a_flush_makes_the_cache_cold(backend, caches):
