@@ -2,10 +2,12 @@
 
 import re
 import sys
+from dataclasses import replace
 
 from sglang_repro.baselines.process import Child
+from sglang_repro.lang.backends.endpoint import RuntimeEndpoint
 from sglang_repro.lang.backends.openai import OpenAI
-from sglang_repro.protocol import BackendError
+from sglang_repro.protocol import BackendError, SystemInfo
 
 
 class OwnApi(OpenAI):
@@ -17,7 +19,16 @@ class OwnApi(OpenAI):
                 self._child.kill()
                 raise BackendError(f"the server did not start: {self._child.last_words()}", self._child.log())
         super().__init__(model_path, base_url=f"{address[0]}/v1", stream=True)
+        self._native = RuntimeEndpoint(address[0])
+
+    def info(self) -> SystemInfo:
+        return replace(super().info(), details={}, warnings=())
+
+    def flush_cache(self) -> None:
+        """Unlike a user's server, this one is the harness's to flush."""
+        self._native.flush_cache()
 
     def shutdown(self) -> None:
         super().shutdown()
+        self._native.shutdown()
         self._child.kill()

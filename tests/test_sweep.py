@@ -118,6 +118,13 @@ def test_tokens_are_the_servers_count_and_a_broken_stream_is_a_failure(tiny, tmp
     assert "FAILED" in rows(tmp_path / "out")[0]["Notes"]
 
 
+def test_our_own_server_as_an_api_starts_each_cell_cold(tiny_model, tmp_path):
+    sweep = ["-m", f"model.path={tiny_model}", "data.sample=true", "workload.size=1", "repeats=1", "out=out"]
+    done = call("run", *sweep, "system=own_api", "frontend.parallel=true,false", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert [(row["Cached"], "warm" in row["Notes"]) for row in rows(tmp_path / "out")] == [("0", False)] * 2
+
+
 def test_the_interval_is_students_on_the_rounds_ratios():
     factor, (low, high) = speed_up([2.0, 8.0, 16.0], [1.0, 2.0, 2.0])
     assert (factor, low, high) == pytest.approx(
