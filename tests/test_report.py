@@ -13,6 +13,7 @@ import sglang_repro as sgl
 import sglang_repro.run
 from sglang_repro.analysis.cells import load_cells
 from sglang_repro.analysis.claims import claim_rows
+from sglang_repro.analysis.figures import history
 from sglang_repro.harness.plan import plan_experiment
 from tests.support.commands import call
 
@@ -93,6 +94,15 @@ def test_damaged_and_newer_files_are_named_and_the_rest_is_drawn_with_text_as_te
     assert {row["system"] for row in csv.DictReader((report / "results.csv").read_text().splitlines())} == {
         f"'{label}"
     }
+
+
+def test_another_load_is_no_point_of_the_same_history(tmp_path):
+    def change(result):
+        result["environment"]["commit"], result["config"]["mode"] = "bbbbbbb", "latency"
+
+    copy_of_fixture(tmp_path / "0")
+    copy_of_fixture(tmp_path / "1", change)
+    assert history(load_cells(tmp_path)[0], "programs_per_s") is None
 
 
 @pytest.mark.parametrize(

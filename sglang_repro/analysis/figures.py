@@ -3,6 +3,7 @@
 import os
 import statistics
 from collections.abc import Callable, Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,8 @@ def set_up(cells: Sequence[Cell]) -> str:
         system, hardware = cell.result["system"], cell.result["environment"]["hardware"]
         model = cell.result["model"]["path"].rstrip("/").rpartition("/")[2]
         if cell.is_simulated:
-            return f"SIMULATED: {model} on {system['hardware']}, scale={cell.config['scale']}"
+            several = f"{ranks} x " if (ranks := cell.config["system"].get("tp", 1)) > 1 else ""
+            return f"SIMULATED: {model} on {several}{system['hardware']}, scale={cell.config['scale']}"
         machine = system.get("gpu") or f"{hardware['cores']} cores of {hardware['cpu']}"
         return f"Measured: {model} on {machine}, scale={cell.config['scale']}"
 
@@ -76,7 +78,7 @@ def history(cells: list[Cell], metric: str) -> Figure | None:
         for part in metric.split("."):
             value = value.get(part) if isinstance(value, dict) else None
         if isinstance(value, int | float):
-            key = f"{cell.workload} on {system_name(cell, cells)}", cell.result["workload"]["fingerprint"]
+            key = f"{cell.workload} on {system_name(cell, cells)}", _measurement(cell)
             at = commits.index(str(cell.result["environment"]["commit"])[:7])
             lines.setdefault(key, {}).setdefault(at, []).append(value)
     if not (lines := {key: points for key, points in lines.items() if len(points) > 1}):
@@ -91,6 +93,12 @@ def history(cells: list[Cell], metric: str) -> Figure | None:
     return figure
 
 
+def _measurement(cell: Cell) -> str:
+    """What must be equal along a line, besides the system. Each of an experiment's sweeps stands apart."""
+    load = [cell.config[key] for key in ("model", "mode", "rate", "concurrency", "device")]
+    return str([cell.result["workload"]["fingerprint"], load, cell.sweep in TITLES and cell.sweep])
+
+
 def _speeds(figure: Figure, cells: list[Cell]) -> None:
     axes, found = figure.subplots(), speed_ups(cells)
     places = list(dict.fromkeys(_place(one.cell, cells) for one in found))
@@ -101,11 +109,12 @@ def _speeds(figure: Figure, cells: list[Cell]) -> None:
     each = 2 if any(quoted) else 1
     width = 0.85 / (each * len(names))
     top = 1.15 * max([1, *(1 / one.factor for one in found), *filter(None, quoted)])
-    for one, theirs in zip(found, quoted, strict=True):
+    pale = [not one.interval and not one.cell.is_simulated for one in found]
+    for one, theirs, is_pale in zip(found, quoted, pale, strict=True):
         number, height = names.index(one.name), 1 / one.factor
         x = places.index(_place(one.cell, cells)) - 0.425 + (each * number + 0.5) * width
         span = one.interval and [[height - 1 / one.interval[1]], [1 / one.interval[0] - height]]
-        shade = 1 if span else ONE_ROUND
+        shade = ONE_ROUND if is_pale else 1
         axes.bar(x, height, width, color=f"C{number}", alpha=shade, yerr=span, error_kw={"linewidth": 0.8})
         if one.interval and 1 / one.interval[0] > top:
             axes.plot(x, top, "k^", markersize=4, clip_on=False)
@@ -116,7 +125,7 @@ def _speeds(figure: Figure, cells: list[Cell]) -> None:
     axes.set(ylabel=f"Speed, with {reference} as 1", ylim=(0, top))
     axes.set_xticks(range(len(places)), places, fontsize=8)
     keys = [Patch(color=f"C{number}", label=_plain(name)) for number, name in enumerate(names)]
-    if not all(one.interval for one in found):
+    if any(pale):
         keys.append(Patch(color="grey", alpha=ONE_ROUND, label="pale: one round, no interval"))
     keys += [Patch(edgecolor="grey", label="the paper's, quoted", **QUOTED)] * any(quoted)
     figure.legend(handles=keys, loc="outside lower center", ncols=8, fontsize=8, frameon=False)
@@ -166,10 +175,10 @@ def _eviction(figure: Figure, cells: list[Cell]) -> None:
         lines.setdefault(str(cell.config["system"]["eviction"]), {})[size] = cell.metrics["hit_rate"]
         if offline := cell.metrics.get("offline_hit_rate"):
             lines.setdefault("offline, knowing the future", {})[size] = offline
-    for name, points in lines.items():
-        axes.plot(
-            *zip(*sorted(points.items()), strict=True), "o--" if "," in name else "o-", label=_plain(name)
-        )
+    for (name, points), marker in zip(lines.items(), cycle("so^x")):  # Hollow, since lines may coincide.
+        style = marker + ("--" if "," in name else "-")
+        sizes, rates = zip(*sorted(points.items()), strict=True)
+        axes.plot(sizes, rates, style, fillstyle="none", markersize=9, label=_plain(name))
     axes.set(xlabel="KV pool, tokens", ylabel="Hit rate", ylim=(0, 1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.legend()

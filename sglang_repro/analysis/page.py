@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import jinja2
 from matplotlib.figure import Figure
+from PIL import Image
 
 TEMPLATE = """<!doctype html>
 <html lang="en">
@@ -55,7 +56,13 @@ def render_page(title: str, sections: Sequence[Section]) -> str:
     return template.render(title=title, sections=sections, picture=_data_url)
 
 
+def as_png(figure: Figure) -> bytes:
+    """With a palette, which suits a chart's few colours and takes a third of the bytes."""
+    full, small = io.BytesIO(), io.BytesIO()
+    figure.savefig(full, format="png", dpi=110)
+    Image.open(full).convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE).save(small, "png")
+    return small.getvalue()
+
+
 def _data_url(figure: Figure) -> str:
-    png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=100)
-    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+    return "data:image/png;base64," + base64.b64encode(as_png(figure)).decode()

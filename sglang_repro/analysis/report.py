@@ -10,7 +10,7 @@ from sglang_repro.analysis.comparison import comparison_rows, load_rows
 from sglang_repro.analysis.figures import TITLES, draw, history
 from sglang_repro.analysis.frame import tidy, write_csv
 from sglang_repro.analysis.markdown import escaped, markdown_table
-from sglang_repro.analysis.page import Section, render_page
+from sglang_repro.analysis.page import Section, as_png, render_page
 
 
 def write_report(cells: list[Cell], problems: list[str], folder: Path, metric: str) -> list[str]:
@@ -53,6 +53,6 @@ def _idle_policies(cells: list[Cell]) -> list[str]:
 
 
 def _saved(figure: Figure, folder: Path, name: str) -> Figure:
-    figure.savefig(folder / f"{name}.png", dpi=110)
+    (folder / f"{name}.png").write_bytes(as_png(figure))
     figure.savefig(folder / f"{name}.pdf", metadata={"CreationDate": None})
     return figure
