@@ -1,4 +1,4 @@
-"""How often the regression gate is wrong on this machine: .venv/bin/python scripts/gate_trial.py
+"""How often the regression gate is wrong on this machine: `python -m tests.support.gate_trial`.
 
 It compares real servers of the default model: an unchanged one with its twin, with one whose forward passes
 take a fifth longer, and with one that caches half of the shared prefix. Run nothing else meanwhile.
@@ -20,7 +20,7 @@ LOAD = ["workload=shared_prefix", "workload.size=4", "workload.output=16"]
 SERVE = ["-m", "sglang_repro.serve"]
 TRIALS = {
     "unchanged": (SERVE, 20),
-    "slowed": ([__file__], 5),
+    "slowed": (["-m", "tests.support.gate_trial"], 5),
     "fewer hits": ([*SERVE, "system.cache_depth=300"], 1),
 }
 
