@@ -52,6 +52,9 @@ def main() -> None:
     def measure(raw: DictConfig) -> None:
         config, settings = cast(RunConfig, OmegaConf.to_object(raw)), HydraConfig.get()
         if config.sweeps:
+            if settings.mode == RunMode.MULTIRUN:
+                with suppress(OSError):
+                    Path(settings.runtime.output_dir).rmdir()  # Hydra's jobs only list the cells.
             with exit_on_bad_input():
                 experiment[:] = experiment or _plan(config, settings)
         elif settings.mode == RunMode.MULTIRUN and uses_ray(settings):
@@ -78,8 +81,6 @@ def main() -> None:
 def _plan(config: RunConfig, settings: Any) -> list[list[Cell]]:
     if settings.mode != RunMode.MULTIRUN or uses_ray(settings):
         raise ValueError("an experiment needs -m, and runs on one machine")
-    with suppress(OSError):
-        Path(settings.runtime.output_dir).rmdir()  # Hydra's one job only lists the cells.
     given = [one for one in sys.argv[1:] if "=" in one and not one.startswith(("-", "hydra."))]
     sweeps = plan_experiment(config, given, Path(settings.sweep.dir))
     print(describe_duration([cell for cells in sweeps for cell in cells]), file=sys.stderr)

@@ -60,6 +60,13 @@ def test_the_papers_own_set_up_is_checked_before_anything_runs(tmp_path):
     assert "no NVIDIA GPU" in error or "nowhere" in error
 
 
+def test_workloads_select_an_experiments_cells_and_leave_no_other_folder(tmp_path):
+    done = call("run", "-m", "+experiment=gate", "workload=mmlu,react", "out=out", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    folders = [path.name for path in sorted((tmp_path / "out").rglob("*")) if path.is_dir()]
+    assert folders == ["gate", "0_mmlu_simulated"]
+
+
 def test_format_1_opens_whole():
     stored = json.loads((FORMAT_1 / "result.json").read_text())
     frame = sgl.load_results(FORMAT_1)
