@@ -123,6 +123,7 @@ def _speeds(figure: Figure, cells: list[Cell]) -> None:
     axes.axhline(1, color="black", linewidth=1)
     reference = _plain(found[0].reference.label) if found else "ours"
     axes.set(ylabel=f"Speed, with {reference} as 1", ylim=(0, top))
+    axes.margins(x=0.02 if len(places) > 2 else 0.4)
     axes.set_xticks(range(len(places)), places, fontsize=8)
     keys = [Patch(color=f"C{number}", label=_plain(name)) for number, name in enumerate(names)]
     if any(pale):
@@ -132,12 +133,13 @@ def _speeds(figure: Figure, cells: list[Cell]) -> None:
 
 
 def _hit_rates(figure: Figure, cells: list[Cell]) -> None:
-    axes = figure.subplots()
+    axes, is_the_papers = figure.subplots(), cells[0].sweep == "fig13"
+    width = 0.2 if is_the_papers else 0.4
     for x, cell in enumerate(cells):
         ours = [cell.metrics["hit_rate"], cell.metrics["optimal_hit_rate"]]
         for number, rate in enumerate(ours):
-            axes.bar(x - 0.3 + 0.4 * number, rate or 0, 0.2, color=f"C{number}")
-            if cell.sweep == "fig13" and cell.workload in paper.BARS:
+            axes.bar(x + 0.4 * (number - 1), rate or 0, width, align="edge", color=f"C{number}")
+            if is_the_papers and cell.workload in paper.BARS:
                 theirs = paper.BARS[cell.workload].fig13[number] / 100
                 axes.bar(x - 0.1 + 0.4 * number, theirs, 0.2, edgecolor=f"C{number}", **QUOTED)
     names = [
@@ -147,7 +149,7 @@ def _hit_rates(figure: Figure, cells: list[Cell]) -> None:
     axes.set(ylabel="Hit rate", ylim=(0, 1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     keys = [Patch(color="C0", label="achieved"), Patch(color="C1", label="optimal")]
-    keys += [Patch(edgecolor="grey", label="the paper's, quoted", **QUOTED)] * (cells[0].sweep == "fig13")
+    keys += [Patch(edgecolor="grey", label="the paper's, quoted", **QUOTED)] * is_the_papers
     figure.legend(handles=keys, loc="outside lower center", ncols=3, fontsize=8, frameon=False)
 
 
