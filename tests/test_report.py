@@ -130,6 +130,13 @@ def test_a_verdict_follows_from_the_files(tmp_path, slowdown, verdict):
     assert (verdicts["C14"], verdicts["C15"]) == (verdict, "not measured: run +experiment=fsm")
 
 
+def test_a_verdict_names_only_the_stand_ins_that_it_rests_on():
+    paper, today = (
+        row["Set-up"] for row in claim_rows(load_cells(RESULTS / "fig6")[0]) if "C2." in row["Claim"]
+    )
+    assert ("for 0.2.5" in paper, "for 0.2.5" in today, "Measured" in today) == (True, False, True)
+
+
 def test_publishing_drops_text_and_paths_and_never_its_own_source(tmp_path):
     copy_of_fixture(
         tmp_path / "runs" / "0", lambda result: result["config"]["data"].update(dir="/home/me/data")

@@ -1,6 +1,6 @@
 """The paper's claims, and a verdict on each that is computed from result files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from sglang_repro.analysis import rules
@@ -13,7 +13,7 @@ GAIN = "Holds at 80% of the paper's gain, and partly from 1.1x."
 CHAT = (
     "Holds if both are within 20% of the paper's or further apart; partly if short gains 1.1x more than long."
 )
-LARGER = "Measured gains of 1.1x on every workload. Simulated GPU timings decide nothing."
+LARGER = "It needs GPUs, since simulated timings decide nothing. It would hold at 1.1x on every workload."
 
 
 class Claim(NamedTuple):
@@ -185,7 +185,7 @@ def claim_rows(cells: list[Cell]) -> list[dict[str, str]]:
     for claim in CLAIMS:
         own = [cell for cell in cells if cell.sweep == claim.sweep and cell.is_measured]
         finding = claim.rule(own) if claim.rule and own else None
-        stand_ins = "; ".join(dict.fromkeys(_stand_ins(own))) if finding else ""
+        stand_ins = "; ".join(dict.fromkeys(_stand_ins(finding.rests_on or own))) if finding else ""
         rows.append(
             {
                 "Claim": f"{claim.number}. {claim.says}",
@@ -216,7 +216,7 @@ def _verdict(claim: Claim, cells: list[Cell], finding: rules.Finding | None) -> 
     return "reproduced" if is_the_papers else "holds on another set-up"
 
 
-def _stand_ins(cells: list[Cell]) -> Iterator[str]:
+def _stand_ins(cells: Sequence[Cell]) -> Iterator[str]:
     for cell in cells:
         if cell.result["workload"].get("stand_in"):
             yield f"the data of {cell.workload}"

@@ -129,7 +129,8 @@ def _speeds(figure: Figure, cells: list[Cell]) -> None:
     if any(pale):
         keys.append(Patch(color="grey", alpha=ONE_ROUND, label="pale: one round, no interval"))
     keys += [Patch(edgecolor="grey", label="the paper's, quoted", **QUOTED)] * any(quoted)
-    figure.legend(handles=keys, loc="outside lower center", ncols=8, fontsize=8, frameon=False)
+    columns = len(keys) if len(keys) <= 6 else 4
+    figure.legend(handles=keys, loc="outside lower center", ncols=columns, fontsize=8, frameon=False)
 
 
 def _hit_rates(figure: Figure, cells: list[Cell]) -> None:

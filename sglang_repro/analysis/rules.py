@@ -16,6 +16,8 @@ NEAR, LEAST_GAIN = 0.8, 1.1
 class Finding(NamedTuple):
     ours: str
     outcome: Literal["yes", "partly", "no"]
+    rests_on: Sequence[Cell] = ()
+    """Where that is not the whole sweep."""
 
 
 Rule = Callable[[list[Cell]], Finding | None]
@@ -35,20 +37,21 @@ def gain(theirs: float, systems: Sequence[str] = (), *, workload: str = "", vari
             return None
         best = max(gains, key=gains.__getitem__)
         among = f" on {best}, the best of {len(gains)} workloads" * (not workload)
-        return Finding(
-            f"{gains[best]:.2f}x{among}", _grade(gains[best] >= NEAR * theirs, gains[best] >= LEAST_GAIN)
-        )
+        outcome = _grade(gains[best] >= NEAR * theirs, gains[best] >= LEAST_GAIN)
+        return Finding(f"{gains[best]:.2f}x{among}", outcome, _compared(cells, systems, list(gains)))
 
     return rule
 
 
 def chat(systems: Sequence[str]) -> Rule:
     def rule(cells: list[Cell]) -> Finding | None:
-        short, long = map(_gains(cells, systems).get, ("multi_turn_short", "multi_turn_long"))
+        chats = ("multi_turn_short", "multi_turn_long")
+        short, long = map(_gains(cells, systems).get, chats)
         if short is None or long is None:
             return None
         is_near = short >= NEAR * 1.85 and long * NEAR <= 1.01
-        return Finding(f"{short:.2f}x and {long:.2f}x", _grade(is_near, short >= LEAST_GAIN * long))
+        outcome = _grade(is_near, short >= LEAST_GAIN * long)
+        return Finding(f"{short:.2f}x and {long:.2f}x", outcome, _compared(cells, systems, chats))
 
     return rule
 
@@ -143,6 +146,14 @@ def _gains(cells: list[Cell], systems: Sequence[str], variant: str = "") -> dict
     ]
     covered = {one.cell.workload for one in found if not systems or one.cell.system == systems[0]}
     return {name: min(one.factor for one in found if one.cell.workload == name) for name in sorted(covered)}
+
+
+def _compared(cells: list[Cell], systems: Sequence[str], workloads: Sequence[str]) -> list[Cell]:
+    return [
+        cell
+        for cell in cells
+        if cell.workload in workloads and (not systems or cell.system in ("sglang", *systems))
+    ]
 
 
 def _with(cells: list[Cell], **settings: object) -> Cell | None:
