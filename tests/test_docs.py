@@ -30,4 +30,4 @@ def test_links(page):
         assert (page.parent / target).exists(), target
         if section:
             headings = re.findall(r"^#+ (.+)", (page.parent / target).read_text(), re.MULTILINE)
-            assert section in [heading.lower().replace(" ", "-") for heading in headings]
+            assert section in [re.sub(r"[^\w-]", "", one.lower().replace(" ", "-")) for one in headings]
