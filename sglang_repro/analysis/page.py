@@ -29,7 +29,7 @@ TEMPLATE = """<!doctype html>
 <section>
   <h2>{{ section.title }}</h2>
   {% if section.text %}<p>{{ section.text }}</p>{% endif %}
-  {% if section.figure %}<img alt="{{ section.title }}" src="{{ picture(section.figure) }}">{% endif %}
+  {% if section.png %}<img alt="{{ section.title }}" src="{{ picture(section.png) }}">{% endif %}
   {% if section.rows %}
   <table>
     <tr>{% for name in section.rows[0] %}<th>{{ name }}</th>{% endfor %}</tr>
@@ -47,7 +47,7 @@ TEMPLATE = """<!doctype html>
 class Section:
     title: str
     text: str = ""
-    figure: Figure | None = None
+    png: bytes | None = None
     rows: Sequence[dict[str, str]] = ()
 
 
@@ -64,5 +64,5 @@ def as_png(figure: Figure) -> bytes:
     return small.getvalue()
 
 
-def _data_url(figure: Figure) -> str:
-    return "data:image/png;base64," + base64.b64encode(as_png(figure)).decode()
+def _data_url(png: bytes) -> str:
+    return "data:image/png;base64," + base64.b64encode(png).decode()

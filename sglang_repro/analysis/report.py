@@ -25,8 +25,8 @@ def write_report(cells: list[Cell], problems: list[str], folder: Path, metric: s
         sections.append(Section("The paper's claims", rows=claim_rows(cells)))
     for name, own in sweeps.items():
         measured = [cell for cell in own if cell.is_measured]
-        figure = _saved(draw(name, measured), folder, name) if measured else None
-        sections.append(Section(TITLES.get(name, name), figure=figure, rows=comparison_rows(own)))
+        png = _saved(draw(name, measured), folder, name) if measured else None
+        sections.append(Section(TITLES.get(name, name), png=png, rows=comparison_rows(own)))
         sections += [Section("The highest load", rows=rows) for rows in [load_rows(own)] if rows]
         warnings += _idle_policies(measured)
     if figure := history([cell for cell in cells if cell.is_measured], metric):
@@ -52,7 +52,8 @@ def _idle_policies(cells: list[Cell]) -> list[str]:
     ]
 
 
-def _saved(figure: Figure, folder: Path, name: str) -> Figure:
-    (folder / f"{name}.png").write_bytes(as_png(figure))
+def _saved(figure: Figure, folder: Path, name: str) -> bytes:
+    """Returns the PNG, for the page."""
+    (folder / f"{name}.png").write_bytes(png := as_png(figure))
     figure.savefig(folder / f"{name}.pdf", metadata={"CreationDate": None})
-    return figure
+    return png

@@ -7,7 +7,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from sglang_repro.analysis.page import Section, render_page
+from sglang_repro.analysis.page import Section, as_png, render_page
 
 
 def traffic_page(result: dict[str, Any], *, keep_text: bool) -> str:
@@ -34,13 +34,13 @@ def traffic_page(result: dict[str, Any], *, keep_text: bool) -> str:
             Section(
                 "Hit rate against cache size",
                 "One request at a time, in order, with LRU eviction.",
-                _curves(result),
+                as_png(_curves(result)),
             ),
             Section(
                 "The prefix tree",
                 "A box is a run of tokens, as tall as the number of requests that share it. "
                 "Branches with under 0.5% of the requests are left out.",
-                _tree(result),
+                as_png(_tree(result)),
             ),
         ],
     )
