@@ -10,10 +10,10 @@ import pytest
 from sglang_repro.analysis.cells import load_cells
 from sglang_repro.analysis.publish import publish
 from tests.support.commands import call
+from tests.support.results import copy_of_fixture
 from tests.support.servers import serving
 
 BASELINE = Path(__file__).parent / "fixtures" / "work_counts"
-FORMAT_1 = Path(__file__).parent / "fixtures" / "format_1"
 
 
 def test_work_counts_are_no_worse_than_the_stored_baseline(tmp_path, request):
@@ -63,7 +63,7 @@ def test_a_loss_of_hits_is_caught_and_other_data_is_refused(tiny_model, tmp_path
 )
 def test_a_timing_fails_only_if_alternating_significant_and_large(tmp_path, slowdowns, sweep, status):
     for side, factors, identity in (("old", [1] * 5, "same"), ("new", slowdowns, sweep)):
-        file = shutil.copytree(FORMAT_1, tmp_path / side) / "result.json"
+        file = copy_of_fixture(tmp_path / side)
         result = json.loads(file.read_text())
         one = result["repeats"][0]
         repeats = [one | {"metrics": one["metrics"] | {"programs_per_s": 1 / factor}} for factor in factors]
@@ -77,12 +77,12 @@ def test_a_timing_fails_only_if_alternating_significant_and_large(tmp_path, slow
 def test_a_changed_answer_fails_unless_a_near_tie_may_explain_it(
     tmp_path, is_nearly_greedy, lockstep, status
 ):
-    for side in ("old", "new"):
-        folder = shutil.copytree(FORMAT_1, tmp_path / side)
-        result = json.loads((folder / "result.json").read_text())
+    def change(result):
         result["workload"]["is_nearly_greedy"] = is_nearly_greedy
         result["config"]["system"]["lockstep"] = lockstep
-        (folder / "result.json").write_text(json.dumps(result))
+
+    for side in ("old", "new"):
+        folder = copy_of_fixture(tmp_path / side, change).parent
         line = {"id": "only", "repeat": 0, "variables": {"answer": side}, "error": None}
         (folder / "programs.jsonl").write_text(json.dumps(line))
     assert call("compare", "old", "new", cwd=tmp_path).returncode == status

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -16,17 +15,10 @@ from sglang_repro.analysis.claims import claim_rows
 from sglang_repro.analysis.figures import history
 from sglang_repro.harness.plan import plan_experiment
 from tests.support.commands import call
+from tests.support.results import FORMAT_1, copy_of_fixture
 
 ROOT = Path(__file__).parents[1]
-FORMAT_1 = ROOT / "tests" / "fixtures" / "format_1"
 RESULTS = ROOT / "results"
-
-
-def copy_of_fixture(folder, change=lambda result: None):
-    file = shutil.copytree(FORMAT_1, folder) / "result.json"
-    change(result := json.loads(file.read_text()))
-    file.write_text(json.dumps(result))
-    return file
 
 
 @pytest.mark.parametrize("name", sorted(file.stem for file in (ROOT / "configs" / "experiment").iterdir()))

@@ -8,19 +8,20 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import httpx2
 
+from tests.support.commands import SERVE
+from tests.support.servers import server_process
+
 SLOWDOWN = 0.2
 LOAD = ["workload=shared_prefix", "workload.size=4", "workload.output=16"]
-SERVE = ["-m", "sglang_repro.serve"]
 TRIALS = {
     "unchanged": (SERVE, 20),
-    "slowed": (["-m", "tests.support.gate_trial"], 5),
+    "slowed": ([sys.executable, "-m", "tests.support.gate_trial"], 5),
     "fewer hits": ([*SERVE, "system.cache_depth=300"], 1),
 }
 
@@ -41,19 +42,6 @@ def serve_slowly() -> None:
     listen()
 
 
-@contextmanager
-def server(arguments: Sequence[str]) -> Iterator[str]:
-    with subprocess.Popen(
-        [sys.executable, *arguments, "port=0"], stdout=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            if not (line := process.stdout.readline()):
-                raise SystemExit("a server did not start")
-            yield line.split()[-1]
-        finally:
-            process.terminate()
-
-
 def compare(urls: Sequence[str]) -> tuple[list[str], str]:
     """The checks that failed, and the verdict on speed."""
     for url in urls:
@@ -71,10 +59,10 @@ def compare(urls: Sequence[str]) -> tuple[list[str], str]:
 
 
 def main() -> None:
-    with server(SERVE) as old:
-        for name, (arguments, times) in TRIALS.items():
+    with server_process(SERVE) as (_, old):
+        for name, (command, times) in TRIALS.items():
             alarms = 0
-            with server(arguments) as new:
+            with server_process(command) as (_, new):
                 for _ in range(times):
                     failed, speed = compare([old, new])
                     alarms += bool(failed)

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import subprocess
 import threading
 import time
 from contextlib import contextmanager
@@ -26,6 +27,18 @@ def serving(engine, **options):
         finally:
             server.should_exit = True
             thread.join()
+
+
+@contextmanager
+def server_process(command, **options):
+    """A serve command on a free port: its process and its address. It ends by SIGTERM."""
+    with subprocess.Popen([*command, "port=0"], stdout=subprocess.PIPE, text=True, **options) as process:
+        try:
+            announcement = process.stdout.readline()
+            assert announcement, "the server did not start"
+            yield process, announcement.split()[-1]
+        finally:
+            process.terminate()
 
 
 @contextmanager

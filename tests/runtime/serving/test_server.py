@@ -1,7 +1,5 @@
 import json
-import signal
 import socket
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +14,7 @@ import sglang_repro as sgl
 from sglang_repro.protocol import GenerateRequest, SamplingParams
 from tests.support.commands import SERVE, run
 from tests.support.engines import assert_nothing_held, greedy
-from tests.support.servers import events, serving, wait_until
+from tests.support.servers import events, server_process, serving, wait_until
 
 
 @pytest.fixture
@@ -133,16 +131,12 @@ def test_a_client_that_hangs_up_frees_its_request(http, tiny_engine, stream):
 
 
 def test_the_command_serves_on_loopback_and_stops_on_a_signal(tiny_model, tmp_path):
-    command = [sys.executable, "-m", "sglang_repro", "serve", f"model.path={tiny_model}", "port=0"]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            url = server.stdout.readline().split()[-1]
-            assert urlsplit(url).hostname == "127.0.0.1"
-            assert httpx2.get(f"{url}/get_model_info").json()["model_path"] == str(tiny_model)
-            second = run(f"port={urlsplit(url).port}", cwd=tmp_path, command=SERVE)
-            (line,) = second.stderr.splitlines()
-            assert "cannot listen" in line
-        finally:
-            server.send_signal(signal.SIGTERM)
-        assert server.wait(60) == 130
+    command = [sys.executable, "-m", "sglang_repro", "serve", f"model.path={tiny_model}"]
+    with server_process(command, cwd=tmp_path) as (server, url):
+        assert urlsplit(url).hostname == "127.0.0.1"
+        assert httpx2.get(f"{url}/get_model_info").json()["model_path"] == str(tiny_model)
+        second = run(f"port={urlsplit(url).port}", cwd=tmp_path, command=SERVE)
+        (line,) = second.stderr.splitlines()
+        assert "cannot listen" in line
+    assert server.wait(60) == 130
     assert not list(tmp_path.iterdir())

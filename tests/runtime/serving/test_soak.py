@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import subprocess
 from collections import Counter
 
 import httpx2
@@ -10,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.commands import SERVE
-from tests.support.servers import wait_until
+from tests.support.servers import server_process, wait_until
 
 CLIENTS, REQUESTS, ROUNDS = 64, 2000, 4
 WORDS = ["the", "quick", "brown", "fox", "颜色", "answer", "10", "\n"]
@@ -75,20 +74,16 @@ def test_the_soak(tiny_model, tmp_path, record_property):
     async def one_round(numbers):
         await asyncio.gather(*(client(url, numbers, outcomes) for _ in range(CLIENTS)))
 
-    command = [*SERVE, f"model.path={tiny_model}", "port=0", "system.kv_tokens=600"]
+    command = [*SERVE, f"model.path={tiny_model}", "system.kv_tokens=600"]
     outcomes, resident_mb, log = Counter(), [], tmp_path / "log"
-    with log.open("w") as errors, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors) as server:
-        try:
-            url = server.stdout.readline().split()[-1].decode()
-            for first in range(0, REQUESTS, REQUESTS // ROUNDS):
-                asyncio.run(one_round(iter(range(first, first + REQUESTS // ROUNDS))))
-                resident_mb.append(metrics().get("process_resident_memory_bytes", 0) / 1e6)
-            wait_until(lambda: metrics()["running_sequences"] == metrics()["queue_length"] == 0)
-            idle = metrics()
-            httpx2.post(f"{url}/flush_cache")
-            flushed = metrics()
-        finally:
-            server.terminate()
+    with log.open("w") as errors, server_process(command, stderr=errors) as (_, url):
+        for first in range(0, REQUESTS, REQUESTS // ROUNDS):
+            asyncio.run(one_round(iter(range(first, first + REQUESTS // ROUNDS))))
+            resident_mb.append(metrics().get("process_resident_memory_bytes", 0) / 1e6)
+        wait_until(lambda: metrics()["running_sequences"] == metrics()["queue_length"] == 0)
+        idle = metrics()
+        httpx2.post(f"{url}/flush_cache")
+        flushed = metrics()
     record_property("resident MB after each round", resident_mb)
     assert outcomes == {200: 1600, 400: 200, "cancelled": 200}
     assert idle["evicted_tokens"] > 50 * 600
