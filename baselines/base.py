@@ -2,19 +2,11 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, ClassVar
 
 from sglang_repro.baselines.process import Child
-from sglang_repro.protocol import (
-    GenerateRequest,
-    Message,
-    SystemInfo,
-    Unsupported,
-    Visual,
-    finished,
-)
+from sglang_repro.protocol import Backend, GenerateRequest, Message, SystemInfo, Unsupported
 
 
 class Model:
@@ -44,9 +36,7 @@ class Model:
         return {"model": str(self.folder), "device": self.device, "dtype": self.dtype}
 
 
-class Baseline:
-    lacks: ClassVar[Mapping[str, str]] = {}
-    """What it cannot do, with the reason. The keys are those of a workload's `needs`."""
+class Baseline(Backend):
     choices: ClassVar[Mapping[str, str]] = {}
     """Why it is set up as it is. This goes into each result."""
 
@@ -67,17 +57,7 @@ class Baseline:
     def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
         return self.model.tokenizer.chat_template.render(messages, add_generation_prompt)
 
-    def submit_hint(self, prefix: str, visuals: Sequence[Visual] = ()) -> Future[None]:
-        return finished()
-
-    def stats(self) -> dict[str, int]:
-        return {}
-
-    def timings(self) -> dict[str, float]:
-        return {}
-
     def set_paused(self, paused: bool) -> None:
-        """Some poll while they are idle, which would take time from the system that is being measured."""
         self.child.set_paused(paused)
 
     def log(self) -> str:

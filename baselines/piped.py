@@ -16,15 +16,7 @@ import sglang_repro
 from sglang_repro.baselines.base import Baseline, Model
 from sglang_repro.baselines.process import Child
 from sglang_repro.baselines.workers.link import CANCEL, FLUSH, READY
-from sglang_repro.protocol import (
-    BackendError,
-    Clock,
-    GenerateRequest,
-    Generation,
-    ScoreRequest,
-    Scores,
-    Unsupported,
-)
+from sglang_repro.protocol import BackendError, GenerateRequest, Generation, ScoreRequest, Scores, Unsupported
 
 POLL_S = 0.5
 
@@ -41,7 +33,7 @@ class PipedBaseline(Baseline):
         **details: Any,
     ) -> None:
         """It counts as hung if calls wait for `timeout` seconds and none is answered."""
-        self.model, self.clock, self._timeout = model, Clock(), timeout
+        self.model, self._timeout = model, timeout
         (theirs_in, self._out), (self._in, theirs_out) = Pipe(duplex=False), Pipe(duplex=False)
         with theirs_in, theirs_out:
             pipes, package = [theirs_in.fileno(), theirs_out.fileno()], Path(sglang_repro.__file__).parent

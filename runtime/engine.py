@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 
 from sglang_repro.protocol import (
+    Backend,
     Ceilings,
     Clock,
     GenerateRequest,
@@ -44,7 +45,7 @@ from sglang_repro.runtime.stopwatch import Stopwatch
 from sglang_repro.runtime.submission import Submission
 
 
-class Engine:
+class Engine(Backend):
     """Runs a model. Any thread may call it.
 
     `model_path` is a Hub name or a folder. The other keywords are the harness's `system.*` settings.

@@ -1,1 +1,1 @@
-"""Scripts that run in the baselines' own environments. Of this project they load only protocol.py."""
+"""Scripts that run in the baselines' own environments. Of this project they load only the protocol."""

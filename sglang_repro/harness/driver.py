@@ -16,7 +16,7 @@ from sglang_repro.lang.run import ProgramRun, run_all
 from sglang_repro.lang.settings import Frontend
 from sglang_repro.lang.state import ProgramState
 from sglang_repro.progress import program_progress
-from sglang_repro.protocol import Backend, CallRecord, Span
+from sglang_repro.protocol import Backend, CallRecord, Scores, Span
 
 WARM_UP_PROGRAMS = 4
 
@@ -86,7 +86,7 @@ def run_repeat(
     before, seconds_before = backend.stats(), backend.timings()
     finished: list[int] = []
     interrupted = timed_out = False
-    stop_recording = backend.record_steps() if hasattr(backend, "record_steps") else list
+    stop_recording = backend.record_steps()
     with program_progress(label, len(runs)) as advance:
 
         def on_finish(index: int) -> None:
@@ -109,12 +109,12 @@ def run_repeat(
         else {name: n - before[name] for name, n in backend.stats().items() if name in before}
     )
     seconds_in = {part: seconds - seconds_before[part] for part, seconds in backend.timings().items()}
-    spans: list[Span] = [] if interrupted else stop_recording()
+    spans = [] if interrupted else stop_recording()
     return Repeat(outcomes, started_at, interrupted, work, seconds_in, spans, timed_out)
 
 
 def _outcome(task: Task, run: ProgramRun) -> Outcome:
     error = None if run.error is None else f"{type(run.error).__name__}: {run.error}"
     # What speculation cut from an earlier reply was no call.
-    calls = [call for call in run.environment.calls or () if not getattr(call.reply, "speculated", False)]
+    calls = [c for c in run.environment.calls or () if isinstance(c.reply, Scores) or not c.reply.speculated]
     return Outcome(task, run.variables, calls, run.started_at, run.finished_at, error)

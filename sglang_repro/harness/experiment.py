@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from hydra.utils import get_object
 from rich.console import Console
 
 from sglang_repro.harness.config import MAX_OPEN_LOOP, RunConfig, factory
@@ -19,7 +18,7 @@ from sglang_repro.harness.metrics import measure
 from sglang_repro.harness.profile import trace_events
 from sglang_repro.harness.results import ResultFolder, build_result, program_lines, without_text
 from sglang_repro.harness.summary import summary_table
-from sglang_repro.harness.systems import Systems, warn
+from sglang_repro.harness.systems import Systems, require_able, warn
 from sglang_repro.harness.workload import Workload
 from sglang_repro.lang.settings import Frontend
 from sglang_repro.protocol import Backend, BackendError, Ceilings, Unsupported
@@ -62,8 +61,7 @@ class Measurement:
     def __init__(
         self, config: RunConfig, workload: Workload, data: DataSource, folder: ResultFolder, **labels: Any
     ) -> None:
-        if lacking := getattr(get_object(config.system["_target_"]), "lacks", {}).keys() & workload.needs:
-            raise Unsupported(get_object(config.system["_target_"]).lacks[min(lacking)])
+        require_able(config.system, workload.needs)
         self._config, self._data, self._folder, self._labels = config, data, folder, labels
         self._workload = replace(workload, tasks=workload.tasks[: program_count(config, workload)])
         self._full_size = len(workload.tasks)
@@ -107,7 +105,7 @@ class Measurement:
             raise KeyboardInterrupt
         self.is_over = len(self._repeats) == self._planned or repeat.timed_out
         if any((outcome.error or "").startswith(BackendError.__name__) for outcome in repeat.outcomes):
-            self._folder.write_log(getattr(backend, "log", str)())
+            self._folder.write_log(backend.log())
             systems.stop(config.system)
             self.is_over = True  # A system that crashed or hung is not waited for again.
 
@@ -137,9 +135,7 @@ class Measurement:
             if self._config.profile:
                 self._events += trace_events(repeat, len(self._repeats))
                 self._folder.write_profile(self._events)
-            peak_mb = (
-                peak_memory_mb() if info.in_process else getattr(backend, "peak_memory_mb", lambda: None)()
-            )
+            peak_mb = peak_memory_mb() if info.in_process else backend.peak_memory_mb()
             self._programs += program_lines(repeat, len(self._repeats))
             judge = self._workload.is_correct if is_real else None
             self._repeats.append(

@@ -4,17 +4,43 @@ import gc
 import json
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
+
+from hydra.utils import get_object
 
 from sglang_repro.harness.config import system_arguments, system_factory
 from sglang_repro.harness.driver import warm_up
 from sglang_repro.harness.environment import reset_peak_memory
-from sglang_repro.protocol import Backend, Ceilings
+from sglang_repro.protocol import Backend, Ceilings, Unsupported
 
 
 def warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
+
+
+class _DuckTyped:
+    def __init__(self, own: object) -> None:
+        self._own = own
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return getattr(self._own, name)
+        except AttributeError:
+            default = getattr(Backend, name)
+            return default.__get__(self._own) if callable(default) else default
+
+
+def with_defaults(system: object) -> Backend:
+    """A user's system need not inherit from Backend. It still gets the defaults of what it leaves out."""
+    return cast(Backend, system if Backend in type(system).__mro__ else _DuckTyped(system))
+
+
+def require_able(system: Mapping[str, Any], needs: frozenset[str]) -> None:
+    """Its class says what it lacks, so a system that would take a minute to start need not."""
+    lacks = with_defaults(get_object(system["_target_"])).lacks
+    if lacking := lacks.keys() & needs:
+        raise Unsupported(lacks[min(lacking)])
 
 
 class Systems:
@@ -38,12 +64,11 @@ class Systems:
                     self._stop(other)
             if runs_here:
                 gc.collect()
-            self._live[key] = system_factory(system)(), set()
+            self._live[key] = with_defaults(system_factory(system)()), set()
             warn(self._live[key][0].info().warnings)
         backend, warmed = self._live[key]
         for live, _ in self._live.values():
-            if hasattr(live, "set_paused"):
-                live.set_paused(live is not backend)
+            live.set_paused(live is not backend)
         if needs not in warmed:
             warm_up(backend, concurrency, needs)
             warmed.add(needs)
@@ -52,8 +77,7 @@ class Systems:
 
     def ceilings(self, system: Mapping[str, Any]) -> Ceilings | None:
         """Measured anew for each round, since a shared machine's speed drifts."""
-        backend = self._live[_key(system)][0]
-        ceilings: Ceilings | None = backend.ceilings() if hasattr(backend, "ceilings") else None
+        ceilings = self._live[_key(system)][0].ceilings()
         reset_peak_memory()  # The measurement's own memory is no part of the system's.
         return ceilings
 

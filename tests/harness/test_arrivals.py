@@ -7,6 +7,7 @@ import pytest
 import sglang_repro as sgl
 from sglang_repro.harness.config import RunConfig
 from sglang_repro.harness.driver import poisson_offsets, run_repeat
+from sglang_repro.harness.systems import with_defaults
 from sglang_repro.harness.workload import Task
 from sglang_repro.protocol import Clock
 from tests.support.backends import ScriptedBackend, generation
@@ -31,7 +32,7 @@ def test_latency_counts_from_when_a_program_was_due():
     backend = ScriptedBackend(lambda _: backend.clock.sleep(10) or generation(""))
     backend.clock = VirtualClock()
     tasks = [Task(str(n), sgl.function(lambda s: s.__iadd__(sgl.gen())), {}) for n in range(3)]
-    repeat = run_repeat(tasks, backend, 1, "test", offsets=[0, 1, 50])
+    repeat = run_repeat(tasks, with_defaults(backend), 1, "test", offsets=[0, 1, 50])
     assert [outcome.finished_at - outcome.started_at for outcome in repeat.outcomes] == [10, 19, 10]
 
 
@@ -40,5 +41,7 @@ def test_the_loop_is_open():
     everyone = threading.Barrier(100, timeout=60)
     tasks = [Task(str(n), sgl.function(lambda s: everyone.wait()), {}) for n in range(100)]
     in_flight = RunConfig(mode="arrivals", concurrency=4).programs_in_flight
-    repeat = run_repeat(tasks, ScriptedBackend(), in_flight, "test", offsets=poisson_offsets(100, 1000, 0))
+    repeat = run_repeat(
+        tasks, with_defaults(ScriptedBackend()), in_flight, "test", offsets=poisson_offsets(100, 1000, 0)
+    )
     assert not any(outcome.error for outcome in repeat.outcomes)

@@ -31,8 +31,6 @@ from sglang_repro.protocol import (
     SystemInfo,
     Unsupported,
     Usage,
-    Visual,
-    finished,
 )
 from sglang_repro.runtime import speculation
 from sglang_repro.runtime.text.chat import ChatTemplate
@@ -47,7 +45,8 @@ class OpenAI(RemoteBackend):
     says which. With `tokenizer`, a Hub name or folder, roles are laid out here by that model's chat template
     and go to the completions route, where `select` works too.
 
-    `base_url` and `api_key` default to OPENAI_BASE_URL and OPENAI_API_KEY.
+    `base_url` and `api_key` default to OPENAI_BASE_URL and OPENAI_API_KEY. It sends no hints, since each
+    would be billed like any call.
     """
 
     def __init__(
@@ -95,9 +94,6 @@ class OpenAI(RemoteBackend):
                 "pass tokenizer= so that roles can go there"
             )
         return self._submit(self._score(request))
-
-    def submit_hint(self, prefix: str, visuals: Sequence[Visual] = ()) -> Future[None]:
-        return finished()  # It would be billed like any call.
 
     def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
         """An API keeps its template to itself, so without a tokenizer this is only for people to read."""

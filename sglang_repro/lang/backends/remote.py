@@ -7,14 +7,13 @@ from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
-from sglang_repro.protocol import Clock
+from sglang_repro.protocol import Backend
 
 T = TypeVar("T")
 
 
-class RemoteBackend:
+class RemoteBackend(Backend):
     def __init__(self, close: Callable[[], Awaitable[None]]) -> None:
-        self.clock = Clock()
         self._loop = asyncio.new_event_loop()
         self._stopping = asyncio.Event()
         self._lock = threading.RLock()
@@ -30,9 +29,6 @@ class RemoteBackend:
                 call.close()
                 raise RuntimeError("the back end has been shut down")
             return asyncio.run_coroutine_threadsafe(call, self._loop)
-
-    def timings(self) -> dict[str, float]:
-        return {}
 
     def shutdown(self) -> None:
         """Cancel the unfinished calls, and close the connections. The server goes on."""

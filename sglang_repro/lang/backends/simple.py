@@ -3,10 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 from sglang_repro.protocol import (
-    Clock,
+    Backend,
     GenerateRequest,
     Generation,
     Message,
@@ -14,18 +13,15 @@ from sglang_repro.protocol import (
     Scores,
     SystemInfo,
     Unsupported,
-    Visual,
-    finished,
 )
 
 THREADS = 256
 
 
-class SimpleBackend(ABC):
+class SimpleBackend(Backend, ABC):
     """Define `generate`, which is called on many threads at once. The rest has defaults to override."""
 
     def __init__(self) -> None:
-        self.clock = Clock()
         self._threads = ThreadPoolExecutor(THREADS, "backend")
 
     @abstractmethod
@@ -57,12 +53,3 @@ class SimpleBackend(ABC):
 
     def submit_score(self, request: ScoreRequest) -> Future[Scores]:
         return self._threads.submit(self.score, request)
-
-    def submit_hint(self, prefix: str, visuals: Sequence[Visual] = ()) -> Future[Any]:
-        return finished()
-
-    def stats(self) -> dict[str, int]:
-        return {}
-
-    def timings(self) -> dict[str, float]:
-        return {}

@@ -1,0 +1,13 @@
+"""How a call fails. Bad input is a plain ValueError."""
+
+
+class Unsupported(ValueError):
+    """The request is sound, but this back end cannot do it."""
+
+
+class BackendError(RuntimeError):
+    """A remote back end failed, or could not be reached."""
+
+    def __init__(self, message: str, log: str = "") -> None:
+        super().__init__(message)
+        self.log = log

@@ -1,0 +1,107 @@
+"""What a back end answers: text or scores, and the tokens that they cost."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sglang_repro.protocol.requests import GenerateRequest, Surplus
+
+NO_CACHED_TOKENS = (
+    "no cached tokens reported: vLLM needs --enable-prompt-tokens-details, and SGLang --enable-cache-report"
+)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """A system's own token counts. What it does not report is None, never zero."""
+
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """Among the tokens that any constraint allows, and before temperature, top-k and top-p."""
+
+    token: int | None
+    """None from an API that names no ids."""
+    logprob: float | None
+    alternatives: tuple[TokenLogprob, ...] = ()
+    text: str | None = None
+    """Empty for a token that leaves a character unfinished."""
+    forced: bool = False
+    """A constraint left no choice, so its log-probability is 0."""
+
+    def triple(self) -> tuple[float | None, int | None, str | None]:
+        """As `meta_info` lists it."""
+        return self.logprob, self.token, self.text
+
+
+@dataclass(frozen=True)
+class Generation:
+    text: str
+    finish_reason: Literal["stop", "length"] | None
+    """None while the call is still running."""
+    usage: Usage
+    prompt_ids: tuple[int, ...] | None = None
+    output_ids: tuple[int, ...] | None = None
+    matched_stop: str | int | None = None
+    prompt_logprobs: tuple[TokenLogprob, ...] = ()
+    output_logprobs: tuple[TokenLogprob, ...] = ()
+    first_token_at: float | None = None
+    """On the backend's clock."""
+    starts_forced: bool = False
+    """A constraint gave the first token, so the prompt's last logits were not needed."""
+    surplus: Surplus | None = None
+    speculated: bool = False
+    """It was cut from an earlier surplus, and no call was made."""
+
+
+def generation_meta(request: GenerateRequest, generation: Generation) -> dict[str, Any]:
+    """The `meta_info` that users see."""
+    reason: dict[str, Any] | None = None
+    if generation.finish_reason == "stop":
+        reason = {"type": "stop", "matched": generation.matched_stop}
+    elif generation.finish_reason == "length":
+        reason = {"type": "length", "length": generation.usage.output_tokens}
+    meta: dict[str, Any] = {
+        "prompt_tokens": generation.usage.prompt_tokens,
+        "completion_tokens": generation.usage.output_tokens,
+        "cached_tokens": generation.usage.cached_tokens,
+        "finish_reason": reason,
+    }
+    if not request.logprobs:
+        return meta
+    for side, entries in (("input", generation.prompt_logprobs), ("output", generation.output_logprobs)):
+        meta[f"{side}_token_logprobs"] = [entry.triple() for entry in entries]
+        if request.alternatives:
+            meta[f"{side}_top_logprobs"] = [[top.triple() for top in entry.alternatives] for entry in entries]
+    if request.sampling.is_constrained:
+        meta["output_token_forced"] = [entry.forced for entry in generation.output_logprobs]
+    return meta
+
+
+@dataclass(frozen=True)
+class OptionScore:
+    context_tokens: int | None
+    """How many of the context's tokens precede the option's: fewer than all if the two merge."""
+    logprobs: tuple[TokenLogprob, ...]
+
+
+@dataclass(frozen=True)
+class Scores:
+    options: tuple[OptionScore, ...]
+    usage: Usage
+    """The prompt tokens are context plus option, once per option."""
+    context_ids: tuple[int, ...] | None = None
+    chosen: int | None = None
+    """From a system that picks by a rule of its own, and gives no scores."""
+
+
+@dataclass(frozen=True)
+class CallRecord:
+    reply: Generation | Scores
+    started_at: float
+    finished_at: float
