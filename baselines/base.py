@@ -1,11 +1,11 @@
 """What the adapters share: the same weights, prompts and device as our engine, and a process to watch."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 from sglang_repro.baselines.process import Child
+from sglang_repro.inputs.checkpoint import Checkpoint
 from sglang_repro.protocol import Backend, GenerateRequest, Message, SystemInfo, Unsupported
 
 
@@ -15,22 +15,24 @@ class Model:
     def __init__(
         self, path: str, device: str, kv_tokens: int | None, random_weights: bool, split_images: bool
     ) -> None:
-        from sglang_repro.runtime.devices import choose_device, choose_dtype, dtype_name  # These load torch.
-        from sglang_repro.runtime.models.opened import OpenedModel
+        from sglang_repro.inputs.devices import choose_device, choose_dtype, dtype_name  # These load torch.
+        from sglang_repro.inputs.model_config import ModelConfig
+        from sglang_repro.inputs.tokenizer import Tokenizer
 
         if random_weights:
             raise ValueError("a baseline needs real weights; model.random_weights is for system=sglang")
-        chosen, model = choose_device(device), OpenedModel(path)
-        model.checkpoint.open_weights()
-        self.config, self.tokenizer, self.description = model.config, model.tokenizer, model.describe()
+        chosen, checkpoint = choose_device(device), Checkpoint(path)
+        self.config, self.tokenizer = ModelConfig.of(checkpoint), Tokenizer(checkpoint)
+        self.description = checkpoint.describe() | {"context_length": self.config.context_length}
+        checkpoint.weight_files()
         dtype = choose_dtype("auto", chosen, self.config.stored_dtype)
         self.device, self.dtype = chosen.type, dtype_name(dtype)
-        self.folder = model.checkpoint.folder.resolve()
+        self.folder = checkpoint.folder.resolve()
         self.kv_tokens = kv_tokens or (self.config.default_kv_tokens if self.device == "cpu" else None)
         """None is whatever the GPU has room for, as with our engine."""
         self.kv_bytes_per_token = self.config.kv_bytes_per_token(dtype)
         self.split_images = split_images
-        self.has_vision = "vision_config" in model.checkpoint.config
+        self.has_vision = checkpoint.has_vision
 
     def worker_settings(self) -> dict[str, Any]:
         return {"model": str(self.folder), "device": self.device, "dtype": self.dtype}
@@ -100,11 +102,3 @@ def own_program(path: str | None, setting: str) -> Path | None:
     if not found.is_file():
         raise ValueError(f"system.{setting}={path} is not a program")
     return found
-
-
-def cores() -> list[int]:
-    return (
-        sorted(os.sched_getaffinity(0))
-        if hasattr(os, "sched_getaffinity")
-        else list(range(os.cpu_count() or 1))
-    )

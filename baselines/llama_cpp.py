@@ -13,9 +13,11 @@ from typing import Any, ClassVar
 import httpx2
 
 from sglang_repro.baselines import recipes
-from sglang_repro.baselines.base import Baseline, Model, cores, own_program
+from sglang_repro.baselines.base import Baseline, Model, own_program
 from sglang_repro.baselines.process import Child
 from sglang_repro.baselines.workers.link import option_score, option_tokens
+from sglang_repro.inputs.machine import usable_cores
+from sglang_repro.inputs.pattern import translate
 from sglang_repro.lang.backends.http import refusal
 from sglang_repro.lang.backends.remote import RemoteBackend
 from sglang_repro.protocol import (
@@ -27,7 +29,6 @@ from sglang_repro.protocol import (
     Usage,
     require_integer,
 )
-from sglang_repro.runtime.constrained.pattern import translate
 
 
 class LlamaCpp(Baseline, RemoteBackend):
@@ -47,7 +48,7 @@ class LlamaCpp(Baseline, RemoteBackend):
         options = {
             "--model": recipes.gguf(self.model.folder),
             "--host": "127.0.0.1",
-            "--threads": len(cores()),
+            "--threads": len(usable_cores()),
             "--parallel": slots,
             "--ctx-size": self.model.kv_tokens or slots * self.model.config.context_length,
             "--n-gpu-layers": 999 if self.model.device == "cuda" else 0,

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from sglang_repro.baselines import recipes
-from sglang_repro.baselines.base import Model, cores, own_program
+from sglang_repro.baselines.base import Model, own_program
 from sglang_repro.baselines.piped import PipedBaseline
+from sglang_repro.inputs.machine import usable_cores
 
 
 class Vllm(PipedBaseline):
@@ -46,7 +47,7 @@ class Vllm(PipedBaseline):
             settings |= {"enforce_eager": True, "block_size": 32}
             libraries = _allocator_and_threads(interpreter)
             environment |= {
-                "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores())),
+                "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, usable_cores())),
                 "LD_PRELOAD": ":".join(libraries),
             }
         preloaded = [

@@ -10,6 +10,8 @@ from typing import Any, Self
 
 import torch
 
+from sglang_repro.inputs.checkpoint import DEFAULT_MODEL
+from sglang_repro.inputs.devices import CPU, choose_device
 from sglang_repro.protocol import (
     Backend,
     Ceilings,
@@ -24,25 +26,25 @@ from sglang_repro.protocol import (
     Visual,
     finished,
 )
-from sglang_repro.runtime.assembly import describe, load_vision, make_intake
-from sglang_repro.runtime.calls.base import Call, Reply
-from sglang_repro.runtime.core import EngineCore
-from sglang_repro.runtime.devices import CPU, choose_device
-from sglang_repro.runtime.generate_api import Settings, parse_arguments
+from sglang_repro.runtime.core.assembly import describe, load_vision, make_input_processor
+from sglang_repro.runtime.core.engine_core import EngineCore
+from sglang_repro.runtime.core.lockstep import LockstepClock
+from sglang_repro.runtime.core.loop import Call, EngineLoop, Executor
+from sglang_repro.runtime.core.output_stream import OutputStream
+from sglang_repro.runtime.core.overlap import OverlapCore
 from sglang_repro.runtime.kernels.cpu import release_threads
-from sglang_repro.runtime.lockstep import LockstepClock
-from sglang_repro.runtime.lookahead import LookaheadCore
-from sglang_repro.runtime.loop import EngineLoop, Executor
-from sglang_repro.runtime.models.checkpoint import DEFAULT_MODEL
-from sglang_repro.runtime.models.opened import OpenedModel
+from sglang_repro.runtime.models.registry import OpenedModel
 from sglang_repro.runtime.models.shard import Shard
 from sglang_repro.runtime.options import EngineOptions
 from sglang_repro.runtime.parallel.ranks import Ranks
-from sglang_repro.runtime.placement import Placement, place
-from sglang_repro.runtime.roofline import Demand, measure_ceilings
+from sglang_repro.runtime.profiling.roofline import Demand, measure_ceilings
+from sglang_repro.runtime.profiling.stopwatch import Stopwatch
+from sglang_repro.runtime.requests.arguments import Settings, parse_arguments
+from sglang_repro.runtime.requests.request import Reply, Request
+from sglang_repro.runtime.scheduling.schedule_batch import Runner
 from sglang_repro.runtime.scheduling.scheduler import Scheduler
-from sglang_repro.runtime.stopwatch import Stopwatch
-from sglang_repro.runtime.submission import Submission
+from sglang_repro.runtime.worker.placement import Placement, place
+from sglang_repro.runtime.worker.threads import default_threads
 
 
 class Engine(Backend):
@@ -63,8 +65,8 @@ class Engine(Backend):
             vision = load_vision(model, options, self._device)  # First: a GPU's pool takes all that is left.
             self._loop, placement = self._start(model, make_scheduler, cleanup)
             cleanup.callback(self._loop.stop)
-            self._intake = make_intake(model, options, placement.kv_tokens, vision)
-            self._info = describe(model, options, placement)
+            self._inputs = make_input_processor(model, options, placement.kv_tokens, vision)
+            self._info, self._placement = describe(model, options, placement), placement
             # Also runs at exit, so that the interpreter is not torn down under a forward pass.
             self._stop = weakref.finalize(self, cleanup.pop_all().close)
         release_threads()
@@ -72,7 +74,7 @@ class Engine(Backend):
     def _make_clock(self) -> Clock:
         return LockstepClock() if self._options.lockstep else Clock()
 
-    def _make_runner(self, model: OpenedModel, cleanup: ExitStack) -> tuple[Any, Placement]:
+    def _make_runner(self, model: OpenedModel, cleanup: ExitStack) -> tuple[Runner, Placement]:
         if self._options.tp == 1:
             return place(model, self._options, self._device, Shard.of(model.config))
         ranks = Ranks(model, self._options, self._device)
@@ -85,7 +87,7 @@ class Engine(Backend):
         if self._options.has_replicas:
             from sglang_repro.runtime.parallel.replicas import Replicas  # Ray is an extra.
 
-            replicas = Replicas(model.checkpoint.name, self._options)
+            replicas = Replicas(Engine, model, self._options)
             return replicas, replicas.placement
         runner, placement = self._make_runner(model, cleanup)
         tree_time = self._tree_time
@@ -95,7 +97,7 @@ class Engine(Backend):
             tree_time.watch(scheduler.index, scheduler.index.operations)
             return scheduler
 
-        core = (LookaheadCore if placement.runs_ahead else EngineCore)(timed_scheduler, runner, self.clock)
+        core = (OverlapCore if placement.runs_ahead else EngineCore)(timed_scheduler, runner, self.clock)
         return EngineLoop(core, self.clock), placement
 
     def generate(
@@ -113,11 +115,11 @@ class Engine(Backend):
         If any prompt is refused, ValueError is raised and none of this call's prompts runs.
         """
         arguments = parse_arguments(prompt, sampling_params, **options)
-        submission = self.prepare(arguments.requests, stream=stream)
-        submission.check()
+        outputs = self.prepare(arguments.requests, stream=stream)
+        outputs.check()
         if stream:
-            return (arguments.update(*update) for update in submission)
-        return arguments.results(submission.results())
+            return (arguments.update(*update) for update in outputs)
+        return arguments.results(outputs.results())
 
     async def async_generate(
         self,
@@ -129,37 +131,39 @@ class Engine(Backend):
     ) -> Any:
         """As `generate`, with an async iterator if streaming. Cancelling the task cancels the requests."""
         arguments = await asyncio.to_thread(parse_arguments, prompt, sampling_params, **options)
-        submission = await asyncio.to_thread(self.prepare, arguments.requests, stream=stream)
-        await submission.async_check()
+        outputs = await asyncio.to_thread(self.prepare, arguments.requests, stream=stream)
+        await outputs.async_check()
 
         async def updates() -> AsyncIterator[dict[str, Any]]:
             try:
-                async for update in submission:
+                async for update in outputs:
                     yield arguments.update(*update)
             finally:  # Closing this generator does not close the one that it reads.
-                submission.cancel()
+                outputs.cancel()
 
-        return updates() if stream else arguments.results(await submission.async_results())
+        return updates() if stream else arguments.results(await outputs.async_results())
 
-    def prepare(self, requests: Sequence[GenerateRequest], *, stream: bool) -> Submission:
-        return Submission(requests, self._intake, self._loop, self.clock, stream)
+    def prepare(self, requests: Sequence[GenerateRequest], *, stream: bool) -> OutputStream:
+        return OutputStream(requests, self._inputs, self._loop, self.clock, stream)
 
     def submit_generate(
         self, request: GenerateRequest, on_progress: Callable[[Generation], None] | None = None
     ) -> Future[Generation]:
-        return self._submit(self._intake.generate(request, on_progress))
+        return self._submit(self._inputs.generate(request, streams=on_progress is not None), on_progress)
 
     def submit_score(self, request: ScoreRequest) -> Future[Scores]:
-        return self._submit(self._intake.score(request))
+        return self._submit(self._inputs.score(request))
 
     def submit_hint(self, prefix: str, visuals: Sequence[Visual] = ()) -> Future[None]:
         # Without a cache it would be wasted work, and make that ablation look worse than it is.
         return (
-            finished() if self._options.cache == "none" else self._submit(self._intake.hint(prefix, visuals))
+            finished() if self._options.cache == "none" else self._submit(self._inputs.hint(prefix, visuals))
         )
 
-    def _submit(self, call: Call[Reply]) -> Future[Reply]:
-        self._loop.submit([call])
+    def _submit(
+        self, request: Request[Reply], on_progress: Callable[[Generation], None] | None = None
+    ) -> Future[Reply]:
+        self._loop.submit([call := Call(request, Future(), on_progress)])
         return call.future
 
     def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
@@ -169,7 +173,7 @@ class Engine(Backend):
         return self._info
 
     def stats(self) -> dict[str, int]:
-        vision = self._intake.vision
+        vision = self._inputs.vision
         return {"encoded_pictures": vision.encoded_pictures if vision else 0} | self._loop.stats()
 
     def timings(self) -> dict[str, float]:
@@ -179,25 +183,22 @@ class Engine(Backend):
         """For the harness: measures the machine, which takes half a second. None with replicas."""
         if not isinstance(self._loop, EngineLoop):
             return None
+        dtype, threads = getattr(torch, self._placement.dtype), default_threads()
         # On the engine's own thread, which has the OpenMP workers.
-        one = self._loop.ask(lambda _: measure_ceilings(self._device, getattr(torch, str(self._info.dtype))))
+        one = self._loop.ask(lambda _: measure_ceilings(self._device, dtype, threads))
         return one.times(1 if self._device == CPU else self._options.tp)
 
     def record_steps(self) -> Callable[[], list[Span]]:
         """For the harness: records until the returned function is called."""
-        loop, config, dtype = self._loop, self._intake.model, getattr(torch, str(self._info.dtype))
-        if not isinstance(loop, EngineLoop):
+        if not isinstance(loop := self._loop, EngineLoop):
             return list
-        weight_bytes = min(config.stored_dtype.itemsize, dtype.itemsize)
-        loop.ask(
-            lambda core: core.start_recording(Demand(config, weight_bytes, dtype, self._intake.kv_tokens))
-        )
-        return lambda: loop.ask(EngineCore.stop_recording)
+        loop.ask(lambda core: core.recorder.start(Demand(self._inputs.model, self._placement)))
+        return lambda: loop.ask(lambda core: core.recorder.stop())
 
     def flush_cache(self) -> None:
         """Drop every cached prefix and image that no running request is using."""
-        if self._intake.vision is not None:
-            self._intake.vision.forget()
+        if self._inputs.vision is not None:
+            self._inputs.vision.forget()
         self._loop.flush_cache()
 
     def shutdown(self) -> None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Literal
 
 from sglang_repro.protocol import GenerateRequest, Generation, SamplingParams, Surplus, Usage
-from sglang_repro.runtime.text.stops import StopScanner
+from sglang_repro.runtime.requests.stops import StopScanner
 
 
 def applies_to(request: GenerateRequest) -> bool:

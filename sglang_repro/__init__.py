@@ -34,6 +34,9 @@ if TYPE_CHECKING:
     from sglang_repro.runtime.cache.eviction import EvictionPolicy
     from sglang_repro.runtime.constrained.fsm import CompressedFSM
     from sglang_repro.runtime.engine import Engine
+    from sglang_repro.runtime.models.llama import Llama
+    from sglang_repro.runtime.models.model import Model
+    from sglang_repro.runtime.models.registry import register_model
     from sglang_repro.runtime.scheduling.policies import SchedulePolicy
 
 __all__ = [
@@ -42,6 +45,8 @@ __all__ = [
     "Engine",
     "EvictionPolicy",
     "Generation",
+    "Llama",
+    "Model",
     "OpenAI",
     "RuntimeEndpoint",
     "SchedulePolicy",
@@ -59,6 +64,7 @@ __all__ = [
     "image",
     "load_results",
     "plot_results",
+    "register_model",
     "select",
     "set_default_backend",
     "system",
@@ -77,11 +83,14 @@ _LAZY = {
     "CompressedFSM": "sglang_repro.runtime.constrained.fsm",
     "Engine": "sglang_repro.runtime.engine",
     "EvictionPolicy": "sglang_repro.runtime.cache.eviction",
+    "Llama": "sglang_repro.runtime.models.llama",
+    "Model": "sglang_repro.runtime.models.model",
     "OpenAI": "sglang_repro.lang.backends.openai",
     "RuntimeEndpoint": "sglang_repro.lang.backends.endpoint",
     "SchedulePolicy": "sglang_repro.runtime.scheduling.policies",
     "load_results": "sglang_repro.analysis.frame",
     "plot_results": "sglang_repro.analysis.figures",
+    "register_model": "sglang_repro.runtime.models.registry",
 }
 
 

@@ -6,7 +6,7 @@ import math
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from sglang_repro.command import run_command
+from sglang_repro.inputs.checkpoint import Checkpoint
 from sglang_repro.protocol import Generation
 from sglang_repro.traffic.explanation import PAGE_SIZES, Prompt, explain
 from sglang_repro.traffic.optimal import uses_of
@@ -21,7 +22,7 @@ from sglang_repro.traffic.requests import Request
 from sglang_repro.traffic.trace import Trace
 
 if TYPE_CHECKING:
-    from sglang_repro.runtime.text.tokenizer import Tokenizer
+    from sglang_repro.inputs.tokenizer import Tokenizer
 
 BATCH = 128
 GATE_FAILED, BAD_INPUT = 1, 2
@@ -60,7 +61,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def logged_prompts(trace: Trace, tokenizer: "Tokenizer") -> Iterator[Prompt]:
     """The next batch is tokenised, without the GIL, while the caller works on this one."""
-    from sglang_repro.runtime.text.tokenizer import require_unicode
+    from sglang_repro.inputs.tokenizer import require_unicode
 
     def text_of(request: Request) -> str:
         try:
@@ -142,6 +143,15 @@ def summary(result: dict[str, Any]) -> Iterator[str]:
         yield "No findings."
 
 
+def kv_bytes_per_token(config: dict[str, Any]) -> int | None:
+    """In 16 bits. Any tokenizer will do for the rest, but only a Llama's KV has a size that is known here."""
+    if config.get("model_type") not in ("llama", "mistral", "mixtral", "qwen2", "qwen3"):
+        return None
+    heads = config.get("num_attention_heads", 32)  # The defaults are Llama 2's, which LLaVA leaves unsaid.
+    size = config.get("head_dim") or config.get("hidden_size", 4096) // heads
+    return int(4 * config.get("num_hidden_layers", 32) * (config.get("num_key_value_heads") or heads) * size)
+
+
 def main() -> None:
     options = parse_arguments()
     least, is_program = least_hit_rate(options), options.trace.suffix == ".py"
@@ -150,20 +160,16 @@ def main() -> None:
     if not is_program and trace.path.is_file():
         next(iter(trace))  # A wrong file is refused before the tokenizer is loaded.
 
-    from sglang_repro.runtime.models.checkpoint import Checkpoint  # These load torch.
-    from sglang_repro.runtime.models.config import load_config
-    from sglang_repro.runtime.text.tokenizer import Tokenizer
+    from sglang_repro.inputs.tokenizer import Tokenizer  # Slow to import.
 
     checkpoint = Checkpoint(options.model)
-    tokenizer, kv_bytes = Tokenizer(checkpoint), None
-    with suppress(ValueError):  # Any tokenizer will do, but only our own architectures have a known size.
-        kv_bytes = 2 * load_config(checkpoint).kv_numbers_per_token
+    tokenizer = Tokenizer(checkpoint)
     prompts = (
         program_prompts(options.trace, options.model) if is_program else logged_prompts(trace, tokenizer)
     )
     result = {
         "model": options.model,
-        "kv_bytes_per_token": kv_bytes,
+        "kv_bytes_per_token": kv_bytes_per_token(checkpoint.text_config),
         "counted_in": "input" if is_program else "line",
         **explain(
             prompts,

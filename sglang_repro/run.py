@@ -85,7 +85,7 @@ def _plan(config: RunConfig, settings: Any) -> list[list[Cell]]:
     sweeps = plan_experiment(config, given, Path(settings.sweep.dir))
     print(describe_duration([cell for cells in sweeps for cell in cells]), file=sys.stderr)
     if config.preflight:
-        from sglang_repro.runtime.preflight import require_room_and_weights
+        from sglang_repro.runtime.worker.preflight import require_room_and_weights
 
         require_room_and_weights(config.model.path, config.system["kv_tokens"] or 0)
     return sweeps

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Literal
 
 from sglang_repro.protocol import (
@@ -74,6 +75,15 @@ class Link:
             kind = ValueError if isinstance(error, ValueError) else BackendError
             for number in numbers:
                 self.reply(number, kind(f"{type(error).__name__}: {str(error)[:500]}"))
+
+
+def load_tokenizer(folder: str, **settings: Any) -> Any:
+    """As inputs/tokenizer.py loads ours, so that every system gets the same token ids."""
+    import transformers
+
+    is_whole = Path(folder, "tokenizer.json").is_file()
+    loader = transformers.PreTrainedTokenizerFast if is_whole else transformers.AutoTokenizer
+    return loader.from_pretrained(folder, model_input_names=["input_ids", "attention_mask"], **settings)
 
 
 def option_tokens(request: ScoreRequest, encode: Callable[[str], list[int]]) -> list[tuple[list[int], int]]:

@@ -15,6 +15,7 @@ from sglang_repro.baselines.workers.link import (
     Request,
     as_images,
     cut_at_stop,
+    load_tokenizer,
     option_score,
     option_tokens,
 )
@@ -47,7 +48,6 @@ class Worker:
         sees = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
         kind: Any = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
         self._model = kind.from_pretrained(folder, dtype=getattr(torch, dtype)).to(device).eval()
-        load_tokenizer: Any = transformers.AutoTokenizer.from_pretrained
         self._tokenizer = load_tokenizer(folder, padding_side="left")
         self._tokenizer.pad_token = self._tokenizer.pad_token or self._tokenizer.eos_token
         self._processor: Any = None

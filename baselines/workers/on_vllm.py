@@ -10,7 +10,15 @@ import vllm
 from PIL import Image
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
-from sglang_repro.baselines.workers.link import CANCEL, FLUSH, Link, as_images, option_score, option_tokens
+from sglang_repro.baselines.workers.link import (
+    CANCEL,
+    FLUSH,
+    Link,
+    as_images,
+    load_tokenizer,
+    option_score,
+    option_tokens,
+)
 from sglang_repro.protocol import GenerateRequest, Generation, ScoreRequest, Scores, Usage
 
 Job = Generator[list[tuple[Any, Any]], list[Any], Any]
@@ -20,13 +28,13 @@ Job = Generator[list[tuple[Any, Any]], list[Any], Any]
 def serve(link: Link, **engine_arguments: Any) -> None:
     llm = vllm.LLM(**engine_arguments)
     link.ready(vllm.__version__, engine_arguments["dtype"])
-    Worker(link, llm, caches=engine_arguments["enable_prefix_caching"]).run()
+    Worker(link, llm, engine_arguments["model"], caches=engine_arguments["enable_prefix_caching"]).run()
 
 
 class Worker:
-    def __init__(self, link: Link, llm: Any, caches: bool) -> None:
+    def __init__(self, link: Link, llm: Any, folder: str, caches: bool) -> None:
         self._link, self._llm, self._engine, self._caches = link, llm, llm.llm_engine, caches
-        self._encode = llm.get_tokenizer().encode
+        self._encode = load_tokenizer(folder).encode
         self._names = map(str, itertools.count())
         self._jobs: dict[int, tuple[Job, dict[str, Any]]] = {}
         self._owners: dict[str, int] = {}

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sglang_repro.runtime.constrained.pattern import translate
+from sglang_repro.inputs.pattern import translate
 
 MAX_STATES = 4096
 START, DEAD = 0, -1

@@ -5,7 +5,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from sglang_repro.runtime.constrained.pattern import translate
+from sglang_repro.inputs.pattern import translate
 from sglang_repro.runtime.constrained.vocabulary import Vocabulary
 
 MAX_SCHEMA_CHARACTERS = 262_144

@@ -1,25 +1,24 @@
-"""One kernel interface, and the choice among its implementations."""
+"""The operations that models are written in. `reference.py` defines them; this chooses who runs them."""
 
 import os
-from typing import Any
 
 import torch
 
-from sglang_repro.runtime.devices import CPU
+from sglang_repro.inputs.devices import CPU
 from sglang_repro.runtime.kernels.cpu import CpuKernels, runnable_builds
-from sglang_repro.runtime.kernels.interface import Heads, Kernels
-from sglang_repro.runtime.kernels.reference import ReferenceKernels
+from sglang_repro.runtime.kernels.operands import Heads
+from sglang_repro.runtime.kernels.reference import Kernels
 from sglang_repro.runtime.kernels.trial import require_agreement
 
-NOT_BUILT = "the SIMD extension is not built (reinstall with a C++17 compiler and OpenMP)"
+NOT_BUILT = "the SIMD extension is not built (reinstall with a C++17 compiler, OpenMP and Python's headers)"
 ON_GPU = ("triton", "flashinfer")
 
 
 def choose_kernels(
     name: str, heads: Heads, device: torch.device = CPU, dtype: torch.dtype = torch.float32
-) -> tuple[Kernels[Any, Any], list[str]]:
+) -> tuple[Kernels, list[str]]:
     """Return the kernels, and what the user should be told about the choice."""
-    reference = ReferenceKernels(device, dtype)
+    reference = Kernels(device, dtype)
     if name == "reference":
         return reference, []
     if name in ON_GPU or (name == "auto" and device != CPU):
@@ -33,7 +32,7 @@ def choose_kernels(
     return reference, [f"Running on the slow path, in plain PyTorch: {NOT_BUILT}."]
 
 
-def gpu_kernels(name: str, heads: Heads, device: torch.device, dtype: torch.dtype) -> Kernels[Any, Any]:
+def gpu_kernels(name: str, heads: Heads, device: torch.device, dtype: torch.dtype) -> Kernels:
     """Imported here, since a machine without a GPU need have neither package."""
     if name == "triton":
         from sglang_repro.runtime.kernels.gpu.on_triton import TritonKernels
@@ -44,9 +43,7 @@ def gpu_kernels(name: str, heads: Heads, device: torch.device, dtype: torch.dtyp
     return FlashInferKernels(heads, device, dtype)
 
 
-def _checked_gpu_kernels(
-    name: str, heads: Heads, reference: ReferenceKernels
-) -> tuple[Kernels[Any, Any], list[str]]:
+def _checked_gpu_kernels(name: str, heads: Heads, reference: Kernels) -> tuple[Kernels, list[str]]:
     if reference.device == CPU and (name, os.environ.get("TRITON_INTERPRET")) != ("triton", "1"):
         raise ValueError(f"kernels={name} needs an NVIDIA GPU, and this runs on the CPU")
     try:

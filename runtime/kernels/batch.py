@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sglang_repro.runtime.scheduling.step import Chunk
+from sglang_repro.runtime.scheduling.schedule_batch import Chunk
 
 Indices = NDArray[np.int32]
 

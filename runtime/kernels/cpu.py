@@ -1,17 +1,39 @@
 """The kernels on the SIMD extension, whose source is in `native/`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from sglang_repro.runtime.kernels.batch import Batch
-from sglang_repro.runtime.kernels.interface import AllLayers, AttentionWeights, Kernels, MlpWeights, Norm
+from sglang_repro.runtime.kernels.operands import Linear, Norm, PagedCache, Rope
+from sglang_repro.runtime.kernels.reference import Kernels
+
+Forward = Callable[[Tensor, Any, list[Tensor], Tensor], Tensor]
+"""As `Model.forward`."""
+
+
+class Plan(NamedTuple):
+    positions: Tensor
+    native: Any
+
+
+class FusedLayer(NamedTuple):
+    """The one kind of layer that the extension can run by itself. `models/fusion.py` has its equations."""
+
+    attention_norm: Norm
+    qkv: Linear
+    query_norm: Norm | None
+    key_norm: Norm | None
+    out: Linear
+    mlp_norm: Norm
+    gate_up: Linear
+    down: Linear
+    window: int
 
 
 def runnable_builds() -> list[str]:
@@ -37,16 +59,16 @@ def _load(instructions: str) -> ModuleType:
     return import_module(f"{__package__}._simd_{instructions}")
 
 
-class CpuKernels(Kernels[Any, Any]):
+class CpuKernels(Kernels):
     name = "cpu"
-    device, dtype = torch.device("cpu"), torch.float32
 
     def __init__(self, instructions: str) -> None:
-        self.instructions: str | None = instructions
+        super().__init__()
+        self.instructions = instructions
         self._native = _load(instructions)
         self._workspace = self._native.Workspace(torch.get_num_threads())
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Any:
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Linear:
         return self._workspace.pack(
             weight.contiguous().view(torch.uint8).numpy(),
             self._native.Format[str(weight.dtype).removeprefix("torch.")],
@@ -54,46 +76,35 @@ class CpuKernels(Kernels[Any, Any]):
             gated,
         )
 
-    def plan(self, batch: Batch, cos: Tensor, sin: Tensor) -> Any:
+    def plan(self, batch: Batch) -> Plan:
         segments = np.array(batch.segments, dtype=np.int32)
-        return self._native.Batch(
-            batch.positions, batch.write_slots, batch.slots, segments, cos.numpy(), sin.numpy()
-        )
+        native = self._native.Batch(batch.positions, batch.write_slots, batch.slots, segments)
+        return Plan(torch.from_numpy(batch.positions), native)
 
-    def linear(self, x: Tensor, layer: Any, norm: Norm | None = None) -> Tensor:
-        y = x.new_empty(len(x), layer.outputs)
-        self._workspace.linear(x.numpy(), _gain(norm), norm.epsilon if norm else 0.0, layer, y.numpy())
+    def linear(self, x: Tensor, layer: Linear) -> Tensor:
+        y = torch.empty(len(x), layer.outputs)
+        self._workspace.linear(x.float().contiguous().numpy(), layer, y.numpy())
         return y
 
-    def attention(self, x: Tensor, weights: AttentionWeights[Any], pool: Tensor, plan: Any) -> Tensor:
-        y = x.new_empty(x.shape)
-        self._workspace.attention(x.numpy(), self._attention(weights), pool.numpy(), plan, y.numpy())
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: PagedCache) -> Tensor:
+        qkv, y = torch.cat([q, k, v], dim=1).flatten(1), torch.empty(q.shape).flatten(1)
+        self._workspace.attention(qkv.numpy(), cache.pool.numpy(), cache.plan.native, cache.window, y.numpy())
         return y
 
-    def mlp(self, x: Tensor, weights: MlpWeights[Any]) -> Tensor:
-        y = x.new_empty(x.shape)
-        self._workspace.mlp(x.numpy(), self._mlp(weights), y.numpy())
-        return y
-
-    def fuse(self, layers: Sequence[tuple[AttentionWeights[Any], MlpWeights[Any]]]) -> AllLayers[Any]:
+    def fuse(self, layers: Sequence[FusedLayer], rope: Rope) -> Forward:
         """Every return to Python costs time, and may have to wait for a program's thread to yield the GIL."""
-        attentions = [self._attention(attention) for attention, _ in layers]
-        mlps = [self._mlp(mlp) for _, mlp in layers]
+        native = [self._native.Layer(*map(_as_native, layer)) for layer in layers]
 
-        def run(x: Tensor, plan: Any, pool: list[Tensor], wanted_rows: Tensor) -> Tensor:
+        def forward(x: Tensor, plan: Plan, pool: list[Tensor], wanted_rows: Tensor) -> Tensor:
             y, arrays = x.new_empty(len(wanted_rows), x.shape[1]), [layer.numpy() for layer in pool]
-            self._workspace.layers(x.numpy(), attentions, mlps, arrays, plan, wanted_rows.numpy(), y.numpy())
+            cos, sin = (table.numpy() for table in rope.cos_and_sin(plan.positions))
+            self._workspace.layers(
+                x.numpy(), native, arrays, plan.native, cos, sin, wanted_rows.numpy(), y.numpy()
+            )
             return y
 
-        return run
-
-    def _attention(self, weights: AttentionWeights[Any]) -> Any:
-        gains = map(_gain, (weights.norm, weights.query_norm, weights.key_norm))
-        return self._native.Attention(*gains, weights.norm.epsilon, weights.qkv, weights.out, weights.window)
-
-    def _mlp(self, weights: MlpWeights[Any]) -> Any:
-        return self._native.Mlp(_gain(weights.norm), weights.norm.epsilon, weights.gate_up, weights.down)
+        return forward
 
 
-def _gain(norm: Norm | None) -> NDArray[np.float32] | None:
-    return None if norm is None else norm.gain.numpy()
+def _as_native(part: Any) -> Any:
+    return (part.gain.numpy(), part.epsilon) if isinstance(part, Norm) else part

@@ -1,93 +1,123 @@
-"""The kernels in plain PyTorch: the definition that the fast ones are tested against."""
+"""The operations in plain PyTorch. This is their definition: faster kernels override them, and test equal."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sglang_repro.runtime.devices import CPU, upload
+from sglang_repro.inputs.devices import CPU
 from sglang_repro.runtime.kernels.batch import NO_WRITE, Batch, Segment
-from sglang_repro.runtime.kernels.interface import AttentionWeights, Kernels, MlpWeights, Norm
+from sglang_repro.runtime.kernels.memory import upload
+from sglang_repro.runtime.kernels.operands import Experts, Heads, Linear, Norm, PagedCache, Rope
 
 
-@dataclass(frozen=True)
-class Layer:
+class Dense(NamedTuple):
     weight: Tensor
     bias: Tensor | None
-    gated: bool
-
-    @classmethod
-    def on(
-        cls, device: torch.device, dtype: torch.dtype, weight: Tensor, bias: Tensor | None, gated: bool
-    ) -> "Layer":
-        return cls(weight.to(device).to(dtype), None if bias is None else bias.to(device, dtype), gated)
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     spans: list[Segment]
     positions: Tensor
     slots: Tensor
     new_rows: Tensor
     new_slots: Tensor
-    cos: Tensor
-    sin: Tensor
 
 
-class ReferenceKernels(Kernels[Layer, Plan]):
+class Kernels:
+    """Activations have a row for each token of the batch. Products and the KV pool are in `dtype`."""
+
     name = "reference"
     instructions: str | None = None
 
     def __init__(self, device: torch.device = CPU, dtype: torch.dtype = torch.float32) -> None:
         self.device, self.dtype = device, dtype
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Layer:
-        return Layer.on(self.device, self.dtype, weight, bias, gated)
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Linear:
+        """Lay out [outputs, inputs] once. `gated` hints that `silu_and_mul` will follow."""
+        weight = weight.to(self.device).to(self.dtype).contiguous()
+        return Dense(weight, None if bias is None else bias.to(weight))
 
-    def plan(self, batch: Batch, cos: Tensor, sin: Tensor) -> Plan:
+    def plan(self, batch: Batch) -> Any:
+        """Prepare the indices that all layers of a step share."""
         (new,) = (batch.write_slots != NO_WRITE).nonzero()
         indices = (batch.positions, batch.slots, new, batch.write_slots[new])
-        positions, slots, new_rows, new_slots = (upload(array, self.device) for array in indices)
-        return Plan(batch.spans, positions, slots, new_rows, new_slots, cos[:, None], sin[:, None])
+        return Plan(batch.spans, *(upload(array, self.device) for array in indices))
 
-    def linear(self, x: Tensor, layer: Layer, norm: Norm | None = None) -> Tensor:
-        y = F.linear(_normalise(x, norm).to(self.dtype), layer.weight, layer.bias)
-        if layer.gated:
-            gate, up = y.chunk(2, dim=-1)
-            return F.silu(gate) * up
-        return y
+    def linear(self, x: Tensor, layer: Linear) -> Tensor:
+        return F.linear(x.to(self.dtype), layer.weight, layer.bias)
 
-    def attention(self, x: Tensor, weights: AttentionWeights[Layer], pool: Tensor, plan: Plan) -> Tensor:
-        _, kv_heads, _, head_size = pool.shape
-        heads = self.linear(x, weights.qkv, weights.norm).unflatten(1, (-1, head_size))
-        q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
-        q = _rotate(_normalise(q, weights.query_norm), plan).to(self.dtype)
-        k = _rotate(_normalise(k, weights.key_norm), plan).to(self.dtype)
-        pool[:, :, plan.new_slots] = torch.stack([k, v])[:, plan.new_rows].transpose(1, 2)
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        x = x.float()
+        return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.epsilon) * norm.gain
 
-        attended = torch.empty_like(q)
+    def layer_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return F.layer_norm(x.float(), norm.gain.shape, norm.gain, norm.bias, norm.epsilon)
+
+    def silu_and_mul(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return F.silu(gate) * up
+
+    def gelu(self, x: Tensor) -> Tensor:
+        """In its tanh form."""
+        return F.gelu(x, approximate="tanh")
+
+    def split_heads(self, qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
+        """Queries, keys and values, each [row, head, head size]."""
+        return tuple(qkv.unflatten(1, (-1, heads.size)).split([heads.query, heads.kv, heads.kv], dim=1))
+
+    def rope(self, q: Tensor, k: Tensor, rope: Rope, positions: Tensor) -> tuple[Tensor, Tensor]:
+        cos, sin = (table[:, None] for table in rope.cos_and_sin(positions))
+
+        def rotated(x: Tensor) -> Tensor:
+            a, b = x.chunk(2, dim=-1)
+            return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+
+        return rotated(q), rotated(k)
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: PagedCache) -> Tensor:
+        """Causal, paged, and scaled by the root of the head size. Gives each row's heads side by side.
+
+        Every row's key and value is written before any row attends: a request may read a prefix that
+        another one computes in the same step.
+        """
+        pool, plan, window = cache
+        pool[:, :, plan.new_slots] = torch.stack([k, v])[:, plan.new_rows].transpose(1, 2).to(pool)
+        attended = pool.new_empty(q.shape)
         for span in plan.spans:
             rows = slice(span.row_begin, span.row_end)
             keys, values = pool[:, None, :, plan.slots[span.slots_at : span.slots_at + span.key_end]]
             distance = plan.positions[rows, None] - torch.arange(span.key_end, device=self.device)
-            visible = (distance >= 0) & (distance < weights.window)
-            queries = q[None, rows].transpose(1, 2)
+            visible = (distance >= 0) & (distance < window)
+            queries = q[None, rows].transpose(1, 2).to(pool)
             result = F.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
             attended[rows] = result[0].transpose(0, 1)
-        return self.linear(attended.flatten(1), weights.out)
+        return attended.flatten(1)
 
-    def mlp(self, x: Tensor, weights: MlpWeights[Layer]) -> Tensor:
-        return self.linear(self.linear(x, weights.gate_up, weights.norm), weights.down)
+    def route(self, x: Tensor, weights: Experts) -> tuple[Tensor, Tensor]:
+        """For each row, its experts and the share of each."""
+        scores, chosen = self.linear(x, weights.router).topk(weights.per_token)
+        return chosen, scores.float().softmax(dim=1)
 
+    def experts(self, x: Tensor, weights: Experts) -> Tensor:
+        chosen, shares = self.route(x, weights)
+        y = x.new_zeros(x.shape, dtype=torch.float32)
+        for number in chosen.unique().tolist():
+            rows, rank = (chosen == number).nonzero(as_tuple=True)
+            inner = self.silu_and_mul(self.linear(x[rows], weights.gate_up[number]))
+            y.index_add_(0, rows, self.linear(inner, weights.down[number]) * shares[rows, rank, None])
+        return y
 
-def _normalise(x: Tensor, norm: Norm | None) -> Tensor:
-    if norm is None:
-        return x
-    x = x.float()
-    return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.epsilon) * norm.gain
+    def mask(self, logits: Tensor, allowed: Mapping[int, bytes]) -> None:
+        """Bar tokens of these rows in place. A mask has a bit for each token, lowest first."""
+        for row, mask in allowed.items():
+            bits = np.unpackbits(np.frombuffer(mask, np.uint8), count=logits.shape[1], bitorder="little")
+            logits[row].masked_fill_(upload(bits == 0, self.device), -torch.inf)
 
-
-def _rotate(x: Tensor, plan: Plan) -> Tensor:
-    a, b = x.chunk(2, dim=-1)
-    return torch.cat([a * plan.cos - b * plan.sin, b * plan.cos + a * plan.sin], dim=-1)
+    def argmax(self, logits: Tensor) -> Tensor:
+        if self.device == CPU:  # NumPy's is vectorised; torch's is many times slower.
+            return torch.from_numpy(logits.numpy().argmax(axis=1))
+        return logits.argmax(dim=1)

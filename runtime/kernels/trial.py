@@ -9,16 +9,9 @@ from torch import Tensor
 
 from sglang_repro.runtime.cache.pool import slot_array
 from sglang_repro.runtime.kernels.batch import Batch, build_batch
-from sglang_repro.runtime.kernels.interface import (
-    AttentionWeights,
-    ExpertWeights,
-    Heads,
-    Kernels,
-    MlpWeights,
-    Norm,
-)
-from sglang_repro.runtime.kernels.reference import ReferenceKernels
-from sglang_repro.runtime.scheduling.step import Chunk
+from sglang_repro.runtime.kernels.operands import Experts, Heads, Norm, PagedCache, Rope
+from sglang_repro.runtime.kernels.reference import Kernels
+from sglang_repro.runtime.scheduling.schedule_batch import Chunk
 
 POOL_SLOTS, HIDDEN = 2000, 40
 # Of the largest value: several roundings in a row, each in the last bit of that precision.
@@ -40,7 +33,7 @@ def tree_of_chunks(rng: random.Random, count: int) -> list[Chunk]:
 
 
 def require_agreement(
-    kernels: Kernels[Any, Any],
+    kernels: Kernels,
     heads: Heads,
     *,
     seed: int = 0,
@@ -52,7 +45,7 @@ def require_agreement(
     """Returns each result's error, as a share of its largest value. Raises if one is too large."""
     batch = build_batch(tree_of_chunks(random.Random(seed), chunks), share_prefixes=share_prefixes)
     actual, expected = (
-        _Trial(one, seed).results(batch, heads, window, head_norms) for one in (kernels, ReferenceKernels())
+        _Trial(one, seed).results(batch, heads, window, head_norms) for one in (kernels, Kernels())
     )
     errors = {}
     for name, wanted in expected.items():
@@ -63,40 +56,34 @@ def require_agreement(
 
 
 class _Trial:
-    def __init__(self, kernels: Kernels[Any, Any], seed: int) -> None:
+    def __init__(self, kernels: Kernels, seed: int) -> None:
         self._kernels, self._generator = kernels, torch.Generator().manual_seed(seed)
 
     def results(self, batch: Batch, heads: Heads, window: int, head_norms: bool) -> dict[str, Tensor]:
-        kernels, rows = self._kernels, len(batch.tokens)
-        x, angles = self._random(rows, HIDDEN), self._random(rows, heads.size // 2)
-        attention = AttentionWeights(
-            self._norm(HIDDEN),
-            self._layer((heads.query + 2 * heads.kv) * heads.size, HIDDEN),
-            self._layer(HIDDEN, heads.query * heads.size),
-            window,
-            *(self._norm(heads.size) if head_norms else None for _ in range(2)),
-        )
+        ops, rows = self._kernels, len(batch.tokens)
+        x = ops.rms_norm(self._random(rows, HIDDEN), self._norm(HIDDEN))
         # Whatever the batch does not name is NaN, as fresh memory may be.
-        pool = x.new_full((2, heads.kv, POOL_SLOTS, heads.size), torch.nan, dtype=kernels.dtype)
+        pool = x.new_full((2, heads.kv, POOL_SLOTS, heads.size), torch.nan, dtype=ops.dtype)
         old = np.setdiff1d(batch.slots, batch.write_slots)
-        pool[:, :, old] = self._random(2, heads.kv, len(old), heads.size).to(kernels.dtype)
-        attended = kernels.attention(x, attention, pool, kernels.plan(batch, angles.cos(), angles.sin()))
+        pool[:, :, old] = self._random(2, heads.kv, len(old), heads.size).to(ops.dtype)
+        cache = PagedCache(pool, ops.plan(batch), window)
+        qkv = ops.linear(x, self._layer((heads.query + 2 * heads.kv) * heads.size, HIDDEN))
+        q, k, v = ops.split_heads(qkv, heads)
+        if head_norms:
+            q, k = ops.rms_norm(q, self._norm(heads.size)), ops.rms_norm(k, self._norm(heads.size))
+        q, k = ops.rope(q, k, Rope(self._random(heads.size // 2), 1.1), cache.positions)
 
-        norm = self._norm(HIDDEN)
-        mlps = [
-            MlpWeights(norm, self._layer(2 * 72, HIDDEN, gated=True), self._layer(HIDDEN, 72))
-            for _ in range(3)
-        ]
+        gate_up = [self._layer(2 * 72, HIDDEN, gated=True) for _ in range(3)]
+        down = [self._layer(HIDDEN, 72) for _ in range(3)]
         # Each row has its three scores far apart, so that no rounding changes its experts.
-        routed = torch.cat([self._random(rows, 3).argsort().float(), x[:, 3:]], dim=1)
-        experts = ExpertWeights(kernels.pack(torch.eye(3, HIDDEN) / norm.gain.cpu()), mlps, per_token=2)
-        logits = self._random(3, 1001)
-        kernels.mask(logits, (self._random(3, 126) * 999).long().to(torch.uint8))
+        routed = torch.cat([self._random(rows, 3).argsort().to(x), x[:, 3:]], dim=1)
+        logits, masks = self._random(3, 1001), random.Random(rows)
+        ops.mask(logits, {row: masks.randbytes(126) for row in (0, 2)})
         return {
-            "attention": attended,
+            "attention": ops.attention(q, k, v, cache),
             "the KV pool": pool.nan_to_num(nan=4.0),
-            "the MLP": kernels.mlp(x, mlps[0]),
-            "the experts": kernels.experts(routed, experts),
+            "the MLP": ops.linear(ops.silu_and_mul(ops.linear(x, gate_up[0])), down[0]),
+            "the experts": ops.experts(routed, Experts(ops.pack(torch.eye(3, HIDDEN)), gate_up, down, 2)),
             "the token mask": logits.clamp(min=-9),
         }
 

@@ -1,1 +1,1 @@
-"""Checkpoints, and the models that run them."""
+"""A file for each architecture, and what loads, shards and fuses them."""

@@ -1,58 +1,96 @@
-"""The Llama family: Llama 2 and 3, Mistral, Mixtral, Qwen2 and Qwen3."""
+"""The Llama family: Llama 2 and 3, Mistral, Qwen2 and Qwen3."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from sglang_repro.runtime.devices import upload
-from sglang_repro.runtime.kernels.batch import Batch
-from sglang_repro.runtime.kernels.interface import ExpertWeights, Kernels
-from sglang_repro.runtime.models.config import ModelConfig
+from sglang_repro.inputs.checkpoint import Checkpoint
+from sglang_repro.inputs.model_config import ModelConfig
+from sglang_repro.runtime.kernels.operands import Linear, Norm, PagedCache
 from sglang_repro.runtime.models.loader import Loader
-from sglang_repro.runtime.models.shard import Shard
-from sglang_repro.runtime.models.weights import Weights
+from sglang_repro.runtime.models.model import Model, refuse_settings
+from sglang_repro.runtime.models.rope import load_rope, refuse_rope
 
 
-class Llama:
-    def __init__(
-        self, config: ModelConfig, weights: Weights, kernels: Kernels[Any, Any], shard: Shard
-    ) -> None:
-        self.config, self.kernels, self.shard = config, kernels, shard
-        load = Loader(config, weights, kernels, shard)
-        self._frequencies = config.rope_frequencies.to(kernels.device)
-        self._layers = [(load.attention(index), load.mlp(index)) for index in range(len(config.windows))]
-        dense = [(attention, mlp) for attention, mlp in self._layers if not isinstance(mlp, ExpertWeights)]
-        is_whole = len(shard.query_heads) == config.heads
-        self._fused = kernels.fuse(dense) if dense and is_whole else None
-        if shard.is_first:
-            self._embedding, self._norm, self._head = load.ends()
-            weights.refuse_unused()
+class Layer(NamedTuple):
+    attention_norm: Norm
+    qkv: Linear
+    head_norms: list[Norm]
+    """Qwen3's, for queries and for keys."""
+    out: Linear
+    mlp_norm: Norm
+    mlp: Any
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        """Zeros on the other ranks, which get the first one's by a sum."""
-        if not self.shard.is_first:
-            return self._frequencies.new_zeros(len(tokens), self.config.hidden_size)
-        return self._embedding[tokens].float()
 
-    def plan(self, batch: Batch) -> Any:
-        angles = upload(batch.positions, self.kernels.device)[:, None] * self._frequencies
-        gain = self.config.rope_gain
-        return self.kernels.plan(batch, angles.cos() * gain, angles.sin() * gain)
+class Llama(Model):
+    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        return self.embedding[tokens]
 
-    def forward(self, x: Tensor, plan: Any, pool: list[Tensor], wanted_rows: Tensor | None = None) -> Tensor:
-        """Write the batch's KV into each layer's pool, and return the final states of the wanted rows."""
-        if self._fused and wanted_rows is not None:
-            return self._fused(x, plan, pool, wanted_rows)
-        kernels, summed = self.kernels, self.shard.sum_over_ranks
-        x = summed(x)
-        for (attention, mlp), layer_pool in zip(self._layers, pool, strict=True):
-            x += summed(kernels.attention(x, attention, layer_pool, plan))
-            if layer_pool is pool[-1] and wanted_rows is not None:
-                x = x[wanted_rows]  # All KV is written: the other rows have no further use.
-                if not len(x):
-                    break
-            x += summed(kernels.experts(x, mlp) if isinstance(mlp, ExpertWeights) else kernels.mlp(x, mlp))
-        return x
+    def attention(self, x: Tensor, layer: Layer, cache: PagedCache) -> Tensor:
+        ops = self.ops
+        x = ops.rms_norm(x, layer.attention_norm)
+        q, k, v = ops.split_heads(ops.linear(x, layer.qkv), self.heads)
+        if layer.head_norms:
+            q, k = map(ops.rms_norm, (q, k), layer.head_norms)
+        q, k = ops.rope(q, k, self.rope, cache.positions)
+        return ops.linear(ops.attention(q, k, v, cache), layer.out)
 
-    def logits(self, states: Tensor) -> Tensor:
-        return self.kernels.linear(states, self._head, self._norm).float()
+    def mlp(self, x: Tensor, layer: Layer) -> Tensor:
+        ops, (gate_up, down) = self.ops, layer.mlp
+        x = ops.rms_norm(x, layer.mlp_norm)
+        return ops.linear(ops.silu_and_mul(ops.linear(x, gate_up)), down)
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self.ops.linear(self.ops.rms_norm(x, self.norm), self.head)
+
+    # The rest reads a checkpoint.
+
+    def __init__(self, load: Loader) -> None:
+        self.rope = load_rope(load.config, load.ops.device)
+        super().__init__(load)
+
+    @classmethod
+    def configure(cls, checkpoint: Checkpoint) -> ModelConfig:
+        raw = checkpoint.text_config
+        family = raw["model_type"]
+        refuse_settings(raw, hidden_act="silu", is_causal=True)
+        refuse_rope(raw)
+        for kind in raw.get("layer_types") or []:
+            if kind not in ["full_attention", *["sliding_attention"] * family.startswith("qwen")]:
+                raise ValueError(f"the model's layer_types value {kind!r} is not implemented for {family}")
+        config = ModelConfig.of(checkpoint)
+        if family.startswith("qwen"):
+            slides = [kind == "sliding_attention" for kind in config.settings.layer_types]
+        else:
+            slides = [family in ("mistral", "mixtral")] * config.layers
+        windows = [(one and config.settings.sliding_window) or config.context_length for one in slides]
+        return replace(config, windows=tuple(windows))
+
+    def load_layer(self, load: Loader, index: int) -> Layer:
+        config, settings, at = self.config, self.config.settings, f"model.layers.{index}"
+        hidden, size, epsilon = config.hidden_size, config.head_size, settings.rms_norm_eps
+        family = settings.model_type
+        biased = family not in ("mistral", "mixtral", "qwen2") and settings.attention_bias
+        q, k, v = (
+            load.projection(f"{at}.self_attn.{name}_proj", heads * size, hidden, biased or family == "qwen2")
+            for name, heads in (("q", config.heads), ("k", config.kv_heads), ("v", config.kv_heads))
+        )
+        head_norms = ("q_norm", "k_norm") * (family == "qwen3")
+        return Layer(
+            load.norm(f"{at}.input_layernorm", hidden, epsilon),
+            load.qkv(q, k, v),
+            [load.norm(f"{at}.self_attn.{name}", size, epsilon) for name in head_norms],
+            load.out(load.projection(f"{at}.self_attn.o_proj", hidden, config.heads * size, biased)),
+            load.norm(f"{at}.post_attention_layernorm", hidden, epsilon),
+            self.load_mlp(load, at),
+        )
+
+    def load_mlp(self, load: Loader, at: str) -> Any:
+        biased = getattr(self.config.settings, "mlp_bias", False)
+        return load.gated_mlp(f"{at}.mlp.gate_proj", f"{at}.mlp.up_proj", f"{at}.mlp.down_proj", biased)
+
+    def load_ends(self, load: Loader) -> None:
+        self.embedding = load.embedding("model.embed_tokens", self.config.vocabulary)
+        self.norm = load.norm("model.norm", self.config.hidden_size, self.config.settings.rms_norm_eps)
+        self.head = load.head(self.embedding)

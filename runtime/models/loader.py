@@ -1,90 +1,86 @@
-"""Maps a checkpoint's names to one shard's packed weights."""
+"""Takes tensors from a checkpoint by name, keeps one rank's share, and lays that out for the kernels."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sglang_repro.runtime.kernels.interface import AttentionWeights, ExpertWeights, Kernels, MlpWeights, Norm
-from sglang_repro.runtime.models.config import ModelConfig
+from sglang_repro.inputs.model_config import ModelConfig
+from sglang_repro.runtime.kernels.operands import Linear, Norm
+from sglang_repro.runtime.kernels.reference import Kernels
 from sglang_repro.runtime.models.shard import Shard
 from sglang_repro.runtime.models.weights import Weights
 
-Rows = tuple[int, slice]
-"""How many rows a matrix has, and which of them this shard holds."""
+
+class Projection(NamedTuple):
+    weight: Tensor
+    """[outputs, inputs], not yet read from its file."""
+    bias: Tensor | None
+
+    def outputs(self, own: slice) -> "Projection":
+        return Projection(self.weight[own], None if self.bias is None else self.bias[own])
+
+    def split(self, each: int) -> list["Projection"]:
+        return [self.outputs(slice(at, at + each)) for at in range(0, len(self.weight), each)]
 
 
+@dataclass(frozen=True)
 class Loader:
-    def __init__(
-        self, config: ModelConfig, weights: Weights, kernels: Kernels[Any, Any], shard: Shard
-    ) -> None:
-        self._config, self._weights, self._kernels, self._shard = config, weights, kernels, shard
+    config: ModelConfig
+    weights: Weights
+    ops: Kernels
+    shard: Shard
 
-    def ends(self) -> tuple[Tensor, Norm, Any]:
-        """The embedding, and the final norm and output head."""
-        config, weights = self._config, self._weights
-        table = (config.vocabulary, config.hidden_size)
-        embedding = weights.take("model.embed_tokens.weight", *table).to(self._kernels.device)
-        is_tied = config.tied_embeddings and "lm_head.weight" not in weights
-        head = self._kernels.pack(embedding if is_tied else weights.take("lm_head.weight", *table))
-        return embedding, self._norm("model.norm", config.hidden_size), head
+    def projection(
+        self, name: str, outputs: int, inputs: int, biased: bool = False, *, transposed: bool = False
+    ) -> Projection:
+        take, at = self.weights.take, f"{name}.weight"
+        weight = take(at, inputs, outputs).T if transposed else take(at, outputs, inputs)
+        return Projection(weight, take(f"{name}.bias", outputs) if biased else None)
 
-    def attention(self, index: int) -> AttentionWeights[Any]:
-        config, at = self._config, f"model.layers.{index}.self_attn"
-        size = config.head_size
-        q = _rows(config.heads, self._shard.query_heads, size)
-        kv = _rows(config.kv_heads, self._shard.kv_heads, size)
-        return AttentionWeights(
-            norm=self._norm(f"model.layers.{index}.input_layernorm", config.hidden_size),
-            qkv=self._outward(at, {"q_proj": q, "k_proj": kv, "v_proj": kv}, config.qkv_bias),
-            out=self._inward(f"{at}.o_proj", q, config.out_bias),
-            window=config.windows[index],
-            query_norm=self._norm(f"{at}.q_norm", size) if config.head_norms else None,
-            key_norm=self._norm(f"{at}.k_norm", size) if config.head_norms else None,
+    def norm(self, name: str, size: int, epsilon: float, biased: bool = False) -> Norm:
+        def vector(kind: str) -> Tensor:
+            return self.weights.take(f"{name}.{kind}", size).to(self.ops.device, torch.float32, copy=True)
+
+        return Norm(vector("weight"), epsilon, vector("bias") if biased else None)
+
+    def embedding(self, name: str, rows: int) -> Tensor:
+        table = self.weights.take(f"{name}.weight", rows, self.config.hidden_size)
+        return table.to(self.ops.device, copy=True)
+
+    def head(self, embedding: Tensor) -> Linear:
+        if self.config.tied_embeddings and "lm_head.weight" not in self.weights:
+            return self.ops.pack(embedding)
+        return self.ops.pack(self.embedding("lm_head", len(embedding)))
+
+    # A rank has some outputs of the projections from the residual stream, and so some inputs of those back.
+
+    def qkv(self, q: Projection, k: Projection, v: Projection) -> Linear:
+        query, kv = (self.shard.columns(heads) for heads in (self.shard.query_heads, self.shard.kv_heads))
+        return self._stacked([q.outputs(query), k.outputs(kv), v.outputs(kv)])
+
+    def out(self, projection: Projection) -> Linear:
+        return self._partial_sum(projection, self.shard.columns(self.shard.query_heads))
+
+    def up(self, *gate_and_up: Projection) -> Linear:
+        return self._stacked([one.outputs(self.shard.mlp) for one in gate_and_up], len(gate_and_up) == 2)
+
+    def down(self, projection: Projection) -> Linear:
+        return self._partial_sum(projection, self.shard.mlp)
+
+    def gated_mlp(self, gate: str, up: str, down: str, biased: bool = False) -> tuple[Linear, Linear]:
+        hidden, inner = self.config.hidden_size, self.config.mlp_size
+        gate_up = self.up(*(self.projection(name, inner, hidden, biased) for name in (gate, up)))
+        return gate_up, self.down(self.projection(down, hidden, inner, biased))
+
+    def _stacked(self, parts: list[Projection], gated: bool = False) -> Linear:
+        """As one product. `cat` copies, so nothing holds on to the file."""
+        biases = [part.bias for part in parts if part.bias is not None]
+        weight = torch.cat([part.weight for part in parts])
+        return self.ops.pack(weight, torch.cat(biases) if biases else None, gated=gated)
+
+    def _partial_sum(self, whole: Projection, inputs: slice) -> Linear:
+        return self._stacked(
+            [Projection(whole.weight[:, inputs], whole.bias if self.shard.is_first else None)]
         )
-
-    def mlp(self, index: int) -> MlpWeights[Any] | ExpertWeights[Any]:
-        config, layer = self._config, f"model.layers.{index}"
-        norm = self._norm(f"{layer}.post_attention_layernorm", config.hidden_size)
-        if not config.experts:
-            return self._one_mlp(f"{layer}.mlp", norm, "gate_proj", "up_proj", "down_proj")
-        at = f"{layer}.block_sparse_moe"
-        return ExpertWeights(
-            router=self._outward(at, {"gate": (config.experts, slice(None))}, biased=False),
-            experts=[
-                self._one_mlp(f"{at}.experts.{n}", norm, "w1", "w3", "w2") for n in range(config.experts)
-            ],
-            per_token=config.experts_per_token,
-        )
-
-    def _norm(self, name: str, size: int) -> Norm:
-        gain = self._weights.take(f"{name}.weight", size).to(self._kernels.device, torch.float32)
-        return Norm(gain, self._config.norm_epsilon)
-
-    def _one_mlp(self, at: str, norm: Norm, gate: str, up: str, down: str) -> MlpWeights[Any]:
-        inner, biased = _rows(self._config.mlp_size, self._shard.mlp, 1), self._config.mlp_bias
-        gate_up = self._outward(at, {gate: inner, up: inner}, biased, gated=True)
-        return MlpWeights(norm, gate_up, self._inward(f"{at}.{down}", inner, biased))
-
-    def _outward(self, at: str, outputs: dict[str, Rows], biased: bool, gated: bool = False) -> Any:
-        """Projections from the residual stream become one product. A shard has some of their outputs."""
-
-        def stacked(kind: str, *inputs: int) -> Tensor:
-            take = self._weights.take
-            return torch.cat(
-                [take(f"{at}.{name}.{kind}", n, *inputs, part=(own,)) for name, (n, own) in outputs.items()]
-            )
-
-        weight = stacked("weight", self._config.hidden_size)
-        return self._kernels.pack(weight, stacked("bias") if biased else None, gated=gated)
-
-    def _inward(self, name: str, inputs: Rows, biased: bool) -> Any:
-        """A projection back to the stream. A shard has some of its inputs, and so gives a partial sum."""
-        hidden, (count, own) = self._config.hidden_size, inputs
-        weight = self._weights.take(f"{name}.weight", hidden, count, part=(slice(None), own))
-        has_bias = biased and self._shard.is_first
-        return self._kernels.pack(weight, self._weights.take(f"{name}.bias", hidden) if has_bias else None)
-
-
-def _rows(units: int, own: range, each: int) -> Rows:
-    return units * each, slice(own.start * each, own.stop * each)

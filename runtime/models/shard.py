@@ -5,17 +5,18 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from sglang_repro.runtime.kernels.interface import Heads
-from sglang_repro.runtime.models.config import ModelConfig
+from sglang_repro.inputs.model_config import ModelConfig
+from sglang_repro.runtime.kernels.operands import Heads
 
 
 @dataclass(frozen=True)
 class Shard:
+    is_whole: bool
     is_first: bool
     """That one also holds the embedding, the output head, and the biases that are added to a sum."""
     query_heads: range
     kv_heads: range
-    mlp: range
+    mlp: slice
     head_size: int
     sum_over_ranks: Callable[[Tensor], Tensor]
 
@@ -40,11 +41,16 @@ class Shard:
             kv = range(head, head + 1)
             query = _share(range(head * group, (head + 1) * group), team.index(rank), len(team))
         mlp = _share(range(config.mlp_size), rank, ranks)
-        return cls(rank == 0, query, kv, mlp, config.head_size, sum_over_ranks)
+        return cls(
+            ranks == 1, rank == 0, query, kv, slice(mlp.start, mlp.stop), config.head_size, sum_over_ranks
+        )
 
     @property
     def heads(self) -> Heads:
         return Heads(len(self.query_heads), len(self.kv_heads), self.head_size)
+
+    def columns(self, heads: range) -> slice:
+        return slice(heads.start * self.head_size, heads.stop * self.head_size)
 
 
 def _share(whole: range, number: int, shares: int) -> range:

@@ -13,13 +13,14 @@ from typing import Any, NoReturn
 
 import torch
 
+from sglang_repro.inputs.devices import CPU
 from sglang_repro.protocol import BackendError
-from sglang_repro.runtime.devices import CPU
-from sglang_repro.runtime.models.opened import OpenedModel
+from sglang_repro.runtime.models.registry import OpenedModel
 from sglang_repro.runtime.models.shard import Shard
 from sglang_repro.runtime.options import EngineOptions
-from sglang_repro.runtime.placement import Placement
-from sglang_repro.runtime.scheduling.step import Chunk, Pending, Reading
+from sglang_repro.runtime.scheduling.schedule_batch import BatchOutput, Chunk, Pending
+from sglang_repro.runtime.worker.placement import Placement
+from sglang_repro.runtime.worker.threads import default_threads
 
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
@@ -32,7 +33,12 @@ class Ranks:
         Shard.of(model.config, ranks=count)  # Refuses too many.
         if device != CPU and count > torch.cuda.device_count():
             raise ValueError(f"tp={count} needs as many GPUs, and there are {torch.cuda.device_count()}")
-        model.checkpoint.open_weights()  # Fetched once, not by each rank.
+        class_path = f"{model.cls.__module__}:{model.cls.__qualname__}"
+        if class_path.startswith("__main__:") or "<locals>" in class_path:
+            raise ValueError(
+                f"tp={count} needs a model class that other processes can import, not {class_path}"
+            )
+        model.checkpoint.weight_files()  # Fetched once, not by each rank.
         self._folder = tempfile.TemporaryDirectory(prefix="sglang-repro-")
         self._processes: list[subprocess.Popen[bytes]] = []
         self._pipes: list[Connection] = []
@@ -42,9 +48,9 @@ class Ranks:
         settings = replace(options, schedule="lpm", eviction="lru", device=device.type)
         try:
             for rank in range(count):
-                self._spawn(threads=max(1, torch.get_num_threads() // count))
+                self._spawn(threads=max(1, default_threads() // count))
                 self._pipes[rank].send(
-                    (model.checkpoint.name, settings, rank, Path(self._folder.name, "store"))
+                    (model.checkpoint.name, class_path, settings, rank, Path(self._folder.name, "store"))
                 )
             placements: list[Placement] = [self._receive(rank) for rank in range(count)]
         except BaseException:
@@ -57,9 +63,6 @@ class Ranks:
             warnings=tuple(dict.fromkeys(warning for one in placements for warning in one.warnings)),
         )
 
-    def run(self, chunks: Sequence[Chunk]) -> list[list[Reading]]:
-        return self.launch(chunks)()
-
     def launch(self, chunks: Sequence[Chunk]) -> Pending:
         if self._failure is not None:
             raise BackendError(self._failure)
@@ -70,12 +73,12 @@ class Ranks:
             except OSError:
                 self._fail(rank)
 
-        def readings() -> list[list[Reading]]:
+        def outputs() -> BatchOutput:
             while (reply := self._receive(0))[0] != number:  # That of a step which the engine gave up.
                 pass
             return list(reply[1])
 
-        return readings
+        return outputs
 
     def stop(self) -> None:
         for process in self._processes:
@@ -90,6 +93,7 @@ class Ranks:
         ours, theirs = Pipe()
         private = {
             "OMP_NUM_THREADS": str(threads),
+            "PYTHONPATH": os.pathsep.join(sys.path),  # Where a user's model class was found.
             "GLOO_SOCKET_IFNAME": LOOPBACK,
             "NCCL_SOCKET_IFNAME": LOOPBACK,
         }

@@ -3,8 +3,8 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator
-from dataclasses import fields, replace
+from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,8 @@ import torch
 from sglang_repro.protocol import GenerateRequest, Generation, ScoreRequest, SystemInfo
 from sglang_repro.runtime.cache.eviction import EvictionPolicy
 from sglang_repro.runtime.cache.node import Node
+from sglang_repro.runtime.models.model import Model
+from sglang_repro.runtime.models.registry import register_model
 from sglang_repro.runtime.options import EngineOptions
 
 
@@ -43,23 +45,31 @@ class EvictionLog(EvictionPolicy):
 
 
 class Replica:
-    def start(self, path: str, options: EngineOptions, threads: int) -> SystemInfo:
-        from sglang_repro.runtime.engine import Engine  # It imports this package.
-
+    def start(
+        self,
+        make_engine: Callable[..., Any],
+        model: tuple[str, str, type[Model]],
+        options: EngineOptions,
+        threads: int,
+    ) -> SystemInfo:
+        path, model_type, cls = model
+        register_model(model_type, cls)  # This process has not run the user's.
         torch.set_num_threads(threads)
         self._log = EvictionLog(options.eviction_policy())
-        alone = replace(options, replicas=1, ray_address=None, eviction=self._log)
-        self._engine = Engine(path, **{option.name: getattr(alone, option.name) for option in fields(alone)})
-        return self._engine.info()
+        self._engine = make_engine(
+            path, **vars(replace(options, replicas=1, ray_address=None, eviction=self._log))
+        )
+        info: SystemInfo = self._engine.info()
+        return info
 
     async def run(self, request: Any, streams: bool) -> AsyncIterator[Update]:
         if isinstance(request, GenerateRequest):
-            submission = self._engine.prepare([request], stream=streams)
+            outputs = self._engine.prepare([request], stream=streams)
             try:
-                async for _, generation in submission:
+                async for _, generation in outputs:
                     yield self._update(generation)
             finally:
-                submission.cancel()
+                outputs.cancel()
         elif isinstance(request, ScoreRequest):
             yield self._update(await asyncio.wrap_future(self._engine.submit_score(request)))
         else:
@@ -67,7 +77,7 @@ class Replica:
             yield self._update(None)
 
     async def stats(self) -> dict[str, int]:
-        return await asyncio.to_thread(self._engine.stats)
+        return dict(await asyncio.to_thread(self._engine.stats))
 
     async def flush_cache(self) -> None:
         await asyncio.to_thread(self._engine.flush_cache)

@@ -5,23 +5,22 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
-
 from sglang_repro.protocol import BackendError, GenerateRequest, Generation, SystemInfo
-from sglang_repro.runtime.calls.base import Call, HintCall
-from sglang_repro.runtime.core import fail
-from sglang_repro.runtime.loop import SHUT_DOWN
+from sglang_repro.runtime.core.loop import SHUT_DOWN, Call
+from sglang_repro.runtime.models.registry import OpenedModel
 from sglang_repro.runtime.options import EngineOptions
 from sglang_repro.runtime.parallel.cluster import connect, import_ray
 from sglang_repro.runtime.parallel.replica import Replica, shifted
 from sglang_repro.runtime.parallel.router import PrefixRouter, RoundRobin
-from sglang_repro.runtime.placement import Placement
+from sglang_repro.runtime.requests.request import HintRequest
+from sglang_repro.runtime.worker.placement import Placement
+from sglang_repro.runtime.worker.threads import default_threads
 
 T = TypeVar("T")
 
@@ -32,18 +31,19 @@ PLACEMENT_S = 60
 class Replicas:
     """Its state belongs to one thread, on whose event loop the calls wait."""
 
-    def __init__(self, model_path: str, options: EngineOptions) -> None:
+    def __init__(self, make_engine: Callable[..., Any], model: OpenedModel, options: EngineOptions) -> None:
         self._ray, count = import_ray(), options.replicas
         self._actors: list[Any] = []
-        self._has_connected = connect(options.ray_address, cpus=max(count, torch.get_num_threads()))
+        self._has_connected = connect(options.ray_address, cpus=max(count, default_threads()))
         try:
-            first, *_ = infos = self._start_actors(model_path, options)
+            first, *_ = infos = self._start_actors(make_engine, model, options)
         except BaseException:
             self._release()
             raise
         self.placement = Placement(
             min(info.details["kv_tokens"] for info in infos),
             str(first.dtype),
+            model.config.stored_dtype.itemsize,
             first.kernels,
             first.details | {"replicas": count, "router": options.router},
             tuple(dict.fromkeys(w for info in infos for w in info.warnings if "are random" not in w)),
@@ -58,7 +58,7 @@ class Replicas:
         self._thread = threading.Thread(target=self._loop.run_forever, name="router", daemon=True)
         self._thread.start()
 
-    def submit(self, calls: Sequence[Call[Any]]) -> None:
+    def submit(self, calls: Sequence[Call]) -> None:
         for call in calls:
             self._begin(call)
 
@@ -98,7 +98,9 @@ class Replicas:
             self._loop.close()
         self._release()
 
-    def _start_actors(self, model_path: str, options: EngineOptions) -> list[SystemInfo]:
+    def _start_actors(
+        self, make_engine: Callable[..., Any], model: OpenedModel, options: EngineOptions
+    ) -> list[SystemInfo]:
         ray, count = self._ray, options.replicas
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         has_gpus = options.device == "cuda" or (
@@ -121,10 +123,12 @@ class Replicas:
             [one.__ray_ready__.remote() for one in self._actors], num_returns=count, timeout=PLACEMENT_S
         )[1]:
             raise ValueError(f"Ray found no free {kind}s for replicas={count} in {PLACEMENT_S} s")
-        path = str(folder.resolve()) if (folder := Path(model_path).expanduser()).is_dir() else model_path
+        name = model.checkpoint.name
+        path = str(folder.resolve()) if (folder := Path(name).expanduser()).is_dir() else name
+        arguments = make_engine, (path, model.checkpoint.text_config["model_type"], model.cls), options
         try:
             return list(
-                ray.get([one.start.remote(path, options, 1 if has_gpus else each) for one in self._actors])
+                ray.get([one.start.remote(*arguments, 1 if has_gpus else each) for one in self._actors])
             )
         except ray.exceptions.RayTaskError as error:
             raise error.cause from None
@@ -146,23 +150,22 @@ class Replicas:
                 raise RuntimeError(SHUT_DOWN)
             return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    def _begin(self, call: Call[Any]) -> None:
+    def _begin(self, call: Call) -> None:
         def settle(task: Future[Any]) -> None:
             if error := RuntimeError(SHUT_DOWN) if task.cancelled() else task.exception():
-                fail(call, error)
-            elif call.future.set_running_or_notify_cancel():
-                call.future.set_result(task.result())
+                call.settle(error=error)
+            else:
+                call.settle(task.result())
 
         task = self._send(self._run(call))
         call.future.add_done_callback(lambda _: task.cancel())
         task.add_done_callback(settle)
 
-    async def _run(self, call: Call[Any]) -> Any:
-        request, first = call.request, call.sequences[0]
+    async def _run(self, call: Call) -> Any:
+        request, first = call.request.source, call.request.sequences[0]
         if isinstance(request, GenerateRequest):  # A second try then draws the same tokens.
             request = replace(request, sampling=replace(request.sampling, seed=first.seed))
-        sent = ""
-        on_progress = getattr(call, "on_progress", None)
+        sent, on_progress = "", call.on_progress
         while self._router.in_flight:
             computed = list(first.tokens)
             replica, evicted = self._router.place(computed), []
@@ -193,7 +196,7 @@ class Replicas:
                 self._router.finish(replica, computed, evicted)
             if sent and not reply.text.startswith(sent):
                 raise BackendError("a replica died in mid-stream, and another wrote a different text")
-            self._counts[f"calls_on_replica_{replica}"] += not isinstance(call, HintCall)
+            self._counts[f"calls_on_replica_{replica}"] += not isinstance(call.request, HintRequest)
             return reply
         raise BackendError(f"all {len(self._actors)} replicas have died")
 

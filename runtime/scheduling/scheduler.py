@@ -15,12 +15,14 @@ from dataclasses import dataclass
 from sglang_repro.runtime.cache.index import PrefixIndex
 from sglang_repro.runtime.cache.pool import slot_array
 from sglang_repro.runtime.scheduling.policies import SchedulePolicy
+from sglang_repro.runtime.scheduling.schedule_batch import Chunk
 from sglang_repro.runtime.scheduling.sequence import TokenSequence
-from sglang_repro.runtime.scheduling.step import Chunk
 from sglang_repro.runtime.scheduling.waiting import WaitingQueue
 
 # Admission leaves each sequence room for this many outputs. Less preempts often; more keeps batches small.
 RESERVED_OUTPUTS = 16
+
+ScheduleBatch = dict[TokenSequence, Chunk]
 
 
 @dataclass
@@ -76,26 +78,26 @@ class Scheduler:
             valid = sequence.node.depth
         del sequence.slots[valid:]
 
-    def plan(self) -> dict[TokenSequence, Chunk]:
+    def schedule(self) -> ScheduleBatch:
         """Plan the next forward pass. It is empty only if there is no sequence at all."""
         preemptions_before = self.counts.preemptions
         while self.would_preempt():
             self._preempt(max(self.running, key=lambda sequence: (-sequence.priority, sequence.arrival)))
         shares = self._share_budget()
-        step = {sequence: self._advance(sequence, count) for sequence, count in shares.items()}
+        batch = {sequence: self._advance(sequence, count) for sequence, count in shares.items()}
 
         budget = self._step_tokens - sum(shares.values())
-        if self.waiting and (self.counts.preemptions == preemptions_before or not step):
+        if self.waiting and (self.counts.preemptions == preemptions_before or not batch):
             reserved = sum(map(self._outstanding, self.running))
             while budget and self.waiting and (sequence := self._admit_next(reserved)):
                 count = min(sequence.uncomputed, budget)
-                step[sequence] = self._advance(sequence, count)
+                batch[sequence] = self._advance(sequence, count)
                 budget -= count
                 reserved += self._outstanding(sequence)
 
-        self.counts.forward_passes += bool(step)
+        self.counts.forward_passes += bool(batch)
         self.counts.computed_tokens += self._step_tokens - budget
-        return step
+        return batch
 
     def would_preempt(self) -> bool:
         return sum(self._share_budget().values()) > self._available()
@@ -138,10 +140,10 @@ class Scheduler:
         sequence.slots += self.index.pool.allocate(count)
         # Outputs are published when the sequence leaves; a node for each of them would only slow the tree.
         known = self._publish(sequence) if start < sequence.prompt_length else 0
-        readouts = sequence.take_readouts(start, end)
+        inputs = sequence.take_sampler_inputs(start, end)
         pictures = sequence.pictures if start < sequence.prompt_length else ()
         return Chunk(
-            sequence.tokens[start:end], start, sequence.slots[:], max(start, known), readouts, pictures
+            sequence.tokens[start:end], start, sequence.slots[:], max(start, known), inputs, pictures
         )
 
     def _publish(self, sequence: TokenSequence) -> int:

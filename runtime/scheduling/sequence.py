@@ -10,7 +10,7 @@ from typing import Any
 from sglang_repro.protocol import SamplingParams
 from sglang_repro.runtime.cache.node import Node
 from sglang_repro.runtime.cache.pool import slot_array
-from sglang_repro.runtime.scheduling.step import Draw, Readout
+from sglang_repro.runtime.scheduling.schedule_batch import SamplerInput
 
 NO_OUTPUT = SamplingParams(max_new_tokens=0)
 
@@ -63,17 +63,15 @@ class TokenSequence:
         """How much may come from the cache: everything before the first position whose logits are needed."""
         return min(self._targets, default=len(self.tokens) - 1)
 
-    def take_readouts(self, start: int, end: int) -> list[Readout]:
-        """What is to be read at these positions. A target is asked for once, even across a preemption."""
-        readouts = [
-            Readout(position, self._targets.pop(position), alternatives=self.alternatives)
+    def take_sampler_inputs(self, start: int, end: int) -> list[SamplerInput]:
+        """Which of these positions need logits. A target is asked for once, even across a preemption."""
+        inputs = [
+            SamplerInput(position, self._targets.pop(position), alternatives=self.alternatives)
             for position in (range(start, end) if self._targets else ())
             if position in self._targets
         ]
         if end == len(self.tokens) and self.outputs_left > 0:
-            sampling = self.sampling
             # The seed depends on the position alone, so batching and preemption cannot change a sample.
-            seed = random.Random(f"{self.seed} {end}").getrandbits(63) if sampling.temperature else 0
-            draw = Draw(sampling.temperature, sampling.top_p, sampling.top_k, seed, self.allowed)
-            readouts.append(Readout(end - 1, draw=draw, alternatives=self.alternatives))
-        return readouts
+            seed = random.Random(f"{self.seed} {end}").getrandbits(63) if self.sampling.temperature else 0
+            inputs.append(SamplerInput(end - 1, (), self.sampling, seed, self.allowed, self.alternatives))
+        return inputs

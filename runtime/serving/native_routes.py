@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from sglang_repro.protocol import ScoreRequest
-from sglang_repro.runtime.generate_api import parse_arguments
+from sglang_repro.runtime.requests.arguments import parse_arguments
 from sglang_repro.runtime.serving.bodies import GenerateBody, ScoreBody
 from sglang_repro.runtime.serving.service import Service, collect, event_stream
 

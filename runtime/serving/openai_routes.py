@@ -10,11 +10,11 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from sglang_repro.protocol import IMAGE_MARK, VIDEO_MARK, GenerateRequest, Generation
-from sglang_repro.runtime.generate_api import samples
+from sglang_repro.runtime.core.output_stream import Update
+from sglang_repro.runtime.requests.arguments import samples
 from sglang_repro.runtime.serving.bodies import ChatBody, CompletionBody, OpenAIBody
 from sglang_repro.runtime.serving.openai_choices import ChatChoice, Choice, CompletionChoice
 from sglang_repro.runtime.serving.service import Service, collect, event_stream
-from sglang_repro.runtime.submission import Update
 
 DEFAULT_COMPLETION_TOKENS = 16
 

@@ -10,12 +10,12 @@ from fastapi import Request
 from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 
+from sglang_repro.inputs.images import read_visuals
 from sglang_repro.protocol import GenerateRequest, Generation, Visual
+from sglang_repro.runtime.core.output_stream import Update
 from sglang_repro.runtime.engine import Engine
 from sglang_repro.runtime.serving.errors import describe
 from sglang_repro.runtime.serving.metrics import Metrics
-from sglang_repro.runtime.submission import Update
-from sglang_repro.runtime.vision.files import read_visuals
 
 T = TypeVar("T")
 
@@ -47,12 +47,12 @@ class Service:
     ) -> AsyncIterator[Update]:
         """Bad input raises here, before any of a response is sent."""
         self._admit(http, len(requests))
-        submission = await asyncio.to_thread(self.engine.prepare, requests, stream=stream)
-        http.state.cleanup.callback(submission.cancel)
-        await submission.async_check()
+        outputs = await asyncio.to_thread(self.engine.prepare, requests, stream=stream)
+        http.state.cleanup.callback(outputs.cancel)
+        await outputs.async_check()
 
         async def counted() -> AsyncIterator[Update]:
-            async for index, generation in submission:
+            async for index, generation in outputs:
                 if generation.finish_reason:
                     self.metrics.record(generation.usage)
                 yield index, generation

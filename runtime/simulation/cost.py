@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sglang_repro.protocol import Ceilings
-from sglang_repro.runtime.roofline import Demand
-from sglang_repro.runtime.scheduling.step import Chunk
+from sglang_repro.runtime.profiling.roofline import Demand
+from sglang_repro.runtime.scheduling.schedule_batch import Chunk
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 
+from sglang_repro.inputs.checkpoint import DEFAULT_MODEL
+from sglang_repro.inputs.devices import CPU
 from sglang_repro.protocol import Ceilings, Clock
-from sglang_repro.runtime.devices import CPU
 from sglang_repro.runtime.engine import Engine
-from sglang_repro.runtime.models.checkpoint import DEFAULT_MODEL
-from sglang_repro.runtime.models.opened import OpenedModel
-from sglang_repro.runtime.placement import Placement, gpu_pool_tokens
-from sglang_repro.runtime.roofline import Demand, measure_ceilings
+from sglang_repro.runtime.models.registry import OpenedModel
+from sglang_repro.runtime.profiling.roofline import Demand, measure_ceilings
 from sglang_repro.runtime.simulation.cost import HARDWARE, Cost
 from sglang_repro.runtime.simulation.runner import SimulatedRunner, VirtualClock
+from sglang_repro.runtime.worker.placement import Placement, gpu_pool_tokens
+from sglang_repro.runtime.worker.threads import default_threads
 
 WORDS_AMONG = 4000
 NOTICE = "This is simulated: the times come from a cost model, and the outputs are made up."
@@ -44,24 +45,25 @@ class SimulatedEngine(Engine):
     def _make_clock(self) -> Clock:
         return self._virtual
 
-    def _make_runner(self, model: OpenedModel, cleanup: ExitStack) -> tuple[Any, Placement]:
+    def _make_runner(self, model: OpenedModel, cleanup: ExitStack) -> tuple[SimulatedRunner, Placement]:
         config, options, hardware = model.config, self._options, HARDWARE[self._hardware_name]
         dtype = getattr(torch, hardware.dtype)
         weight_bytes = min(config.stored_dtype.itemsize, dtype.itemsize)
         if hardware.ceilings is None or hardware.memory_bytes is None:
-            ceilings, kv_tokens = measure_ceilings(CPU, dtype), options.kv_tokens or config.default_kv_tokens
+            ceilings = measure_ceilings(CPU, dtype, default_threads())
+            kv_tokens = options.kv_tokens or config.default_kv_tokens
         else:
             ceilings = hardware.ceilings.times(options.tp)
             free = hardware.memory_bytes * options.tp - config.parameters * weight_bytes
             kv_tokens = gpu_pool_tokens(config, options, config.kv_bytes_per_token(dtype), free)
-        self._cost = Cost(hardware, ceilings, Demand(config, weight_bytes, dtype, kv_tokens))
         details = {
             "device": "cpu" if hardware.ceilings is None else "cuda",
             "hardware": self._hardware_name,
             "is_simulated": True,
         }
-        runner = SimulatedRunner(self._cost, self._virtual, kv_tokens, _words(model))
-        return runner, Placement(kv_tokens, hardware.dtype, None, details, (NOTICE,))
+        placement = Placement(kv_tokens, hardware.dtype, weight_bytes, None, details, (NOTICE,))
+        self._cost = Cost(hardware, ceilings, Demand(config, placement))
+        return SimulatedRunner(self._cost, self._virtual, kv_tokens, _words(model)), placement
 
 
 def _words(model: OpenedModel) -> list[int]:

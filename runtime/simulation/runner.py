@@ -1,12 +1,13 @@
 """Stands in for a model. A token is made up from the whole prefix, so equal prompts get equal outputs."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from sglang_repro.protocol import TokenLogprob
-from sglang_repro.runtime.lockstep import LockstepClock
-from sglang_repro.runtime.scheduling.step import Chunk, Draw, Reading, Readout
+from sglang_repro.runtime.core.lockstep import LockstepClock
+from sglang_repro.runtime.scheduling.schedule_batch import Chunk, Pending, SamplerInput, SamplerOutput
 from sglang_repro.runtime.simulation.cost import Cost
 
 # Sampling this cold nearly always picks what greedy decoding would.
@@ -33,30 +34,29 @@ class SimulatedRunner:
         self._cost, self._clock, self._words = cost, clock, words
         self._prefix_hashes = [0] * kv_tokens
 
-    def run(self, chunks: Sequence[Chunk]) -> list[list[Reading]]:
+    def launch(self, chunks: Sequence[Chunk]) -> Pending:
         self._clock.time += self._cost.seconds(chunks)
         hashes = self._prefix_hashes
         for chunk in chunks:  # In the order planned, which has a prefix before those that share it.
             prefix = hashes[chunk.slots[chunk.start - 1]] if chunk.start else 0
             for slot, token in zip(chunk.slots[chunk.start :], chunk.tokens, strict=True):
                 prefix = hashes[slot] = hash((prefix, token))
-        return [
-            [self._read(hashes[chunk.slots[one.position]], one) for one in chunk.readouts] for chunk in chunks
+        return lambda: [
+            [self._output(hashes[chunk.slots[one.position]], one) for one in chunk.sampler_inputs]
+            for chunk in chunks
         ]
 
-    def _read(self, prefix: int, readout: Readout) -> Reading:
-        drawn = None if readout.draw is None else self._draw(prefix, readout.draw)
-        tokens = [
-            *readout.targets,
-            *([drawn] if drawn is not None and readout.alternatives is not None else []),
-        ]
-        return Reading(
-            drawn, tuple(TokenLogprob(token, hash((prefix, token)) % 1000 / -100) for token in tokens)
+    def _output(self, prefix: int, one: SamplerInput) -> SamplerOutput:
+        picked = None
+        if one.sampling:
+            luck = hash((prefix, one.seed * (one.sampling.temperature > NEARLY_GREEDY)))
+            allowed = self._words if one.allowed is None else _set_bits(one.allowed)
+            picked = int(allowed[luck % len(allowed)])
+        tokens = [*one.targets, *([picked] if picked is not None and one.alternatives is not None else [])]
+        return SamplerOutput(
+            picked, tuple(TokenLogprob(token, hash((prefix, token)) % 1000 / -100) for token in tokens)
         )
 
-    def _draw(self, prefix: int, draw: Draw) -> int:
-        luck = hash((prefix, draw.seed * (draw.temperature > NEARLY_GREEDY)))
-        if draw.allowed is None:
-            return self._words[luck % len(self._words)]
-        allowed = np.flatnonzero(np.unpackbits(np.frombuffer(draw.allowed, np.uint8), bitorder="little"))
-        return int(allowed[luck % len(allowed)])
+
+def _set_bits(mask: bytes) -> Any:
+    return np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little"))

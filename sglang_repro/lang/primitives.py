@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
+from sglang_repro.inputs.images import DEFAULT_FRAMES, read_image, read_video
 from sglang_repro.lang.choices import GREEDY, MEAN, RULES, UNCONDITIONAL
 from sglang_repro.lang.ir import Expression, Gen, RoleBegin, RoleEnd, Select, Show
 from sglang_repro.lang.settings import given
 from sglang_repro.protocol import ScoreRequest, Unsupported
-from sglang_repro.runtime.vision.files import DEFAULT_FRAMES, read_image, read_video
 
 # SGLang's names for the rules of `select`.
 token_length_normalized = MEAN

@@ -6,19 +6,20 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
 from sglang_repro.runtime.cache.pool import slot_array
-from sglang_repro.runtime.models.opened import OpenedModel
-from sglang_repro.runtime.roofline import Demand
-from sglang_repro.runtime.scheduling.step import Chunk, Readout
+from sglang_repro.runtime.models.registry import OpenedModel
+from sglang_repro.runtime.profiling.roofline import Demand
+from sglang_repro.runtime.scheduling.schedule_batch import Chunk, SamplerInput
+from sglang_repro.runtime.worker.placement import Placement
 from tests.support.commands import call, read_result
 
 
 def test_the_demand_of_one_token_is_what_torch_counts_and_a_shared_prefix_is_read_once(tiny_model):
     config = OpenedModel(str(tiny_model)).config
-    demand = Demand(config, 2, torch.float32, 100)
+    demand = Demand(config, Placement(100, "float32", 2, None, {}))
     model = AutoModelForCausalLM.from_pretrained(tiny_model, attn_implementation="eager")
     with FlopCounterMode(display=False) as counter:
         model(torch.tensor([[5]]))
-    operations, _ = demand([Chunk([5], 0, slot_array([0]), 0, [Readout(0)])])
+    operations, _ = demand([Chunk([5], 0, slot_array([0]), 0, [SamplerInput(0)])])
     assert operations == pytest.approx(counter.get_total_flops(), rel=1e-3)
 
     one, two = (

@@ -2,7 +2,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import sglang_repro as sgl
-from sglang_repro.runtime.text.chat import ChatTemplate
+from sglang_repro.inputs.chat_template import ChatTemplate
 from tests.support.backends import ScriptedBackend, generation
 from tests.support.checkpoints import sentencepiece_tokenizer, write_checkpoint
 

@@ -7,7 +7,7 @@ import pytest
 
 import sglang_repro as sgl
 from sglang_repro.protocol import GenerateRequest, SamplingParams, ScoreRequest
-from sglang_repro.runtime.runner import ModelRunner
+from sglang_repro.runtime.worker.model_runner import ModelRunner
 from tests.support.checkpoints import edit_config
 from tests.support.engines import assert_nothing_held, greedy
 
@@ -87,7 +87,7 @@ def test_output_ends_at_the_context_length(tiny_model, tmp_path):
 @pytest.fixture
 def gate(monkeypatch):
     """Lets the engine run one forward pass for each release; `entered` counts the passes begun."""
-    run, gate = ModelRunner.run, threading.Semaphore(0)
+    run, gate = ModelRunner.launch, threading.Semaphore(0)
     gate.entered = threading.Semaphore(0)
 
     def gated_run(self, chunks):
@@ -95,7 +95,7 @@ def gate(monkeypatch):
         assert gate.acquire(timeout=30)
         return run(self, chunks)
 
-    monkeypatch.setattr(ModelRunner, "run", gated_run)
+    monkeypatch.setattr(ModelRunner, "launch", gated_run)
     return gate
 
 
@@ -134,7 +134,7 @@ def test_a_failed_step_fails_its_calls_and_leaves_no_uncomputed_prefix(tiny_engi
     expected = tiny_engine.generate("The quick brown fox", greedy(5))
     tiny_engine.flush_cache()
     with monkeypatch.context() as patch:
-        patch.setattr(ModelRunner, "run", lambda *_: 1 / 0)
+        patch.setattr(ModelRunner, "launch", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             tiny_engine.generate("The quick brown fox", greedy(5))
     assert tiny_engine.generate("The quick brown fox", greedy(5)) == expected

@@ -11,7 +11,7 @@ from functools import cache
 from unittest import mock
 
 from sglang_repro.harness.interrupts import STOP_SIGNALS
-from sglang_repro.runtime.roofline import measure_ceilings
+from sglang_repro.runtime.profiling.roofline import measure_ceilings
 
 RUN = [sys.executable, "-m", "sglang_repro.run"]
 SERVE = [sys.executable, "-m", "sglang_repro.serve"]

@@ -27,18 +27,18 @@ TRIALS = {
 
 
 def serve_slowly() -> None:
-    from sglang_repro.runtime.runner import ModelRunner
+    from sglang_repro.runtime.worker.model_runner import ModelRunner
     from sglang_repro.serve import listen
 
-    run = ModelRunner.run
+    run = ModelRunner.launch
 
     def slowed(self: ModelRunner, chunks: Any) -> Any:
         started = time.perf_counter()
-        readings = run(self, chunks)
+        outputs = run(self, chunks)
         time.sleep(SLOWDOWN * (time.perf_counter() - started))
-        return readings
+        return outputs
 
-    ModelRunner.run = slowed
+    ModelRunner.launch = slowed
     listen()
 
 

@@ -42,7 +42,7 @@ class Simulation:
             self.live.remove(sequence)
 
     def step(self):
-        step = self.scheduler.plan()
+        step = self.scheduler.schedule()
         assert bool(step) == bool(self.live)
         assert sum(len(chunk.tokens) for chunk in step.values()) <= self.step_tokens
         writes = [
@@ -57,13 +57,13 @@ class Simulation:
             assert chunk.tokens == sequence.tokens[chunk.start : chunk.end]
             for at, slot in enumerate(chunk.slots):
                 assert self.memory[slot] == tuple(sequence.tokens[: at + 1]), "it reads another prefix's KV"
-            for readout in chunk.readouts:
-                assert chunk.start <= readout.position < chunk.end
-                if readout.draw:
+            for one in chunk.sampler_inputs:
+                assert chunk.start <= one.position < chunk.end
+                if one.sampling:
                     sequence.tokens.append(next_token(sequence.tokens))
                 else:
-                    self.targets_read[sequence, readout.position] += 1
-            drew = any(readout.draw for readout in chunk.readouts)
+                    self.targets_read[sequence, one.position] += 1
+            drew = any(one.sampling for one in chunk.sampler_inputs)
             if not sequence.outputs_left and (drew or not sequence.uncomputed):
                 self.cancel(sequence)
                 self.finished.append(sequence)

@@ -10,8 +10,8 @@ from PIL import Image, ImageDraw
 
 from sglang_repro.harness.data import DataSource
 from sglang_repro.harness.files import Row
+from sglang_repro.inputs.images import decode, read_image, read_video
 from sglang_repro.protocol import Visual
-from sglang_repro.runtime.vision.files import decode, read_image, read_video
 
 HUB_REPOSITORY = "lmms-lab/llava-bench-in-the-wild"
 IMAGE_STAND_IN = "crops of unrelated photographs, for LLaVA-Bench's images"

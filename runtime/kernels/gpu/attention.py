@@ -9,7 +9,7 @@ NO_PEAK = tl.constexpr(-1e30)
 
 @triton.jit
 def attend_tiles(
-    qkv: tl.tensor,
+    queries: tl.tensor,
     pool: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
@@ -19,6 +19,7 @@ def attend_tiles(
     part_weights: tl.tensor,
     pool_slots: int,
     window: int,
+    ROW_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -41,8 +42,8 @@ def attend_tiles(
         query = tl.minimum(query, query_end - 1)
         row, head = query // GROUP, kv_head * GROUP + query % GROUP
         position = tl.load(positions + row)
-        q_at = (row.to(tl.int64) * (HEADS + 2 * KV_HEADS) + head) * SIZE
-        q = tl.load(qkv + q_at[:, None] + column, mask=column < SIZE, other=0.0)
+        q_at = row.to(tl.int64) * ROW_STRIDE + head * SIZE
+        q = tl.load(queries + q_at[:, None] + column, mask=column < SIZE, other=0.0)
 
         own_slots = slots + tl.load(tile + 2)
         begin = tl.maximum(tl.load(tile + 3), tl.min(position) + 1 - window)

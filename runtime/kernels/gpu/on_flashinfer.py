@@ -7,26 +7,27 @@ import flashinfer
 import torch
 from torch import Tensor
 
-from sglang_repro.runtime.devices import upload
 from sglang_repro.runtime.kernels.batch import Batch
 from sglang_repro.runtime.kernels.gpu.cascade import cascade_levels
-from sglang_repro.runtime.kernels.gpu.layers import GpuKernels
-from sglang_repro.runtime.kernels.gpu.plan import Rows
-from sglang_repro.runtime.kernels.interface import Heads
+from sglang_repro.runtime.kernels.gpu.common import GpuKernels
+from sglang_repro.runtime.kernels.memory import upload
+from sglang_repro.runtime.kernels.operands import Heads, PagedCache
 
 WORKSPACE_BYTES = 256 * 2**20
 NO_WINDOW = -1
 
 
 @dataclass(frozen=True)
-class CascadePlan(Rows):
+class CascadePlan:
     batch: Batch
     longest: int
+    write_slots: Tensor
+    positions: Tensor
     planned: dict[int, Any] = field(default_factory=dict)
     """A cascade for each window that a layer has asked for."""
 
 
-class FlashInferKernels(GpuKernels[CascadePlan]):
+class FlashInferKernels(GpuKernels):
     name = "flashinfer"
 
     def __init__(self, heads: Heads, device: torch.device, dtype: torch.dtype) -> None:
@@ -34,18 +35,17 @@ class FlashInferKernels(GpuKernels[CascadePlan]):
         self._workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
         self._cascades: dict[tuple[int, int], Any] = {}
 
-    def plan(self, batch: Batch, cos: Tensor, sin: Tensor) -> CascadePlan:
-        return CascadePlan(
-            cos, sin, upload(batch.write_slots, self.device), batch, int(batch.positions.max()) + 1
-        )
+    def plan(self, batch: Batch) -> CascadePlan:
+        write_slots, positions = upload(batch.write_slots, self.device), upload(batch.positions, self.device)
+        return CascadePlan(batch, int(batch.positions.max()) + 1, write_slots, positions)
 
-    def attend(self, qkv: Tensor, pool: Tensor, window: int, plan: CascadePlan) -> Tensor:
+    def attend(self, q: Tensor, cache: PagedCache) -> Tensor:
+        pool, plan, window = cache
         window_left = window - 1 if window < plan.longest else NO_WINDOW
         if window_left not in plan.planned:
             plan.planned[window_left] = self._planned(plan.batch, window_left)
-        queries = qkv.unflatten(1, (-1, self.heads.size))[:, : self.heads.query].contiguous()
         keys, values = pool.transpose(1, 2)[:, :, None]  # Views, each [page, token, KV head, head size].
-        attended: Tensor = plan.planned[window_left].run(queries, (keys, values))
+        attended: Tensor = plan.planned[window_left].run(q.contiguous(), (keys, values))
         return attended.flatten(1)
 
     def _planned(self, batch: Batch, window_left: int) -> Any:

@@ -7,25 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sglang_repro.runtime.devices import upload
 from sglang_repro.runtime.kernels.batch import NO_WRITE, Batch
 from sglang_repro.runtime.kernels.gpu.tiles import Tile, cut_into_tiles
-from sglang_repro.runtime.kernels.interface import Heads
+from sglang_repro.runtime.kernels.memory import upload
+from sglang_repro.runtime.kernels.operands import Heads
 
 ALIGNMENT = 4  # Elements. Triton compiles anew for a pointer that is not a multiple of 16 bytes.
 
 
 @dataclass(frozen=True)
-class Rows:
-    """What RoPE and the write to the pool need."""
-
-    cos: Tensor
-    sin: Tensor
+class TiledPlan:
     write_slots: Tensor
-
-
-@dataclass(frozen=True)
-class TiledPlan(Rows):
     positions: Tensor
     slots: Tensor
     narrow: Tensor
@@ -36,24 +28,21 @@ class TiledPlan(Rows):
     part_bounds: Tensor
 
     @classmethod
-    def of(cls, batch: Batch, heads: Heads, cos: Tensor, sin: Tensor) -> Self:
+    def of(cls, batch: Batch, heads: Heads, device: torch.device) -> Self:
         """All in one transfer."""
         narrow, wide, parts, bounds = cut_into_tiles(batch, heads)
         narrow_count, wide_count = (np.array([len(tiles)], np.int32) for tiles in (narrow, wide))
         arrays = [batch.write_slots, batch.positions, batch.slots]
         arrays += [narrow, narrow_count, wide, wide_count, parts, bounds]
         padded = [np.resize(array, array.size + -array.size % ALIGNMENT) for array in arrays]
-        pieces = upload(np.concatenate(padded), cos.device).split([len(array) for array in padded])
-        return cls(cos, sin, *(p[: a.size].view(a.shape) for p, a in zip(pieces, arrays, strict=True)))
+        pieces = upload(np.concatenate(padded), device).split([len(array) for array in padded])
+        return cls(*(p[: a.size].view(a.shape) for p, a in zip(pieces, arrays, strict=True)))
 
     @classmethod
-    def blank(cls, rows: int, parts: int, slots: Tensor, heads: Heads) -> Self:
+    def blank(cls, rows: int, parts: int, slots: Tensor) -> Self:
         """Room for a plan of up to this size. It attends to nothing, and writes nothing."""
-        angles = [slots.new_zeros(rows, heads.size // 2, dtype=torch.float32) for _ in range(2)]
         zeros, tiles = slots.new_zeros, (parts, len(Tile._fields))
         return cls(
-            cos=angles[0],
-            sin=angles[1],
             write_slots=slots.new_full([rows], NO_WRITE),
             positions=zeros(rows),
             slots=slots,

@@ -25,54 +25,61 @@ def activate(gate_up: tl.tensor, y: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.co
 
 
 @triton.jit
-def rotate_and_store(
-    qkv: tl.tensor,
-    pool: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    write_slots: tl.tensor,
-    query_gain: tl.tensor,
-    key_gain: tl.tensor,
-    epsilon: float,
-    pool_slots: int,
+def rotate(
+    q: tl.tensor,
+    k: tl.tensor,
+    y: tl.tensor,
+    positions: tl.tensor,
+    frequencies: tl.tensor,
+    gain: float,
+    Q_STRIDE: tl.constexpr,
+    K_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
-    HAS_NORMS: tl.constexpr,
 ) -> None:
-    """Head norms and RoPE. Queries are written back in place; keys and values go to their slots."""
+    """RoPE. A row of `y` gets the queries, and then the keys."""
     HALF: tl.constexpr = SIZE // 2
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
     column = tl.arange(0, PADDED // 2)[None, :]
-    in_half, is_query = column < HALF, head < HEADS
-    exists = (head < HEADS + 2 * KV_HEADS) & in_half
-    at = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * SIZE + column
-    low = tl.load(at, mask=exists, other=0.0).to(tl.float32)
-    high = tl.load(at + HALF, mask=exists, other=0.0).to(tl.float32)
+    exists = (head < HEADS + KV_HEADS) & (column < HALF)
+    q_at, k_at = q + row * Q_STRIDE + head * SIZE, k + row * K_STRIDE + (head - HEADS) * SIZE
+    at = tl.where(head < HEADS, q_at, k_at) + column
+    a, b = tl.load(at, mask=exists).to(tl.float32), tl.load(at + HALF, mask=exists).to(tl.float32)
+    angle = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + column, mask=column < HALF)
+    cos, sin = tl.cos(angle) * gain, tl.sin(angle) * gain
+    to = y + (row * (HEADS + KV_HEADS) + head) * SIZE + column
+    tl.store(to, a * cos - b * sin, mask=exists)
+    tl.store(to + HALF, b * cos + a * sin, mask=exists)
 
-    a, b = low, high
-    if HAS_NORMS:
-        scale = tl.rsqrt(tl.sum(a * a + b * b, axis=1)[:, None] / SIZE + epsilon)
-        q_at, k_at = query_gain + column, key_gain + column
-        a *= scale * tl.where(is_query, tl.load(q_at, mask=in_half), tl.load(k_at, mask=in_half))
-        b *= scale * tl.where(
-            is_query, tl.load(q_at + HALF, mask=in_half), tl.load(k_at + HALF, mask=in_half)
-        )
-    c, s = tl.load(cos + row * HALF + column, mask=in_half), tl.load(sin + row * HALF + column, mask=in_half)
-    is_value = head >= HEADS + KV_HEADS
-    low, high = tl.where(is_value, low, a * c - b * s), tl.where(is_value, high, b * c + a * s)
 
-    tl.store(at, low, mask=exists & is_query)
-    tl.store(at + HALF, high, mask=exists & is_query)
+@triton.jit
+def store_kv(
+    k: tl.tensor,
+    v: tl.tensor,
+    pool: tl.tensor,
+    write_slots: tl.tensor,
+    pool_slots: int,
+    K_STRIDE: tl.constexpr,
+    V_STRIDE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1).to(tl.int64) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
+    column = tl.arange(0, PADDED)[None, :]
     # A block, since the interpreter mistypes a comparison of scalars that is broadcast into a mask.
     slot = tl.load(write_slots + row + tl.zeros_like(head))
-    to = pool + ((head - HEADS).to(tl.int64) * pool_slots + slot) * SIZE + column
-    is_new = exists & (head >= HEADS) & (slot >= 0)
-    tl.store(to, low, mask=is_new)
-    tl.store(to + HALF, high, mask=is_new)
+    is_new = (head < KV_HEADS) & (column < SIZE) & (slot >= 0)
+    key = tl.load(k + row * K_STRIDE + head * SIZE + column, mask=is_new)
+    value = tl.load(v + row * V_STRIDE + head * SIZE + column, mask=is_new)
+    tl.store(pool + (head * pool_slots + slot) * SIZE + column, key, mask=is_new)
+    tl.store(pool + ((KV_HEADS + head) * pool_slots + slot) * SIZE + column, value, mask=is_new)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sglang_repro.runtime.kernels.batch import Batch, Indices
-from sglang_repro.runtime.kernels.interface import Heads
+from sglang_repro.runtime.kernels.operands import Heads
 
 # Queries in a tile. A query is one row's one head, among the heads that share a KV head.
 NARROW, WIDE = 16, 64

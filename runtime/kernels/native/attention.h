@@ -237,13 +237,14 @@ inline float* attend(const float* qkv, Heads heads, LayerCache cache, int window
   const int group = heads.query / heads.kv;
   const int64_t blocks = ceil_div(plan.rows, std::max(1, kQueryBlock / group)), height = ceil_div(plan.rows, blocks);
   const int parts = blocks * heads.kv < 4 * threads ? threads : 1;
+  const int team = omp_get_max_threads();
   const int64_t query_count = plan.rows * heads.query, vectors_per_thread = 2 * heads.size * kQueryVectors;
   float* const out = result.floats(parts * query_count * heads.size);
   Vec* const vectors = reinterpret_cast<Vec*>(
-      scratch.floats(threads * vectors_per_thread * kLanes + parts * query_count * sizeof(Query) / sizeof(float)));
-  Query* const all = reinterpret_cast<Query*>(vectors + threads * vectors_per_thread);  // [part][kv head][row][group]
+      scratch.floats(team * vectors_per_thread * kLanes + parts * query_count * sizeof(Query) / sizeof(float)));
+  Query* const all = reinterpret_cast<Query*>(vectors + team * vectors_per_thread);  // [part][kv head][row][group]
 
-#pragma omp parallel num_threads(threads)
+#pragma omp parallel
   {
     Vec* const own_vectors = vectors + omp_get_thread_num() * vectors_per_thread;
 

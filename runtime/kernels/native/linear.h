@@ -19,8 +19,8 @@ constexpr int kPrefetchBytes = 4096;
 
 constexpr int element_bytes(Format format) { return format == Format::float32 ? 4 : 2; }
 
-// Whether a product replaces its destination, or is added to it.
-enum class Into { replace, add };
+// Whether a product replaces its destination, is added to it, or goes there as silu(gate) * up.
+enum class Into { replace, add, silu_and_mul };
 
 // RMS normalisation of the input, applied while it is packed. No gain means none.
 struct Norm {
@@ -30,22 +30,22 @@ struct Norm {
 
 class Linear {
  public:
-  // A gated layer holds the gate's rows, then as many of the up projection's, and gives silu(gate) * up.
+  // A gated layer holds the gate's rows, then as many of the up projection's. A panel has a vector of each.
   Linear(const void* weight, Format format, int64_t weight_rows, int64_t inputs, const float* bias, bool gated,
          Arena& arena)
       : inputs(inputs),
-        outputs(gated ? weight_rows / 2 : weight_rows),
+        outputs(weight_rows),
+        gated(gated),
         format_(format),
-        gated_(gated),
         depth_(ceil_div(inputs, kRun) * kRun),
-        panels_(ceil_div(outputs, gated ? kLanes : kPanel)),
+        panels_(ceil_div(outputs, kPanel)),
         weights_(arena.take(panels_ * panel_bytes())),
         bias_(panels_ * 2) {
     if (format == Format::float32) pack(static_cast<const uint32_t*>(weight), bias);
     else pack(static_cast<const uint16_t*>(weight), bias);
   }
 
-  void apply(const float* x, int64_t rows, Norm norm, float* y, Into into, Buffer& scratch, int threads) const {
+  void apply(const float* x, int64_t rows, Norm norm, float* y, Into into, Buffer& scratch) const {
     if (rows == 0) return;
     const int64_t height = ceil_div(rows, ceil_div(rows, kTileRows));  // 16 rows are 8 + 8, not 12 + 4
     const int64_t tiles = ceil_div(rows, height);
@@ -53,7 +53,7 @@ class Linear {
     float* packed = scratch.floats(rows * depth_);
     const auto rows_in = [&](int64_t tile) { return int(std::min(height, rows - tile * height)); };
 
-#pragma omp parallel num_threads(threads)
+#pragma omp parallel
     {
 #pragma omp for schedule(static)
       for (int64_t tile = 0; tile < tiles; tile++)
@@ -63,13 +63,15 @@ class Linear {
       for (int64_t block = 0; block < blocks; block++)
         for (int64_t panel = 0; panel < panels_; panel++)
           for (int64_t tile = block * tiles / blocks; tile < (block + 1) * tiles / blocks; tile++)
-            dispatch(rows_in(tile), packed + tile * height * depth_, panel, y + tile * height * outputs, into);
+            dispatch(rows_in(tile), packed + tile * height * depth_, panel, y + tile * height * width(into), into);
     }
   }
 
   const int64_t inputs, outputs;
+  const bool gated;
 
  private:
+  int64_t width(Into into) const { return into == Into::silu_and_mul ? outputs / 2 : outputs; }
   int64_t panel_bytes() const { return depth_ * kPanel * element_bytes(format_); }
 
   template <class Element>
@@ -79,9 +81,9 @@ class Linear {
       char* to = weights_.get() + panel * panel_bytes();
       for (int column = 0; column < kPanel; column++) {
         const int half = column / kLanes, lane = column % kLanes;
-        const int64_t output = gated_ ? panel * kLanes + lane : panel * kPanel + column;
-        if (output >= outputs) continue;
-        const int64_t row = gated_ ? half * outputs + output : output;
+        const int64_t output = gated ? panel * kLanes + lane : panel * kPanel + column;
+        if (output >= (gated ? outputs / 2 : outputs)) continue;
+        const int64_t row = gated ? half * outputs / 2 + output : output;
         // bfloat16 is the top half of a float32: interleaved, one load gives both vectors.
         const int place = format_ == Format::bfloat16 ? 2 * lane + half : column;
         for (int64_t k = 0; k < inputs; k++)
@@ -124,8 +126,8 @@ class Linear {
 
   template <int Rows, Format F>
   __attribute__((noinline)) void multiply(const float* tile, int64_t panel, float* y, Into into) const {
-    const int64_t column = panel * (gated_ ? kLanes : kPanel), room = outputs - column;
-    UNROLL for (int row = 0; row < Rows; row++) __builtin_prefetch(y + row * outputs + column, 1);
+    const int64_t column = panel * (gated ? kLanes : kPanel), room = (gated ? outputs / 2 : outputs) - column;
+    UNROLL for (int row = 0; row < Rows; row++) __builtin_prefetch(y + row * width(into) + column, 1);
     Vec left[Rows], right[Rows];
     UNROLL for (int row = 0; row < Rows; row++) left[row] = bias_[2 * panel], right[row] = bias_[2 * panel + 1];
 
@@ -153,14 +155,14 @@ class Linear {
       if (room >= kLanes) return store(to, into == Into::add ? load(to) + v : v);
       for (int lane = 0; lane < room; lane++) to[lane] = into == Into::add ? to[lane] + v[lane] : v[lane];
     };
-    for (int row = 0; row < rows; row++, sums += 2, to += outputs) {
-      if (gated_) put(to, sums[0] / (1.f + exp(-sums[0])) * sums[1], room);
+    for (int row = 0; row < rows; row++, sums += 2, to += width(into)) {
+      if (into == Into::silu_and_mul) put(to, sums[0] / (1.f + exp(-sums[0])) * sums[1], room);
+      else if (gated) put(to, sums[0], room), put(to + outputs / 2, sums[1], room);
       else put(to, sums[0], room), put(to + kLanes, sums[1], room - kLanes);
     }
   }
 
   const Format format_;
-  const bool gated_;
   const int64_t depth_, panels_;  // inputs and outputs, rounded up to whole runs and panels
   const std::shared_ptr<char> weights_;
   std::vector<Vec> bias_;

@@ -7,14 +7,19 @@
 namespace INSTRUCTIONS {
 
 struct Rotation {
-  const float *cos, *sin;  // [row][head size / 2]
+  const float *cos = nullptr, *sin = nullptr;  // [row][head size / 2]; null if that is done, or the model has no RoPE
 };
 
-inline void rotate_head(float* __restrict x, int size, Norm norm, const float* cos, const float* sin, float scale) {
+inline void rotate_head(float* __restrict x, int size, Norm norm, Rotation rotation, int64_t row, float scale) {
   if (norm.gain) {
     const float inverse = inverse_rms(x, size, norm.epsilon);
     for (int d = 0; d < size; d++) x[d] = x[d] * inverse * norm.gain[d];
   }
+  if (!rotation.cos) {
+    for (int d = 0; d < size; d++) x[d] *= scale;
+    return;
+  }
+  const float *cos = rotation.cos + row * size / 2, *sin = rotation.sin + row * size / 2;
   for (int d = 0, half = size / 2; d < half; d++) {
     const float a = x[d], b = x[half + d];
     x[d] = (a * cos[d] - b * sin[d]) * scale;
@@ -24,19 +29,18 @@ inline void rotate_head(float* __restrict x, int size, Norm norm, const float* c
 
 // Rotates `qkv` in place, folds the softmax scale into the queries, and stores the rows that have a slot.
 inline void rotate_and_store(float* qkv, int64_t rows, Heads heads, Norm query_norm, Norm key_norm, Rotation rotation,
-                             const int32_t* write_slots, LayerCache cache, int threads) {
+                             const int32_t* write_slots, LayerCache cache) {
   const int size = heads.size;
   const float scale = 1.f / std::sqrt(float(size));
-#pragma omp parallel for schedule(static) num_threads(threads) if (rows > 4)
+#pragma omp parallel for schedule(static) if (rows > 4)
   for (int64_t row = 0; row < rows; row++) {
-    const float *cos = rotation.cos + row * size / 2, *sin = rotation.sin + row * size / 2;
     float* q = qkv + row * heads.row_width();
-    for (int head = 0; head < heads.query; head++) rotate_head(q + head * size, size, query_norm, cos, sin, scale);
+    for (int head = 0; head < heads.query; head++) rotate_head(q + head * size, size, query_norm, rotation, row, scale);
     if (write_slots[row] < 0) continue;
     for (int head = 0; head < heads.kv; head++) {
       float* k = q + (heads.query + head) * size;
       const int64_t at = (head * cache.slots + write_slots[row]) * size;
-      rotate_head(k, size, key_norm, cos, sin, 1.f);
+      rotate_head(k, size, key_norm, rotation, row, 1.f);
       std::copy_n(k, size, cache.keys + at);
       std::copy_n(k + heads.kv * size, size, cache.values + at);
     }

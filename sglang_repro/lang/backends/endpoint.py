@@ -7,6 +7,8 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from sglang_repro.inputs.chat_template import ChatTemplate
+from sglang_repro.inputs.images import wire_fields
 from sglang_repro.lang.backends.http import Http, bearer
 from sglang_repro.lang.backends.remote import RemoteBackend
 from sglang_repro.protocol import (
@@ -22,8 +24,6 @@ from sglang_repro.protocol import (
     Usage,
     Visual,
 )
-from sglang_repro.runtime.text.chat import ChatTemplate
-from sglang_repro.runtime.vision.files import wire_fields
 
 
 class RuntimeEndpoint(RemoteBackend):

@@ -10,6 +10,7 @@ from dataclasses import astuple, replace
 from itertools import accumulate
 from typing import Any
 
+from sglang_repro.inputs.chat_template import ChatTemplate
 from sglang_repro.lang.backends.http import Http, bearer
 from sglang_repro.lang.backends.openai_wire import (
     ReplyReader,
@@ -33,7 +34,6 @@ from sglang_repro.protocol import (
     Usage,
 )
 from sglang_repro.runtime import speculation
-from sglang_repro.runtime.text.chat import ChatTemplate
 
 Progress = Callable[[Generation], None]
 

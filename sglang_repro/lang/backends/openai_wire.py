@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from sglang_repro.inputs.images import data_url
 from sglang_repro.protocol import (
     IMAGE_MARK,
     NO_ROLE,
@@ -20,7 +21,6 @@ from sglang_repro.protocol import (
     Usage,
     Visual,
 )
-from sglang_repro.runtime.vision.files import data_url
 
 
 def sampling_fields(sampling: SamplingParams) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sglang_repro as sgl
-from sglang_repro.runtime.constrained.charsets import characters
+from sglang_repro.inputs.charsets import characters
 from tests.support.constraints import both_machines, can_produce
 from tests.support.patterns import ALPHABET, patterns
 

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sglang_repro.runtime.devices import CPU, choose_device
+from sglang_repro.inputs.devices import CPU, choose_device
 from sglang_repro.runtime.kernels import gpu_kernels
-from sglang_repro.runtime.kernels.interface import Heads
+from sglang_repro.runtime.kernels.operands import Heads
 from sglang_repro.runtime.kernels.trial import require_agreement
 
 pytest.importorskip("triton")

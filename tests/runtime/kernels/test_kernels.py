@@ -1,5 +1,6 @@
+import runpy
 import shutil
-from dataclasses import replace
+from importlib import import_module
 
 import pytest
 import torch
@@ -7,29 +8,26 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sglang_repro.runtime import kernels
+from sglang_repro.runtime.benchmarks import kernels as benchmark
+from sglang_repro.runtime.benchmarks.moved import MOVED
 from sglang_repro.runtime.cache.pool import slot_array
-from sglang_repro.runtime.kernels import benchmark
 from sglang_repro.runtime.kernels.batch import build_batch
 from sglang_repro.runtime.kernels.cpu import CpuKernels, runnable_builds
-from sglang_repro.runtime.kernels.interface import AttentionWeights, Heads, MlpWeights, Norm
-from sglang_repro.runtime.kernels.reference import ReferenceKernels
+from sglang_repro.runtime.kernels.operands import Heads, PagedCache
+from sglang_repro.runtime.kernels.reference import Kernels
 from sglang_repro.runtime.kernels.trial import require_agreement
-from sglang_repro.runtime.scheduling.step import Chunk
+from sglang_repro.runtime.scheduling.schedule_batch import Chunk
 
 every_build = pytest.mark.parametrize("build", runnable_builds())
 
 
 def assert_agree(build, compute):
-    actual, expected = compute(CpuKernels(build)), compute(ReferenceKernels())
+    actual, expected = compute(CpuKernels(build)), compute(Kernels())
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
 def matrix(outputs, inputs, dtype=torch.bfloat16):
     return (torch.randn(outputs, inputs) / inputs**0.5).to(dtype)
-
-
-def norm(size):
-    return Norm(torch.rand(size) + 0.5, 1e-5)
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="no compiler")
@@ -44,15 +42,15 @@ def test_the_extension_is_built_where_there_is_a_compiler():
     inputs=st.sampled_from([1, 15, 16, 17, 100]),
     outputs=st.sampled_from([1, 7, 16, 31, 33, 130]),
     dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),
-    flags=st.tuples(st.booleans(), st.booleans(), st.booleans()),
+    flags=st.tuples(st.booleans(), st.booleans()),
 )
 def test_products_on_awkward_shapes(build, rows, inputs, outputs, dtype, flags):
     torch.manual_seed(0)
-    biased, gated, normed = flags
+    biased, gated = flags
     weight = matrix(outputs * (1 + gated), inputs, dtype)
     bias = torch.randn(len(weight)) if biased else None
-    x, scale = torch.randn(rows, inputs) * 3, norm(inputs) if normed else None
-    assert_agree(build, lambda k: k.linear(x, k.pack(weight, bias, gated=gated), scale))
+    x = torch.randn(rows, inputs) * 3
+    assert_agree(build, lambda k: k.linear(x, k.pack(weight, bias, gated=gated)))
 
 
 @every_build
@@ -69,14 +67,6 @@ def test_a_rows_product_does_not_depend_on_its_batch(build):
     cpu = CpuKernels(build)
     layer, x = cpu.pack(matrix(70, 300)), torch.randn(41, 300)
     assert torch.equal(cpu.linear(x, layer), torch.cat([cpu.linear(row[None], layer) for row in x]))
-
-
-@every_build
-def test_mlp_with_extreme_gates(build):
-    torch.manual_seed(0)
-    x, scale, gate_up, down = torch.randn(9, 24), norm(24), matrix(80, 24), matrix(24, 40) / 100
-    gate_up[:40] *= 200
-    assert_agree(build, lambda k: k.mlp(x, MlpWeights(scale, k.pack(gate_up, gated=True), k.pack(down))))
 
 
 @every_build
@@ -98,9 +88,9 @@ def test_attention_on_ragged_batches_and_deep_trees(build, seed, heads, size, wi
 
 
 def test_the_trial_catches_a_kernel_that_is_slightly_wrong():
-    class ShortSighted(ReferenceKernels):
-        def attention(self, x, weights, pool, plan):
-            return super().attention(x, replace(weights, window=weights.window - 1), pool, plan)
+    class ShortSighted(Kernels):
+        def attention(self, q, k, v, cache):
+            return super().attention(q, k, v, cache._replace(window=cache.window - 1))
 
     with pytest.raises(ArithmeticError, match="attention is off the reference"):
         require_agreement(ShortSighted(), Heads(4, 2, 16), window=40)
@@ -124,10 +114,8 @@ def test_wrong_shapes_and_slots_are_refused_before_memory_is_touched(build):
     with pytest.raises(ValueError, match="shapes"):
         cpu.linear(torch.zeros(2, 9), cpu.pack(matrix(4, 8)))
     batch = build_batch([Chunk([0], 0, slot_array([5]), 0)], share_prefixes=True)
-    weights = AttentionWeights(norm(8), cpu.pack(matrix(12, 8)), cpu.pack(matrix(8, 4)), 9)
-    plan = cpu.plan(batch, torch.ones(1, 2), torch.zeros(1, 2))
     with pytest.raises(ValueError, match="outside the pool"):
-        cpu.attention(torch.zeros(1, 8), weights, torch.zeros(2, 1, 5, 4), plan)
+        cpu.attention(*torch.zeros(3, 1, 1, 4), PagedCache(torch.zeros(2, 1, 5, 4), cpu.plan(batch), 9))
 
 
 def test_without_the_extension_auto_says_that_it_is_slow_and_cpu_is_refused(monkeypatch):
@@ -146,25 +134,11 @@ def test_the_benchmark_prints_a_line_for_each_row_count(monkeypatch, capsys):
     assert sum("x " in line and "│" in line for line in capsys.readouterr().out.splitlines()) == 2
 
 
-@every_build
-@pytest.mark.parametrize("wanted", [[], [0], [40, 3, 3, 17], list(range(41))], ids=len)
-def test_fused_layers_equal_the_halves_one_by_one(build, wanted):
-    torch.manual_seed(0)
-    cpu, x, angles = CpuKernels(build), torch.randn(41, 20), torch.randn(41, 3)
-    layers = [
-        (
-            AttentionWeights(norm(20), cpu.pack(matrix(30, 20)), cpu.pack(matrix(20, 18)), 30),
-            MlpWeights(norm(20), cpu.pack(matrix(14, 20), gated=True), cpu.pack(matrix(20, 7))),
-        )
-        for _ in range(3)
-    ]
-    batch = build_batch([Chunk([0] * 41, 0, slot_array(range(41)), 0)], share_prefixes=True)
-    plan, pools = cpu.plan(batch, angles.cos(), angles.sin()), torch.zeros(2, 3, 2, 1, 41, 6)
-    fused = cpu.fuse(layers)(x.clone(), plan, list(pools[0]), torch.tensor(wanted, dtype=torch.int64))
-    for (attention, mlp), pool in zip(layers, pools[1], strict=True):
-        x += cpu.attention(x, attention, pool, plan)
-        x += cpu.mlp(x, mlp)
-    assert torch.equal(fused, x[wanted])
-    assert torch.equal(*pools)
-    with pytest.raises(ValueError, match="outside the batch"):
-        cpu.fuse(layers)(x, plan, list(pools[0]), torch.tensor([41]))
+@pytest.mark.skipif(not runnable_builds(), reason="the extension is not built")
+def test_the_released_path_of_the_benchmark_still_runs(monkeypatch, capsys):
+    monkeypatch.setitem(benchmark.SHAPES, "smollm2-135m", (1, [(64, 32)]))
+    monkeypatch.setattr("sys.argv", ["", "--rows", "1", "--rounds", "1"])
+    runpy.run_module("sglang_repro.runtime.kernels.benchmark", run_name="__main__")
+    assert "Speed-up" in capsys.readouterr().out
+    for old in MOVED:
+        assert import_module(old).main is import_module(MOVED[old]).main

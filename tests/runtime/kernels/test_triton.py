@@ -10,23 +10,25 @@ import pytest
 import torch
 
 import sglang_repro as sgl
+from sglang_repro.inputs.devices import choose_device
 from sglang_repro.runtime import kernels
 from sglang_repro.runtime.cache.pool import slot_array
-from sglang_repro.runtime.devices import choose_device
 from sglang_repro.runtime.kernels.batch import build_batch
-from sglang_repro.runtime.kernels.interface import Heads
+from sglang_repro.runtime.kernels.operands import Heads
 from sglang_repro.runtime.kernels.trial import require_agreement
 from sglang_repro.runtime.models.llama import Llama
-from sglang_repro.runtime.models.opened import OpenedModel
+from sglang_repro.runtime.models.loader import Loader
+from sglang_repro.runtime.models.registry import OpenedModel
 from sglang_repro.runtime.models.shard import Shard
-from sglang_repro.runtime.scheduling.step import Chunk, Readout
+from sglang_repro.runtime.scheduling.schedule_batch import Chunk, SamplerInput
+from sglang_repro.runtime.worker import cuda_graphs
+from sglang_repro.runtime.worker.model_runner import ModelRunner
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import assert_same_results, greedy
 
 pytest.importorskip("triton")
 
-from sglang_repro.runtime.device_runner import DeviceRunner
-from sglang_repro.runtime.kernels.gpu import graphs, tiles
+from sglang_repro.runtime.kernels.gpu import tiles
 from sglang_repro.runtime.kernels.gpu.on_triton import TritonKernels
 
 DEVICE = choose_device("auto")
@@ -96,7 +98,7 @@ def test_the_whole_engine_gives_the_same_tokens(family, tmp_path, monkeypatch):
 
 
 def test_kernels_that_fail_the_check_at_start_up_give_way_to_the_reference(tiny_model, monkeypatch):
-    monkeypatch.setattr(TritonKernels, "attention", lambda self, x, *_: x)
+    monkeypatch.setattr(TritonKernels, "attention", lambda self, q, *_: q.flatten(1))
     with sgl.Engine(tiny_model, kernels="triton") as engine:
         assert engine.info().kernels == "reference"
         assert "attention is off the reference" in engine.info().warnings[0]
@@ -106,12 +108,12 @@ def test_kernels_that_fail_the_check_at_start_up_give_way_to_the_reference(tiny_
 def test_padded_batches_in_reused_buffers_give_the_same_readings_and_write_nothing_else(
     tiny_model, monkeypatch
 ):
-    monkeypatch.setattr(graphs, "SIZES", (1, 4))
+    monkeypatch.setattr(cuda_graphs, "SIZES", (1, 4))
     opened, replays = OpenedModel(str(tiny_model), False, None), []
     shard = Shard.of(opened.config)
     on_triton = TritonKernels(shard.heads, DEVICE, torch.float32)
-    model = Llama(opened.config, opened.checkpoint.open_weights(), on_triton, shard)
-    plain, padded = runners = [DeviceRunner(model, 64, tree_attention=True) for _ in range(2)]
+    model = Llama(Loader(opened.config, opened.weights(), on_triton, shard))
+    plain, padded = runners = [ModelRunner(model, 64, 1, tree_attention=True) for _ in range(2)]
     for runner in runners:
         for layer in runner._pool:
             layer.fill_(7)
@@ -120,7 +122,7 @@ def test_padded_batches_in_reused_buffers_give_the_same_readings_and_write_nothi
 
     def chunk(tokens, slots):
         start = len(slots) - len(tokens)
-        return Chunk(tokens, start, slot_array(slots), start, [Readout(len(slots) - 1, (5, 6))])
+        return Chunk(tokens, start, slot_array(slots), start, [SamplerInput(len(slots) - 1, (5, 6))])
 
     steps = [
         [chunk([3, 4, 5, 6, 7], [1, 2, 3, 4, 5])],  # Too large for any graph.
@@ -129,7 +131,7 @@ def test_padded_batches_in_reused_buffers_give_the_same_readings_and_write_nothi
         [chunk([9], [30, 31])],
     ]
     for step in steps:
-        expected, actual = ([e.logprob for (r,) in one.run(step) for e in r.logprobs] for one in runners)
+        expected, actual = ([e.logprob for (r,) in one.launch(step)() for e in r.logprobs] for one in runners)
         assert actual == pytest.approx(expected, abs=1e-5)
     assert len(replays) == 3
     torch.testing.assert_close(padded._pool, plain._pool)

@@ -4,8 +4,7 @@ import pytest
 import yaml
 
 import sglang_repro as sgl
-from sglang_repro.runtime.models.checkpoint import Checkpoint
-from sglang_repro.runtime.models.config import load_config
+from sglang_repro.runtime.models.registry import OpenedModel
 from tests.support.engines import greedy
 from tests.support.vision import noise
 
@@ -27,9 +26,7 @@ def shape_of(preset):
 @pytest.mark.parametrize(("preset", "billions"), BILLIONS.items())
 def test_a_preset_has_its_models_size_and_runs_on_random_weights_when_made_small(preset, billions):
     shape = shape_of(preset)
-    assert load_config(Checkpoint.of_shape(preset, shape)).parameters / 1e9 == pytest.approx(
-        billions, abs=0.4
-    )
+    assert OpenedModel(preset, True, shape).config.parameters / 1e9 == pytest.approx(billions, abs=0.4)
     text = shape.get("text_config", shape)
     text |= {"num_hidden_layers": 1, "hidden_size": 4 * text["num_attention_heads"], "intermediate_size": 32}
     options = {}
@@ -42,5 +39,5 @@ def test_a_preset_has_its_models_size_and_runs_on_random_weights_when_made_small
 
 
 def test_weights_that_cannot_fit_are_refused_before_they_are_made():
-    with pytest.raises(ValueError, match=r"need \d+ GB, and this machine has"):
+    with pytest.raises(ValueError, match=r"need [\d.]+ GB, and this machine has"):
         sgl.Engine("huge", random_weights=True, shape=shape_of("llama-2-70b") | {"num_hidden_layers": 80_000})

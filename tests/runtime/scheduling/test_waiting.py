@@ -33,7 +33,7 @@ def test_matches_for_each_sequence_stay_few_with_thousands_waiting(cache):
         scheduler.index.match_length = lambda keys, limit: calls.append(limit) or match(keys, limit)
         for _ in range(count):
             scheduler.add(TokenSequence([rng.randrange(5)] * 100 + [rng.randrange(8) for _ in range(40)]))
-        while step := scheduler.plan():
+        while step := scheduler.schedule():
             for sequence in step:
                 if not sequence.uncomputed:
                     scheduler.remove(sequence)

@@ -1,0 +1,1 @@
+"""Commands that time one part of the engine."""

@@ -1,1 +1,0 @@
-"""Requests in flight: the sequences that each needs, and how their readings become its reply."""

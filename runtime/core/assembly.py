@@ -1,0 +1,71 @@
+"""Builds the parts of an engine."""
+
+from functools import partial
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from sglang_repro.inputs.devices import CPU, choose_device, choose_dtype
+from sglang_repro.protocol import Clock, SystemInfo
+from sglang_repro.runtime.constrained.compiler import ConstraintCompiler
+from sglang_repro.runtime.constrained.vocabulary import Vocabulary
+from sglang_repro.runtime.core.engine_core import EngineCore
+from sglang_repro.runtime.models.registry import OpenedModel
+from sglang_repro.runtime.models.shard import Shard
+from sglang_repro.runtime.models.vision_towers import TOWERS
+from sglang_repro.runtime.options import EngineOptions
+from sglang_repro.runtime.requests.constrained import Jumping
+from sglang_repro.runtime.requests.input_processor import InputProcessor
+from sglang_repro.runtime.requests.pictures import VisualPrompts
+from sglang_repro.runtime.worker.placement import Placement, place
+
+
+def open_core(model_path: str, **settings: Any) -> tuple[InputProcessor, EngineCore]:
+    """An engine on one device without its thread, for a reader or an experiment to step by hand."""
+    options = EngineOptions.from_dict(settings)
+    model = OpenedModel(model_path, options.random_weights, options.shape)
+    device = choose_device(options.device)
+    vision = load_vision(model, options, device)
+    runner, placement = place(model, options, device, Shard.of(model.config))
+    make_scheduler = partial(options.scheduler_factory(), placement.kv_tokens, device.type)
+    inputs = make_input_processor(model, options, placement.kv_tokens, vision)
+    return inputs, EngineCore(make_scheduler, runner, Clock())
+
+
+def load_vision(model: OpenedModel, options: EngineOptions, device: torch.device) -> VisualPrompts | None:
+    if not model.checkpoint.has_vision:
+        return None
+    model.checkpoint.weight_files()  # Fetches them.
+    tower = TOWERS[model.checkpoint.config["model_type"]](model.checkpoint, options.split_images)
+    if device != CPU:
+        tower.move_to(device, choose_dtype(options.dtype, device, model.config.stored_dtype))
+    spelling = model.tokenizer.decode([tower.image_token], specials=True)
+    return VisualPrompts(tower, spelling, caches=options.cache != "none")
+
+
+def make_input_processor(
+    model: OpenedModel, options: EngineOptions, kv_tokens: int, vision: VisualPrompts | None
+) -> InputProcessor:
+    config, tokenizer = model.config, model.tokenizer
+    compiler = ConstraintCompiler(
+        lambda: Vocabulary(tokenizer.to_json(), config.vocabulary, config.eos_ids),
+        caches=options.fsm_cache,
+        in_background=not options.lockstep,
+    )
+    jumping = Jumping(options.jump_forward, retokenises=options.jump_tokens == "retokenize")
+    return InputProcessor(tokenizer, config, kv_tokens, compiler, jumping, vision)
+
+
+def describe(model: OpenedModel, options: EngineOptions, placement: Placement) -> SystemInfo:
+    random = ("The weights are random: the timings hold, and the outputs mean nothing.",)
+    return SystemInfo(
+        # A checkout can run without being installed.
+        version=next((found.version for found in metadata.distributions(name="sglang-repro")), None),
+        dtype=placement.dtype,
+        kernels=placement.kernels,
+        model=model.checkpoint.describe() | {"context_length": model.config.context_length},
+        details={**placement.details, "kv_tokens": placement.kv_tokens},
+        warnings=placement.warnings + random * (model.checkpoint.is_random and placement.kernels is not None),
+        in_process=options.tp == 1 and not options.has_replicas,
+    )

@@ -1,0 +1,156 @@
+"""The engine's thread. Only it touches the core; other threads send it commands, and wait on futures."""
+
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from sglang_repro.protocol import Clock, Generation
+from sglang_repro.runtime.core.engine_core import EngineCore
+from sglang_repro.runtime.requests.request import Request
+
+T = TypeVar("T")
+
+SHUT_DOWN = "the engine has been shut down"
+
+
+class Call(NamedTuple):
+    """A request, and where its outputs go. Cancelling the future aborts it."""
+
+    request: Request[Any]
+    future: Future[Any]
+    on_progress: Callable[[Generation], None] | None = None
+
+    def settle(self, reply: Any = None, error: BaseException | None = None) -> None:
+        if self.future.set_running_or_notify_cancel():
+            self.future.set_result(reply) if error is None else self.future.set_exception(error)
+
+
+class Executor(Protocol):
+    """Where an engine's calls go: its own thread, or replicas."""
+
+    def submit(self, calls: Sequence[Call]) -> None: ...
+
+    def stats(self) -> dict[str, int]: ...
+
+    def flush_cache(self) -> None: ...
+
+    def stop(self) -> None: ...
+
+
+class EngineLoop:
+    def __init__(self, core: EngineCore, clock: Clock) -> None:
+        self._core = core
+        self._clock = clock
+        self._calls: dict[Request[Any], Call] = {}
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        # Reentrant, because the garbage collector may stop the loop or cancel a call at any point.
+        self._lock = threading.RLock()
+        self._stopped = False
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, calls: Sequence[Call]) -> None:
+        """The calls arrive between the same two steps, but for those whose constraint is being compiled."""
+        later = {call: wait for call in calls if (wait := call.request.compiling) and not wait.done()}
+        if not self._send(partial(self._add, [call for call in calls if call not in later])):
+            raise RuntimeError(SHUT_DOWN)
+        for call in calls:
+            call.future.add_done_callback(partial(self._on_done, call.request))
+        for call, compiling in later.items():
+            # A future keeps its callbacks, and the compiler's cache keeps the future: so the list is emptied.
+            compiling.add_done_callback(partial(self._add_late, [call]))
+
+    def ask(self, question: Callable[[EngineCore], T]) -> T:
+        """Run a function between two steps, after every command sent before it."""
+        if threading.current_thread() is self._thread:
+            return question(self._core)
+        answer: Future[T] = Future()
+
+        def respond() -> None:
+            try:
+                answer.set_result(question(self._core))
+            except Exception as error:
+                answer.set_exception(error)
+                raise
+
+        if not self._send(respond):
+            raise RuntimeError(SHUT_DOWN)
+        self._clock.wait(answer)
+        return answer.result()
+
+    def stats(self) -> dict[str, int]:
+        return self.ask(EngineCore.stats)
+
+    def flush_cache(self) -> None:
+        self.ask(EngineCore.flush_cache)
+
+    def stop(self) -> None:
+        """Fail the unfinished calls, and wait for the thread to end."""
+        with self._lock:
+            self._send(None)
+            self._stopped = True
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _send(self, command: Callable[[], None] | None) -> bool:
+        with self._lock:
+            if not self._stopped:
+                self._commands.put(command)
+            return not self._stopped
+
+    def _add_late(self, waiting: list[Call], _: object) -> None:
+        call = waiting.pop()
+        if not self._send(partial(self._add, [call])):
+            call.settle(error=RuntimeError(SHUT_DOWN))
+
+    def _on_done(self, request: Request[Any], future: Future[Any]) -> None:
+        if future.cancelled():
+            self._send(partial(self._abort, request))
+
+    # The rest runs on the engine's thread.
+
+    def _run(self) -> None:
+        while True:
+            commands = [self._commands.get()] if self._core.is_idle else []
+            with self._clock.engine_turn():
+                while not self._commands.empty():
+                    commands.append(self._commands.get())
+                for command in [*commands, self._step]:
+                    if command is None:
+                        self._fail_all(RuntimeError(SHUT_DOWN))
+                        del self._core  # Frees the weights and the pool, though the engine object lives on.
+                        return
+                    try:
+                        command()
+                    except Exception as error:
+                        self._fail_all(error)
+
+    def _add(self, calls: Sequence[Call]) -> None:
+        wanted = {call.request: call for call in calls if not call.future.cancelled()}
+        self._calls |= wanted
+        for request in wanted:
+            self._core.add_request(request)
+
+    def _step(self) -> None:
+        for request, is_finished, reply, error in self._core.step():
+            if is_finished and (call := self._calls.pop(request, None)):
+                call.settle(reply, error)
+            elif (call := self._calls.get(request)) and call.on_progress:
+                try:
+                    call.on_progress(reply)
+                except Exception as failure:  # The other calls go on.
+                    self._abort(request, failure)
+
+    def _abort(self, request: Request[Any], error: Exception | None = None) -> None:
+        self._core.abort(request)
+        if call := self._calls.pop(request, None):
+            call.settle(error=error)
+
+    def _fail_all(self, error: BaseException) -> None:
+        calls, self._calls = self._calls, {}
+        self._core.reset()
+        for call in calls.values():
+            call.settle(error=error)

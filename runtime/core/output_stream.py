@@ -1,0 +1,108 @@
+"""Requests that arrive together, and the ways to wait for them: blocking or async, whole or streamed."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Iterator, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from functools import partial
+
+from sglang_repro.protocol import Clock, GenerateRequest, Generation
+from sglang_repro.runtime.core.loop import Call, Executor
+from sglang_repro.runtime.requests.input_processor import InputProcessor
+
+Update = tuple[int, Generation]
+
+
+class OutputStream:
+    """Checks its requests when it is made, starts them when it is first read, and cancels them when the
+    reading stops. A slow reader gets each request's latest state, not a backlog.
+    """
+
+    def __init__(
+        self,
+        requests: Sequence[GenerateRequest],
+        inputs: InputProcessor,
+        loop: Executor,
+        clock: Clock,
+        stream: bool,
+    ) -> None:
+        self._calls = [
+            Call(
+                inputs.generate(request, streams=stream),
+                Future(),
+                partial(self._post, index) if stream else None,
+            )
+            for index, request in enumerate(requests)
+        ]
+        self._loop, self._clock = loop, clock
+        self._lock = threading.RLock()
+        self._unread: dict[int, Generation | Future[Generation]] = {}
+        self._news: Future[None] = Future()
+        self._unfinished = len(requests)
+
+    def __iter__(self) -> Iterator[Update]:
+        try:
+            self._start()
+            while self._unfinished:
+                self._clock.wait(self._news)
+                yield from self._take()
+        finally:
+            self.cancel()
+
+    async def __aiter__(self) -> AsyncIterator[Update]:
+        try:
+            self._start()
+            while self._unfinished:
+                await asyncio.wrap_future(self._news)
+                for update in self._take():
+                    yield update
+        finally:
+            self.cancel()
+
+    def check(self) -> None:
+        """Wait for the constraints to be compiled, and raise if one is refused."""
+        for compiling in self._compiling():
+            compiling.result()
+
+    async def async_check(self) -> None:
+        for compiling in self._compiling():
+            if not compiling.done():
+                await asyncio.wrap_future(compiling)
+            compiling.result()
+
+    def results(self) -> list[Generation]:
+        return [generation for _, generation in sorted(dict(iter(self)).items())]
+
+    async def async_results(self) -> list[Generation]:
+        latest = {index: generation async for index, generation in self}
+        return [generation for _, generation in sorted(latest.items())]
+
+    def cancel(self) -> None:
+        for call in self._calls:
+            call.future.cancel()
+        self._calls = []  # They refer back to this object, and should not wait for the cycle collector.
+
+    def _compiling(self) -> list[Future[object]]:
+        return [call.request.compiling for call in self._calls if call.request.compiling]
+
+    def _start(self) -> None:
+        for index, call in enumerate(self._calls):
+            call.future.add_done_callback(partial(self._post, index))
+        self._loop.submit(self._calls)
+
+    def _post(self, index: int, update: Generation | Future[Generation]) -> None:
+        with self._lock:
+            self._unread[index] = update
+            news = self._news
+        with suppress(InvalidStateError):  # The reader has been told already, or has gone.
+            news.set_result(None)
+
+    def _take(self) -> Iterator[Update]:
+        with self._lock:
+            unread, self._unread, self._news = self._unread, {}, Future()
+        for index, update in unread.items():
+            if isinstance(update, Future):
+                self._unfinished -= 1
+                update = update.result()
+            yield index, update

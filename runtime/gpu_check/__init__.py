@@ -1,1 +1,0 @@
-"""`scripts/gpu-check`: the kernels against the reference, and then the engine's speed on random weights."""

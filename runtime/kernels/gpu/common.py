@@ -1,0 +1,96 @@
+"""The operations on a GPU, but for attention itself. Dense products are cuBLAS's; the rest is Triton."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from sglang_repro.runtime.kernels.gpu import rowwise
+from sglang_repro.runtime.kernels.memory import upload
+from sglang_repro.runtime.kernels.operands import Experts, Heads, Linear, Norm, PagedCache, Rope
+from sglang_repro.runtime.kernels.reference import Kernels
+
+BLOCK, HEAD_BLOCK, EXPERT_BLOCK = 1024, 8, 64
+
+
+class GpuKernels(Kernels, ABC):
+    def __init__(self, heads: Heads, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self.heads = heads
+        self._head_shape = {"SIZE": heads.size, "PADDED": max(16, next_power_of_2(heads.size))}
+
+    @abstractmethod
+    def attend(self, q: Tensor, cache: PagedCache) -> Tensor:
+        """The pool has every key and value by now."""
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        y, width = x.new_empty(x.shape, dtype=self.dtype), x.shape[-1]
+        rowwise.normalise[(y.numel() // width,)](
+            x.contiguous(), norm.gain, y, norm.epsilon, width, next_power_of_2(width)
+        )
+        return y
+
+    def silu_and_mul(self, gate_up: Tensor) -> Tensor:
+        y = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
+        rowwise.activate[len(y), cdiv(y.shape[1], BLOCK)](gate_up.contiguous(), y, y.shape[1], BLOCK)
+        return y
+
+    def rope(self, q: Tensor, k: Tensor, rope: Rope, positions: Tensor) -> tuple[Tensor, Tensor]:
+        (q, k), (query, kv, size) = map(self._dense_rows, (q, k)), self.heads
+        y = q.new_empty(len(q), query + kv, size)
+        rowwise.rotate[len(y), cdiv(query + kv, HEAD_BLOCK)](
+            *(q, k, y, positions, rope.frequencies, rope.gain, q.stride(0), k.stride(0), query, kv),
+            HEAD_BLOCK=HEAD_BLOCK,
+            **self._head_shape,
+        )
+        return y[:, :query], y[:, query:]
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: PagedCache) -> Tensor:
+        (q, k, v), pool, kv = map(self._dense_rows, (q, k, v)), cache.pool, self.heads.kv
+        rowwise.store_kv[len(k), cdiv(kv, HEAD_BLOCK)](
+            *(k, v, pool, cache.plan.write_slots, pool.shape[2], k.stride(0), v.stride(0), kv),
+            HEAD_BLOCK=HEAD_BLOCK,
+            **self._head_shape,
+        )
+        return self.attend(q, cache)
+
+    def mask(self, logits: Tensor, allowed: Mapping[int, bytes]) -> None:
+        if allowed:
+            (rows, vocabulary), bits = logits.shape, self._mask_bytes(logits, allowed)
+            rowwise.mask_tokens[rows, cdiv(vocabulary, BLOCK)](logits, bits, vocabulary, bits.shape[1], BLOCK)
+
+    def experts(self, x: Tensor, weights: Experts) -> Tensor:
+        """Each row's choices are sorted by expert on the device, so the host waits for nothing."""
+        chosen, shares = self.route(x, weights)
+        experts, choices = chosen.flatten().sort()
+        numbers = torch.arange(len(weights.down) + 1, device=self.device)
+        bounds = torch.searchsorted(experts, numbers, out_int32=True)
+        rows = 16 if len(choices) <= 16 * len(weights.down) else 64
+
+        def products(x: Tensor, layers: list[Linear], per_row: int) -> Tensor:
+            outputs, inputs = layers[0].weight.shape
+            y = x.new_empty(len(choices), outputs)
+            grid = cdiv(outputs, EXPERT_BLOCK), max(1, cdiv(len(choices), rows * len(layers)))
+            for number, layer in enumerate(layers):
+                rowwise.expert_product[grid](
+                    x, layer.weight, y, choices, bounds, number, per_row, outputs, inputs, rows, EXPERT_BLOCK
+                )
+            return y
+
+        inner = products(x.to(self.dtype).contiguous(), weights.gate_up, weights.per_token)
+        each = products(self.silu_and_mul(inner), weights.down, 1)
+        return (each.view(*shares.shape, -1) * shares[:, :, None]).sum(dim=1)
+
+    def _dense_rows(self, x: Tensor) -> Tensor:
+        """Rows may lie apart, as those of q, k and v do in their one product."""
+        return (x if x[0].is_contiguous() else x.contiguous()).to(self.dtype)
+
+    def _mask_bytes(self, logits: Tensor, allowed: Mapping[int, bytes]) -> Tensor:
+        width = cdiv(logits.shape[1], 8)
+        bits = np.full((len(logits), width), 0xFF, np.uint8)
+        for row, mask in allowed.items():
+            bits[row] = np.frombuffer(mask[:width].ljust(width, b"\0"), np.uint8)
+        return upload(bits, self.device)

@@ -1,0 +1,67 @@
+"""Which class runs which architecture."""
+
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+from sglang_repro.inputs.checkpoint import Checkpoint
+from sglang_repro.inputs.tokenizer import Tokenizer
+from sglang_repro.runtime.models.model import Model, refuse_settings
+from sglang_repro.runtime.models.vision_towers import TOWERS
+from sglang_repro.runtime.models.weights import RandomWeights, Weights
+
+# By the `model_type` of config.json: a class, or its file and name in this folder.
+_MODELS: dict[str, type[Model] | str] = {
+    "llama": "llama:Llama",
+    "mistral": "llama:Llama",
+    "mixtral": "mixtral:Mixtral",
+    "qwen2": "llama:Llama",
+    "qwen3": "llama:Llama",
+}
+_WRITES_TEXT = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
+
+def register_model(model_type: str, cls: type[Model]) -> None:
+    """Engines made from now on run this class on checkpoints whose config.json has this `model_type`."""
+    if not (isinstance(model_type, str) and isinstance(cls, type) and issubclass(cls, Model)):
+        raise ValueError(f"register_model takes a name and a subclass of Model, not {model_type!r}, {cls!r}")
+    _MODELS[model_type] = cls
+
+
+def model_class(checkpoint: Checkpoint) -> type[Model]:
+    outer, inner = checkpoint.config.get("model_type"), str(checkpoint.text_config.get("model_type"))
+    named = checkpoint.config.get("architectures") or []
+    is_known = inner in _MODELS and (not checkpoint.has_vision or outer in TOWERS)
+    if not is_known or (named and not any(name.endswith(_WRITES_TEXT) for name in named)):
+        raise ValueError(
+            f"the architecture {', '.join(named) or outer} (model_type={inner}) is not implemented; "
+            f"there are the text generators of {', '.join([*_MODELS, *TOWERS])}, and sgl.register_model"
+        )
+    found = _MODELS[inner]
+    cls: type[Model] = pkgutil.resolve_name(f"{__package__}.{found}") if isinstance(found, str) else found
+    return cls
+
+
+class OpenedModel:
+    """All of a model but its weights. Whatever would be refused is refused before those are fetched."""
+
+    def __init__(
+        self,
+        path: str,
+        random_weights: bool = False,
+        shape: Mapping[str, Any] | None = None,
+        cls: type[Model] | None = None,
+    ) -> None:
+        """`cls` is for another process, which has not run the user's `register_model`."""
+        if random_weights and shape is not None:
+            self.checkpoint = Checkpoint.of_shape(path, shape)
+        else:
+            self.checkpoint = Checkpoint(path, is_random=random_weights)
+        self.cls = cls or model_class(self.checkpoint)
+        for settings in (self.checkpoint.config, self.checkpoint.text_config):
+            refuse_settings(settings, quantization_config=None)
+        self.config, self.tokenizer = self.cls.configure(self.checkpoint), Tokenizer(self.checkpoint)
+
+    def weights(self) -> Weights:
+        kind = RandomWeights if self.checkpoint.is_random else Weights
+        return kind(self.checkpoint.weight_files(), nested=self.checkpoint.has_vision)

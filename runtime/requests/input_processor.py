@@ -1,0 +1,148 @@
+"""Checks and tokenises requests on the caller's thread, so that bad input never reaches the scheduler."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any, TypeVar
+
+from sglang_repro.inputs.model_config import ModelConfig
+from sglang_repro.inputs.tokenizer import Tokenizer
+from sglang_repro.protocol import (
+    MAX_FRAMES,
+    GenerateRequest,
+    ScoreRequest,
+    Unsupported,
+    Visual,
+    common_prefix_length,
+)
+from sglang_repro.runtime.constrained.compiler import ConstraintCompiler
+from sglang_repro.runtime.requests.constrained import ConstrainedRequest, Jumping
+from sglang_repro.runtime.requests.generate import TextRequest
+from sglang_repro.runtime.requests.pictures import Picture, Prepared, VisualPrompts
+from sglang_repro.runtime.requests.request import HintRequest, Request
+from sglang_repro.runtime.requests.score import OptionTokens, SelectRequest
+
+R = TypeVar("R", bound=Request[Any])
+
+
+@dataclass(frozen=True)
+class InputProcessor:
+    tokenizer: Tokenizer
+    model: ModelConfig
+    kv_tokens: int
+    compiler: ConstraintCompiler
+    jumping: Jumping
+    vision: VisualPrompts | None
+
+    def generate(self, request: GenerateRequest, *, streams: bool = False) -> TextRequest:
+        if isinstance(request.prompt, str):
+            prompt, pictures = self._with_pictures(request.prompt, request.visuals, {})
+        elif request.visuals:
+            raise ValueError("images and video need a prompt of text, not input_ids")
+        else:
+            prompt, pictures = self._ids(request.prompt), []
+        if (
+            request.prompt_logprobs_from is not None
+            and min(prompt[request.prompt_logprobs_from :], default=0) < 0
+        ):
+            raise ValueError("an image has no log-probabilities; start those of the prompt after it")
+        self._require_context(len(prompt), room_for_output=request.sampling.max_new_tokens > 0)
+        limit = min(request.sampling.max_new_tokens, self.model.context_length - len(prompt))
+        if request.as_much_as_fits:
+            limit = min(limit, max(self.kv_tokens - len(prompt) + 1, 1))
+        # An output cut short by the pool would change the answers and flatter the timing, so it is refused.
+        self._require_pool(len(prompt), limit)
+        request = replace(request, sampling=replace(request.sampling, max_new_tokens=limit))
+        generation = (request, prompt, self.model.eos_ids, self.tokenizer.decode)
+        if request.sampling.is_constrained:
+            machine = self.compiler.compile(request.sampling)
+            return _complete(
+                ConstrainedRequest(machine, self.jumping, *generation), request, pictures, streams
+            )
+        return _complete(TextRequest(*generation), request, pictures, streams)
+
+    def hint(self, prefix: str, visuals: Sequence[Visual]) -> HintRequest:
+        tokens, pictures = self._with_pictures(prefix, visuals, {})
+        self._require_context(len(tokens), room_for_output=False)
+        self._require_pool(len(tokens), 0)
+        return _complete(HintRequest(tokens), (prefix, visuals), pictures)
+
+    def score(self, request: ScoreRequest) -> SelectRequest:
+        prepared: Prepared = {}
+        context, pictures = self._with_pictures(request.context, request.visuals, prepared)
+        self._require_context(len(context), room_for_output=True)
+        options = [self._option(request, context, option, prepared) for option in request.options]
+        longest = max(option.context_tokens + len(option.ids) for option in options)
+        self._require_context(longest, room_for_output=False)
+        self._require_pool(longest, 0)
+        return _complete(SelectRequest(context, options), request, pictures)
+
+    def _option(
+        self, request: ScoreRequest, context: list[int], option: str, prepared: Prepared
+    ) -> OptionTokens:
+        """An option's tokens are those in which context plus option departs from the context alone."""
+        whole, _ = self._with_pictures(request.context + option, request.visuals, prepared)
+        shared = common_prefix_length(context, whole)
+        if shared == 0:  # The merged token would have nothing before it to be scored on.
+            shared, whole = len(context), context + self._ids(self.tokenizer.encode_piece(option))
+        if shared == len(whole):
+            raise ValueError(f"the choice {option!r} adds no token to the prompt")
+        return OptionTokens(shared, whole[shared:])
+
+    def _with_pictures(
+        self, text: str, visuals: Sequence[Visual], prepared: Prepared
+    ) -> tuple[list[int], list[Picture]]:
+        if not visuals:
+            return self._encode(text), []
+        if self.vision is None:
+            raise Unsupported("the model takes text only, not images or video")
+        if sum(len(visual.frames) for visual in visuals) > MAX_FRAMES:
+            raise ValueError(f"a prompt takes at most {MAX_FRAMES} images and frames")
+        return self.vision.encode(text, visuals, self._encode, prepared)
+
+    def _encode(self, text: str) -> list[int]:
+        if len(text) > self.model.context_length * self.tokenizer.longest_token:  # No need to tokenise it.
+            raise ValueError(
+                f"the prompt has {len(text)} characters, far more than fit in the model's context "
+                f"of {self.model.context_length} tokens"
+            )
+        ids = self.tokenizer.encode(text)
+        self._require_vocabulary(ids)
+        return ids
+
+    def _ids(self, ids: Sequence[int]) -> list[int]:
+        if any(isinstance(token, bool) or not isinstance(token, Integral) for token in ids):
+            raise ValueError("input_ids must be integers")
+        self._require_vocabulary(ids)
+        return [int(token) for token in ids]
+
+    def _require_vocabulary(self, ids: Sequence[int]) -> None:
+        for token in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token < self.model.vocabulary:
+                raise ValueError(
+                    f"token id {token} is outside the model's vocabulary of {self.model.vocabulary}"
+                )
+
+    def _require_context(self, tokens: int, *, room_for_output: bool) -> None:
+        if tokens == 0:
+            raise ValueError("the prompt is empty")
+        if tokens + room_for_output > self.model.context_length:
+            raise ValueError(
+                f"the prompt has {tokens} tokens, "
+                f"too long for the model's context of {self.model.context_length}"
+            )
+
+    def _require_pool(self, prompt_tokens: int, output_tokens: int) -> None:
+        if prompt_tokens + max(output_tokens - 1, 0) > self.kv_tokens:
+            output = f" and up to {output_tokens} new ones" if output_tokens > 1 else ""
+            raise ValueError(
+                f"the prompt has {prompt_tokens} tokens{output}, too long for the KV pool "
+                f"(kv_tokens={self.kv_tokens})"
+            )
+
+
+def _complete(request: R, source: object, pictures: list[Picture], streams: bool = False) -> R:
+    request.source, request.streams = source, streams
+    for sequence in request.sequences:
+        sequence.pictures = pictures
+    return request

@@ -1,0 +1,69 @@
+"""One forward pass as plain data: what the scheduler hands to a model runner, and what comes back."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from sglang_repro.protocol import SamplingParams, TokenLogprob
+
+
+@dataclass(frozen=True)
+class SamplerInput:
+    """A position whose logits are needed, and what for."""
+
+    position: int
+    targets: tuple[int, ...] = ()
+    """Tokens whose log-probability, as the next token, is wanted."""
+    sampling: SamplingParams | None = None
+    """How to pick the next token; None if none is picked."""
+    seed: int = 0
+    """For this one token, so that no sampler keeps random state."""
+    allowed: bytes | None = None
+    """What a constraint lets it be: a bit for each token, lowest first."""
+    alternatives: int | None = None
+    """How many likeliest tokens to list with each log-probability; None if the pick needs none."""
+
+
+@dataclass(frozen=True)
+class SamplerOutput:
+    """`logprobs` has the targets', then the token's if it was asked for."""
+
+    token: int | None = None
+    logprobs: tuple[TokenLogprob, ...] = ()
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One sequence's part of a batch: some of its prompt (prefill), or its one latest token (decode)."""
+
+    tokens: list[int]
+    start: int
+    """The position of the first."""
+    slots: array[int]
+    """The slot of every position up to the chunk's end."""
+    write_from: int
+    """Earlier positions have their KV in the pool already, and run only for their logits."""
+    sampler_inputs: list[SamplerInput] = field(default_factory=list)
+    pictures: Sequence[Any] = ()
+    """What the negative tokens stand for. Only the runner looks inside."""
+    follows: int | None = None
+    """If set, its one token is not known yet: it is the sampler's output of this number in the last step."""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+BatchOutput = list[list[SamplerOutput]]
+"""For each chunk, an output for each of its sampler inputs."""
+Pending = Callable[[], BatchOutput]
+
+
+class Runner(Protocol):
+    """Executes batches, in order: a model runner, or a cost model in its place."""
+
+    def launch(self, chunks: Sequence[Chunk]) -> Pending:
+        """Calling the result waits for the outputs. Until then a GPU works by itself."""

@@ -1,1 +1,0 @@
-"""Images and video: from files to frames, from frames to cache keys and embeddings."""

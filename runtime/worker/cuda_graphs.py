@@ -1,0 +1,69 @@
+"""Replays small batches from CUDA graphs, where launching each kernel would take longer than running it.
+
+A graph has fixed shapes and addresses. So a batch is copied into the buffers of the next larger size, whose
+other rows are padding.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sglang_repro.runtime.kernels.gpu.plan import TiledPlan
+from sglang_repro.runtime.models.model import Model
+
+SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+# A batch that needs more than these runs without a graph.
+PARTS_PER_ROW, SPARE_PARTS, SLOTS = 12, 128, 2**22
+
+Replay = Callable[[], None]
+Capture = Callable[[Replay], Replay]
+
+
+class _Graph(NamedTuple):
+    x: Tensor
+    plan: TiledPlan
+    replay: Replay
+
+
+class Graphs:
+    def __init__(self, model: Model, pool: list[Tensor], capture: Capture) -> None:
+        slots = torch.zeros(SLOTS, dtype=torch.int32, device=model.ops.device)
+
+        def graph(rows: int) -> _Graph:
+            x = torch.zeros(rows, model.config.hidden_size, device=slots.device)
+            plan = TiledPlan.blank(rows, rows * PARTS_PER_ROW + SPARE_PARTS, slots)
+
+            def work() -> None:
+                x.copy_(model.forward(x, plan, pool))
+
+            return _Graph(x, plan, capture(work))
+
+        # The largest goes first, so that the others fit in the memory that it has used.
+        self._graphs = {rows: graph(rows) for rows in reversed(SIZES)}
+
+    def forward(self, x: Tensor, plan: TiledPlan) -> Tensor | None:
+        """None if no graph has room. The next call overwrites the result."""
+        for rows in SIZES[bisect_left(SIZES, len(x)) :][:2]:
+            graph = self._graphs[rows]
+            if graph.plan.has_room_for(plan):
+                graph.plan.take_in(plan)
+                graph.x[: len(x)], graph.x[len(x) :] = x, 0
+                graph.replay()
+                return graph.x[: len(x)]
+        return None
+
+
+def cuda_capture() -> Capture:
+    memory = torch.cuda.graph_pool_handle()
+
+    def capture(work: Replay) -> Replay:
+        work()  # Kernels are compiled on their first launch, which a capture cannot hold.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=memory, capture_error_mode="thread_local"):
+            work()
+        return graph.replay
+
+    return capture

@@ -1,0 +1,117 @@
+"""From logits to tokens and log-probabilities. On a GPU, all is queued without waiting for it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sglang_repro.inputs.devices import CPU
+from sglang_repro.protocol import SamplingParams, TokenLogprob
+from sglang_repro.runtime.kernels.memory import upload
+from sglang_repro.runtime.kernels.reference import Kernels
+from sglang_repro.runtime.scheduling.schedule_batch import SamplerInput, SamplerOutput
+
+# Below this, dividing by the temperature would overflow, and sampling is greedy in effect.
+GREEDY_TEMPERATURE = 1e-6
+# Below this, one token mostly has all the weight, and the race over the vocabulary is not worth running.
+NEARLY_GREEDY = 0.05
+NO_CHANCE = 105  # e to the minus this is 0 in float32.
+# A nucleus is nearly always this small, and sorting the whole vocabulary costs a CPU milliseconds.
+LIKELY_NUCLEUS = 256
+
+
+class Sampler:
+    """Answers each input from its row of logits. `tokens` stays on the device, for the next step."""
+
+    def __init__(self, logits: Tensor, inputs: Sequence[SamplerInput], kernels: Kernels) -> None:
+        self._inputs, device = inputs, logits.device
+        results = {"is_finite": logits.amax(dim=1).isfinite().all()}
+        kernels.mask(logits, {row: one.allowed for row, one in enumerate(inputs) if one.allowed is not None})
+
+        self.tokens = results["tokens"] = kernels.argmax(logits)
+        random = {
+            row: (one.sampling, one.seed)
+            for row, one in enumerate(inputs)
+            if one.sampling and not _is_greedy(logits[row], one.sampling.temperature)
+        }
+        # A GPU wants few large operations. A CPU wants a row to stay in its cache.
+        for rows in [[row] for row in random] if device == CPU or not random else [list(random)]:
+            at = upload(np.array(rows), device)
+            self.tokens[at] = sample(logits[at], [random[row] for row in rows])
+
+        if any(one.targets or one.alternatives is not None for one in inputs):
+            logprobs = logits.log_softmax(dim=1)
+            pairs = [(row, token) for row, one in enumerate(inputs) for token in one.targets]
+            at, targets = upload(np.array(pairs, np.int64).reshape(-1, 2), device).unbind(dim=1)
+            results["of_targets"] = logprobs[at, targets]
+            results["of_tokens"] = logprobs.gather(1, self.tokens[:, None])[:, 0]
+            if most := min(max(one.alternatives or 0 for one in inputs), logits.shape[1]):
+                results["top_values"], results["top_tokens"] = logprobs.topk(most)
+
+        self._results = {name: tensor.to(CPU, non_blocking=True) for name, tensor in results.items()}
+        self._arrived = None if device == CPU else torch.cuda.current_stream(device).record_event()
+
+    def outputs(self) -> list[SamplerOutput]:
+        """Waits for the device."""
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        results = {name: tensor.tolist() for name, tensor in self._results.items()}
+        if not results["is_finite"]:
+            raise RuntimeError(
+                "the model's logits are not finite; its weights may be damaged, or overflow in float16"
+            )
+        of_targets, outputs = iter(results.get("of_targets", ())), []
+        for row, one in enumerate(self._inputs):
+            token = results["tokens"][row] if one.sampling else None
+            entries = [(target, next(of_targets)) for target in one.targets]
+            if token is not None and one.alternatives is not None:
+                entries.append((token, results["of_tokens"][row]))
+            top: tuple[TokenLogprob, ...] = ()
+            if one.alternatives:
+                likeliest = list(map(TokenLogprob, results["top_tokens"][row], results["top_values"][row]))
+                top = tuple(entry for entry in likeliest[: one.alternatives] if entry.logprob != -np.inf)
+            outputs.append(SamplerOutput(token, tuple(TokenLogprob(*entry, top) for entry in entries)))
+        return outputs
+
+
+def sample(logits: Tensor, rows: Sequence[tuple[SamplingParams, int]]) -> Tensor:
+    """Apply each row's temperature, top-k and top-p, in that order, and pick a token by its seed.
+
+    Each token runs an exponential race at its own rate. Unlike a search in the cumulative sum, this changes
+    its winner only at a near-tie when the logits differ by rounding, as they do from batch to batch.
+    """
+    vocabulary, device = logits.shape[1], logits.device
+    settings = [(s.temperature, s.top_k if 0 < s.top_k < vocabulary else np.inf, s.top_p) for s, _ in rows]
+    temperature, top_k, top_p = upload(np.array(settings, np.float32), device).split(1, dim=1)
+    weights = ((logits - logits.amax(dim=1, keepdim=True)) / temperature).softmax(dim=1)
+    delays = torch.empty_like(weights)
+    for own, (_, seed) in zip(delays, rows, strict=True):
+        own.exponential_(generator=torch.Generator(device).manual_seed(seed))
+    speeds: Tensor = weights / delays.clamp_(min=torch.finfo(delays.dtype).tiny)
+    if all(k == np.inf and p == 1 for _, k, p in settings):
+        return speeds.argmax(dim=1)
+
+    ranked, tokens = _likeliest(weights, int(min(vocabulary, max(k for _, k, _ in settings))), top_p)
+    ranked = ranked * (torch.arange(ranked.shape[1], device=device) < top_k)
+    kept = torch.where(top_k < vocabulary, ranked.sum(dim=1, keepdim=True), 1)
+    is_allowed = (ranked > 0) & ((ranked.cumsum(dim=1) - ranked < top_p * kept) | (top_p == 1))
+    return tokens.gather(1, (speeds.gather(1, tokens) * is_allowed).argmax(dim=1, keepdim=True))[:, 0]
+
+
+# Two short cuts that look at the numbers, which is free only where they are: on the CPU.
+
+
+def _is_greedy(logits: Tensor, temperature: float) -> bool:
+    if GREEDY_TEMPERATURE <= temperature < NEARLY_GREEDY and logits.device == CPU:
+        scores = logits.numpy()
+        return bool(np.count_nonzero(scores >= scores.max() - NO_CHANCE * temperature) == 1)
+    return temperature < GREEDY_TEMPERATURE
+
+
+def _likeliest(weights: Tensor, count: int, top_p: Tensor) -> tuple[Tensor, Tensor]:
+    if count == weights.shape[1] > LIKELY_NUCLEUS and weights.device == CPU:
+        few = weights.topk(LIKELY_NUCLEUS)
+        if (few.values.sum(dim=1, keepdim=True) > top_p).all():
+            return few
+    return weights.topk(count)

@@ -1,0 +1,124 @@
+"""A model's files, in a folder or on the Hub; or a model made up from a shape."""
+
+import copy
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+# Each is asked for by name, since a mirror need not serve a listing. Most models have only some.
+_SMALL_FILES = (
+    *TOKENIZER_FILES,
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    *("chat_template.jinja", "generation_config.json"),
+)
+_VISION_FILES = ("chat_template.json", "preprocessor_config.json", "processor_config.json")
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"cannot read {path}: it is not a JSON object")
+    return content
+
+
+class Checkpoint:
+    """Small files are fetched at once; weights only when they are read, after the config has been checked."""
+
+    def __init__(self, name: str, *, is_random: bool = False) -> None:
+        self.name, self.is_random = name, is_random
+        self.borrows_tokenizer = False
+        self.revision: str | None = None
+        local = Path(name).expanduser()
+        self._source = str(local) if local.is_dir() else name
+        if (config := self._file("config.json")) is None:
+            raise ValueError(f"model {name!r} has no config.json; is the name misspelt?")
+        self.folder, self.config = config.parent, read_json(config)
+        self.revision = None if local.is_dir() else self.folder.name  # All other files are of this commit.
+        for small in _SMALL_FILES + _VISION_FILES * self.has_vision:
+            self._file(small)
+
+    @classmethod
+    def of_shape(cls, name: str, shape: Mapping[str, Any]) -> "Checkpoint":
+        """Random weights for this config.json, with a default model's tokenizer and room for its tokens."""
+        checkpoint = cls(DEFAULT_VISION_MODEL if "vision_config" in shape else DEFAULT_MODEL, is_random=True)
+        lender, config = checkpoint.config, copy.deepcopy(dict(shape))
+        text, lenders_text = (one.get("text_config", one) for one in (config, lender))
+        text["vocab_size"] = max(text.get("vocab_size", 0), lenders_text["vocab_size"])
+        if "vision_config" in shape:
+            config["image_token_index"] = lender["image_token_id"]
+        checkpoint.name, checkpoint.revision = name, None
+        checkpoint.config, checkpoint.borrows_tokenizer = config, True
+        return checkpoint
+
+    @property
+    def has_vision(self) -> bool:
+        return "vision_config" in self.config
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        """The settings of the language model, which a vision model has inside."""
+        inner = {"model_type": "llama", **(self.config.get("text_config") or {})} if self.has_vision else {}
+        return self.config | inner
+
+    def describe(self) -> dict[str, Any]:
+        return {"path": self.name, "revision": self.revision, "random_weights": self.is_random}
+
+    def optional_json(self, name: str) -> dict[str, Any]:
+        return read_json(self.folder / name) if (self.folder / name).is_file() else {}
+
+    def weight_files(self) -> list[Path]:
+        """Fetches them. Random weights have none."""
+        if self.is_random:
+            return []
+        for name in ("model.safetensors", "pytorch_model.bin"):
+            if whole := self._file(name):
+                return [whole]
+            if index := self._file(f"{name}.index.json"):
+                shards = sorted(set(read_json(index).get("weight_map", {}).values()))
+                return list(map(self._required_file, shards))
+        return [self._required_file("model.safetensors")]
+
+    def _required_file(self, name: str) -> Path:
+        if (file := self._file(name)) is None:
+            raise ValueError(f"model {self.name!r} has no {name} that can be reached")
+        return file
+
+    def _file(self, name: str) -> Path | None:
+        """Found as `from_pretrained` finds it: in a folder, the cache, the Hub or its mirror."""
+        from transformers.utils import cached_file  # Slow to import.
+
+        try:
+            found = cached_file(
+                self._source,
+                name,
+                revision=self.revision,
+                _raise_exceptions_for_missing_entries=name == "config.json",
+            )
+        except Exception as error:  # It lets its HTTP library's own errors through.
+            raise ValueError(f"model {self.name!r} {_why_not_fetched(error)}") from error
+        return None if found is None else Path(found)
+
+
+def _why_not_fetched(error: BaseException) -> str:
+    from huggingface_hub import constants, errors
+
+    cause = error
+    while cause.__cause__ and not isinstance(cause, errors.HfHubHTTPError):
+        cause = cause.__cause__
+    hub = constants.ENDPOINT
+    if isinstance(cause, errors.GatedRepoError):
+        return f"is gated: accept its terms at {hub}, and set HF_TOKEN"
+    if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return f"is not a folder, and was not found at {hub}: it is misspelt, or private and needs HF_TOKEN"
+    if isinstance(cause, errors.HfHubHTTPError) and (status := cause.response.status_code) in (401, 403):
+        return f"is refused by {hub} (HTTP {status}): it is misspelt, or not offered there"
+    reason = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else str(cause).strip().partition("\n")[0]
+    return f"is not a folder or in the cache, and {hub} is unreachable: {reason}"

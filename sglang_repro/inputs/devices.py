@@ -1,0 +1,39 @@
+"""Where a model runs, and in which precision."""
+
+import torch
+
+from sglang_repro.inputs.machine import usable_memory_bytes
+
+CPU = torch.device("cpu")
+
+
+def choose_device(name: str) -> torch.device:
+    if name not in ("auto", "cpu", "cuda"):
+        raise ValueError(f"device={name} is not known; choose auto, cpu or cuda")
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return CPU
+    if not torch.cuda.is_available():
+        raise ValueError(f"device=cuda cannot run: torch {torch.__version__} finds no NVIDIA GPU")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def choose_dtype(name: str, device: torch.device, stored: torch.dtype) -> torch.dtype:
+    """Of the products' inputs and of the KV pool. Sums and the residual stream are always float32."""
+    if name != "auto":
+        dtype: torch.dtype = getattr(torch, name)
+        return dtype
+    if device == CPU:
+        return torch.float32
+    has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.bfloat16 if stored == torch.bfloat16 and has_bfloat16 else torch.float16
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def available_bytes(device: torch.device) -> int:
+    if device == CPU:
+        return usable_memory_bytes()
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]

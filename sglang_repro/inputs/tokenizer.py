@@ -1,0 +1,80 @@
+"""A checkpoint's tokenizer, safe to call from any thread."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import transformers
+
+from sglang_repro.inputs.chat_template import ChatTemplate
+from sglang_repro.inputs.checkpoint import TOKENIZER_FILES, Checkpoint
+
+
+def require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the text is not valid Unicode at character {error.start}") from None
+
+
+class Tokenizer:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        # Without its files, Transformers would quietly build a tokenizer that has no vocabulary.
+        if not any((checkpoint.folder / name).is_file() for name in TOKENIZER_FILES):
+            raise ValueError(f"model {checkpoint.name!r} has no tokenizer.json")
+        # AutoTokenizer builds its class's own pipeline, which may split text otherwise than the file does.
+        is_whole = (checkpoint.folder / "tokenizer.json").is_file()
+        loader = transformers.PreTrainedTokenizerFast if is_whole else transformers.AutoTokenizer
+        try:
+            wrapper = loader.from_pretrained(checkpoint.folder, trust_remote_code=False)
+            # The wrapper changes its settings on each call, which threads cannot share.
+            self._tokenizer = wrapper.backend_tokenizer
+        except Exception as error:  # The Rust library raises plain Exception.
+            raise ValueError(f"cannot load the tokenizer of {checkpoint.name!r}: {error}") from error
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self.chat_template = ChatTemplate.of_tokenizer(wrapper)
+        if checkpoint.has_vision:  # Older ones keep their template where a tokenizer does not look.
+            own = checkpoint.optional_json("chat_template.json").get("chat_template")
+            source = own or self.chat_template.source
+            self.chat_template = replace(self.chat_template, source=source, takes_parts=True)
+        self._bos: int | None = wrapper.bos_token_id
+        self.adds_bos = self._tokenizer.encode("").ids[:1] == [self._bos]
+        self.longest_token = max(map(len, self._tokenizer.get_vocab()))
+        """In characters: no token stands for more text than this."""
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_all([text])[0]
+
+    def encode_all(self, texts: list[str]) -> list[list[int]]:
+        for text in texts:
+            require_unicode(text)
+        # The batch call lets go of the GIL, and skips the offsets.
+        encoded = (one.ids for one in self._tokenizer.encode_batch_fast(texts))
+        # Text from a chat template may start with BOS itself.
+        return [ids[1:] if self.adds_bos and ids[:2] == [self._bos, self._bos] else ids for ids in encoded]
+
+    def spelling(self) -> list[str]:
+        """Each token as the vocabulary writes it."""
+        by_id = {number: text for text, number in self._tokenizer.get_vocab().items()}
+        return [by_id.get(number, "") for number in range(max(by_id) + 1)]
+
+    def without_bos(self, text: str) -> str:
+        """For another system, whose tokenizer would add a second one."""
+        return (
+            text.removeprefix(self.decode([self._bos], specials=True))
+            if self.adds_bos and self._bos is not None
+            else text
+        )
+
+    def encode_piece(self, text: str) -> list[int]:
+        """Tokens for text that does not start a prompt."""
+        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
+        return ids
+
+    def to_json(self) -> str:
+        description: str = self._tokenizer.to_str()
+        return description
+
+    def decode(self, ids: Sequence[int], *, specials: bool = False) -> str:
+        text: str = self._tokenizer.decode(list(ids), skip_special_tokens=not specials)
+        return text

@@ -1,0 +1,50 @@
+"""What a GPU does differently, run on the CPU: planning ahead, sizing the pool."""
+
+from dataclasses import replace
+
+import pytest
+
+import sglang_repro as sgl
+from sglang_repro.runtime.core.overlap import OverlapCore
+from sglang_repro.runtime.models.registry import OpenedModel
+from sglang_repro.runtime.options import EngineOptions
+from sglang_repro.runtime.worker import placement
+from tests.support.engines import assert_nothing_held, assert_same_results, greedy
+
+
+@pytest.mark.parametrize("kv_tokens", [4096, 120])
+def test_planning_ahead_changes_no_result_and_caches_no_blank(tiny_model, kv_tokens, monkeypatch):
+    prompts = [f"The quick brown fox {n} jumps" for n in range(8)]
+    with sgl.Engine(tiny_model, kv_tokens=kv_tokens, device="cpu") as engine:
+        first = engine.generate(prompts[0], greedy(30))
+        # One stops in mid-flight, one samples, and one is constrained.
+        settings = [greedy(30, stop=first["text"][12:14]), greedy(30, temperature=1, seed=1)]
+        settings += [greedy(5, regex="[a-z]{3} [0-9]"), *(greedy(30 + 8 * n) for n in range(5))]
+        expected = engine.generate(prompts, settings, return_logprob=True)
+    assert expected[0]["meta_info"]["finish_reason"]["type"] == "stop"
+
+    monkeypatch.setattr(placement, "ON_GPU", ("cpu", "reference"))
+    planned, plan_after = [], OverlapCore._schedule_after
+    monkeypatch.setattr(
+        OverlapCore, "_schedule_after", lambda *a: planned.append(plan_after(*a)) or planned[-1]
+    )
+    with sgl.Engine(tiny_model, kv_tokens=kv_tokens, device="cpu") as engine:
+        assert_same_results(engine.generate(prompts, settings, return_logprob=True), expected)
+        assert sum(chunk.follows is not None for step in planned for chunk in step.values()) > 50
+        assert (engine.stats()["preemptions"] > 0) == (kv_tokens == 120)
+        ids = engine.tokenizer.encode(prompts[0]) + first["output_ids"][:25]
+        assert (
+            engine.generate(input_ids=ids, sampling_params=greedy(5))["output_ids"]
+            == first["output_ids"][25:]
+        )
+        assert_nothing_held(engine)
+
+
+def test_the_pool_takes_the_free_memory_and_a_lack_of_it_names_the_setting(tiny_model):
+    config, options = OpenedModel(str(tiny_model), False, None).config, EngineOptions()
+    assert 16_000 < placement.gpu_pool_tokens(config, options, 2**19, 10**10) < 10**10 / 2**19
+    assert placement.gpu_pool_tokens(config, replace(options, kv_tokens=99), 2**19, 10**10) == 99
+    with pytest.raises(ValueError, match="lower kv_tokens"):
+        placement.gpu_pool_tokens(config, replace(options, kv_tokens=20_000), 2**19, 10**10)
+    with pytest.raises(ValueError, match="lower step_tokens, raise tp"):
+        placement.gpu_pool_tokens(config, options, 2**19, 10**9)

@@ -1,0 +1,71 @@
+import random
+from collections import Counter
+
+import pytest
+import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from sglang_repro.protocol import SamplingParams
+from sglang_repro.runtime.kernels.reference import Kernels
+from sglang_repro.runtime.scheduling.schedule_batch import SamplerInput
+from sglang_repro.runtime.worker.sampler import LIKELY_NUCLEUS, Sampler, sample
+
+LOGITS = torch.tensor([0.1, 0.4, 0.2, 0.3]).log()
+
+
+def draw_tokens(logits, count, temperature, top_p=1, top_k=-1):
+    sampling = SamplingParams(1, temperature, top_p, top_k)
+    inputs = [SamplerInput(0, sampling=sampling, seed=seed) for seed in range(count)]
+    return [output.token for output in Sampler(logits.repeat(count, 1), inputs, Kernels()).outputs()]
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "top_k", "weights"),
+    [
+        (0, 1, -1, [0, 1, 0, 0]),
+        (1e-30, 1, -1, [0, 1, 0, 0]),
+        (1, 1, -1, [1, 4, 2, 3]),
+        (0.5, 1, -1, [1, 16, 4, 9]),
+        (1, 1, 3, [0, 4, 2, 3]),
+        (1, 1, 99, [1, 4, 2, 3]),
+        (1, 0.6, -1, [0, 4, 0, 3]),
+        (1, 0.01, -1, [0, 1, 0, 0]),
+        (1, 0.55, 2, [0, 1, 0, 0]),  # Top-p applies to what top-k leaves.
+    ],
+)
+def test_draws_follow_the_distribution(temperature, top_p, top_k, weights):
+    counts = Counter(draw_tokens(LOGITS, 2000, temperature, top_p, top_k))
+    for token, weight in enumerate(weights):
+        assert counts[token] / 2000 == pytest.approx(weight / sum(weights), abs=0.035 if weight else 0)
+
+
+def test_a_nucleus_may_be_wide():
+    logits = -torch.arange(4 * LIKELY_NUCLEUS) / 1e6
+    drawn = draw_tokens(logits, 200, 1, 0.5)
+    assert LIKELY_NUCLEUS < max(drawn) <= 2 * LIKELY_NUCLEUS
+
+
+def test_a_block_as_on_a_gpu_and_single_rows_pick_the_winner_among_what_transformers_keeps():
+    rng, logits = random.Random(0), torch.randn(200, 601, generator=torch.Generator().manual_seed(0)) * 3
+    choices = ([0.01, 0.7, 2], [1, 0.5], [-1, 1, 9, 999])
+    rows = [(SamplingParams(1, *map(rng.choice, choices)), seed) for seed in range(200)]
+    expected = []
+    for row, (sampling, seed) in zip(logits[:, None], rows, strict=True):
+        row = TemperatureLogitsWarper(float(sampling.temperature))(None, row)
+        row = TopKLogitsWarper(sampling.top_k if sampling.top_k > 0 else 601)(None, row)
+        weights = TopPLogitsWarper(float(sampling.top_p))(None, row)[0].softmax(0)
+        delays = torch.empty(601).exponential_(generator=torch.Generator().manual_seed(seed))
+        expected.append(int((weights / delays).argmax()))
+    assert sample(logits, rows).tolist() == expected
+    inputs = [SamplerInput(0, (), *row) for row in rows]
+    assert [output.token for output in Sampler(logits, inputs, Kernels()).outputs()] == expected
+
+
+def test_log_probabilities_are_among_the_allowed_tokens_of_their_own_row():
+    greedy = SamplingParams(temperature=0)
+    inputs = [SamplerInput(0, (0, 2)), SamplerInput(0, (), greedy, 0, bytes([0b0101]), alternatives=3)]
+    scored, masked = Sampler(LOGITS.repeat(2, 1), inputs, Kernels()).outputs()
+    assert (scored.token, [one.logprob for one in scored.logprobs]) == (None, pytest.approx(LOGITS[[0, 2]]))
+    (entry,) = masked.logprobs
+    assert (masked.token, [one.token for one in entry.alternatives]) == (2, [2, 0])
+    assert entry.logprob == pytest.approx(torch.tensor(2 / 3).log())
