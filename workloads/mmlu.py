@@ -1,6 +1,7 @@
 """MMLU (Hendrycks et al., 2021): five worked questions that a subject shares, then one token of answer."""
 
 import random
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -97,17 +98,31 @@ def _question(row: Row) -> Question:
     return Question(row.text("question").strip(), [row.fields[letter].strip() for letter in LETTERS], answer)
 
 
-def _from_hub(data: DataSource) -> Iterable[Subject]:
-    splits: dict[str, defaultdict[str, list[Question]]] = {
-        "dev": defaultdict(list),
-        "test": defaultdict(list),
-    }
-    for split, by_subject in splits.items():
+def _from_hub(data: DataSource) -> Iterator[Subject]:
+    def by_subject(split: str) -> defaultdict[str, list[Row]]:
+        rows = defaultdict(list)
         for row in data.hub_rows(HUB_REPOSITORY, "all", split):
-            options = [option.strip() for option in row.fields["choices"]]
-            question = Question(row.text("question").strip(), options, LETTERS[row.fields["answer"]])
-            by_subject[row.text("subject")].append(question)
-    return [Subject(name, splits["dev"][name], splits["test"][name]) for name in sorted(splits["test"])]
+            rows[row.text("subject")].append(row)
+        return rows
+
+    def subject(name: str) -> Subject:
+        if not dev[name]:
+            raise test[name][0].problem(f"the dev split has no examples of {name!r}")
+        return Subject(name, list(map(_hub_question, dev[name])), list(map(_hub_question, test[name])))
+
+    dev, test = by_subject("dev"), by_subject("test")
+    return map(subject, sorted(test))
+
+
+def _hub_question(row: Row) -> Question:
+    match row.fields.get("choices"):
+        case [str(), str(), str(), str()] as options:
+            if (answer := row.count("answer")) >= len(LETTERS):
+                raise row.problem(f"'answer' must be 0, 1, 2 or 3, not {answer}")
+            # Some of MMLU's texts hold carriage returns, which the CSV reader makes plain line ends of.
+            text, *options = (re.sub("\r\n?", "\n", one).strip() for one in (row.text("question"), *options))
+            return Question(text, options, LETTERS[answer])
+    raise row.problem("'choices' must be a list of four texts")
 
 
 def _synthetic(size: int | None) -> Iterable[Subject]:

@@ -1,8 +1,6 @@
 """Where a workload's data comes from: a folder, the Hub, or failing that a sample of our own."""
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -10,12 +8,13 @@ from sglang_repro.harness.files import Row, iter_json_rows, parse_csv, parse_jso
 
 T = TypeVar("T")
 
-HUB_TIMEOUT_S = 5
+CONNECT_TIMEOUT_S = 10
+HUB_TIMEOUT_S = 60  # For the first answer to begin. It does not limit a download.
 LEADING_BYTES = 64 * 2**20
 
 
-class HubUnavailable(Exception):
-    pass
+class HubUnavailable(ValueError):
+    """The Hub cannot be reached, or does not offer the data set."""
 
 
 class DataSource:
@@ -27,6 +26,7 @@ class DataSource:
             raise ValueError(f"data.dir={directory} is not a folder")
         self.origin: Literal["local", "hub", "sample"] = "hub" if self.directory is None else "local"
         self.warnings: list[str] = []
+        self._has_hub_data = False
         if is_sample:
             self.origin = "sample"
 
@@ -39,8 +39,11 @@ class DataSource:
         try:
             if hub is None:
                 raise HubUnavailable("This workload's data is not on the Hub")
-            return hub()
+            loaded, self._has_hub_data = hub(), True
+            return loaded
         except HubUnavailable as error:
+            if self._has_hub_data:
+                raise
             self.origin = "sample"
             self.warnings.append(
                 f"{error}. Running on a synthetic sample instead: this is not the real data set, "
@@ -73,60 +76,56 @@ class DataSource:
         return iter_json_rows(text, path, is_cut=path.stat().st_size > LEADING_BYTES)
 
     def hub_file(self, repository: str, name: str) -> Path:
-        from huggingface_hub import hf_hub_download
+        """From the cache, or else asked for by name: many mirrors serve files and no listing."""
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
-        unreachable = _why_unreachable(repository)
+        if isinstance(cached := try_to_load_from_cache(repository, name, repo_type="dataset"), str):
+            return Path(cached)
+        has_card = _has_card(repository)
         try:
-            return Path(
-                hf_hub_download(repository, name, repo_type="dataset", local_files_only=bool(unreachable))
-            )
-        except OSError as error:
-            reason = unreachable or _first_line(error)
-            raise HubUnavailable(f"{repository} could not be fetched from the Hub ({reason})") from error
+            return Path(hf_hub_download(repository, name, repo_type="dataset"))
+        except Exception as error:  # Its transports' errors have no base in common.
+            cause = _first_line(error.__cause__ or error)
+            if not has_card and isinstance(error, errors.HfHubHTTPError | errors.LocalEntryNotFoundError):
+                raise HubUnavailable(f"The Hub does not offer {repository} ({cause})") from error
+            raise ValueError(
+                f"{repository}/{name} could not be downloaded ({cause}); "
+                "try again, or set data.dir or data.sample=true"
+            ) from error
 
     def hub_rows(self, repository: str, subset: str | None, split: str) -> list[Row]:
-        import datasets  # Slow to import, and not needed with `data.dir`.
+        """A split that is one Parquet file. `datasets.load_dataset` would download the other splits too."""
+        import pyarrow.parquet  # type: ignore[import-untyped]
 
-        # Its own time-outs and retries can take minutes. Offline, it still reads what it has cached.
-        unreachable = _why_unreachable(repository)
-        was_offline = datasets.config.HF_HUB_OFFLINE
-        datasets.config.HF_HUB_OFFLINE = was_offline or unreachable is not None
+        name = f"{subset or 'data'}/{split}-00000-of-00001.parquet"
+        path, place = self.hub_file(repository, name).resolve(), f"{repository}/{name}"
         try:
-            table = datasets.load_dataset(repository, subset, split=split)
-        except Exception as error:
-            if unreachable is None and not isinstance(error, OSError):
-                raise
-            reason = unreachable or _first_line(error)
-            raise HubUnavailable(f"{repository} could not be fetched from the Hub ({reason})") from error
-        finally:
-            datasets.config.HF_HUB_OFFLINE = was_offline
-        return [Row(f"{repository}, {split} row {index}", row) for index, row in enumerate(table.to_list())]
+            rows = pyarrow.parquet.ParquetFile(path).read().to_pylist()
+        except (pyarrow.ArrowException, OSError, ValueError) as error:
+            cause = _first_line(error)
+            raise ValueError(f"cannot read {place} ({cause}); delete {path} to fetch it anew") from error
+        return _require_rows([Row(f"{place}, row {index}", row) for index, row in enumerate(rows)], place)
 
 
-def _require_rows(rows: list[Row], path: Path) -> list[Row]:
+def _require_rows(rows: list[Row], source: Path | str) -> list[Row]:
     if not rows:
-        raise ValueError(f"{path} has no rows")
+        raise ValueError(f"{source} has no rows")
     return rows
 
 
-def _why_unreachable(repository: str) -> str | None:
-    from huggingface_hub import HfApi
+def _has_card(repository: str) -> bool:
+    """Asks once. A download would retry a refused connection for 23 s, and may wait on silence for ever."""
+    import httpx2
+    from huggingface_hub import get_session, hf_hub_url, utils
 
-    answer: Future[str | None] = Future()
-
-    def probe() -> None:
-        try:
-            HfApi().dataset_info(repository, timeout=HUB_TIMEOUT_S)
-            answer.set_result(None)
-        except Exception as error:
-            answer.set_result(_first_line(error))
-
-    threading.Thread(target=probe, daemon=True).start()  # A name look-up obeys no time-out.
+    url = hf_hub_url(repository, "README.md", repo_type="dataset")
+    headers = utils.build_hf_headers()  # type: ignore[attr-defined]
+    timeout = httpx2.Timeout(HUB_TIMEOUT_S, connect=CONNECT_TIMEOUT_S)
     try:
-        return answer.result(HUB_TIMEOUT_S)
-    except TimeoutError:
-        return f"no answer in {HUB_TIMEOUT_S} s"
+        return get_session().head(url, headers=headers, timeout=timeout).is_success
+    except (httpx2.RequestError, OSError) as error:
+        raise HubUnavailable(f"The Hub cannot be reached for {repository} ({_first_line(error)})") from error
 
 
-def _first_line(error: Exception) -> str:
+def _first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

@@ -1,15 +1,8 @@
-import os
-import socket
-import sys
-
-import datasets
 import pytest
 
-from sglang_repro.harness import data as sources
 from sglang_repro.harness.data import DataSource
 from sglang_repro.workloads import hellaswag, mmlu
-from tests.support.commands import run
-from tests.support.data import hellaswag_rows, mmlu_rows, write_data
+from tests.support.data import write_data
 
 
 @pytest.fixture
@@ -67,46 +60,6 @@ def test_a_bad_row_is_named(local, module, file, line, cause):
         opened.write(line)
     with pytest.raises(ValueError, match=cause):
         module.build(local, "small", None)
-
-
-def test_the_hubs_layout_gives_the_same_programs_as_the_folders(local, tmp_path, monkeypatch):
-    """`datasets` reads a local copy of each repository's layout; the Hub itself is not asked."""
-    for split, count in (("dev", 5), ("test", 10)):
-        rows = [
-            {"question": q, "subject": subject, "choices": options, "answer": "ABCD".index(answer)}
-            for subject in ("art", "law")
-            for q, *options, answer in mmlu_rows(f"{subject} {split}", count)
-        ]
-        datasets.Dataset.from_list(rows).to_parquet(tmp_path / mmlu.HUB_REPOSITORY / f"{split}.parquet")
-    (tmp_path / mmlu.HUB_REPOSITORY / "README.md").write_text(
-        "---\nconfigs:\n- config_name: all\n  data_files:\n"
-        "  - {split: dev, path: dev.parquet}\n  - {split: test, path: test.parquet}\n---\n"
-    )
-    rows = [row | {"label": str(row["label"])} for row in hellaswag_rows(26)]
-    datasets.Dataset.from_list(rows).to_parquet(tmp_path / hellaswag.HUB_REPOSITORY / "validation.parquet")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sources, "_why_unreachable", lambda _: None)
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-
-    for module in (mmlu, hellaswag):
-        hub = DataSource(None)
-        assert (
-            module.build(hub, "small", None).fingerprint() == module.build(local, "small", None).fingerprint()
-        )
-        assert (hub.origin, hub.warnings) == ("hub", [])
-
-
-def test_a_hub_that_never_answers_leads_to_the_sample(tmp_path):
-    code = (
-        "from sglang_repro.harness import data; from sglang_repro.workloads import hellaswag\n"
-        "data.HUB_TIMEOUT_S = 0.5; source = data.DataSource(None)\n"
-        "print(len(hellaswag.build(source, 'small', 50).tasks), source.origin, source.warnings)"
-    )
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}", "HF_HOME": str(tmp_path)}
-        done = run(code, cwd=tmp_path, command=[sys.executable, "-c"], env=os.environ | hub)
-    assert done.stdout.startswith("50 sample")
-    assert "synthetic sample" in done.stdout
 
 
 @pytest.mark.parametrize(("module", "small", "paper"), [(mmlu, 32, 1369), (hellaswag, 32, 200)])

@@ -46,7 +46,11 @@ def load_questions(data: DataSource) -> tuple[Iterator[Question], str | None]:
         return questions(), None if own else IMAGE_STAND_IN
 
     def from_hub(row: Row) -> Question:
-        return Question(read_image(row.fields["image"]["bytes"]), row.text("question").strip())
+        match row.fields.get("image"):
+            case {"bytes": bytes(content)}:
+                decode(content, f"the image of {row.place}")  # So that a fault names its row.
+                return Question(read_image(content), row.text("question").strip())
+        raise row.problem("'image' must hold an image's bytes")
 
     drawn = (Question(image, text) for image in map(read_image, _drawings()) for text in SAMPLE_QUESTIONS)
     return data.load(
