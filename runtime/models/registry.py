@@ -12,6 +12,7 @@ from sglang_repro.runtime.models.weights import RandomWeights, Weights
 
 # By the `model_type` of config.json: a class, or its file and name in this folder.
 _MODELS: dict[str, type[Model] | str] = {
+    "gpt2": "gpt2:GPT2",
     "llama": "llama:Llama",
     "mistral": "llama:Llama",
     "mixtral": "mixtral:Mixtral",

@@ -1,6 +1,7 @@
 """Tiny random checkpoints, and Transformers as the judge of what a model should say."""
 
 import json
+import re
 from typing import NamedTuple
 
 import torch
@@ -78,7 +79,7 @@ def write_checkpoint(
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | changes))
     # The default start has zero biases, unit gains and flat attention, behind which mistakes would hide.
     for name, parameter in model.named_parameters():
-        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
+        parameter.data.normal_(1.0 if "norm" in name or re.search(r"ln_.\.weight", name) else 0.0, 0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     return folder
 

@@ -34,6 +34,7 @@ FAMILIES = {
         "sliding_window": 9,
         "max_window_layers": 1,
     },
+    "gpt2": {"family": "gpt2", "n_inner": 100, "num_key_value_heads": 6, "dtype": torch.float32},
     "qwen3": {"family": "qwen3", "head_dim": 32, "tie_word_embeddings": True},
 }
 

@@ -27,6 +27,7 @@ def rank_processes():
             {"num_attention_heads": 9, "num_key_value_heads": 3, "attention_bias": True, "mlp_bias": True},
         ),
         ("mixtral", {"num_local_experts": 4, "num_key_value_heads": 1, "intermediate_size": 101}),
+        ("gpt2", {"n_inner": 101, "num_key_value_heads": 6}),
     ],
 )
 def test_two_ranks_give_what_one_gives_and_a_dead_one_fails_the_run(family, shape, tmp_path):
