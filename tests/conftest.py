@@ -1,9 +1,13 @@
 import gc
 import os
+import socket
+import threading
+import time
 from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import HfApi, constants
 from hypothesis import settings
 
 if not torch.cuda.is_available():
@@ -82,3 +86,37 @@ def tiny_vision_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llava")
     write_vision_checkpoint(folder, "llava_next_video")
     return folder
+
+
+@pytest.fixture
+def point_at(monkeypatch, tmp_path):
+    """What HF_ENDPOINT and HF_HOME do, which the client reads only as it is imported."""
+
+    def point(url):
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr("transformers.utils.hub.hf_api", lambda: HfApi(url))
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    return point
+
+
+@pytest.fixture
+def closed_port():
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{unheard.getsockname()[1]}"
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The client's waits between tries, noted and skipped. Other threads sleep as before."""
+    noted, sleep, ours = [], time.sleep, threading.get_ident()
+    monkeypatch.setattr(
+        time, "sleep", lambda s: noted.append(s) if threading.get_ident() == ours else sleep(s)
+    )
+    return noted

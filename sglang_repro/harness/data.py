@@ -95,7 +95,7 @@ class DataSource:
 
     def hub_rows(self, repository: str, subset: str | None, split: str) -> list[Row]:
         """A split that is one Parquet file. `datasets.load_dataset` would download the other splits too."""
-        import pyarrow.parquet  # type: ignore[import-untyped]
+        import pyarrow.parquet
 
         name = f"{subset or 'data'}/{split}-00000-of-00001.parquet"
         path, place = self.hub_file(repository, name).resolve(), f"{repository}/{name}"

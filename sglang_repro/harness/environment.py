@@ -12,7 +12,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-PACKAGES = ("sglang-repro", "torch", "transformers", "tokenizers", "numpy", "hydra-core", "datasets")
+PACKAGES = ("sglang-repro", "torch", "transformers", "tokenizers", "numpy", "hydra-core")
 
 
 def describe_environment() -> dict[str, Any]:

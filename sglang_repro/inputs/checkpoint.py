@@ -33,15 +33,17 @@ class Checkpoint:
     """Small files are fetched at once; weights only when they are read, after the config has been checked."""
 
     def __init__(self, name: str, *, is_random: bool = False) -> None:
+        from transformers.utils.hub import resolve_revision  # Slow to import.
+
         self.name, self.is_random = name, is_random
         self.borrows_tokenizer = False
-        self.revision: str | None = None
         local = Path(name).expanduser()
         self._source = str(local) if local.is_dir() else name
+        self._commit = resolve_revision(self._source)
         if (config := self._file("config.json")) is None:
-            raise ValueError(f"model {name!r} has no config.json; is the name misspelt?")
+            raise ValueError(f"model {name!r} has no config.json: it is misspelt, or not a model")
         self.folder, self.config = config.parent, read_json(config)
-        self.revision = None if local.is_dir() else self.folder.name  # All other files are of this commit.
+        self.revision = None if local.is_dir() else self.folder.name
         for small in _SMALL_FILES + _VISION_FILES * self.has_vision:
             self._file(small)
 
@@ -93,13 +95,13 @@ class Checkpoint:
 
     def _file(self, name: str) -> Path | None:
         """Found as `from_pretrained` finds it: in a folder, the cache, the Hub or its mirror."""
-        from transformers.utils import cached_file  # Slow to import.
+        from transformers.utils import cached_file
 
         try:
             found = cached_file(
                 self._source,
                 name,
-                revision=self.revision,
+                revision=self._commit,
                 _raise_exceptions_for_missing_entries=name == "config.json",
             )
         except Exception as error:  # It lets its HTTP library's own errors through.
@@ -118,7 +120,7 @@ def _why_not_fetched(error: BaseException) -> str:
         return f"is gated: accept its terms at {hub}, and set HF_TOKEN"
     if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError):
         return f"is not a folder, and was not found at {hub}: it is misspelt, or private and needs HF_TOKEN"
-    if isinstance(cause, errors.HfHubHTTPError) and (status := cause.response.status_code) in (401, 403):
-        return f"is refused by {hub} (HTTP {status}): it is misspelt, or not offered there"
+    if isinstance(cause, errors.HfHubHTTPError) and (status := cause.response.status_code) in (401, 403, 404):
+        return f"is not a folder, and {hub} answers HTTP {status}: it is misspelt, or not offered there"
     reason = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else str(cause).strip().partition("\n")[0]
     return f"is not a folder or in the cache, and {hub} is unreachable: {reason}"

@@ -25,6 +25,7 @@ class Hub:
     url: str = ""
     delay_s: float = 0
     refusal: int = 404
+    error_code: str = ""
     cuts_downloads: bool = False
     asked: list[str] = field(default_factory=list)
     downloaded: list[str] = field(default_factory=list)
@@ -38,9 +39,11 @@ def serving_hub(folder):
         def do_HEAD(self):
             hub.asked.append(self.path)
             time.sleep(hub.delay_s)
-            name = self.path.removeprefix("/datasets/").replace("/resolve/main/", "/")
+            name = self.path.removeprefix("/datasets").lstrip("/").replace("/resolve/main/", "/")
             if "/resolve/main/" not in self.path or not (folder / name).is_file():
-                self.send_error(hub.refusal)
+                self.send_response(hub.refusal)
+                self.send_header("X-Error-Code", hub.error_code)
+                self.end_headers()
                 return
             content = (folder / name).read_bytes()
             self.send_response(200)

@@ -3,8 +3,6 @@
 import os
 import socket
 import sys
-import threading
-import time
 from pathlib import Path
 
 import pyarrow.parquet
@@ -52,43 +50,10 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture
-def point_at(monkeypatch, tmp_path):
-    """What HF_ENDPOINT and HF_HOME do, which the client reads only as it is imported."""
-
-    def point(url):
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    return point
-
-
-@pytest.fixture
 def hub(folder, tmp_path, point_at):
     with serving_hub(publish(folder, tmp_path / "hub")) as served:
         point_at(served.url)
         yield served
-
-
-@pytest.fixture
-def closed_port():
-    with socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))
-        yield f"http://127.0.0.1:{unheard.getsockname()[1]}"
-
-
-@pytest.fixture
-def pauses(monkeypatch):
-    """The client's waits between tries, noted and skipped. Other threads sleep as before."""
-    noted, sleep, ours = [], time.sleep, threading.get_ident()
-    monkeypatch.setattr(
-        time, "sleep", lambda s: noted.append(s) if threading.get_ident() == ours else sleep(s)
-    )
-    return noted
 
 
 def assert_real(module, folder):
