@@ -5,7 +5,7 @@ import json
 import re
 import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, ClassVar
@@ -24,6 +24,7 @@ from sglang_repro.protocol import (
     BackendError,
     GenerateRequest,
     Generation,
+    OnProgress,
     ScoreRequest,
     Scores,
     Usage,
@@ -68,9 +69,7 @@ class LlamaCpp(Baseline, RemoteBackend):
         build = "own" if own else f"llama-cpp-python {recipes.LLAMA_CPP_PYTHON}'s source, native"
         self.describe(version, "float16", build=build, slots=slots, kv_tokens=self.model.kv_tokens)
 
-    def submit_generate(
-        self, request: GenerateRequest, on_progress: Callable[[Generation], None] | None = None
-    ) -> Future[Generation]:
+    def submit_generate(self, request: GenerateRequest, on_progress: OnProgress = None) -> Future[Generation]:
         self.require_able(request)
         return self._submit(self._generate(request))
 

@@ -4,8 +4,8 @@ import itertools
 import queue
 import threading
 import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future, InvalidStateError
+from collections.abc import Mapping
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing import Pipe
@@ -16,7 +16,16 @@ import sglang_repro
 from sglang_repro.baselines.base import Baseline, Model
 from sglang_repro.baselines.process import Child
 from sglang_repro.baselines.workers.link import CANCEL, FLUSH, READY
-from sglang_repro.protocol import BackendError, GenerateRequest, Generation, ScoreRequest, Scores, Unsupported
+from sglang_repro.protocol import (
+    BackendError,
+    GenerateRequest,
+    Generation,
+    OnProgress,
+    ScoreRequest,
+    Scores,
+    Unsupported,
+    resolve,
+)
 
 POLL_S = 0.5
 
@@ -58,9 +67,7 @@ class PipedBaseline(Baseline):
             raise
         self.describe(version, dtype, **details, **reported)
 
-    def submit_generate(
-        self, request: GenerateRequest, on_progress: Callable[[Generation], None] | None = None
-    ) -> Future[Generation]:
+    def submit_generate(self, request: GenerateRequest, on_progress: OnProgress = None) -> Future[Generation]:
         self.require_able(request)
         return self._submit(
             replace(request, prompt=self.model.tokenizer.without_bos(str(request.prompt)), messages=())
@@ -105,7 +112,8 @@ class PipedBaseline(Baseline):
                 if self._in.poll(POLL_S):
                     number, content = self._in.recv()
                     self._heard_at = time.monotonic()
-                    _resolve(self._pending.pop(number, None), content)
+                    if future := self._pending.pop(number, None):
+                        resolve(future, content)
                 elif self._pending and time.monotonic() - self._heard_at > self._timeout:
                     self._fail(f"the baseline answered nothing for {self._timeout:g} s (system.timeout)")
         self.child.wait(timeout=2)
@@ -118,10 +126,4 @@ class PipedBaseline(Baseline):
             self.child.kill()
         self._outbox.put(None)
         for future in list(pending.values()):
-            _resolve(future, BackendError(self._failure, log=self.child.log()))
-
-
-def _resolve(future: Future[Any] | None, content: Any) -> None:
-    with suppress(InvalidStateError):  # It was cancelled.
-        if future is not None:
-            (future.set_exception if isinstance(content, Exception) else future.set_result)(content)
+            resolve(future, BackendError(self._failure, log=self.child.log()))

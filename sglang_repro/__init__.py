@@ -24,7 +24,18 @@ from sglang_repro.lang.primitives import (
     video,
 )
 from sglang_repro.lang.program import function, set_default_backend
-from sglang_repro.protocol import BackendError, Generation, Unsupported, Usage
+from sglang_repro.protocol import (
+    Backend,
+    BackendError,
+    GenerateRequest,
+    Generation,
+    OptionScore,
+    ScoreRequest,
+    Scores,
+    TokenLogprob,
+    Unsupported,
+    Usage,
+)
 
 if TYPE_CHECKING:
     from sglang_repro.analysis.figures import plot_results
@@ -40,17 +51,23 @@ if TYPE_CHECKING:
     from sglang_repro.runtime.scheduling.policies import SchedulePolicy
 
 __all__ = [
+    "Backend",
     "BackendError",
     "CompressedFSM",
     "Engine",
     "EvictionPolicy",
+    "GenerateRequest",
     "Generation",
     "Llama",
     "Model",
     "OpenAI",
+    "OptionScore",
     "RuntimeEndpoint",
     "SchedulePolicy",
+    "ScoreRequest",
+    "Scores",
     "SimpleBackend",
+    "TokenLogprob",
     "Unsupported",
     "Usage",
     "assistant",

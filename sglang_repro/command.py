@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from hydra.errors import HydraException, InstantiationException, MissingConfigException
+from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import OmegaConfBaseException
 
 from sglang_repro.harness.interrupts import raise_on_stop_signals
@@ -46,8 +46,6 @@ def _one_line(error: BaseException) -> str:
         return f"{group}={name} is not known; choose {', '.join(error.options)}"
     if unknown := re.match(r"Could not override '(.+?)'\.", first_line):
         return f"unknown override {unknown[1]!r}; --help lists the settings"
-    if isinstance(error, InstantiationException) and error.__cause__:
-        return _one_line(error.__cause__)
     if isinstance(error, HydraException) and error.__cause__:
         return f"{first_line}: {_one_line(error.__cause__)}"
     if isinstance(error, HydraException) and "grammar" in str(error):

@@ -4,11 +4,11 @@ import argparse
 from datetime import datetime
 from pathlib import Path
 
-from sglang_repro.analysis.cells import Cell, load_cells
 from sglang_repro.analysis.markdown import markdown_table
 from sglang_repro.command import run_command
-from sglang_repro.harness.results import require_unused
 from sglang_repro.harness.rounds import SIDES, run_revisions, run_servers
+from sglang_repro.results.cells import Cell, load_cells
+from sglang_repro.results.folder import require_unused
 
 REGRESSION, INCOMPARABLE = 1, 2
 

@@ -19,9 +19,9 @@ def main() -> None:
     )
     options = parser.parse_args()
 
-    from sglang_repro.analysis.cells import load_cells  # These are slow to import.
-    from sglang_repro.analysis.publish import publish
     from sglang_repro.analysis.report import write_report
+    from sglang_repro.results.cells import load_cells  # These are slow to import.
+    from sglang_repro.results.publish import publish
 
     folder = options.folder.expanduser()
     cells, problems = load_cells(folder)

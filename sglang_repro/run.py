@@ -18,8 +18,8 @@ from sglang_repro.harness.config import RunConfig
 from sglang_repro.harness.experiment import run_experiment
 from sglang_repro.harness.launcher import open_home, reserve_whole_machines, run_away_from_home, uses_ray
 from sglang_repro.harness.plan import describe_duration, plan_experiment
-from sglang_repro.harness.results import require_unused
 from sglang_repro.harness.sweep import Cell, Sweep
+from sglang_repro.results.folder import require_unused
 
 UNWRAPPED = 600
 
@@ -93,8 +93,8 @@ def _plan(config: RunConfig, settings: Any) -> list[list[Cell]]:
 
 def _show_comparison(folder: Path) -> list[str]:
     """Returns the cells that failed."""
-    from sglang_repro.analysis.cells import load_cells  # These are slow to import.
     from sglang_repro.analysis.comparison import comparison_rows, load_rows, rich_table
+    from sglang_repro.results.cells import load_cells  # These are slow to import.
 
     cells, problems = load_cells(folder)
     tables = [rich_table(rows) for rows in (comparison_rows(cells), load_rows(cells)) if rows]

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from sglang_repro.analysis.cells import load_cells
-from sglang_repro.analysis.publish import publish
+from sglang_repro.results.cells import load_cells
+from sglang_repro.results.publish import publish
 from tests.support.commands import call
 from tests.support.results import copy_of_fixture
 from tests.support.servers import serving

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from sglang_repro.analysis.comparison import speed_up
+from sglang_repro.analysis.ratio import Ratio
 from sglang_repro.baselines import environments, recipes
 from sglang_repro.protocol import BackendError
 from tests.support.commands import RUN, call, read_result, run
@@ -126,11 +126,12 @@ def test_our_own_server_as_an_api_starts_each_cell_cold(tiny_model, tmp_path):
 
 
 def test_the_interval_is_students_on_the_rounds_ratios():
-    factor, (low, high) = speed_up([2.0, 8.0, 16.0], [1.0, 2.0, 2.0])
-    assert (factor, low, high) == pytest.approx(
+    ratio, lone = Ratio([2.0, 8.0, 16.0], [1.0, 2.0, 2.0]), Ratio([3.0], [1.5])
+    assert (ratio.factor, *ratio.interval) == pytest.approx(
         (4, 4 / 2 ** (4.3027 / 3**0.5), 4 * 2 ** (4.3027 / 3**0.5)), rel=1e-3
     )
-    assert speed_up([3.0], [1.5]) == (pytest.approx(2), None)
+    assert ratio.p_value == pytest.approx(0.5 - 0.5 * (12 / 14) ** 0.5)  # t is the root of 12, on 2 degrees.
+    assert (lone.factor, lone.interval) == (pytest.approx(2), None)
 
 
 def test_an_environment_is_built_once_and_a_failed_build_is_not_kept(tmp_path, monkeypatch):

@@ -1,23 +1,21 @@
 """The table that ends a sweep: each system against our engine, with whatever weakens that comparison."""
 
 import json
-import math
-import statistics
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rich import box
 from rich.table import Table
 from rich.text import Text
-from scipy.stats import t as student
 
-from sglang_repro.analysis.cells import Cell
+from sglang_repro.analysis.ratio import Ratio
 from sglang_repro.protocol import NO_CACHED_TOKENS
+from sglang_repro.results.cells import Cell, tokens_of
+from sglang_repro.results.record import Settings
 
-CONFIDENCE = 0.95
 # Near-ties part few greedy outputs. Below this share, something else is at work.
 LEAST_AGREEMENT = 0.9
 MOST_UNEQUAL_WORK = 0.02
@@ -26,26 +24,15 @@ MOST_UNIFORM = 0.75
 PAST_THE_LIMIT = 1.25  # The ceilings themselves are this uncertain.
 LABELS = ("_target_", "name", "label", "program_share")
 OWN_SETTINGS = ("system", "frontend", "out", "resume")
+FIGURES = ("Programs/s", "Ours is faster by", "Of the limit", "Answers agree", "Prompt", "Cached", "Output")
 
 
 def comparison_rows(cells: list[Cell]) -> list[dict[str, str]]:
-    columns = (
-        "Programs/s",
-        "Ours is faster by",
-        "Of the limit",
-        "Answers agree",
-        "Prompt",
-        "Cached",
-        "Output",
-    )
     rows = []
-    for group in groups_of(cells):
-        shown = [cell for cell in group if not cell.result.get("is_companion")]
-        for cell in shown:
-            alike = [other for other in cells if other.workload == cell.workload]
-            workload = " ".join([cell.workload, *_differences(cell, alike, _run_settings)])
-            figures = zip((*columns, "Notes"), _figures(cell, reference_of(cell, group)), strict=True)
-            rows.append({"Workload": workload, "System": system_name(cell, shown), **dict(figures)})
+    for cell, reference, shown in _with_references(cells):
+        workload = " ".join([cell.workload, *differences(cell, of_workload(cell, cells), _run_settings)])
+        figures = zip((*FIGURES, "Notes"), _figures(cell, reference), strict=True)
+        rows.append({"Workload": workload, "System": system_name(cell, shown), **dict(figures)})
     return rows
 
 
@@ -73,13 +60,15 @@ def rich_table(rows: list[dict[str, str]]) -> Table:
     return table
 
 
-def groups_of(cells: list[Cell]) -> list[list[Cell]]:
-    """Cells of one sweep that differ only in their system."""
+def _with_references(cells: list[Cell]) -> Iterator[tuple[Cell, Cell | None, list[Cell]]]:
+    """Each cell with its reference, and those of its sweep that differ from it only in their system."""
     groups: dict[tuple[Path, str], list[Cell]] = {}
     for cell in cells:
         shared = {key: value for key, value in cell.config.items() if key not in OWN_SETTINGS}
         groups.setdefault((cell.path.parent, json.dumps(shared, sort_keys=True)), []).append(cell)
-    return list(groups.values())
+    for group in groups.values():
+        shown = [cell for cell in group if not cell.result.get("is_companion")]
+        yield from ((cell, reference_of(cell, group), shown) for cell in shown)
 
 
 class SpeedUp(NamedTuple):
@@ -94,43 +83,24 @@ class SpeedUp(NamedTuple):
 def speed_ups(cells: list[Cell]) -> list[SpeedUp]:
     """Of each measured cell that has a reference other than itself."""
     found = []
-    for group in groups_of(cells):
-        shown = [cell for cell in group if not cell.result.get("is_companion")]
-        for cell in shown:
-            if cell.is_measured and (reference := reference_of(cell, group)) and reference is not cell:
-                ratio = speed_up(speeds(reference), speeds(cell))
-                found.append(SpeedUp(cell, _variant(cell, reference), *ratio, reference))
+    for cell, reference, _ in _with_references(cells):
+        if cell.is_measured and reference and reference is not cell:
+            ratio = Ratio(reference.speeds, cell.speeds)
+            found.append(SpeedUp(cell, _variant(cell, reference), ratio.factor, ratio.interval, reference))
     return found
 
 
 def _variant(cell: Cell, reference: Cell) -> str:
     if cell.label != reference.label:
         return cell.label
-    return " ".join(_differences(cell, [reference], _system_settings)) or cell.label
+    return " ".join(differences(cell, [reference], _system_settings)) or cell.label
 
 
 def _keeps_to_target(cell: Cell) -> bool:
     if not cell.is_measured or cell.result["status"] != "ok":
         return False
-    name, statistic = cell.config["target"]["metric"].split(".")
-    value = cell.result["metrics"][name][statistic]
+    value = cell.figure(cell.config["target"]["metric"])
     return value is not None and value <= cell.config["target"]["seconds"]
-
-
-def speed_up(ours: list[float], theirs: list[float]) -> tuple[float, tuple[float, float] | None]:
-    """The geometric mean of the rounds' ratios, and Student's interval for it."""
-    mean, error, rounds = log_ratio(ours, theirs)
-    if rounds < 2:
-        return math.exp(mean), None
-    margin = student.ppf((1 + CONFIDENCE) / 2, rounds - 1) * error
-    return math.exp(mean), (math.exp(mean - margin), math.exp(mean + margin))
-
-
-def log_ratio(first: list[float], second: list[float]) -> tuple[float, float, int]:
-    """Over the rounds that both ran: its mean, the mean's standard error, and their number."""
-    logs = [math.log(a / b) for a, b in zip(first, second, strict=False)]
-    spread = statistics.stdev(logs) if len(logs) > 1 else math.inf
-    return statistics.fmean(logs), spread / math.sqrt(len(logs)), len(logs)
 
 
 def reference_of(cell: Cell, group: list[Cell]) -> Cell | None:
@@ -143,18 +113,16 @@ def reference_of(cell: Cell, group: list[Cell]) -> Cell | None:
 def _figures(cell: Cell, reference: Cell | None) -> list[str]:
     result = cell.result
     if not cell.is_measured:
-        reason = (cell.reason or "no program ended in the time allowed").removeprefix("Unsupported: ")
-        return [*[""] * 7, f"{'unsupported' if cell.is_unsupported else 'failed'}: {reason[:200]}"]
+        reason = cell.reason or "no program ended in the time allowed"
+        return [*[""] * len(FIGURES), f"{'unsupported' if cell.is_unsupported else 'failed'}: {reason[:200]}"]
     notes, ratio, agreement = list(_own_notes(cell)), "", ""
     if reference is not None and reference is not cell:
-        factor, interval = speed_up(speeds(reference), speeds(cell))
-        ratio = f"{factor:.2f}x" + (
-            f" ({interval[0]:.2f} to {interval[1]:.2f})" if interval else " (one round)"
-        )
+        found = Ratio(reference.speeds, cell.speeds)
+        interval = "{:.2f} to {:.2f}".format(*found.interval) if found.interval else "one round"
+        ratio = f"{found.factor:.2f}x ({interval})"
         agreement, doubts = _agreement(cell, reference)
         notes += [*doubts, *_inequalities(cell, reference)]
-    tokens = (result["counts"][f"{kind}_tokens"] for kind in ("prompt", "cached", "output"))
-    shown = ["n/a" if count is None else f"{count:,.0f}" for count in tokens]
+    shown = ["n/a" if count is None else f"{count:,.0f}" for count in tokens_of(result).values()]
     # Another system's limit is that of the same programs on our engine.
     limit = (_limit(cell) or _limit(reference or cell)) if result["status"] == "ok" else None
     if limit and limit > PAST_THE_LIMIT * result["metrics"]["duration_s"]:
@@ -166,12 +134,6 @@ def _figures(cell: Cell, reference: Cell | None) -> list[str]:
 def _limit(cell: Cell) -> float | None:
     """The strictest of its rounds': ceilings that were measured in a slow spell would flatter."""
     return min(filter(None, (one.get("roofline", {}).get("limit_s") for one in cell.rounds)), default=None)
-
-
-def speeds(cell: Cell) -> list[float]:
-    """Under arrivals the rate is given, and it is latency that differs."""
-    by_latency = cell.config["mode"] == "arrivals" or cell.config["workload"].get("timed")
-    return [1 / m["latency_s"]["mean"] if by_latency else m["programs_per_s"] for m in cell.rounds]
 
 
 def _agreement(cell: Cell, reference: Cell) -> tuple[str, list[str]]:
@@ -213,7 +175,7 @@ def _inequalities(cell: Cell, reference: Cell) -> Iterator[str]:
     if ours["system"]["name"] != "sglang":
         yield f"against {system_name(reference, [reference, cell])}"
     for kind in ("prompt", "output"):
-        a, b = (one["counts"][f"{kind}_tokens"] for one in (ours, theirs))
+        a, b = tokens_of(ours)[kind], tokens_of(theirs)[kind]
         if a and b is not None and abs(a - b) > MOST_UNEQUAL_WORK * a:
             yield f"UNEQUAL {kind.upper()} ({b / a - 1:+.0%})"
     for setting in ("dtype", "device"):
@@ -225,20 +187,24 @@ def _inequalities(cell: Cell, reference: Cell) -> Iterator[str]:
 
 def system_name(cell: Cell, group: list[Cell]) -> str:
     namesakes = [other for other in group if other.label == cell.label]
-    return " ".join([cell.label, *_differences(cell, namesakes, _system_settings)])
+    return " ".join([cell.label, *differences(cell, namesakes, _system_settings)])
 
 
-def _system_settings(config: dict[str, Any]) -> dict[str, Any]:
+def _system_settings(config: Settings) -> Settings:
     return {key: value for key, value in (config["system"] | config["frontend"]).items() if key not in LABELS}
 
 
-def _run_settings(config: dict[str, Any]) -> dict[str, Any]:
+def _run_settings(config: Settings) -> Settings:
     plain = {
         key: config[key] for key in ("mode", "rate", "scale", "concurrency", "seed", "device", "repeats")
     }
     return {**plain, **config["workload"], "model": config["model"]["path"]}
 
 
-def _differences(cell: Cell, others: list[Cell], settings: Any) -> list[str]:
-    own, rest = settings(cell.result["config"]), [settings(other.result["config"]) for other in others]
+def of_workload(cell: Cell, cells: Sequence[Cell]) -> list[Cell]:
+    return [other for other in cells if other.workload == cell.workload]
+
+
+def differences(cell: Cell, others: list[Cell], settings: Callable[[Settings], Settings]) -> list[str]:
+    own, rest = settings(cell.config), [settings(other.config) for other in others]
     return [f"{key}={value}" for key, value in own.items() if any(other.get(key) != value for other in rest)]

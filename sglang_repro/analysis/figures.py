@@ -2,7 +2,7 @@
 
 import os
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,8 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
 from sglang_repro.analysis import paper
-from sglang_repro.analysis.cells import Cell, load_cells
-from sglang_repro.analysis.comparison import speed_ups, system_name
+from sglang_repro.analysis.comparison import differences, of_workload, speed_ups, system_name
+from sglang_repro.results.cells import Cell, flattened, known, load_cells, tokens_of
 
 QUOTED: dict[str, Any] = {"facecolor": "none", "hatch": "////", "linewidth": 0.6}
 ONE_ROUND = 0.55
@@ -74,10 +74,7 @@ def history(cells: list[Cell], metric: str) -> Figure | None:
     commits = list(dict.fromkeys(str(cell.result["environment"]["commit"])[:7] for cell in ordered))
     lines: dict[tuple[str, str], dict[int, list[float]]] = {}
     for cell in ordered:
-        value: Any = cell.metrics | cell.result["counts"]
-        for part in metric.split("."):
-            value = value.get(part) if isinstance(value, dict) else None
-        if isinstance(value, int | float):
+        if (value := cell.figure(metric)) is not None:
             key = f"{cell.workload} on {system_name(cell, cells)}", _measurement(cell)
             at = commits.index(str(cell.result["environment"]["commit"])[:7])
             lines.setdefault(key, {}).setdefault(at, []).append(value)
@@ -155,16 +152,16 @@ def _hit_rates(figure: Figure, cells: list[Cell]) -> None:
 
 
 def _against_hit_rate(figure: Figure, cells: list[Cell]) -> None:
-    cells = sorted(cells, key=lambda cell: cell.metrics["hit_rate"])
-    panels: dict[str, Callable[[dict[str, Any]], float]] = {
-        "Batch size (paper: 20 to 48)": lambda m: m["batch_size"],
-        "Tokens/s (paper: 340 to 1,150)": lambda m: m["output_tokens_per_s"],
-        "Total seconds (paper: 424 to 125)": lambda m: m["duration_s"],
-        "First token, s (paper: 24 to 2)": lambda m: m["ttft_s"]["mean"],
+    cells = sorted(cells, key=lambda cell: known(cell.metrics["hit_rate"]))
+    panels = {
+        "Batch size (paper: 20 to 48)": "batch_size",
+        "Tokens/s (paper: 340 to 1,150)": "output_tokens_per_s",
+        "Total seconds (paper: 424 to 125)": "duration_s",
+        "First token, s (paper: 24 to 2)": "ttft_s.mean",
     }
-    for axes, (title, read) in zip(figure.subplots(1, 4), panels.items(), strict=True):
-        axes.plot([cell.metrics["hit_rate"] for cell in cells], [read(cell.metrics) for cell in cells], "o-")
-        rounds = [(one["hit_rate"], read(one)) for cell in cells for one in cell.rounds]
+    for axes, (title, name) in zip(figure.subplots(1, 4), panels.items(), strict=True):
+        axes.plot([cell.metrics["hit_rate"] for cell in cells], [cell.figure(name) for cell in cells], "o-")
+        rounds = [(one["hit_rate"], dict(flattened(one))[name]) for cell in cells for one in cell.rounds]
         axes.scatter(*zip(*rounds, strict=True), marker="_", color="black")
         axes.set(xlabel="Hit rate", ylabel=title, ylim=(0, None))
         axes.xaxis.set_major_formatter(PercentFormatter(1))
@@ -172,7 +169,7 @@ def _against_hit_rate(figure: Figure, cells: list[Cell]) -> None:
 
 def _eviction(figure: Figure, cells: list[Cell]) -> None:
     axes = figure.subplots()
-    lines: dict[str, dict[int, float]] = {}
+    lines: dict[str, dict[int, float | None]] = {}
     for cell in cells:
         size = cell.result["system"]["kv_tokens"]
         lines.setdefault(str(cell.config["system"]["eviction"]), {})[size] = cell.metrics["hit_rate"]
@@ -190,19 +187,13 @@ def _eviction(figure: Figure, cells: list[Cell]) -> None:
 def _tokens(figure: Figure, cells: list[Cell]) -> None:
     names = [_plain(system_name(cell, cells)) for cell in cells]
     for axes, kind in zip(figure.subplots(1, 2), ("prompt", "output"), strict=True):
-        axes.bar(names, [cell.result["counts"][f"{kind}_tokens"] or 0 for cell in cells])
+        axes.bar(names, [tokens_of(cell.result)[kind] or 0 for cell in cells])
         axes.set(ylabel=f"{kind.title()} tokens")
 
 
 def _place(cell: Cell, cells: Sequence[Cell]) -> str:
     """The workload's name, with those of its settings that tell it from its namesakes."""
-    own, others = (
-        cell.config["workload"],
-        [one.config["workload"] for one in cells if one.workload == cell.workload],
-    )
-    settings = [
-        f"{key}={value}" for key, value in own.items() if any(one.get(key) != value for one in others)
-    ]
+    settings = differences(cell, of_workload(cell, cells), lambda config: config["workload"])
     settings += [f"rate={cell.config['rate']:g}"] if cell.config["rate"] else []
     return _plain("\n".join([cell.workload.replace("_of_", " of_").replace("_", "\n"), *settings]))
 

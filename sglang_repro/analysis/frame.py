@@ -2,13 +2,13 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from sglang_repro.analysis.cells import Cell, load_cells
+from sglang_repro.results.cells import Cell, flattened, load_cells
 
 
 def load_results(folder: str | os.PathLike[str]) -> pd.DataFrame:
@@ -31,8 +31,8 @@ def tidy(cells: Sequence[Cell]) -> pd.DataFrame:
             "commit": cell.result["environment"]["commit"],
             "repeat": number,
             "complete": repeat["complete"],
-            **dict(_flat(repeat["metrics"] | repeat["counts"])),
-            **dict(_flat(cell.config, "config.")),
+            **dict(flattened({**repeat["metrics"], **repeat["counts"]})),
+            **dict(flattened(cell.config, "config.")),
         }
         for cell in cells
         for number, repeat in enumerate(cell.result.get("repeats", ()))
@@ -47,11 +47,3 @@ def write_csv(frame: pd.DataFrame, path: Path) -> None:
         return f"'{value}" if is_formula else value
 
     frame.map(as_text).to_csv(path, index=False, float_format="%.6g")
-
-
-def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value

@@ -1,15 +1,13 @@
 """Whether a new run is worse than an old one. Timings count only if they ran in alternating rounds."""
 
 import json
-import math
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from scipy.stats import t as student
-
-from sglang_repro.analysis.cells import Cell
-from sglang_repro.analysis.comparison import log_ratio, speeds, system_name
+from sglang_repro.analysis.comparison import of_workload, system_name
+from sglang_repro.analysis.ratio import Ratio
+from sglang_repro.results.cells import Cell
 
 # Outside lockstep, threads race for a step, which moves a few tokens from one count to the other.
 MOST_EXTRA_WORK, MOST_LOST_HITS = 0.005, 0.002
@@ -64,7 +62,7 @@ def judge(
 def _by_name(cells: list[Cell]) -> dict[tuple[str, ...], list[Cell]]:
     named: dict[tuple[str, ...], list[Cell]] = {}
     for cell in cells:
-        alike = [one for one in cells if one.workload == cell.workload]
+        alike = of_workload(cell, cells)
         varied = [
             key for key in _inputs(cell) if any(_inputs(one)[key] != _inputs(cell)[key] for one in alike)
         ]
@@ -93,7 +91,7 @@ def _require_alike(old: Cell, new: Cell) -> None:
 
 
 def _failed(cell: Cell) -> int:
-    return max(int(repeat["counts"]["failed"]) for repeat in cell.result["repeats"])
+    return max(repeat["counts"]["failed"] for repeat in cell.result["repeats"])
 
 
 def _counts(old: Cell, new: Cell) -> Iterator[tuple[str, str, str, str]]:
@@ -103,7 +101,7 @@ def _counts(old: Cell, new: Cell) -> Iterator[tuple[str, str, str, str]]:
     yield "failed programs", str(_failed(old)), str(_failed(new)), verdict(_failed(new) > _failed(old))
     in_lockstep = all(cell.config["system"].get("lockstep") for cell in (old, new))
     for name, slack in [("computed_tokens", MOST_EXTRA_WORK), *[("forward_passes", 0)] * in_lockstep]:
-        before, after = (cell.result["counts"].get(name) for cell in (old, new))
+        before, after = old.figure(name), new.figure(name)
         if before is not None and after is not None:
             yield name.replace("_", " "), f"{before:,}", f"{after:,}", verdict(after > before * (1 + slack))
     before, after = old.metrics["hit_rate"], new.metrics["hit_rate"]
@@ -118,17 +116,15 @@ def _counts(old: Cell, new: Cell) -> Iterator[tuple[str, str, str, str]]:
 
 
 def _timing(old: Side, new: Side, took_turns: bool, least: float, alpha: float) -> tuple[str, str, str, str]:
-    before, after = ([speed for cell in side for speed in speeds(cell)] for side in (old, new))
-    shown = "speed", *(f"{statistics.median(side):.3g}/s" for side in (before, after))
-    mean, error, rounds = log_ratio(before, after)
+    before, after = ([speed for cell in side for speed in cell.speeds] for side in (old, new))
+    ratio = Ratio(before, after)
     if old[0].is_simulated:
-        reason = "simulated"
+        verdict = "not judged: simulated"
     elif not took_turns:
-        reason = "the two did not run in alternating rounds"
-    elif rounds < LEAST_ROUNDS:
-        reason = f"it takes {LEAST_ROUNDS} rounds"
+        verdict = "not judged: the two did not run in alternating rounds"
+    elif ratio.rounds < LEAST_ROUNDS:
+        verdict = f"not judged: it takes {LEAST_ROUNDS} rounds"
     else:
-        chance = float(student.sf(mean / max(error, 1e-12), rounds - 1))
-        verdict = "WORSE" if chance < alpha and math.expm1(mean) >= least else "ok"
-        return shown[0], shown[1], shown[2], f"{verdict}: time {math.expm1(mean):+.1%}, p = {chance:.2g}"
-    return shown[0], shown[1], shown[2], f"not judged: {reason}"
+        word = "WORSE" if ratio.p_value < alpha and ratio.factor - 1 >= least else "ok"
+        verdict = f"{word}: time {ratio.factor - 1:+.1%}, p = {ratio.p_value:.2g}"
+    return "speed", f"{statistics.median(before):.3g}/s", f"{statistics.median(after):.3g}/s", verdict

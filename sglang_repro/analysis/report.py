@@ -4,13 +4,13 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from sglang_repro.analysis.cells import Cell
 from sglang_repro.analysis.claims import CLAIMS, claim_rows
 from sglang_repro.analysis.comparison import comparison_rows, load_rows
 from sglang_repro.analysis.figures import TITLES, draw, history
 from sglang_repro.analysis.frame import tidy, write_csv
 from sglang_repro.analysis.markdown import escaped, markdown_table
 from sglang_repro.analysis.page import Section, as_png, render_page
+from sglang_repro.results.cells import Cell
 
 
 def write_report(cells: list[Cell], problems: list[str], folder: Path, metric: str) -> list[str]:

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from omegaconf import MISSING
 
+from sglang_repro.lang.settings import Frontend
 from sglang_repro.protocol import require_integer
 
 MODES = ("throughput", "latency", "arrivals")
@@ -35,13 +37,6 @@ class DataConfig:
 
 
 @dataclass
-class FrontendConfig:
-    parallel: bool = MISSING
-    hint: bool = MISSING
-    speculate: bool = MISSING
-
-
-@dataclass
 class TargetConfig:
     """A latency that a rate of arrivals must keep to."""
 
@@ -56,7 +51,7 @@ class RunConfig:
     system: Any = MISSING
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
-    frontend: FrontendConfig = field(default_factory=FrontendConfig)
+    frontend: Frontend = field(default_factory=Frontend)
     mode: str = MISSING
     rate: float | None = None
     scale: str = MISSING
@@ -116,7 +111,10 @@ class RunConfig:
 
 def factory(config: Mapping[str, Any]) -> partial[Any]:
     """The config's `_target_`, with its other keys as arguments."""
-    build: partial[Any] = instantiate(config, _partial_=True, _convert_="all")
+    try:
+        build: partial[Any] = instantiate(config, _partial_=True, _convert_="all")
+    except InstantiationException as error:
+        raise ValueError(str(error.__cause__ or error)) from error
     return build
 
 

@@ -16,7 +16,8 @@ from sglang_repro.lang.run import ProgramRun, run_all
 from sglang_repro.lang.settings import Frontend
 from sglang_repro.lang.state import ProgramState
 from sglang_repro.progress import program_progress
-from sglang_repro.protocol import Backend, CallRecord, Scores, Span
+from sglang_repro.protocol import Backend, BackendError, CallRecord, Scores, Span, Unsupported
+from sglang_repro.results.record import ErrorKind
 
 WARM_UP_PROGRAMS = 4
 
@@ -29,6 +30,7 @@ class Outcome:
     started_at: float
     finished_at: float
     error: str | None
+    error_kind: ErrorKind | None = None
 
 
 @dataclass(frozen=True)
@@ -117,4 +119,10 @@ def _outcome(task: Task, run: ProgramRun) -> Outcome:
     error = None if run.error is None else f"{type(run.error).__name__}: {run.error}"
     # What speculation cut from an earlier reply was no call.
     calls = [c for c in run.environment.calls or () if isinstance(c.reply, Scores) or not c.reply.speculated]
-    return Outcome(task, run.variables, calls, run.started_at, run.finished_at, error)
+    return Outcome(task, run.variables, calls, run.started_at, run.finished_at, error, _kind(run.error))
+
+
+def _kind(error: BaseException | None) -> ErrorKind | None:
+    if isinstance(error, Unsupported):
+        return "unsupported"
+    return "backend" if isinstance(error, BackendError) else None if error is None else "other"

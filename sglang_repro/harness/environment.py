@@ -33,17 +33,17 @@ def _source_version() -> dict[str, Any]:
     """This package's own commit: never that of a project which merely holds the virtual environment."""
     checkout = Path(__file__).resolve().parents[2]
     if (checkout / ".git").exists():
-        with suppress(OSError, subprocess.CalledProcessError):
-            return {
-                "commit": _git(checkout, "rev-parse", "HEAD"),
-                "dirty": bool(_git(checkout, "status", "-s")),
-            }
+        with suppress(OSError, ValueError):
+            commit, changes = git("rev-parse", "HEAD", cwd=checkout), git("status", "-s", cwd=checkout)
+            return {"commit": commit, "dirty": bool(changes)}
     origin = json.loads(metadata.distribution("sglang-repro").read_text("direct_url.json") or "{}")
     return {"commit": origin.get("vcs_info", {}).get("commit_id"), "dirty": None}
 
 
-def _git(checkout: Path, *arguments: str) -> str:
-    done = subprocess.run(["git", *arguments], cwd=checkout, capture_output=True, text=True, check=True)
+def git(*arguments: str, cwd: Path | None = None) -> str:
+    done = subprocess.run(["git", *arguments], cwd=cwd, capture_output=True, text=True)
+    if done.returncode:
+        raise ValueError(f"git {' '.join(arguments)}: {done.stderr.strip()}")
     return done.stdout.strip()
 
 

@@ -2,10 +2,11 @@
 
 import math
 import time
+from contextlib import closing
 from dataclasses import asdict, astuple, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from rich.console import Console
 
@@ -16,12 +17,13 @@ from sglang_repro.harness.environment import describe_environment, peak_memory_m
 from sglang_repro.harness.interrupts import interrupts_deferred
 from sglang_repro.harness.metrics import measure
 from sglang_repro.harness.profile import trace_events
-from sglang_repro.harness.results import ResultFolder, build_result, program_lines, without_text
+from sglang_repro.harness.records import build_result, program_line, without_text
 from sglang_repro.harness.summary import summary_table
 from sglang_repro.harness.systems import Systems, require_able, warn
 from sglang_repro.harness.workload import Workload
-from sglang_repro.lang.settings import Frontend
-from sglang_repro.protocol import Backend, BackendError, Ceilings, Unsupported
+from sglang_repro.protocol import Backend, Ceilings
+from sglang_repro.results.folder import ResultFolder
+from sglang_repro.results.record import ProgramLine, RepeatRecord, Result, Setup
 
 # No repeat starts that would pass the time cap. One that runs on to this many times the cap is cut off.
 CUT_AT = 3
@@ -30,7 +32,7 @@ CUT_AT = 3
 def run_experiment(config: RunConfig, out: Path) -> None:
     """Raises ValueError on bad input, and if any program failed, once the result is stored."""
     config.check()
-    with ResultFolder(out) as folder, Systems() as systems:
+    with ResultFolder(out) as folder, closing(Systems()) as systems:
         measurement = Measurement(config, *load_workload(config), folder)
         try:
             while not measurement.is_over:
@@ -65,9 +67,9 @@ class Measurement:
         self._config, self._data, self._folder, self._labels = config, data, folder, labels
         self._workload = replace(workload, tasks=workload.tasks[: program_count(config, workload)])
         self._full_size = len(workload.tasks)
-        self._setup: dict[str, Any] = {}
-        self._repeats: list[dict[str, Any]] = []
-        self._programs: list[dict[str, Any]] = []
+        self._setup: Setup
+        self._repeats: list[RepeatRecord] = []
+        self.programs: list[ProgramLine] = []
         self._events: list[dict[str, Any]] = []
         self._ceilings: Ceilings | None = None
         self._planned, self._spent_s = config.repeats, 0.0
@@ -79,21 +81,19 @@ class Measurement:
         offsets = [] if config.rate is None else poisson_offsets(len(tasks), config.rate, config.seed)
         if recorded := self._workload.offsets:
             offsets, in_flight = list(recorded[: len(tasks)]), MAX_OPEN_LOOP
-        frontend = Frontend(**asdict(config.frontend))
+        frontend = config.frontend
         if config.system.get("serial_branches"):
             frontend = replace(frontend, parallel=False)
         backend = systems.ready(config.system, self._workload.needs, in_flight)
-        if not self._setup:
+        if not self._repeats:
             self._setup = self._describe(backend)
         if found := systems.ceilings(config.system):  # The best of all rounds: a low one would flatter.
             self._ceilings = Ceilings(*map(max, astuple(found), astuple(self._ceilings or found)))
         label = (
             f"{self._workload.name} on {config.label}, repeat {len(self._repeats) + 1} of {config.repeats}"
         )
-        patience_s, started_at = (
-            config.time_cap and CUT_AT * config.time_cap - self._spent_s,
-            time.monotonic(),
-        )
+        patience_s = config.time_cap and CUT_AT * config.time_cap - self._spent_s
+        started_at = time.monotonic()
         repeat = run_repeat(tasks, backend, in_flight, label, frontend, offsets, patience_s)
         self._spent_s += (took_s := time.monotonic() - started_at)
         if config.time_cap and self._spent_s + took_s > config.time_cap and not repeat.interrupted:
@@ -104,51 +104,46 @@ class Measurement:
         elif repeat.interrupted:
             raise KeyboardInterrupt
         self.is_over = len(self._repeats) == self._planned or repeat.timed_out
-        if any((outcome.error or "").startswith(BackendError.__name__) for outcome in repeat.outcomes):
+        if any(outcome.error_kind == "backend" for outcome in repeat.outcomes):
             self._folder.write_log(backend.log())
             systems.stop(config.system)
             self.is_over = True  # A system that crashed or hung is not waited for again.
 
-    def result(self) -> dict[str, Any] | None:
+    def result(self) -> Result | None:
         return build_result(self._setup, self._repeats, self._planned) if self._repeats else None
 
-    @property
-    def is_unsupported(self) -> bool:
-        errors = [line["error"] for line in self._programs if line["error"]]
-        return bool(errors) and all(error.startswith(f"{Unsupported.__name__}:") for error in errors)
-
     def failure(self) -> str | None:
-        if errors := [line for line in self._programs if line["error"]]:
+        if errors := [line for line in self.programs if line["error"]]:
             first = f"the first was {errors[0]['id']}: {errors[0]['error']}"
-            return f"{len(errors)} of {len(self._programs)} program runs failed; {first}"
+            return f"{len(errors)} of {len(self.programs)} program runs failed; {first}"
         return None
 
     def _store(self, repeat: Repeat, backend: Backend) -> None:
         """After every repeat, so that even a killed run leaves its finished ones."""
         with interrupts_deferred():
-            info = backend.info()
+            info, number = backend.info(), len(self._repeats)
             is_real = self._data.origin != "sample" and not info.model.get("random_weights")
             if lost := repeat.work.get("lost_replicas"):
                 note = f"Replicas lost: {lost}. Calls made again elsewhere: {repeat.work['retried_calls']}."
                 self._setup["warnings"].append(note)
                 warn([note])
             if self._config.profile:
-                self._events += trace_events(repeat, len(self._repeats))
+                self._events += trace_events(repeat, number)
                 self._folder.write_profile(self._events)
             peak_mb = peak_memory_mb() if info.in_process else backend.peak_memory_mb()
-            self._programs += program_lines(repeat, len(self._repeats))
+            self.programs += [program_line(one, number, repeat.started_at) for one in repeat.outcomes]
             judge = self._workload.is_correct if is_real else None
             self._repeats.append(
                 measure(repeat, judge, peak_mb, self._ceilings, info.details.get("kv_tokens"))
             )
-            lines = list(map(without_text, self._programs)) if self._workload.is_private else self._programs
+            lines = list(map(without_text, self.programs)) if self._workload.is_private else self.programs
             self._folder.write(build_result(self._setup, self._repeats, self._planned), lines)
 
-    def _describe(self, backend: Backend) -> dict[str, Any]:
+    def _describe(self, backend: Backend) -> Setup:
         config, workload, info = self._config, self._workload, backend.info()
         return {
             "created": datetime.now(UTC).isoformat(timespec="seconds"),
-            **self._labels,
+            **cast(Setup, self._labels),
             "warnings": [*self._data.warnings, *info.warnings],
             "workload": {
                 "name": workload.name,

@@ -1,7 +1,6 @@
 """A sweep under Hydra's Ray launcher: each cell has a whole machine, and sends its results home."""
 
 import tempfile
-import traceback
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,8 @@ from omegaconf import DictConfig, flag_override
 
 from sglang_repro.harness.config import RunConfig
 from sglang_repro.harness.experiment import run_experiment
-from sglang_repro.harness.results import ResultFolder, is_finished, require_same_cell, set_aside
 from sglang_repro.protocol import Unsupported
+from sglang_repro.results.folder import ResultFolder, is_finished, require_same_cell, set_aside
 
 HOME = "sglang-repro home"
 
@@ -58,10 +57,7 @@ def run_away_from_home(config: RunConfig, name: str) -> None:
             run_experiment(config, folder)
         except Exception as error:
             if not (folder / "result.json").exists():
-                status = "unsupported" if isinstance(error, Unsupported) else "failed"
-                reason = " ".join(str(error.__cause__ or error).split())
-                ResultFolder(folder).write_gap(name.partition("_")[2], asdict(config), status, reason)
-                ResultFolder(folder).write_log(traceback.format_exc())
+                ResultFolder(folder).write_gap(name.partition("_")[2], asdict(config), error)
         home.store.remote(name, {file.name: file.read_bytes() for file in folder.iterdir()}).future().result()
 
 

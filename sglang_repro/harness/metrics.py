@@ -4,28 +4,17 @@ import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from sglang_repro.harness.driver import Repeat
 from sglang_repro.harness.workload import Task
-from sglang_repro.protocol import CallRecord, Ceilings, Generation
+from sglang_repro.protocol import CallRecord, Ceilings, Generation, total_usage
+from sglang_repro.results.record import RepeatRecord, Spread, Tokens, Work
 from sglang_repro.traffic.offline import offline_cached_tokens
 from sglang_repro.traffic.optimal import optimal_hit_rate, uses_of
 
-WORK_COUNTS = (
-    "forward_passes",
-    "computed_tokens",
-    "jumped_tokens",
-    "evicted_tokens",
-    "preemptions",
-    "encoded_pictures",
-    "speculation_hits",
-    "speculation_misses",
-    "retried_calls",
-    "lost_replicas",
-)
 PERCENTILES = (50, 95, 99)
 
 
@@ -35,7 +24,7 @@ def measure(
     peak_rss_mb: float | None,
     ceilings: Ceilings | None = None,
     kv_tokens: int | None = None,
-) -> dict[str, Any]:
+) -> RepeatRecord:
     """Failed programs are counted, and their time is spent, but they add to no other figure."""
     succeeded = [outcome for outcome in repeat.outcomes if outcome.error is None]
     calls = [call for outcome in succeeded for call in outcome.calls]
@@ -70,7 +59,7 @@ def measure(
             "failed": len(repeat.outcomes) - len(succeeded),
             "calls": len(calls),
             **tokens,
-            **{name: repeat.work.get(name) for name in WORK_COUNTS},
+            **cast(Work, {name: repeat.work.get(name) for name in Work.__annotations__}),
             "calls_per_replica": per_replica or [len(calls)],
         },
     }
@@ -99,12 +88,8 @@ def roofline(repeat: Repeat, ceilings: Ceilings | None, duration: float) -> dict
     }
 
 
-def token_counts(calls: Sequence[CallRecord]) -> dict[str, int | None]:
-    counts = {}
-    for name in ("prompt_tokens", "cached_tokens", "output_tokens"):
-        reported = [getattr(call.reply.usage, name) for call in calls]
-        counts[name] = None if None in reported else sum(reported)
-    return counts
+def token_counts(calls: Sequence[CallRecord]) -> Tokens:
+    return cast(Tokens, asdict(total_usage(call.reply.usage for call in calls)))
 
 
 def time_to_first_token(call: CallRecord) -> float | None:
@@ -137,7 +122,7 @@ def _ratio(part: float | None, whole: float | None) -> float | None:
     return part / whole if part is not None and whole else None
 
 
-def _spread(samples: Iterable[float | None]) -> dict[str, float | None]:
+def _spread(samples: Iterable[float | None]) -> Spread:
     known = [sample for sample in samples if sample is not None]
     percentiles = {f"p{rank}": float(np.percentile(known, rank)) if known else None for rank in PERCENTILES}
     return {"mean": statistics.fmean(known) if known else None, **percentiles}

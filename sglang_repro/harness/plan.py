@@ -18,9 +18,7 @@ SELECTORS = ("workload", "system")
 
 def plan_experiment(experiment: RunConfig, given: Sequence[str], folder: Path) -> list[list[Cell]]:
     """The user's own overrides go last, and win. But a workload or a system of theirs selects cells."""
-    chosen = {
-        key: value.split(",") for key, _, value in (one.partition("=") for one in given) if key in SELECTORS
-    }
+    chosen = {key: value.split(",") for key, value in _by_key(given).items() if key in SELECTORS}
     rest = [one for one in given if one.partition("=")[0] not in SELECTORS]
     sweeps = []
     for name, lines in experiment.sweeps.items():

@@ -7,6 +7,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from sglang_repro.harness.environment import git
+
 RUN = [sys.executable, "-m", "sglang_repro.run"]
 SIDES = ("old", "new")
 
@@ -22,13 +24,13 @@ def run_revisions(revisions: Sequence[str], overrides: Sequence[str], rounds: in
 
     A revision of this project runs on its own engine. One of any other project runs on the installed one.
     """
-    root, inner = Path(_git("rev-parse", "--show-toplevel")), _git("rev-parse", "--show-prefix")
-    commits = [_git("rev-parse", "--verify", "--end-of-options", f"{one}^{{commit}}") for one in revisions]
+    root, inner = Path(git("rev-parse", "--show-toplevel")), git("rev-parse", "--show-prefix")
+    commits = [git("rev-parse", "--verify", "--end-of-options", f"{one}^{{commit}}") for one in revisions]
     with tempfile.TemporaryDirectory() as scratch:
         checkouts = [Path(scratch, side) for side in SIDES]
         for commit, checkout in zip(commits, checkouts, strict=True):
-            _git("clone", "--quiet", "--shared", "--no-checkout", str(root), str(checkout))
-            _git("-C", str(checkout), "checkout", "--quiet", "--detach", commit)
+            git("clone", "--quiet", "--shared", "--no-checkout", str(root), str(checkout))
+            git("-C", str(checkout), "checkout", "--quiet", "--detach", commit)
         for number in range(rounds):
             # Each goes first in turn, so that a steady drift favours neither.
             for checkout in checkouts[:: -1 if number % 2 else 1]:
@@ -45,10 +47,3 @@ def _run(command: list[str], cwd: Path, out: Path) -> None:
     done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
     if done.returncode and not any(out.glob("*/*.json")):
         raise ValueError(f"a run failed: {(done.stderr.strip().splitlines() or ['it said nothing'])[-1]}")
-
-
-def _git(*arguments: str) -> str:
-    done = subprocess.run(["git", *arguments], capture_output=True, text=True)
-    if done.returncode:
-        raise ValueError(f"git {' '.join(arguments)}: {done.stderr.strip()}")
-    return done.stdout.strip()

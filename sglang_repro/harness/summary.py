@@ -1,16 +1,17 @@
 """The table that ends a run."""
 
-from typing import Any
-
 from rich.table import Table
 from rich.text import Text
 
 from sglang_repro.protocol import NO_CACHED_TOKENS
+from sglang_repro.results.cells import known, tokens_of
+from sglang_repro.results.record import Result, Spread
 
 
-def summary_table(result: dict[str, Any]) -> Table:
-    metrics, counts, system, workload = (result[key] for key in ("metrics", "counts", "system", "workload"))
-    rates = [repeat["metrics"]["programs_per_s"] for repeat in result["repeats"] if repeat["complete"]]
+def summary_table(result: Result) -> Table:
+    metrics, counts = result["metrics"], result["counts"]
+    system, workload = result["system"], result["workload"]
+    rates = [repeat["metrics"]["programs_per_s"] or 0 for repeat in result["repeats"] if repeat["complete"]]
     spread = f" (median of {len(rates)}; {min(rates):.3g} to {max(rates):.3g})" if len(rates) > 1 else ""
     kernels = system["kernels"] and " ".join(
         filter(None, [system["kernels"], system.get("instructions"), "kernels"])
@@ -33,15 +34,12 @@ def summary_table(result: dict[str, Any]) -> Table:
         "First token": _times(metrics["ttft_s"]),
         "Hit rate": f"{hit_rate} (optimum {optimum})",
         "Accuracy": _show(metrics["accuracy"], ".1%"),
-        "Tokens": ", ".join(
-            f"{_show(counts[f'{kind}_tokens'], ',')} {kind}" for kind in ("prompt", "cached", "output")
-        ),
+        "Tokens": ", ".join(f"{_show(count, ',')} {kind}" for kind, count in tokens_of(result).items()),
         "Peak memory": "n/a" if metrics["peak_rss_mb"] is None else f"{metrics['peak_rss_mb']:,.0f} MB",
     }
     if (limit := metrics["roofline"])["share"] is not None:
-        ceilings = (
-            f"{limit['operations_per_s'] / 1e9:,.0f} GFLOP/s and {limit['bytes_per_s'] / 1e9:,.0f} GB/s"
-        )
+        flops, size = (known(limit[name]) / 1e9 for name in ("operations_per_s", "bytes_per_s"))
+        ceilings = f"{flops:,.0f} GFLOP/s and {size:,.0f} GB/s"
         rows["Roofline"] = f"{limit['share']:.0%} of the limit that {ceilings} set"
     if len(counts["calls_per_replica"]) > 1:
         rows["Replicas"] = f"{', '.join(map(str, counts['calls_per_replica']))} calls"
@@ -71,7 +69,7 @@ def _show(value: float | None, form: str) -> str:
     return "n/a" if value is None else format(value, form)
 
 
-def _times(spread: dict[str, float | None]) -> str:
+def _times(spread: Spread) -> str:
     if spread["mean"] is None:
         return "n/a"
     return ", ".join(f"{name} {_show(value, '.3f')} s" for name, value in spread.items())

@@ -2,22 +2,20 @@
 
 import json
 import sys
-import traceback
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from hydra.errors import InstantiationException
-
 from sglang_repro.harness.config import RunConfig
 from sglang_repro.harness.experiment import Measurement, load_workload, program_count
-from sglang_repro.harness.results import ResultFolder, is_finished, require_same_cell, set_aside
 from sglang_repro.harness.systems import Systems
 from sglang_repro.harness.workload import Workload
-from sglang_repro.protocol import BackendError, Unsupported
+from sglang_repro.protocol import Unsupported
+from sglang_repro.results.cells import all_unsupported
+from sglang_repro.results.folder import ResultFolder, is_finished, require_same_cell, set_aside
 
 
 class Cell(NamedTuple):
@@ -33,16 +31,14 @@ class Sweep:
         for cell in cells:
             cell.config.check()
             require_same_cell(cell.path, asdict(cell.config))
-            shared = {
-                key: value for key, value in asdict(cell.config).items() if key not in ("system", "frontend")
-            }
+            shared = asdict(cell.config) | {"system": None, "frontend": None}
             self._groups.setdefault(json.dumps(shared), []).append(cell)
         self._identity = uuid.uuid4().hex[:12]
         self.failures: list[str] = []
 
     def run(self) -> None:
         groups = list(self._groups.values())
-        with Systems() as systems:
+        with closing(Systems()) as systems:
             for number, group in enumerate(groups):
                 systems.keep_only(cell.config.system for later in groups[number:] for cell in later)
                 try:
@@ -72,7 +68,7 @@ class Sweep:
                         measurement.run_round(systems)
                         if not measurement.is_over:
                             running.append(entry)
-                        elif (failure := measurement.failure()) and not measurement.is_unsupported:
+                        elif (failure := measurement.failure()) and not all_unsupported(measurement.programs):
                             self.failures.append(f"{cell.path.name}: {failure}")
 
     @contextmanager
@@ -82,15 +78,10 @@ class Sweep:
         """Whatever goes wrong with one system ends its own cell."""
         try:
             yield
-        except Exception as caught:
-            error = caught.__cause__ or caught if isinstance(caught, InstantiationException) else caught
-            reason, is_unsupported = " ".join(str(error).split()), isinstance(error, Unsupported)
-            folder.write_gap(
-                workload.name, asdict(cell.config), "unsupported" if is_unsupported else "failed", reason
-            )
-            if not is_unsupported:
-                folder.write_log(error.log if isinstance(error, BackendError) else traceback.format_exc())
-                self.failures.append(f"{cell.path.name}: {reason}")
+        except Exception as error:
+            folder.write_gap(workload.name, asdict(cell.config), error)
+            if not isinstance(error, Unsupported):
+                self.failures.append(f"{cell.path.name}: {' '.join(str(error).split())}")
                 systems.stop(cell.config.system)
 
 

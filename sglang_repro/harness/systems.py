@@ -4,11 +4,9 @@ import gc
 import json
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Any, Self, cast
+from typing import Any, cast
 
-from hydra.utils import get_object
-
-from sglang_repro.harness.config import system_arguments, system_factory
+from sglang_repro.harness.config import factory, system_arguments, system_factory
 from sglang_repro.harness.driver import warm_up
 from sglang_repro.harness.environment import reset_peak_memory
 from sglang_repro.protocol import Backend, Ceilings, Unsupported
@@ -38,7 +36,7 @@ def with_defaults(system: object) -> Backend:
 
 def require_able(system: Mapping[str, Any], needs: frozenset[str]) -> None:
     """Its class says what it lacks, so a system that would take a minute to start need not."""
-    lacks = with_defaults(get_object(system["_target_"])).lacks
+    lacks = with_defaults(factory({"_target_": system["_target_"]}).func).lacks
     if lacking := lacks.keys() & needs:
         raise Unsupported(lacks[min(lacking)])
 
@@ -93,10 +91,7 @@ class Systems:
             self._live.pop(key)[0].shutdown()
             gc.unfreeze()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         self.keep_only([])
 
 

@@ -7,16 +7,20 @@ import difflib
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile
+from typing import Generic, TypeVar
 
 from sglang_repro.lang.graph import Graph, Node
 from sglang_repro.lang.ir import Text
 from sglang_repro.lang.primitives import assistant, gen, select, user
-from sglang_repro.lang.program import Program, function
 from sglang_repro.lang.state import ProgramState
-from sglang_repro.protocol import Backend, Unsupported
+from sglang_repro.protocol import Unsupported
 
 Sentence = list[Node]
+Run = Callable[[Callable[[ProgramState], None]], ProgramState]
+"""Runs a function as a program, on the model that judges."""
+P = TypeVar("P")
 
 _SENTENCE_END = re.compile(r"\n\s*|(?<=[.!?]) +")
 
@@ -44,8 +48,8 @@ Same meaning: yes
 
 
 @dataclass(frozen=True)
-class Movement:
-    program: Program
+class Movement(Generic[P]):
+    program: P
     diff: str
     """Of the template, a sentence a line. Empty if nothing moved."""
     tokens_gained: int | None
@@ -55,7 +59,7 @@ class Movement:
         return f"{self.diff or 'Nothing moved.'}\nThe constant prefix gains {self.tokens_gained} tokens."
 
 
-def move_constants(graph: Graph, backend: Backend, build: Callable[[Graph], Program]) -> Movement:
+def move_constants(graph: Graph, run: Run, build: Callable[[Graph], P]) -> Movement[P]:
     """Works on the run of text that holds the first argument, and so never across a role or a call."""
     nodes = graph.nodes
     end = begin = len(list(takewhile(lambda node: node.kind in ("start", "constant", "role"), nodes)))
@@ -71,7 +75,7 @@ def move_constants(graph: Graph, backend: Backend, build: Callable[[Graph], Prog
     moved = [
         sentence
         for sentence in sentences[first:last]
-        if _is_constant(sentence) and _keeps_meaning(template, _spelled(sentence).strip(), backend)
+        if _is_constant(sentence) and _keeps_meaning(template, _spelled(sentence).strip(), run)
     ]
     if not moved:
         return Movement(build(graph), "", 0)
@@ -81,7 +85,7 @@ def move_constants(graph: Graph, backend: Backend, build: Callable[[Graph], Prog
     improved = replace(graph, nodes=(*nodes[:begin], *flat, *nodes[end:]))
     old, new = [[_spelled(sentence).strip() for sentence in version] for version in (sentences, reordered)]
     diff = "\n".join(difflib.unified_diff(old, new, "before", "after", lineterm="", n=len(sentences)))
-    before, after = (_count_tokens(version.constant_prefix, backend) for version in (graph, improved))
+    before, after = (_count_tokens(version.constant_prefix, run) for version in (graph, improved))
     return Movement(build(improved), diff, None if before is None or after is None else after - before)
 
 
@@ -119,33 +123,31 @@ def _closed(sentence: Sentence) -> Sentence:
     return sentence if _spelled(sentence)[-1].isspace() else [*sentence, _constant("\n")]
 
 
-@function
-def _judge(s: ProgramState, question: str, by_chat: bool) -> None:
+def _judge(question: str, by_chat: bool, s: ProgramState) -> None:
     if by_chat:
         s += user(f"{question} (Reply with yes or no alone.)") + assistant(gen("verdict", 3, temperature=0))
     else:
         s += question + select("verdict", [" no", " yes"])
 
 
-def _keeps_meaning(template: str, sentence: str, backend: Backend) -> bool:
+def _keeps_meaning(template: str, sentence: str, run: Run) -> bool:
     question = f"{_GUIDE}Template: {template!r}\nSentence: {sentence!r}\nSame meaning:"
-    try:
-        state = _judge.run(question, False, backend=backend)
-    except Unsupported:
-        state = _judge.run(question, True, backend=backend)
-    return bool(state["verdict"].strip().lower().startswith("yes"))
+    return bool(_asked(_judge, question, run)["verdict"].strip().lower().startswith("yes"))
 
 
-@function
-def _measure(s: ProgramState, text: str, by_chat: bool) -> None:
+def _measure(text: str, by_chat: bool, s: ProgramState) -> None:
     s += user(text) + assistant(gen("next", 1)) if by_chat else text + gen("next", 1)
 
 
-def _count_tokens(prefix: str, backend: Backend) -> int | None:
+def _count_tokens(prefix: str, run: Run) -> int | None:
     """Up to a constant, which a difference cancels. A prompt cannot be empty, so something goes in front."""
-    try:
-        state = _measure.run(f".\n{prefix}", False, backend=backend)
-    except Unsupported:
-        state = _measure.run(f".\n{prefix}", True, backend=backend)
-    tokens: int | None = state.get_meta_info("next")["prompt_tokens"]
+    tokens: int | None = _asked(_measure, f".\n{prefix}", run).get_meta_info("next")["prompt_tokens"]
     return tokens
+
+
+def _asked(program: Callable[[str, bool, ProgramState], None], text: str, run: Run) -> ProgramState:
+    """As plain text, or else by chat."""
+    try:
+        return run(partial(program, text, False))
+    except Unsupported:
+        return run(partial(program, text, True))

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast, overload
+from typing import Any, cast, overload
 
 from sglang_repro.lang.compiler import run_graph
 from sglang_repro.lang.graph import Graph
 from sglang_repro.lang.interpreter import Environment
+from sglang_repro.lang.movement import Movement, move_constants
 from sglang_repro.lang.run import ProgramRun, current_run, run_all
 from sglang_repro.lang.settings import CALL_SETTINGS, Frontend, given
 from sglang_repro.lang.state import ProgramState
@@ -19,9 +20,6 @@ from sglang_repro.lang.surface import State
 from sglang_repro.lang.tracer import TraceError, Tracer, current_trace
 from sglang_repro.progress import program_progress
 from sglang_repro.protocol import Backend, Message, require_integer
-
-if TYPE_CHECKING:
-    from sglang_repro.lang.movement import Movement
 
 DEFAULT_THREADS = 64
 
@@ -111,13 +109,12 @@ class Program:
         """A program that runs this one's graph, and takes the arguments that stayed placeholders."""
         return self.from_graph(self.trace(backend=backend, **constants), self._open_parameters(constants))
 
-    def move_constants(self, *, backend: Backend | None = None, **constants: Any) -> Movement:
+    def move_constants(self, *, backend: Backend | None = None, **constants: Any) -> Movement[Program]:
         """Have the back end's model move constant sentences in front of the arguments. Read the change."""
-        from sglang_repro.lang.movement import move_constants  # It is itself written in the language.
-
         backend = _require_backend(backend)
         build = partial(self.from_graph, parameters=self._open_parameters(constants))
-        return move_constants(self.trace(backend=backend, **constants), backend, build)
+        graph = self.trace(backend=backend, **constants)
+        return move_constants(graph, lambda body: Program(body).run(backend=backend), build)
 
     def from_graph(self, graph: Graph, parameters: Sequence[inspect.Parameter]) -> Program:
         state = next(iter(self._signature.parameters.values()))

@@ -39,7 +39,7 @@ def request_with(settings: Mapping[str, Any]) -> GenerateRequest:
     )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Frontend:
     """The interpreter's optimisations, each of which an ablation turns off."""
 

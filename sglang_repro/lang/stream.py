@@ -7,9 +7,10 @@ carries the stream on from there.
 import threading
 from collections import deque
 from collections.abc import Generator, Sequence
-from concurrent.futures import CancelledError, Future, InvalidStateError
-from contextlib import suppress
+from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
+
+from sglang_repro.protocol import resolve
 
 T = TypeVar("T")
 Steps = Generator[Future[Any], Any, T]
@@ -82,7 +83,7 @@ def settled(call: Future[Any]) -> Future[None]:
     """Finishes when the call does, however that went. Cancelling it cancels the call."""
     over: Future[None] = Future()
     over.add_done_callback(lambda _: call.cancel())
-    call.add_done_callback(lambda _: _finish(over, None))
+    call.add_done_callback(lambda _: resolve(over, None))
     return over
 
 
@@ -92,18 +93,10 @@ def all_or_first_failure(statements: Sequence[Future[Any]]) -> Future[None]:
 
     def note(statement: Future[Any]) -> None:
         if (error := statement.exception()) is not None or next(countdown) == 0:
-            _finish(outcome, error)
+            resolve(outcome, error)
 
     for statement in statements:
         statement.add_done_callback(note)
     if not statements:
         outcome.set_result(None)
     return outcome
-
-
-def _finish(future: Future[None], error: BaseException | None) -> None:
-    with suppress(InvalidStateError):  # It was cancelled, or another failure came first.
-        if error is None:
-            future.set_result(None)
-        else:
-            future.set_exception(error)

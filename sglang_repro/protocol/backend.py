@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Protocol
 
 from sglang_repro.protocol.clock import Clock, finished
-from sglang_repro.protocol.replies import Generation, Scores
+from sglang_repro.protocol.replies import Generation, OnProgress, Scores
 from sglang_repro.protocol.requests import GenerateRequest, Message, ScoreRequest, Visual
 
 
@@ -59,9 +59,7 @@ class Backend(Protocol):
     """What it cannot do, with the reason. The keys are those of a workload's `needs`."""
     clock: Clock = Clock()
 
-    def submit_generate(
-        self, request: GenerateRequest, on_progress: Callable[[Generation], None] | None = None
-    ) -> Future[Generation]:
+    def submit_generate(self, request: GenerateRequest, on_progress: OnProgress = None) -> Future[Generation]:
         """`on_progress` gets the output so far as it grows; text is never taken back."""
 
     def submit_score(self, request: ScoreRequest) -> Future[Scores]: ...

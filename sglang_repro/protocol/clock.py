@@ -3,8 +3,8 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext
+from concurrent.futures import Future, InvalidStateError
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 
@@ -41,3 +41,9 @@ def finished(result: Any = None) -> Future[Any]:
     future: Future[Any] = Future()
     future.set_result(result)
     return future
+
+
+def resolve(future: Future[Any], outcome: Any) -> None:
+    """With a result or an exception."""
+    with suppress(InvalidStateError):  # It was cancelled, or another failure came first.
+        (future.set_exception if isinstance(outcome, BaseException) else future.set_result)(outcome)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import astuple, dataclass
 from typing import Any, Literal
 
 from sglang_repro.protocol.requests import GenerateRequest, Surplus
@@ -19,6 +20,12 @@ class Usage:
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     output_tokens: int | None = None
+
+
+def total_usage(usages: Iterable[Usage]) -> Usage:
+    """A count that any of them lacks is unknown."""
+    columns = zip((0, 0, 0), *map(astuple, usages), strict=True)
+    return Usage(*(None if None in column else sum(column) for column in columns))
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,9 @@ class Generation:
     surplus: Surplus | None = None
     speculated: bool = False
     """It was cut from an earlier surplus, and no call was made."""
+
+
+OnProgress = Callable[[Generation], None] | None
 
 
 def generation_meta(request: GenerateRequest, generation: Generation) -> dict[str, Any]:

@@ -2,9 +2,10 @@ import pytest
 
 from sglang_repro.harness.driver import Outcome, Repeat
 from sglang_repro.harness.metrics import measure, medians
-from sglang_repro.harness.results import ResultFolder, build_result
+from sglang_repro.harness.records import build_result
 from sglang_repro.harness.workload import Task
 from sglang_repro.protocol import CallRecord, Generation, Usage
+from sglang_repro.results.folder import ResultFolder
 
 
 def outcome(answer, start, end, usage, error=None):

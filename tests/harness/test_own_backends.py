@@ -96,3 +96,12 @@ def test_a_worker_loads_the_protocol_with_the_standard_library_alone(tmp_path):
     script = [sys.executable, "-I", "-S", package / "baselines" / "workers"]
     subprocess.run([*script, "echo", *map(str, pipes), tmp_path], pass_fds=pipes, check=True)
     assert answers.recv() == (0, Generation("hello", "stop", Usage()))
+
+
+def test_a_target_that_does_not_exist_gets_one_line(tmp_path):
+    done = run_own("Nobody", tmp_path, "out=out")
+    assert (done.returncode, done.stderr.count("error: "), "own_systems.Nobody" in done.stderr) == (
+        1,
+        1,
+        True,
+    )

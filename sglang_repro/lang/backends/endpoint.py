@@ -1,6 +1,6 @@
 """This project's own server, as a back end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import asdict, replace
 from typing import Any
@@ -16,6 +16,7 @@ from sglang_repro.protocol import (
     GenerateRequest,
     Generation,
     Message,
+    OnProgress,
     OptionScore,
     ScoreRequest,
     Scores,
@@ -38,9 +39,7 @@ class RuntimeEndpoint(RemoteBackend):
         self._info = replace(SystemInfo(**about["system"]), in_process=False)
         self._chat_template = ChatTemplate(**about["chat_template"])
 
-    def submit_generate(
-        self, request: GenerateRequest, on_progress: Callable[[Generation], None] | None = None
-    ) -> Future[Generation]:
+    def submit_generate(self, request: GenerateRequest, on_progress: OnProgress = None) -> Future[Generation]:
         return self._submit(self._generate(request, on_progress))
 
     def submit_score(self, request: ScoreRequest) -> Future[Scores]:
@@ -68,9 +67,7 @@ class RuntimeEndpoint(RemoteBackend):
     def flush_cache(self) -> None:
         self._submit(self._http.text("/flush_cache", {})).result()
 
-    async def _generate(
-        self, request: GenerateRequest, on_progress: Callable[[Generation], None] | None
-    ) -> Generation:
+    async def _generate(self, request: GenerateRequest, on_progress: OnProgress) -> Generation:
         body = {
             "text" if isinstance(request.prompt, str) else "input_ids": request.prompt,
             "sampling_params": asdict(request.sampling),

@@ -4,9 +4,9 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import astuple, replace
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -25,6 +25,7 @@ from sglang_repro.protocol import (
     GenerateRequest,
     Generation,
     Message,
+    OnProgress,
     SamplingParams,
     ScoreRequest,
     Scores,
@@ -32,10 +33,9 @@ from sglang_repro.protocol import (
     SystemInfo,
     Unsupported,
     Usage,
+    total_usage,
 )
 from sglang_repro.runtime import speculation
-
-Progress = Callable[[Generation], None]
 
 COUNTS = ("calls", "prompt_tokens", "output_tokens", "speculation_hits", "speculation_misses")
 
@@ -79,9 +79,7 @@ class OpenAI(RemoteBackend):
         self._reports_usage = True
         super().__init__(self._http.close)
 
-    def submit_generate(
-        self, request: GenerateRequest, on_progress: Progress | None = None
-    ) -> Future[Generation]:
+    def submit_generate(self, request: GenerateRequest, on_progress: OnProgress = None) -> Future[Generation]:
         if request.prompt_logprobs_from is not None:
             raise Unsupported("logprob_start_len is not implemented for OpenAI's API")
         is_chat = bool(request.visuals) or self._is_chat(request.messages)
@@ -123,7 +121,7 @@ class OpenAI(RemoteBackend):
             )
         return bool(self._is_chat_model) or needs_chat
 
-    async def _complete(self, request: GenerateRequest, on_progress: Progress | None) -> Generation:
+    async def _complete(self, request: GenerateRequest, on_progress: OnProgress) -> Generation:
         prompt, sampling = request.prompt, request.sampling
         text = prompt.removeprefix(self._added_bos) if isinstance(prompt, str) else prompt
         if isinstance(prompt, str) and speculation.applies_to(request):
@@ -138,11 +136,11 @@ class OpenAI(RemoteBackend):
                 if answer := speculation.answer_from(_surplus(prompt, reply, sampling), prompt, sampling):
                     return replace(answer, usage=reply.usage, speculated=False)
                 plain = await self._call({"prompt": text}, sampling, on_progress)
-                return replace(plain, usage=_both(reply.usage, plain.usage))
+                return replace(plain, usage=total_usage([reply.usage, plain.usage]))
         logprobs = {"logprobs": request.alternatives} if request.logprobs else {}
         return await self._call({"prompt": text, **logprobs, **_priority(request)}, sampling, on_progress)
 
-    async def _chat(self, request: GenerateRequest, on_progress: Progress | None) -> Generation:
+    async def _chat(self, request: GenerateRequest, on_progress: OnProgress) -> Generation:
         (messages, reply_so_far), sampling = conversation(request), request.sampling
         if not speculation.applies_to(request):
             if reply_so_far:
@@ -173,7 +171,7 @@ class OpenAI(RemoteBackend):
         return replace(answer, usage=reply.usage, speculated=False)
 
     async def _call(
-        self, body: dict[str, Any], sampling: SamplingParams, on_progress: Progress | None
+        self, body: dict[str, Any], sampling: SamplingParams, on_progress: OnProgress
     ) -> Generation:
         reader, streams = ReplyReader(), self._always_streams or on_progress is not None
         async for reply in self._post(body | sampling_fields(sampling), streams):
@@ -233,11 +231,6 @@ def _surplus(prompt: str, reply: Generation, sampling: SamplingParams) -> Surplu
     pieces = [token.text or "" for token in reply.output_logprobs]
     ends = tuple(accumulate(map(len, pieces))) if pieces and "".join(pieces) == reply.text else None
     return Surplus(prompt, reply.text, ends, reply.finish_reason == "stop", sampling)
-
-
-def _both(first: Usage, second: Usage) -> Usage:
-    pairs = zip(astuple(first), astuple(second), strict=True)
-    return Usage(*(None if None in pair else sum(pair) for pair in pairs))
 
 
 def _require_constraint_kept(text: str, sampling: SamplingParams) -> None:

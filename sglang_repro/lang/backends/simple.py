@@ -1,7 +1,7 @@
 """The least that it takes to measure a system of one's own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from sglang_repro.protocol import (
@@ -9,6 +9,7 @@ from sglang_repro.protocol import (
     GenerateRequest,
     Generation,
     Message,
+    OnProgress,
     ScoreRequest,
     Scores,
     SystemInfo,
@@ -46,9 +47,7 @@ class SimpleBackend(Backend, ABC):
     def shutdown(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def submit_generate(
-        self, request: GenerateRequest, on_progress: Callable[[Generation], None] | None = None
-    ) -> Future[Generation]:
+    def submit_generate(self, request: GenerateRequest, on_progress: OnProgress = None) -> Future[Generation]:
         return self._threads.submit(self.generate, request)
 
     def submit_score(self, request: ScoreRequest) -> Future[Scores]:

@@ -4,11 +4,12 @@ import hashlib
 import json
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from sglang_repro.analysis.cells import PUBLISHED_ANSWERS, Cell
+from sglang_repro.results.cells import PUBLISHED_ANSWERS, Cell
+from sglang_repro.results.record import Answer
 
 
 def publish(cells: Sequence[Cell], target: Path) -> None:
@@ -24,39 +25,36 @@ def publish(cells: Sequence[Cell], target: Path) -> None:
     for cell in cells:
         folder = target / cell.sweep / cell.path.name
         folder.mkdir(parents=True)
-        result = _without_paths(cell.result | {"config": cell.config | {"out": ""}})
+        result = _mapped(_without_path, {**cell.result, "config": cell.config | {"out": ""}})
         name = "result.json" if "metrics" in result else "gap.json"
-        (folder / name).write_text(json.dumps(result, separators=(",", ":")) + "\n")
+        (folder / name).write_text(_line(result))
         # Made-up answers matter only to the gate, and at the paper's scale they would fill megabytes.
         has_answers = not (cell.is_simulated and cell.config["scale"] == "paper")
-        lines = [
-            {
-                "id": line["id"],
-                "repeat": 0,
-                "variables": _hashed(line["variables"]),
-                "error": line["error"] and line["error"].partition(":")[0] + ": its text is not published",
-            }
-            for line in cell.lines
-            if line["repeat"] == 0 and has_answers
-        ]
-        (folder / PUBLISHED_ANSWERS).write_text(
-            "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
-        )
+        answers = [_without_text(line) for line in cell.lines if line["repeat"] == 0 and has_answers]
+        (folder / PUBLISHED_ANSWERS).write_text("".join(map(_line, answers)))
 
 
-def _hashed(value: Any) -> Any:
+def _line(record: object) -> str:
+    return json.dumps(record, separators=(",", ":")) + "\n"
+
+
+def _without_text(line: Answer) -> Answer:
+    error = line["error"] and line["error"].partition(":")[0] + ": its text is not published"
+    answer = Answer(id=line["id"], repeat=0, variables=_mapped(_hashed, line["variables"]), error=error)
+    return {**answer, "error_kind": line["error_kind"]} if error else answer
+
+
+def _mapped(change: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: _hashed(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_hashed, value))
+        return {name: _mapped(change, item) for name, item in value.items()}
+    return [_mapped(change, item) for item in value] if isinstance(value, list) else change(value)
+
+
+def _hashed(value: Any) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:8]
 
 
-def _without_paths(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _without_paths(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_without_paths, value))
+def _without_path(value: Any) -> Any:
     if isinstance(value, float):
         return float(f"{value:.6g}")
     return re.sub(r"(?<![\w.:/])~?(?:/[\w.@+-]+)+/", "…/", value) if isinstance(value, str) else value

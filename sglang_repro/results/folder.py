@@ -1,17 +1,15 @@
-"""The result files of a run. docs/results.md describes the format."""
+"""Writes a run's folder, and tells a sweep that is resumed what an earlier one left there."""
 
-import hashlib
 import json
 import os
+import traceback
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
-from sglang_repro.harness.driver import Outcome, Repeat
-from sglang_repro.harness.metrics import medians, time_to_first_token, token_counts
-
-FORMAT = 1
+from sglang_repro.protocol import BackendError, Unsupported
+from sglang_repro.results.record import FORMAT, ProgramLine, Result, Settings
 
 
 def require_unused(folder: Path) -> None:
@@ -19,7 +17,7 @@ def require_unused(folder: Path) -> None:
         raise ValueError(f"out={folder} exists and is not an empty folder; results are never overwritten")
 
 
-def require_same_cell(folder: Path, config: dict[str, Any]) -> None:
+def require_same_cell(folder: Path, config: Settings) -> None:
     """A setting that an earlier version did not have is no difference."""
     for key, before in _stored(folder).get("config", {}).items():
         now = config.get(key)
@@ -74,21 +72,24 @@ class ResultFolder:
             with suppress(OSError):  # Only a folder that stayed empty goes.
                 self.path.rmdir()
 
-    def write(self, result: dict[str, Any], programs: list[dict[str, Any]]) -> None:
+    def write(self, result: Result, programs: list[ProgramLine]) -> None:
         # The summary goes last, so it never tells of programs that are not stored.
         self._replace("programs.jsonl", "".join(json.dumps(line, default=repr) + "\n" for line in programs))
         self._replace("result.json", json.dumps(result, indent=2, allow_nan=False) + "\n")
 
-    def write_gap(self, workload: str, config: dict[str, Any], status: str, reason: str) -> None:
+    def write_gap(self, workload: str, config: Settings, error: BaseException) -> None:
         """For a cell of a sweep that could not be measured."""
+        has_failed = not isinstance(error, Unsupported)
         gap = {
             "format": FORMAT,
-            "status": status,
-            "reason": reason,
+            "status": "failed" if has_failed else "unsupported",
+            "reason": " ".join(str(error).split()),
             "workload": {"name": workload},
             "config": config,
         }
         self._replace("gap.json", json.dumps(gap, indent=2) + "\n")
+        if has_failed:
+            self.write_log(error.log if isinstance(error, BackendError) else traceback.format_exc())
 
     def write_profile(self, events: list[dict[str, Any]]) -> None:
         self._replace("profile.json", json.dumps({"traceEvents": events}))
@@ -107,52 +108,3 @@ class ResultFolder:
             draft.replace(self.path / name)
         finally:
             draft.unlink(missing_ok=True)
-
-
-def program_lines(repeat: Repeat, number: int) -> list[dict[str, Any]]:
-    return [_program_line(outcome, number, repeat.started_at) for outcome in repeat.outcomes]
-
-
-def without_text(line: dict[str, Any]) -> dict[str, Any]:
-    """An output may repeat its prompt, and a server's error may quote it."""
-
-    def hashed(value: object) -> str:
-        return "sha256 " + hashlib.sha256(str(value).encode(errors="replace")).hexdigest()[:16]
-
-    error = line["error"] and f"{line['error'].partition(':')[0]}: {hashed(line['error'])}"
-    return line | {
-        "variables": {name: hashed(value) for name, value in line["variables"].items()},
-        "error": error,
-    }
-
-
-def _program_line(outcome: Outcome, repeat: int, origin: float) -> dict[str, Any]:
-    return {
-        "id": outcome.task.id,
-        "repeat": repeat,
-        "variables": outcome.variables,
-        "start_s": outcome.started_at - origin,
-        "latency_s": outcome.finished_at - outcome.started_at,
-        "ttft_s": time_to_first_token(outcome.calls[0]) if outcome.calls else None,
-        "calls": len(outcome.calls),
-        **token_counts(outcome.calls),
-        "error": outcome.error,
-    }
-
-
-def build_result(setup: dict[str, Any], repeats: list[dict[str, Any]], planned: int) -> dict[str, Any]:
-    complete = [repeat for repeat in repeats if repeat["complete"]]
-    counted = complete or repeats  # A repeat that was cut short would skew the medians.
-    programs, failed = (sum(repeat["counts"][name] for repeat in repeats) for name in ("programs", "failed"))
-    if programs and failed == programs:
-        status = "failed"
-    else:
-        status = "partial" if failed or len(complete) < planned else "ok"
-    return {
-        "format": FORMAT,
-        "status": status,
-        **setup,
-        "metrics": medians([repeat["metrics"] for repeat in counted]),
-        "counts": medians([repeat["counts"] for repeat in counted]),
-        "repeats": repeats,
-    }

@@ -1,36 +1,30 @@
 """Reads result folders. A damaged or newer file is reported, and the rest are still read."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints, is_typeddict
 
-NEWEST_FORMAT = 1
+from sglang_repro.results.migrations import migrated, migrated_line
+from sglang_repro.results.record import Answer, Metrics, Result, Settings
+
 PUBLISHED_ANSWERS = "answers.jsonl"
 """What a published cell has in place of programs.jsonl. Only such cells are ever replaced."""
-# What every reader relies on, in a measured result of format 1.
-REQUIRED = {
-    "workload": ("name", "size", "full_size", "data_source", "fingerprint", "is_sampled"),
-    "system": ("name", "label"),
-    "model": ("path",),
-    "environment": ("commit", "hardware"),
-    "metrics": ("programs_per_s", "duration_s", "hit_rate", "optimal_hit_rate", "latency_s", "ttft_s"),
-    "counts": ("programs", "failed", "prompt_tokens", "cached_tokens", "output_tokens"),
-}
+# What every reader relies on, in the parts of a result whose keys are not typed.
+RELIED_ON = {"system": ("name", "label"), "model": ("path",), "environment": ("commit", "hardware")}
 CONFIG = ("workload", "system", "model", "frontend", "mode", "rate", "scale", "concurrency", "seed", "device")
 
 
 @dataclass(frozen=True)
 class Cell:
     path: Path
-    result: dict[str, Any]
-    """Or the note of a gap, which has only `workload`, `config`, `status` and `reason`."""
+    result: Result
 
     @property
-    def config(self) -> dict[str, Any]:
-        return dict(self.result["config"])
+    def config(self) -> Settings:
+        return self.result["config"]
 
     @property
     def sweep(self) -> str:
@@ -38,12 +32,12 @@ class Cell:
         return self.path.resolve().parent.name
 
     @property
-    def metrics(self) -> dict[str, Any]:
-        return dict(self.result["metrics"])
+    def metrics(self) -> Metrics:
+        return self.result["metrics"]
 
     @property
     def workload(self) -> str:
-        return str(self.result["workload"]["name"])
+        return self.result["workload"]["name"]
 
     @property
     def system(self) -> str:
@@ -55,46 +49,83 @@ class Cell:
 
     @property
     def is_measured(self) -> bool:
-        return bool(self.result.get("metrics", {}).get("programs_per_s"))
+        return "metrics" in self.result and bool(self.metrics["programs_per_s"])
 
     @property
     def is_simulated(self) -> bool:
         return self.system == "simulated"
 
     @property
-    def rounds(self) -> list[dict[str, Any]]:
+    def rounds(self) -> list[Metrics]:
         """The metrics of each complete repeat, or failing that of those that were cut short."""
         repeats = [one for one in self.result["repeats"] if one["metrics"]["programs_per_s"]]
         return [one["metrics"] for one in [one for one in repeats if one["complete"]] or repeats]
 
+    @property
+    def speeds(self) -> list[float]:
+        """Of each round. Under arrivals the rate is given, and it is latency that differs."""
+        if self.config["mode"] == "arrivals" or self.config["workload"].get("timed"):
+            return [1 / known(one["latency_s"]["mean"]) for one in self.rounds]
+        return [known(one["programs_per_s"]) for one in self.rounds]
+
     @cached_property
-    def lines(self) -> list[dict[str, Any]]:
+    def lines(self) -> list[Answer]:
         file = self.path / "programs.jsonl"
         file = file if file.exists() else self.path / PUBLISHED_ANSWERS
-        return (
-            [json.loads(line) for line in file.read_bytes().splitlines() if line.strip()]
-            if file.exists()
-            else []
-        )
+        lines = file.read_bytes().splitlines() if file.exists() else []
+        return [migrated_line(json.loads(line)) for line in lines if line.strip()]
 
     @property
     def reason(self) -> str | None:
         """Why it is a gap, or else a program's error. A real failure goes before an unsupported call."""
-        errors = (line["error"] for line in self.lines if line["error"])
-        return self.result.get("reason") or min(errors, key=_is_unsupported, default=None)
+        failures = (line["error"] for line in self.lines if line.get("error_kind") != "unsupported")
+        refusals = (line["error"].partition(": ")[2] for line in self.lines if line["error"])
+        return next(filter(None, [self.result.get("reason"), *failures, *refusals]), None)
 
     @property
     def is_unsupported(self) -> bool:
-        return self.result["status"] == "unsupported" or _is_unsupported(self.reason or "")
+        if self.result.get("reason"):
+            return self.result["status"] == "unsupported"
+        return all_unsupported(self.lines)
 
     @property
     def failure(self) -> str | None:
         return None if self.is_unsupported else self.reason
 
+    def figure(self, name: str) -> float | None:
+        """A metric or a count by the name that a user gave, such as latency_s.p95."""
+        value = dict(flattened({**self.metrics, **self.result["counts"]})).get(name)
+        return value if isinstance(value, int | float) else None
+
     def answers(self) -> dict[tuple[Any, ...], Any]:
         """Of each call, in the first repeat."""
         first = (line for line in self.lines if line["repeat"] == 0 and not line["error"])
         return dict(leaf for line in first for leaf in _leaves((line["id"],), line["variables"]))
+
+
+def known(figure: float | None) -> float:
+    """For a reader that cannot do without it."""
+    if figure is None:
+        raise ValueError("a result lacks a figure that is needed, since its system did not report it")
+    return figure
+
+
+def tokens_of(result: Result) -> dict[str, int | None]:
+    n = result["counts"]
+    return {"prompt": n["prompt_tokens"], "cached": n["cached_tokens"], "output": n["output_tokens"]}
+
+
+def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def all_unsupported(lines: Iterable[Answer]) -> bool:
+    """Whether programs failed, and only by asking for what their system cannot do."""
+    return {line["error_kind"] for line in lines if line["error"]} == {"unsupported"}
 
 
 def load_cells(folder: Path) -> tuple[list[Cell], list[str]]:
@@ -118,31 +149,30 @@ def load_cells(folder: Path) -> tuple[list[Cell], list[str]]:
     return cells, problems
 
 
-def _is_unsupported(error: str) -> bool:
-    return error.startswith("Unsupported:")
-
-
 def _read(file: Path) -> Cell:
     try:
         result = json.loads(file.read_bytes())
     except ValueError as error:
         raise ValueError(f"it is damaged, and not valid JSON ({error})") from None
-    if result["format"] > NEWEST_FORMAT:
-        raise ValueError(
-            f"it has format {result['format']}, and this version reads up to {NEWEST_FORMAT}; upgrade"
-        )
-    cell = Cell(file.parent, result)
-    sections = {"config": CONFIG} | (REQUIRED if file.name == "result.json" else {})
-    for section, names in sections.items():
-        if missing := [name for name in names if name not in result[section]]:
-            raise ValueError(f"it is damaged, and lacks {section}.{missing[0]}")
+    cell = Cell(file.parent, migrated(result))
+    _require_keys(cell.config, CONFIG, "config.")
+    if file.name == "result.json":
+        _require_keys(result, Result.__required_keys__)
+        for part, kind in get_type_hints(Result).items():
+            names = kind.__required_keys__ if is_typeddict(kind) else RELIED_ON.get(part, ())
+            _require_keys(result.get(part), names, f"{part}.")
     try:
         # Whatever else is broken shows here, and not halfway through a report.
-        _ = cell.workload, cell.label, cell.is_unsupported, cell.answers()
-        _ = cell.is_measured and [(1 / m["programs_per_s"], 1 / m["latency_s"]["mean"]) for m in cell.rounds]
+        _ = cell.workload, cell.label, cell.reason, cell.is_unsupported, cell.answers()
+        _ = cell.is_measured and [1 / speed for speed in cell.speeds]
     except (ValueError, ZeroDivisionError) as error:
         raise ValueError(f"it or its programs.jsonl is damaged ({error})") from None
     return cell
+
+
+def _require_keys(record: Any, names: Iterable[str], place: str = "") -> None:
+    if missing := [name for name in names if name not in record]:
+        raise ValueError(f"it is damaged, and lacks {place}{min(missing)}")
 
 
 def _leaves(path: tuple[Any, ...], value: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:

@@ -1,0 +1,123 @@
+"""The types of result.json and programs.jsonl. None is what a system did not report.
+
+They are typed dicts, so a file opens with the very keys that it has, known or not. A file without a required
+key is damaged. Any other may be missing from an older file, so a key that is added is never required.
+"""
+
+from typing import Any, Literal, NotRequired, Required, TypedDict
+
+FORMAT = 1
+
+ErrorKind = Literal["unsupported", "backend", "other"]
+Spread = dict[str, float | None]
+"""The mean, and percentiles such as p95."""
+Settings = dict[str, Any]
+"""A run's config. Each workload and system brings keys of its own."""
+
+
+class Metrics(TypedDict, total=False):
+    duration_s: Required[float]
+    programs_per_s: Required[float | None]
+    output_tokens_per_s: float | None
+    hit_rate: Required[float | None]
+    optimal_hit_rate: Required[float | None]
+    offline_hit_rate: float | None
+    batch_size: float | None
+    accuracy: float | None
+    tree_share: float | None
+    overhead_share: float | None
+    roofline: dict[str, float | None]
+    peak_rss_mb: float | None
+    latency_s: Required[Spread]
+    ttft_s: Required[Spread]
+    tpot_s: Spread
+
+
+class Tokens(TypedDict):
+    prompt_tokens: int | None
+    cached_tokens: int | None
+    output_tokens: int | None
+
+
+class Work(TypedDict, total=False):
+    """What a system counts itself, under these names in its `stats`."""
+
+    forward_passes: int | None
+    computed_tokens: int | None
+    jumped_tokens: int | None
+    evicted_tokens: int | None
+    preemptions: int | None
+    encoded_pictures: int | None
+    speculation_hits: int | None
+    speculation_misses: int | None
+    retried_calls: int | None
+    lost_replicas: int | None
+
+
+class Counts(Tokens, Work):
+    programs: int
+    failed: int
+    calls: NotRequired[int]
+    calls_per_replica: NotRequired[list[int]]
+
+
+class RepeatRecord(TypedDict):
+    complete: bool
+    metrics: Metrics
+    counts: Counts
+
+
+class WorkloadRecord(TypedDict):
+    name: str
+    size: int
+    full_size: int
+    data_source: str
+    fingerprint: str
+    is_sampled: bool
+    is_nearly_greedy: NotRequired[bool]
+    stand_in: NotRequired[str | None]
+    source: NotRequired[str | None]
+
+
+class Setup(TypedDict):
+    """What is known before the first repeat."""
+
+    created: NotRequired[str]
+    sweep: NotRequired[str]
+    is_companion: NotRequired[bool]
+    warnings: NotRequired[list[str]]
+    workload: WorkloadRecord
+    system: dict[str, Any]
+    """With the details of its `SystemInfo`, which are its own to name. So are those of the model."""
+    model: dict[str, Any]
+    config: Settings
+    environment: dict[str, Any]
+
+
+class Result(Setup):
+    """A gap has only `format`, `status`, `reason`, the workload's name and `config`."""
+
+    format: int
+    status: Literal["ok", "partial", "failed", "unsupported"]
+    reason: NotRequired[str]
+    metrics: Metrics
+    counts: Counts
+    repeats: list[RepeatRecord]
+
+
+class Answer(TypedDict):
+    """One run of one program, as far as it is published."""
+
+    id: str
+    repeat: int
+    variables: dict[str, Any]
+    error: str | None
+    """For people: the exception's class, a colon and its message. Code reads the kind."""
+    error_kind: NotRequired[ErrorKind]
+
+
+class ProgramLine(Answer, Tokens):
+    start_s: float
+    latency_s: float
+    ttft_s: float | None
+    calls: int
