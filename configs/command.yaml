@@ -11,12 +11,3 @@ hydra:
   output_subdir: null
   run:
     dir: .
-  help:
-    template: |
-      ${hydra.help.header}
-      Groups, chosen as in model=smollm2-360m:
-
-      $APP_CONFIG_GROUPS
-      Settings and their defaults, changed as in system.cache=none:
-
-      $CONFIG

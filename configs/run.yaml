@@ -34,8 +34,26 @@ hydra:
     prepare_sweep:
       _target_: sglang_repro.run.PrepareSweep
   help:
-    header: |
+    template: |
       usage: sglang-repro run [-m] KEY=VALUE...
 
-      Measures a workload on a system. With -m, a comma-separated value is a sweep,
-      and +experiment=NAME runs the sweeps of one of the paper's figures.
+      Measures a workload on a system. With -m, comma-separated values make a sweep.
+
+      Examples:
+        run workload=mmlu system=sglang           one measurement
+        run -m system=sglang,vllm                 against another engine
+        run -m system.cache=radix,none            with and without RadixAttention
+        run -m +experiment=fig8c                  one of the paper's figures
+        run workload=custom workload.path=my.py   a program of your own
+
+      Common settings:
+        workload.size=8                 the number of programs
+        model.path=NAME_OR_FOLDER       a model that is not a preset
+        mode=latency                    one program at a time; or mode=arrivals rate=2
+        repeats=3 concurrency=64        how often, and how many programs at once
+        data.sample=true                synthetic data, with nothing to download
+        out=FOLDER                      where results go; resume=true continues a sweep there
+
+      Choices:
+      $APP_CONFIG_GROUPS
+      To see every setting and its value, add --cfg job, as in: run system=vllm --cfg job

@@ -45,7 +45,7 @@ def _one_line(error: BaseException) -> str:
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
         return f"{group}={name} is not known; choose {', '.join(error.options)}"
     if unknown := re.match(r"Could not override '(.+?)'\.", first_line):
-        return f"unknown override {unknown[1]!r}; --help lists the settings"
+        return f"unknown override {unknown[1]!r}; --cfg job lists the settings"
     if isinstance(error, HydraException) and error.__cause__:
         return f"{first_line}: {_one_line(error.__cause__)}"
     if isinstance(error, HydraException) and "grammar" in str(error):

@@ -4,6 +4,7 @@ import argparse
 from datetime import datetime
 from pathlib import Path
 
+from sglang_repro.analysis.gate import LEAST_ROUNDS, judge, paired
 from sglang_repro.analysis.markdown import markdown_table
 from sglang_repro.command import run_command
 from sglang_repro.harness.rounds import SIDES, run_revisions, run_servers
@@ -13,7 +14,7 @@ from sglang_repro.results.folder import require_unused
 REGRESSION, INCOMPARABLE = 1, 2
 
 
-def parse_arguments(least_rounds: int) -> argparse.Namespace:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="sglang-repro compare", description=__doc__.partition(": ")[2])
     parser.add_argument("old", help="a folder of results, unless one of the next two options is given")
     parser.add_argument("new")
@@ -31,8 +32,8 @@ def parse_arguments(least_rounds: int) -> argparse.Namespace:
     options = parser.parse_intermixed_args()
     if options.overrides and not (options.revisions or options.servers):
         parser.error("overrides go with --revisions or --servers")
-    if options.rounds < least_rounds or not options.least_slowdown >= 0:
-        parser.error(f"--rounds must be at least {least_rounds}, and --least-slowdown at least 0")
+    if options.rounds < LEAST_ROUNDS or not options.least_slowdown >= 0:
+        parser.error(f"--rounds must be at least {LEAST_ROUNDS}, and --least-slowdown at least 0")
     return options
 
 
@@ -45,9 +46,7 @@ def whole(folder: Path) -> list[Cell]:
 
 
 def main() -> None:
-    from sglang_repro.analysis.gate import LEAST_ROUNDS, judge, paired  # Slow to import.
-
-    options = parse_arguments(LEAST_ROUNDS)
+    options = parse_arguments()
     sides = [options.old, options.new]
     if options.revisions or options.servers:
         require_unused(options.out)

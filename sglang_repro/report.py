@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 
 from sglang_repro.command import run_command
+from sglang_repro.results.cells import load_cells
+from sglang_repro.results.publish import publish
 
 
 def main() -> None:
@@ -18,11 +20,6 @@ def main() -> None:
         help="copy the results there without their text, and report on that",
     )
     options = parser.parse_args()
-
-    from sglang_repro.analysis.report import write_report
-    from sglang_repro.results.cells import load_cells  # These are slow to import.
-    from sglang_repro.results.publish import publish
-
     folder = options.folder.expanduser()
     cells, problems = load_cells(folder)
     if not cells:
@@ -30,6 +27,9 @@ def main() -> None:
     if options.publish:
         publish(cells, folder := options.publish.expanduser())
         cells = load_cells(folder)[0]
+
+    from sglang_repro.analysis.report import write_report  # Matplotlib and pandas take a second to import.
+
     for warning in write_report(cells, problems, folder / "report", options.metric):
         print(f"warning: {warning}", file=sys.stderr)
     print(f"Report: {folder / 'report' / 'index.html'}")

@@ -13,12 +13,15 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from rich.console import Console
 
+from sglang_repro.analysis.comparison import comparison_rows, load_rows, rich_table
 from sglang_repro.command import exit_on_bad_input, run_command
 from sglang_repro.harness.config import RunConfig
+from sglang_repro.harness.countdown import Countdown
 from sglang_repro.harness.experiment import run_experiment
 from sglang_repro.harness.launcher import open_home, reserve_whole_machines, run_away_from_home, uses_ray
 from sglang_repro.harness.plan import describe_duration, plan_experiment
 from sglang_repro.harness.sweep import Cell, Sweep
+from sglang_repro.results.cells import load_cells
 from sglang_repro.results.folder import require_unused
 
 UNWRAPPED = 600
@@ -68,7 +71,8 @@ def main() -> None:
                 run_experiment(config, Path(config.out).expanduser())
 
     measure()
-    sweeps = [(Sweep(listed), listed[0].path.parent) for listed in [*experiment, cells] if listed]
+    countdown = Countdown({cell.path: cell.config for listed in [*experiment, cells] for cell in listed})
+    sweeps = [(Sweep(listed, countdown), listed[0].path.parent) for listed in [*experiment, cells] if listed]
     for sweep, folder in sweeps:
         try:
             sweep.run()
@@ -93,9 +97,6 @@ def _plan(config: RunConfig, settings: Any) -> list[list[Cell]]:
 
 def _show_comparison(folder: Path) -> list[str]:
     """Returns the cells that failed."""
-    from sglang_repro.analysis.comparison import comparison_rows, load_rows, rich_table
-    from sglang_repro.results.cells import load_cells  # These are slow to import.
-
     cells, problems = load_cells(folder)
     tables = [rich_table(rows) for rows in (comparison_rows(cells), load_rows(cells)) if rows]
     with (folder / "comparison.md").open("w", encoding="utf-8") as file:

@@ -141,13 +141,6 @@ def test_an_interrupt_keeps_the_finished_programs(tiny, tmp_path, stop):
     assert all(line["error"] is None and "answer" in line["variables"] for line in programs)
 
 
-def test_help_lists_the_settings_without_loading_torch(tmp_path):
-    done = run("--help", cwd=tmp_path, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
-    assert "kv_tokens" in done.stdout
-    assert " hydra\n" in done.stderr
-    assert " torch\n" not in done.stderr
-
-
 CHOICES = [
     f"{group}={file.name.removesuffix('.yaml')}"
     for group in ("workload", "system", "model")

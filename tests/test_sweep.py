@@ -39,11 +39,19 @@ def rows(folder):
     return [dict(zip(header, [*cells, "", ""], strict=False)) for cells in body]
 
 
+def announced(done):
+    return [line.partition(" (")[0] for line in done.stderr.splitlines()]
+
+
 def test_cells_take_turns_and_a_slow_system_is_compared_on_the_same_programs(tiny, tmp_path):
     done = call("run", *tiny, "workload=hellaswag", "system.program_share=1,0.5", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     cells = ["0_hellaswag_sglang", "1_hellaswag_sglang", "0_hellaswag_sglang_first_3"]
-    assert done.stderr.split() == cells * 2
+    turns = [
+        f"cell {n} of 2, round {r} of 2: {cell}" for r in (1, 2) for n, cell in zip("121", cells, strict=True)
+    ]
+    assert announced(done) == turns
+    assert ["guessing" in line for line in done.stderr.splitlines()[1:]] == [True, True, False, False, False]
     _, half = rows(tmp_path / "out")
     assert (half["Answers agree"], half["Notes"].partition(";")[0]) == ("3 of 3", "first 3 of 6")
     assert " to " in half["Ours is faster by"]
@@ -72,7 +80,9 @@ def test_resuming_keeps_finished_cells_and_refuses_another_sweep(tiny, tmp_path)
     kept, cut = (tmp_path / "out" / f"{number}_mmlu_sglang" / "result.json" for number in range(2))
     before = kept.read_bytes()
     cut.write_text(json.dumps(json.loads(cut.read_text()) | {"status": "partial"}))
-    assert call("run", *sweep, "resume=true", cwd=tmp_path).stderr.split() == ["1_mmlu_sglang"] * 2
+    resumed = call("run", *sweep, "resume=true", cwd=tmp_path)
+    assert announced(resumed) == [f"cell 2 of 2, round {n} of 2: 1_mmlu_sglang" for n in (1, 2)]
+    assert "guessing" not in resumed.stderr
     assert (kept.read_bytes(), json.loads(cut.read_text())["status"]) == (before, "ok")
     assert (tmp_path / "out" / ".1_mmlu_sglang.1" / "result.json").exists()
     assert rows(tmp_path / "out")[1]["System"] == "sglang cache=none"

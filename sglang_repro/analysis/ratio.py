@@ -3,7 +3,7 @@
 import math
 import statistics
 
-from scipy.special import stdtr, stdtrit  # Student's t. scipy.stats would take a second to import.
+import scipy  # Loads `special` on first use. Its stdtr is Student's t; `stats` takes a second to import.
 
 CONFIDENCE = 0.95
 
@@ -13,13 +13,18 @@ class Ratio:
 
     def __init__(self, first: list[float], second: list[float]) -> None:
         logs = [math.log(a / b) for a, b in zip(first, second, strict=False)]
-        self.rounds, mean = len(logs), statistics.fmean(logs)
-        self.factor = math.exp(mean)
-        self.interval: tuple[float, float] | None = None
-        self.p_value = 1.0
+        self.rounds, self._mean = len(logs), statistics.fmean(logs)
+        self.factor = math.exp(self._mean)
+        self._error = statistics.stdev(logs) / math.sqrt(self.rounds) if self.rounds > 1 else math.inf
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        if self.rounds < 2:
+            return None
+        margin = scipy.special.stdtrit(self.rounds - 1, (1 + CONFIDENCE) / 2) * self._error
+        return math.exp(self._mean - margin), math.exp(self._mean + margin)
+
+    @property
+    def p_value(self) -> float:
         """The chance of so large a factor if the first is no faster."""
-        if self.rounds > 1:
-            error = statistics.stdev(logs) / math.sqrt(self.rounds)
-            margin = stdtrit(self.rounds - 1, (1 + CONFIDENCE) / 2) * error
-            self.interval = math.exp(mean - margin), math.exp(mean + margin)
-            self.p_value = float(stdtr(self.rounds - 1, -mean / max(error, 1e-12)))
+        return float(scipy.special.stdtr(self.rounds - 1, -self._mean / max(self._error, 1e-12)))

@@ -75,7 +75,8 @@ class Measurement:
         self._planned, self._spent_s = config.repeats, 0.0
         self.is_over = False
 
-    def run_round(self, systems: Systems) -> None:
+    def run_round(self, systems: Systems) -> float:
+        """Returns the seconds that it took, without starting the system, which is done only once."""
         config, tasks = self._config, self._workload.tasks
         in_flight = 1 if self._workload.is_serial else config.programs_in_flight
         offsets = [] if config.rate is None else poisson_offsets(len(tasks), config.rate, config.seed)
@@ -85,6 +86,7 @@ class Measurement:
         if config.system.get("serial_branches"):
             frontend = replace(frontend, parallel=False)
         backend = systems.ready(config.system, self._workload.needs, in_flight)
+        ready_at = time.monotonic()
         if not self._repeats:
             self._setup = self._describe(backend)
         if found := systems.ceilings(config.system):  # The best of all rounds: a low one would flatter.
@@ -108,6 +110,7 @@ class Measurement:
             self._folder.write_log(backend.log())
             systems.stop(config.system)
             self.is_over = True  # A system that crashed or hung is not waited for again.
+        return time.monotonic() - ready_at
 
     def result(self) -> Result | None:
         return build_result(self._setup, self._repeats, self._planned) if self._repeats else None

@@ -1,7 +1,6 @@
 """Many measurements. Those of one workload take turns, a repeat each, so a slow spell hits them alike."""
 
 import json
-import sys
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sglang_repro.harness.config import RunConfig
+from sglang_repro.harness.countdown import Countdown
 from sglang_repro.harness.experiment import Measurement, load_workload, program_count
 from sglang_repro.harness.systems import Systems
 from sglang_repro.harness.workload import Workload
@@ -21,12 +21,13 @@ from sglang_repro.results.folder import ResultFolder, is_finished, require_same_
 class Cell(NamedTuple):
     config: RunConfig
     path: Path
-    is_companion: bool = False
-    """Our engine on just the programs that a slow system runs."""
+    companion_of: Path | None = None
+    """For our engine on just the programs that a slow system runs: its cell with all of them."""
 
 
 class Sweep:
-    def __init__(self, cells: Sequence[Cell]) -> None:
+    def __init__(self, cells: Sequence[Cell], countdown: Countdown) -> None:
+        self._countdown = countdown
         self._groups: dict[str, list[Cell]] = {}
         for cell in cells:
             cell.config.check()
@@ -45,6 +46,8 @@ class Sweep:
                     self._run_group(group, systems)
                 except (ValueError, OSError) as error:  # Its data.
                     self.failures.append(f"{group[0].path.name}: {error}")
+                    for cell in group:
+                        self._countdown.close(cell.path)
 
     def _run_group(self, group: list[Cell], systems: Systems) -> None:
         workload, data = load_workload(group[0].config)
@@ -52,9 +55,11 @@ class Sweep:
             running = []
             for cell in [*group, *_companions(group, workload)]:
                 if not is_finished(cell.path):
+                    if cell.companion_of:
+                        self._countdown.add_companion(cell.path, cell.config, cell.companion_of)
                     set_aside(cell.path)
                     folder = folders.enter_context(ResultFolder(cell.path))
-                    labels = {"sweep": self._identity, "is_companion": cell.is_companion}
+                    labels = {"sweep": self._identity, "is_companion": cell.companion_of is not None}
                     with self._isolated(cell, workload, folder, systems):
                         running.append(
                             (cell, folder, Measurement(cell.config, workload, data, folder, **labels))
@@ -64,11 +69,13 @@ class Sweep:
                     cell, folder, measurement = entry
                     running.remove(entry)
                     with self._isolated(cell, workload, folder, systems):
-                        print(f"{cell.path.name}", file=sys.stderr)
-                        measurement.run_round(systems)
+                        self._countdown.announce(cell.path)
+                        self._countdown.record(cell.path, measurement.run_round(systems))
                         if not measurement.is_over:
                             running.append(entry)
-                        elif (failure := measurement.failure()) and not all_unsupported(measurement.programs):
+                            continue
+                        self._countdown.close(cell.path)
+                        if (failure := measurement.failure()) and not all_unsupported(measurement.programs):
                             self.failures.append(f"{cell.path.name}: {failure}")
 
     @contextmanager
@@ -79,6 +86,7 @@ class Sweep:
         try:
             yield
         except Exception as error:
+            self._countdown.close(cell.path)
             folder.write_gap(workload.name, asdict(cell.config), error)
             if not isinstance(error, Unsupported):
                 self.failures.append(f"{cell.path.name}: {' '.join(str(error).split())}")
@@ -96,7 +104,7 @@ def _companions(group: list[Cell], workload: Workload) -> list[Cell]:
         Cell(
             replace(ours.config, system={**ours.config.system, "program_share": share}),
             ours.path.with_name(f"{ours.path.name}_first_{count}"),
-            is_companion=True,
+            companion_of=ours.path,
         )
         for count, share in shares.items()
         if count != program_count(ours.config, workload)
