@@ -76,7 +76,7 @@ class Measurement:
         self.is_over = False
 
     def run_round(self, systems: Systems) -> float:
-        """Returns the seconds that it took, without starting the system, which is done only once."""
+        """Returns the seconds that it took, without the first start of the system, which may build it."""
         config, tasks = self._config, self._workload.tasks
         in_flight = 1 if self._workload.is_serial else config.programs_in_flight
         offsets = [] if config.rate is None else poisson_offsets(len(tasks), config.rate, config.seed)
@@ -85,10 +85,10 @@ class Measurement:
         frontend = config.frontend
         if config.system.get("serial_branches"):
             frontend = replace(frontend, parallel=False)
+        began_at = time.monotonic()  # Later starts count: two that cannot live at once restart each round.
         backend = systems.ready(config.system, self._workload.needs, in_flight)
-        ready_at = time.monotonic()
         if not self._repeats:
-            self._setup = self._describe(backend)
+            self._setup, began_at = self._describe(backend), time.monotonic()
         if found := systems.ceilings(config.system):  # The best of all rounds: a low one would flatter.
             self._ceilings = Ceilings(*map(max, astuple(found), astuple(self._ceilings or found)))
         label = (
@@ -110,7 +110,7 @@ class Measurement:
             self._folder.write_log(backend.log())
             systems.stop(config.system)
             self.is_over = True  # A system that crashed or hung is not waited for again.
-        return time.monotonic() - ready_at
+        return time.monotonic() - began_at
 
     def result(self) -> Result | None:
         return build_result(self._setup, self._repeats, self._planned) if self._repeats else None
