@@ -18,6 +18,7 @@ EXIT_INTERRUPTED = 130
 def run_command(command: Callable[[], None], bad_input_status: int = 1) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Makes Hydra raise, instead of printing a report of its own.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # Else each of its retries is two lines.
     raise_on_stop_signals()
     try:
         with exit_on_bad_input(bad_input_status):

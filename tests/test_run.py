@@ -13,6 +13,8 @@ from hydra.utils import get_object
 from omegaconf import OmegaConf
 
 import sglang_repro.run  # noqa: F401  (registers the schema)
+from sglang_repro.inputs.checkpoint import Checkpoint
+from tests.support.checkpoints import SMOLLM2
 from tests.support.commands import RUN, call, read_result, run
 from tests.support.data import write_data
 from tests.support.servers import serving
@@ -26,8 +28,11 @@ def tiny(tiny_model, tmp_path):
 
 
 def test_the_command_runs_real_weights_on_the_sample_and_says_so(tmp_path, shared_smollm2):
-    env = OFFLINE | {"HF_DATASETS_CACHE": str(tmp_path / "cache")}
-    done = run("workload=mmlu", "system=sglang", "repeats=1", "workload.size=6", cwd=tmp_path, env=env)
+    env, model = (
+        OFFLINE | {"HF_HUB_CACHE": str(tmp_path / "cache")},
+        f"model.path={Checkpoint(SMOLLM2).folder}",
+    )
+    done = run("workload=mmlu", "system=sglang", model, "repeats=1", "workload.size=6", cwd=tmp_path, env=env)
     assert done.returncode == 0, done.stderr
     (folder,) = (tmp_path / "runs").iterdir()
     result, programs = read_result(folder)
@@ -167,7 +172,7 @@ def test_a_running_server_is_measured_warm_and_its_key_is_not_stored(tiny_engine
             "system=openai",
             f"system.base_url={url}/v1",
         ]
-        env = OFFLINE | {"OPENAI_API_KEY": "very-secret", "HF_DATASETS_CACHE": str(tmp_path / "cache")}
+        env = OFFLINE | {"OPENAI_API_KEY": "very-secret", "HF_HUB_CACHE": str(tmp_path / "cache")}
         done = run(*overrides, "repeats=2", "frontend.speculate=false", "out=out", cwd=tmp_path, env=env)
     assert done.returncode == 0, done.stderr
     result, _ = read_result(tmp_path / "out")

@@ -1,7 +1,6 @@
 """The calls that a program is written in."""
 
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 from sglang_repro.inputs.images import DEFAULT_FRAMES, read_image, read_video
@@ -86,13 +85,41 @@ def video(source: Any, num_frames: int = DEFAULT_FRAMES) -> Expression:
     return Show(read_video(source, num_frames))
 
 
-def in_role(role: str, content: str | Expression = "") -> Expression:
+def in_role(role: str, content: str | Expression) -> Expression:
     return RoleBegin(role) + content + RoleEnd(role)
 
 
-system = partial(in_role, "system")
-system_begin, system_end = partial(RoleBegin, "system"), partial(RoleEnd, "system")
-user = partial(in_role, "user")
-user_begin, user_end = partial(RoleBegin, "user"), partial(RoleEnd, "user")
-assistant = partial(in_role, "assistant")
-assistant_begin, assistant_end = partial(RoleBegin, "assistant"), partial(RoleEnd, "assistant")
+def system(content: str | Expression = "") -> Expression:
+    return in_role("system", content)
+
+
+def user(content: str | Expression = "") -> Expression:
+    return in_role("user", content)
+
+
+def assistant(content: str | Expression = "") -> Expression:
+    return in_role("assistant", content)
+
+
+def system_begin() -> Expression:
+    return RoleBegin("system")
+
+
+def system_end() -> Expression:
+    return RoleEnd("system")
+
+
+def user_begin() -> Expression:
+    return RoleBegin("user")
+
+
+def user_end() -> Expression:
+    return RoleEnd("user")
+
+
+def assistant_begin() -> Expression:
+    return RoleBegin("assistant")
+
+
+def assistant_end() -> Expression:
+    return RoleEnd("assistant")
