@@ -54,7 +54,11 @@ class OpenedModel:
         cls: type[Model] | None = None,
     ) -> None:
         """`cls` is for another process, which has not run the user's `register_model`."""
-        if random_weights and shape is not None:
+        if shape and "model_type" not in shape:
+            shape = {key: value for key, value in shape.items() if value is not None}
+            if shape and not random_weights:
+                raise ValueError("a model's shape can be changed only with random_weights=true")
+        if random_weights and shape:
             self.checkpoint = Checkpoint.of_shape(path, shape)
         else:
             self.checkpoint = Checkpoint(path, is_random=random_weights)

@@ -28,7 +28,7 @@ class Tower(ABC):
     def __init__(self, checkpoint: Checkpoint, split_images: bool) -> None:
         self.config = config = transformers_config(checkpoint)
         self.image_token: int = config.image_token_id
-        self._checkpoint, self._split_images = checkpoint, split_images
+        self._split_images = split_images
         self._model = _without_language_model(checkpoint, config)
         # The PIL processors, since torchvision is not a dependency.
         processor = getattr(transformers, f"{self.processor_name}ImageProcessorPil")

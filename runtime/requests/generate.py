@@ -34,7 +34,7 @@ class TextRequest(Request[Generation]):
         super().__init__([self._sequence])
         self._prompt = tuple(prompt)
         self._eos_ids = frozenset() if request.sampling.ignore_eos else eos_ids
-        self._detokenizer = Detokenizer(decode, _text_tokens(prompt))
+        self._decode, self._detokenizer = decode, Detokenizer(decode, _text_tokens(prompt))
         self._stops = StopScanner(request.sampling.stop)
         self._prompt_logprobs: list[TokenLogprob] = []
         if first < len(prompt):
@@ -75,6 +75,10 @@ class TextRequest(Request[Generation]):
         if entry is not None:
             self._output_logprobs.append(spelled(entry, text, others.__getitem__))
         self._stops.add(text)
+        if (stops := self._sequence.sampling.stop) and not (text or at_eos or self._decode([token])):
+            special = self._decode([token], specials=True)
+            if any(special in stop for stop in stops):
+                self._stops.add(special, is_shown=False)
         if self._stops.matched is not None:
             self._finish("stop", self._stops.matched)
         elif at_eos:

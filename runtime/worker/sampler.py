@@ -17,6 +17,8 @@ GREEDY_TEMPERATURE = 1e-6
 # Below this, one token mostly has all the weight, and the race over the vocabulary is not worth running.
 NEARLY_GREEDY = 0.05
 NO_CHANCE = 105  # e to the minus this is 0 in float32.
+# All tokens are alike by now. An infinite temperature would give those that are barred NaN.
+FLAT_TEMPERATURE = 1e30
 # A nucleus is nearly always this small, and sorting the whole vocabulary costs a CPU milliseconds.
 LIKELY_NUCLEUS = 256
 
@@ -82,7 +84,10 @@ def sample(logits: Tensor, rows: Sequence[tuple[SamplingParams, int]]) -> Tensor
     its winner only at a near-tie when the logits differ by rounding, as they do from batch to batch.
     """
     vocabulary, device = logits.shape[1], logits.device
-    settings = [(s.temperature, s.top_k if 0 < s.top_k < vocabulary else np.inf, s.top_p) for s, _ in rows]
+    settings = [
+        (min(s.temperature, FLAT_TEMPERATURE), s.top_k if 0 < s.top_k < vocabulary else np.inf, s.top_p)
+        for s, _ in rows
+    ]
     temperature, top_k, top_p = upload(np.array(settings, np.float32), device).split(1, dim=1)
     weights = ((logits - logits.amax(dim=1, keepdim=True)) / temperature).softmax(dim=1)
     delays = torch.empty_like(weights)

@@ -27,7 +27,7 @@ class ModelConfig:
     path: str = MISSING
     split_images: bool = True
     random_weights: bool = False
-    shape: dict[str, Any] | None = None
+    shape: dict[str, Any] | None = field(default_factory=dict)  # Hydra cannot add a key to None.
 
 
 @dataclass
@@ -68,6 +68,12 @@ class RunConfig:
     """Of an experiment: under each name, lines of overrides."""
     lists: dict[str, Any] = field(default_factory=dict)
     preflight: bool = False
+
+    def __post_init__(self) -> None:
+        if not any((self.model.shape or {}).values()):  # Stored as null, which a resumed sweep compares.
+            if self.system.get("shape", False) == self.model.shape:
+                self.system = {**self.system, "shape": None}
+            self.model.shape = None
 
     def check(self) -> None:
         for name, value, known in (("mode", self.mode, MODES), ("scale", self.scale, SCALES)):

@@ -49,7 +49,16 @@ class Checkpoint:
 
     @classmethod
     def of_shape(cls, name: str, shape: Mapping[str, Any]) -> "Checkpoint":
-        """Random weights for this config.json, with a default model's tokenizer and room for its tokens."""
+        """Random weights for this config.json, with a default model's tokenizer and room for its tokens.
+
+        A shape without a `model_type` only changes some settings of the named model.
+        """
+        if "model_type" not in shape:
+            checkpoint = cls(name, is_random=True)
+            for key, value in shape.items():
+                own = checkpoint.config.get(key)
+                checkpoint.config[key] = own | value if isinstance(own, dict) else value
+            return checkpoint
         checkpoint = cls(DEFAULT_VISION_MODEL if "vision_config" in shape else DEFAULT_MODEL, is_random=True)
         lender, config = checkpoint.config, copy.deepcopy(dict(shape))
         text, lenders_text = (one.get("text_config", one) for one in (config, lender))

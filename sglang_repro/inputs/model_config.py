@@ -21,6 +21,15 @@ def transformers_config(checkpoint: Checkpoint) -> Any:
         raise ValueError(f"the config.json of {checkpoint.name!r} is not valid: {error}") from error
 
 
+def _context_length(config: Any) -> int:
+    """Scaled RoPE reaches `factor` times as far as the model was trained. Llama 3 states its reach itself."""
+    rope, stated = getattr(config, "rope_parameters", None) or {}, int(config.max_position_embeddings)
+    if rope.get("rope_type") not in ("linear", "yarn"):
+        return stated
+    trained = rope.get("original_max_position_embeddings") or stated
+    return max(stated, int(trained * (rope.get("factor") or 1)))
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     settings: Any
@@ -59,8 +68,8 @@ class ModelConfig:
             heads=heads,
             kv_heads=kv_heads,
             head_size=getattr(config, "head_dim", None) or config.hidden_size // heads,
-            context_length=config.max_position_embeddings,
-            windows=(config.max_position_embeddings,) * config.num_hidden_layers,
+            context_length=(context := _context_length(config)),
+            windows=(context,) * config.num_hidden_layers,
             tied_embeddings=bool(config.tie_word_embeddings or getattr(whole, "tie_word_embeddings", False)),
             eos_ids=frozenset([eos] if isinstance(eos, int) else eos or []),
             stored_dtype=whole.dtype if isinstance(whole.dtype, torch.dtype) else torch.float16,

@@ -99,3 +99,9 @@ def test_a_stop_string_that_spans_tokens_is_cut_from_text_and_stream(smollm2):
     assert updates[-1]["text"] == whole[: whole.index("7, 8")]
     assert updates[-1]["meta_info"]["finish_reason"] == {"type": "stop", "matched": "7, 8"}
     assert all(updates[-1]["text"].startswith(update["text"]) for update in updates)
+
+
+def test_a_stop_that_is_a_special_token(smollm2):
+    result = smollm2.generate("<|im_start|>user\nHi<|im_end|>\n", greedy(8, stop="<|im_start|>"))
+    assert result["meta_info"]["finish_reason"] == {"type": "stop", "matched": "<|im_start|>"}
+    assert (result["text"], result["output_ids"]) == ("", [1])

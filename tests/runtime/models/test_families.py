@@ -102,3 +102,16 @@ def test_weights_that_give_nan_fail_the_request_and_not_silently(model):
     save_file(tensors, model / "model.safetensors")
     with sgl.Engine(model) as engine, pytest.raises(RuntimeError, match="not finite"):
         engine.generate("The fox", greedy(2))
+
+
+@pytest.mark.parametrize(
+    ("settings", "length"),
+    [(rope("linear"), 128), (rope("yarn", original_max_position_embeddings=16), 64), (LLAMA_3_ROPE, 32)],
+)
+def test_scaled_rope_lengthens_the_context(settings, length, tmp_path):
+    judge = load_transformers(write_checkpoint(tmp_path, max_position_embeddings=32, **settings))
+    prompt = list(range(3, length))
+    with sgl.Engine(tmp_path) as engine:
+        result = engine.generate(input_ids=prompt, sampling_params=greedy(9), return_logprob=True)
+    assert len(result["output_ids"]) == 3
+    judge.assert_greedy(prompt, result)

@@ -5,6 +5,7 @@ import yaml
 
 import sglang_repro as sgl
 from sglang_repro.runtime.models.registry import OpenedModel
+from tests.support.commands import call, read_result
 from tests.support.engines import greedy
 from tests.support.vision import noise
 
@@ -41,3 +42,13 @@ def test_a_preset_has_its_models_size_and_runs_on_random_weights_when_made_small
 def test_weights_that_cannot_fit_are_refused_before_they_are_made():
     with pytest.raises(ValueError, match=r"need [\d.]+ GB, and this machine has"):
         sgl.Engine("huge", random_weights=True, shape=shape_of("llama-2-70b") | {"num_hidden_layers": 80_000})
+
+
+def test_a_model_without_a_preset_shape_can_be_made_smaller(tiny_model, tmp_path):
+    overrides = [f"model.path={tiny_model}", "+model.shape.max_position_embeddings=999", "repeats=1"]
+    overrides += ["workload=shared_prefix", "workload.size=1", "workload.shared=9", "workload.output=1"]
+    overrides += ["model.shape.num_hidden_layers=1", "system.kv_tokens=99"]
+    assert "only with random_weights" in call("run", *overrides, cwd=tmp_path).stderr
+    done = call("run", *overrides, "model.random_weights=true", "out=out", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert read_result(tmp_path / "out")[0]["model"]["context_length"] == 999

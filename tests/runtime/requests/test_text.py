@@ -1,12 +1,19 @@
+from dataclasses import replace
+from functools import cache
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer as TokenizerFile
 
 from sglang_repro.inputs.checkpoint import Checkpoint
 from sglang_repro.inputs.tokenizer import Tokenizer
+from sglang_repro.protocol import GenerateRequest, SamplingParams
 from sglang_repro.runtime.requests.detokenizer import Detokenizer
+from sglang_repro.runtime.requests.generate import TextRequest
 from sglang_repro.runtime.requests.stops import StopScanner
-from tests.support.checkpoints import byte_level_tokenizer, sentencepiece_tokenizer, write_checkpoint
+from sglang_repro.runtime.scheduling.schedule_batch import SamplerOutput
+from tests.support.checkpoints import SMOLLM2, byte_level_tokenizer, sentencepiece_tokenizer, write_checkpoint
 
 TEXTS = st.lists(st.sampled_from(["the", " ", " dog", "\n", "é", "颜色", "🙂", "</s>"]), min_size=1).map(
     "".join
@@ -59,3 +66,46 @@ def test_the_scanner_agrees_with_searching_all_text_after_each_piece(pieces, sto
             return
     scanner.finish()
     assert (scanner.text, scanner.matched) == (text, None)
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "matched"),
+    [
+        ("<s>", "The dog", "<s>"),
+        (" dog<s> fox", "The", " dog<s> fox"),
+        (" dog<s> cat", "The dog fox sleeps", None),
+        ("s>", "The dog fox sleeps", None),
+        ("dog fox", "The ", "dog fox"),
+    ],
+)
+def test_a_special_token_can_be_in_a_stop_and_is_never_in_the_text(tiny_engine, stop, text, matched):
+    tokenizer, asked = tiny_engine.tokenizer, SamplingParams(stop=(stop,))
+    tokens = tokenizer.encode("The dog<s> fox sleeps")
+    request = TextRequest(
+        GenerateRequest((5,), replace(asked, max_new_tokens=len(tokens))), [5], frozenset(), tokenizer.decode
+    )
+    for token in tokens:
+        if request.process_output(request.sequences[0], None, [SamplerOutput(token)], 0):
+            break
+    reply = request.reply()
+    assert (reply.text, reply.matched_stop, reply.finish_reason) == (
+        text,
+        matched,
+        "stop" if matched else "length",
+    )
+
+
+@cache
+def ours_and_the_files():
+    checkpoint = Checkpoint(SMOLLM2)
+    return Tokenizer(checkpoint), TokenizerFile.from_file(str(checkpoint.folder / "tokenizer.json"))
+
+
+@given(
+    st.lists(st.sampled_from([" ", "\n", "\t", "1", "25", "'s", "<|im_end|>"]) | st.text(max_size=3)).map(
+        "".join
+    )
+)
+def test_our_tokens_are_those_of_the_checkpoints_own_file(text):
+    ours, file = ours_and_the_files()
+    assert ours.encode(text) == file.encode(text).ids

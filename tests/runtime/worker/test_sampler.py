@@ -69,3 +69,12 @@ def test_log_probabilities_are_among_the_allowed_tokens_of_their_own_row():
     (entry,) = masked.logprobs
     assert (masked.token, [one.token for one in entry.alternatives]) == (2, [2, 0])
     assert entry.logprob == pytest.approx(torch.tensor(2 / 3).log())
+
+
+@pytest.mark.parametrize(
+    "extreme", [{"temperature": 1e39}, {"temperature": 1e300, "top_k": 10**30}, {"top_p": 1e-60}]
+)
+def test_no_setting_lets_a_barred_token_through(extreme):
+    inputs = [SamplerInput(0, (), SamplingParams(**extreme), seed, bytes([0b1100])) for seed in range(40)]
+    tokens = {output.token for output in Sampler(LOGITS.repeat(40, 1), inputs, Kernels()).outputs()}
+    assert tokens == ({3} if "top_p" in extreme else {2, 3})
