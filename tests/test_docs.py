@@ -13,7 +13,9 @@ EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda p: p.name
+    "page",  # test_extending.py runs that page's.
+    [page for page in PAGES if EXAMPLE.search(page.read_text()) and page.name != "extending.md"],
+    ids=lambda page: page.name,
 )
 def test_examples(page, smollm2, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -47,7 +47,7 @@ def test_weights_that_cannot_fit_are_refused_before_they_are_made():
 def test_a_model_without_a_preset_shape_can_be_made_smaller(tiny_model, tmp_path):
     overrides = [f"model.path={tiny_model}", "+model.shape.max_position_embeddings=999", "repeats=1"]
     overrides += ["workload=shared_prefix", "workload.size=1", "workload.shared=9", "workload.output=1"]
-    overrides += ["model.shape.num_hidden_layers=1", "system.kv_tokens=99"]
+    overrides += ["model.shape.num_hidden_layers=1"]
     assert "only with random_weights" in call("run", *overrides, cwd=tmp_path).stderr
     done = call("run", *overrides, "model.random_weights=true", "out=out", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
