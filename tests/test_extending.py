@@ -17,7 +17,9 @@ SECTIONS = (Path(__file__).parents[1] / "docs" / "extending.md").read_text().spl
 def follow(title, folder):
     """Returns the results that the section's commands stored."""
     (section,) = (one for one in SECTIONS if one.startswith(title))
-    for source, name in re.findall(r"```(?:python|yaml)\n((?:# @.*?\n)?# ([\w./]+)\n.*?)```", section, re.DOTALL):
+    for source, name in re.findall(
+        r"```(?:python|yaml)\n((?:# @.*?\n)?# ([\w./]+)\n.*?)```", section, re.DOTALL
+    ):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(source)
     for command in re.findall(r"^sglang-repro (.+)", section.replace("\\\n", ""), re.MULTILINE):

@@ -14,7 +14,7 @@ DEFAULT_POOL_BYTES = 2**30
 
 def transformers_config(checkpoint: Checkpoint) -> Any:
     """config.json with its defaults. A `model_type` that Transformers does not know gets Llama's."""
-    known = checkpoint.config["model_type"] if checkpoint.config["model_type"] in CONFIG_MAPPING else "llama"
+    known = kind if (kind := checkpoint.config.get("model_type")) in CONFIG_MAPPING else "llama"
     try:
         return CONFIG_MAPPING[known].from_dict(copy.deepcopy(checkpoint.config))
     except Exception as error:  # Its validators raise classes of their own.
@@ -56,6 +56,10 @@ class ModelConfig:
     def of(cls, checkpoint: Checkpoint) -> Self:
         whole = transformers_config(checkpoint)
         config = whole.get_text_config()
+        if not hasattr(config, "max_position_embeddings") or not hasattr(config, "num_attention_heads"):
+            raise ValueError(
+                f"the config.json of {checkpoint.name!r} is not that of a decoder-only transformer"
+            )
         heads = config.num_attention_heads
         if heads % (kv_heads := getattr(config, "num_key_value_heads", None) or heads):
             raise ValueError(f"num_key_value_heads={kv_heads} does not divide num_attention_heads={heads}")

@@ -6,7 +6,7 @@ import torch
 import sglang_repro as sgl
 from sglang_repro.inputs import machine
 from sglang_repro.runtime.kernels.cpu import runnable_builds
-from sglang_repro.runtime.worker import placement
+from sglang_repro.runtime.worker import capacity
 from sglang_repro.runtime.worker.threads import default_threads
 from tests.support.checkpoints import write_checkpoint
 
@@ -72,7 +72,7 @@ def test_an_engine_takes_no_more_threads_than_that_unless_told_to(show, tiny_mod
 def test_the_memory_guard_follows_the_limit_and_the_precision_in_use(show, tiny_model, tmp_path):
     wide = write_checkpoint(tmp_path / "wide", dtype=torch.float32, intermediate_size=4000)
     narrow = write_checkpoint(tmp_path / "narrow", intermediate_size=4000)
-    show({f"{GROUPS}/pod/memory.max": placement.SPARE_CPU_BYTES + 5 * 10**6, f"{GROUPS}/memory.max": "max"})
+    show({f"{GROUPS}/pod/memory.max": capacity.SPARE_CPU_BYTES + 5 * 10**6, f"{GROUPS}/memory.max": "max"})
     with sgl.Engine(narrow) as engine:  # 3.6 MB of weights, and 384 bytes a token.
         assert 3000 < engine.stats()["kv_tokens"] < 4000
         assert "Memory is short" in engine.info().warnings[0]

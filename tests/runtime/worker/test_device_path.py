@@ -8,7 +8,7 @@ import sglang_repro as sgl
 from sglang_repro.runtime.core.overlap import OverlapCore
 from sglang_repro.runtime.models.registry import OpenedModel
 from sglang_repro.runtime.options import EngineOptions
-from sglang_repro.runtime.worker import placement
+from sglang_repro.runtime.worker import capacity, placement
 from tests.support.engines import assert_nothing_held, assert_same_results, greedy
 
 
@@ -42,9 +42,9 @@ def test_planning_ahead_changes_no_result_and_caches_no_blank(tiny_model, kv_tok
 
 def test_the_pool_takes_the_free_memory_and_a_lack_of_it_names_the_setting(tiny_model):
     config, options = OpenedModel(str(tiny_model), False, None).config, EngineOptions()
-    assert 16_000 < placement.gpu_pool_tokens(config, options, 2**19, 10**10) < 10**10 / 2**19
-    assert placement.gpu_pool_tokens(config, replace(options, kv_tokens=99), 2**19, 10**10) == 99
+    assert 16_000 < capacity.gpu_pool_tokens(config, options, 2**19, 10**10) < 10**10 / 2**19
+    assert capacity.gpu_pool_tokens(config, replace(options, kv_tokens=99), 2**19, 10**10) == 99
     with pytest.raises(ValueError, match="lower kv_tokens"):
-        placement.gpu_pool_tokens(config, replace(options, kv_tokens=20_000), 2**19, 10**10)
+        capacity.gpu_pool_tokens(config, replace(options, kv_tokens=20_000), 2**19, 10**10)
     with pytest.raises(ValueError, match="lower step_tokens, raise tp"):
-        placement.gpu_pool_tokens(config, options, 2**19, 10**9)
+        capacity.gpu_pool_tokens(config, options, 2**19, 10**9)
