@@ -10,6 +10,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import OmegaConfBaseException
 
 from sglang_repro.harness.interrupts import raise_on_stop_signals
+from sglang_repro.hydra_shim import accept_lazy_help
 from sglang_repro.protocol import BackendError
 
 EXIT_INTERRUPTED = 130
@@ -19,6 +20,7 @@ def run_command(command: Callable[[], None], bad_input_status: int = 1) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Makes Hydra raise, instead of printing a report of its own.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # Else each of its retries is two lines.
+    accept_lazy_help()
     raise_on_stop_signals()
     try:
         with exit_on_bad_input(bad_input_status):
