@@ -14,6 +14,10 @@ from rich.console import Console
 from sglang_repro.baselines.process import Child
 from sglang_repro.protocol import BackendError
 
+UV = "uv==0.13.15"
+OLDEST_PYTHON = "3.11"
+"""The workers load our protocol, which needs it."""
+
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sglang-repro"
@@ -35,14 +39,23 @@ def built(name: str, commands: Sequence[Sequence[str]]) -> Path:
     return folder
 
 
-def python_steps(*pip_commands: str) -> list[list[str]]:
-    """A virtual environment at `env`, and then each of these given to its pip."""
+def python_steps(*pip_commands: str, newest: tuple[int, int] | None = None) -> list[list[str]]:
+    """A virtual environment at `env`, on no Python after `newest`; then each of these given to its pip."""
     pips = [["env/bin/python", "-m", "pip", *shlex.split(command)] for command in pip_commands]
-    return [["python", "-m", "venv", "env"], *pips]
+    if newest is None or sys.version_info[:2] <= newest:
+        return [["python", "-m", "venv", "env"], *pips]
+    # uv only finds or fetches the Python. pip still installs, since the user's mirrors are set up for it.
+    tools = python_with("uv", f"install {UV}")
+    versions = f">={OLDEST_PYTHON},<{newest[0]}.{newest[1] + 1}"
+    return [
+        [str(tools.with_name("uv")), "venv", "--no-project", "--python", versions, "env"],
+        [str(tools), "-m", "pip", "--python", "env/bin/python", "install", "pip"],
+        *pips,
+    ]
 
 
-def python_with(name: str, *pip_commands: str) -> Path:
-    return built(name, python_steps(*pip_commands)) / "env" / "bin" / "python"
+def python_with(name: str, *pip_commands: str, newest: tuple[int, int] | None = None) -> Path:
+    return built(name, python_steps(*pip_commands, newest=newest)) / "env" / "bin" / "python"
 
 
 def _run_step(title: str, command: Sequence[str], folder: Path) -> None:

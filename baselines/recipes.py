@@ -15,6 +15,7 @@ LLAMA_CPP_PYTHON = "0.3.36"
 
 # LMQL and the paper's Guidance run on nothing newer.
 _OF_2024 = f"{TORCH} transformers==4.40.2 'numpy<2'"
+_PYTHON_OF_2024 = (3, 12)
 GUIDANCE = {"0.3.1": f"{TORCH} transformers==4.57.6 accelerate", "0.1.8": _OF_2024}
 
 
@@ -37,11 +38,13 @@ def vllm(build: str, device: str) -> Path:
 
 
 def guidance(version: str) -> Path:
-    return python_with(f"guidance-{version}", f"install guidance=={version} {GUIDANCE[version]}")
+    newest = _PYTHON_OF_2024 if GUIDANCE[version] == _OF_2024 else None
+    install = f"install guidance=={version} {GUIDANCE[version]}"
+    return python_with(f"guidance-{version}", install, newest=newest)
 
 
 def lmql() -> Path:
-    return python_with("lmql", f"install 'lmql[hf]==0.7.3' {_OF_2024}")
+    return python_with("lmql", f"install 'lmql[hf]==0.7.3' {_OF_2024}", newest=_PYTHON_OF_2024)
 
 
 def transformers() -> Path:
