@@ -35,7 +35,7 @@ def repository(tmp_path_factory):
     return copy
 
 
-def install_and_run(requirement, folder, model, **environment):
+def install_and_run(requirement, folder, model, environment):
     venv.create(folder / "venv")
     python = folder / "venv" / "bin" / "python"
     call(
@@ -46,6 +46,7 @@ def install_and_run(requirement, folder, model, **environment):
         python,
         "install",
         "--no-deps",
+        "--no-compile",
         requirement,
         env=os.environ | environment,
     )
@@ -60,25 +61,28 @@ def install_and_run(requirement, folder, model, **environment):
     assert str(site_packages) in call(python, "-c", "import sglang_repro; print(sglang_repro)", cwd=project)
 
     overrides = [f"model.path={model}", f"data.dir={write_data(folder / 'data')}", "repeats=1", "out=out"]
-    done = run("run", *overrides, cwd=project, command=[python.with_name("sglang-repro")])
+    done = run("run", *overrides, "workload.size=2", cwd=project, command=[python.with_name("sglang-repro")])
     assert done.returncode == 0, done.stderr
     result, _ = read_result(project / "out")
     assert result["status"] == "ok"
     return result, done
 
 
-@pytest.mark.slow
-def test_from_a_wheel(repository, tmp_path, tiny_model):
-    call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, repository)
-    result, _ = install_and_run(next(tmp_path.glob("*.whl")), tmp_path, tiny_model)
+def test_from_a_git_url(repository, tmp_path, tiny_model):
+    # Unoptimised, and with nanobind's sources as one, it compiles in under half the time.
+    compiler = tmp_path / "quick++"
+    compiler.write_text('#!/bin/sh\nexec g++ "$@" -O0\n')
+    compiler.chmod(0o755)
+    quickly = {"CXX": str(compiler), "CMAKE_ARGS": "-DCMAKE_UNITY_BUILD=ON"}
+    result, _ = install_and_run(f"git+{repository.as_uri()}", tmp_path, tiny_model, quickly)
     assert result["system"]["kernels"] == FAST_PATH
+    assert result["environment"]["commit"] == call("git", "rev-parse", "HEAD", cwd=repository).strip()
 
 
 @pytest.mark.slow
-def test_from_a_git_url_without_a_compiler(repository, tmp_path, tiny_model):
-    result, done = install_and_run(
-        f"git+{repository.as_uri()}", tmp_path, tiny_model, CXX="/no/such/compiler"
-    )
+def test_from_a_wheel_built_without_a_compiler(repository, tmp_path, tiny_model):
+    build = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, repository]
+    call(*build, env=os.environ | {"CXX": "/no/such/compiler"})
+    result, done = install_and_run(next(tmp_path.glob("*.whl")), tmp_path, tiny_model, {})
     assert result["system"]["kernels"] == "reference"
     assert "slow path" in done.stderr
-    assert result["environment"]["commit"] == call("git", "rev-parse", "HEAD", cwd=repository).strip()
