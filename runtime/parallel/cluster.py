@@ -2,8 +2,13 @@
 
 import logging
 import os
+import subprocess
+import sys
+import threading
 from typing import Any
 from unittest import mock
+
+from sglang_repro.runtime.parallel import reaper
 
 OBJECT_STORE_BYTES = 2**28
 PRIVATE = {
@@ -45,4 +50,10 @@ def connect(address: str | None, cpus: int | None = None) -> bool:
         ray.init(
             "local", num_cpus=cpus, include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES, **quiet
         )
+    (raylet,) = ray._private.worker._global_node.all_processes["raylet"]
+    command = [sys.executable, "-P", reaper.__file__, str(raylet.process.pid)]
+    watcher = subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True)
+    assert watcher.stdout is not None
+    watcher.stdout.readline()  # It has seen the agents.
+    threading.Thread(target=watcher.communicate, name="reaper", daemon=True).start()
     return True
