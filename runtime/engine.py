@@ -3,7 +3,7 @@
 import asyncio
 import os
 import weakref
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import Any, Self
@@ -29,7 +29,7 @@ from sglang_repro.protocol import (
 from sglang_repro.runtime.core.assembly import describe, load_vision, make_input_processor
 from sglang_repro.runtime.core.engine_core import EngineCore
 from sglang_repro.runtime.core.lockstep import LockstepClock
-from sglang_repro.runtime.core.loop import Call, EngineLoop, Executor
+from sglang_repro.runtime.core.loop import SHUT_DOWN, Call, EngineLoop, Executor
 from sglang_repro.runtime.core.output_stream import OutputStream
 from sglang_repro.runtime.core.overlap import OverlapCore
 from sglang_repro.runtime.kernels.cpu import release_threads
@@ -39,7 +39,7 @@ from sglang_repro.runtime.options import EngineOptions
 from sglang_repro.runtime.parallel.ranks import Ranks
 from sglang_repro.runtime.profiling.roofline import Demand, measure_ceilings
 from sglang_repro.runtime.profiling.stopwatch import Stopwatch
-from sglang_repro.runtime.requests.arguments import Settings, parse_arguments
+from sglang_repro.runtime.requests.arguments import GenerateArguments, Settings, parse_arguments
 from sglang_repro.runtime.requests.request import Reply, Request
 from sglang_repro.runtime.scheduling.schedule_batch import Runner
 from sglang_repro.runtime.scheduling.scheduler import Scheduler
@@ -61,6 +61,7 @@ class Engine(Backend):
         self.tokenizer, self.chat_template = model.tokenizer, model.tokenizer.chat_template
         self.clock = self._make_clock()
         self._tree_time = Stopwatch()
+        self._process_failure: Callable[[], str | None] = lambda: None
         with ExitStack() as cleanup:
             vision = load_vision(model, options, self._device)  # First: a GPU's pool takes all that is left.
             self._loop, placement = self._start(model, make_scheduler, cleanup)
@@ -79,6 +80,7 @@ class Engine(Backend):
             return place(model, self._options, self._device, Shard.of(model.config))
         ranks = Ranks(model, self._options, self._device)
         cleanup.callback(ranks.stop)
+        self._process_failure = ranks.failure
         return ranks, ranks.placement
 
     def _start(
@@ -88,6 +90,7 @@ class Engine(Backend):
             from sglang_repro.runtime.parallel.replicas import Replicas  # Ray is an extra.
 
             replicas = Replicas(Engine, model, self._options)
+            self._process_failure = replicas.failure
             return replicas, replicas.placement
         runner, placement = self._make_runner(model, cleanup)
         tree_time = self._tree_time
@@ -117,9 +120,7 @@ class Engine(Backend):
         arguments = parse_arguments(prompt, sampling_params, **options)
         outputs = self.prepare(arguments.requests, stream=stream)
         outputs.check()
-        if stream:
-            return (arguments.update(*update) for update in outputs)
-        return arguments.results(outputs.results())
+        return self._updates(arguments, outputs) if stream else arguments.results(outputs.results())
 
     async def async_generate(
         self,
@@ -133,15 +134,23 @@ class Engine(Backend):
         arguments = await asyncio.to_thread(parse_arguments, prompt, sampling_params, **options)
         outputs = await asyncio.to_thread(self.prepare, arguments.requests, stream=stream)
         await outputs.async_check()
+        if stream:
+            return self._async_updates(arguments, outputs)
+        return arguments.results(await outputs.async_results())
 
-        async def updates() -> AsyncIterator[dict[str, Any]]:
-            try:
-                async for update in outputs:
-                    yield arguments.update(*update)
-            finally:  # Closing this generator does not close the one that it reads.
-                outputs.cancel()
+    # Methods, so that an iterator keeps its engine alive.
 
-        return updates() if stream else arguments.results(await outputs.async_results())
+    def _updates(self, arguments: GenerateArguments, outputs: OutputStream) -> Iterator[dict[str, Any]]:
+        yield from (arguments.update(*update) for update in outputs)
+
+    async def _async_updates(
+        self, arguments: GenerateArguments, outputs: OutputStream
+    ) -> AsyncIterator[dict[str, Any]]:
+        try:
+            async for update in outputs:
+                yield arguments.update(*update)
+        finally:  # Closing this generator does not close the one that it reads.
+            outputs.cancel()
 
     def prepare(self, requests: Sequence[GenerateRequest], *, stream: bool) -> OutputStream:
         return OutputStream(requests, self._inputs, self._loop, self.clock, stream)
@@ -164,6 +173,8 @@ class Engine(Backend):
         self, request: Request[Reply], on_progress: Callable[[Generation], None] | None = None
     ) -> Future[Reply]:
         self._loop.submit([call := Call(request, Future(), on_progress)])
+        engine = [self]  # It must outlive the call, but a future keeps its callbacks for good.
+        call.future.add_done_callback(lambda _: engine.clear())
         return call.future
 
     def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
@@ -171,6 +182,17 @@ class Engine(Backend):
 
     def info(self) -> SystemInfo:
         return self._info
+
+    def failure(self) -> str | None:
+        """For the server: why no call can succeed any more, if that is so. It does not wait."""
+        return self._process_failure() if self._stop.alive else SHUT_DOWN
+
+    def token_bytes(self) -> Sequence[bytes]:
+        """For the server: by token id. Empty if the tokenizer is of a kind that does not tell."""
+        try:
+            return self._inputs.compiler.vocabulary.tokens
+        except ValueError:
+            return ()
 
     def stats(self) -> dict[str, int]:
         vision = self._inputs.vision

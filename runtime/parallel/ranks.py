@@ -80,6 +80,10 @@ class Ranks:
 
         return outputs
 
+    def failure(self) -> str | None:
+        """From any thread: so a rank that dies between two steps is noticed too."""
+        return self._failure or self._death()
+
     def stop(self) -> None:
         for process in self._processes:
             process.kill()
@@ -129,16 +133,19 @@ class Ranks:
         """A rank that lost its peer reports an error too, so one that has died is blamed first."""
         if error is None:
             self._processes[rank].wait()
-        cause = f"failed: {error}"
-        for number, process in enumerate(self._processes):
-            if (code := process.poll()) is not None:
-                rank, cause = (
-                    number,
-                    f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}",
-                )
-        self._failure = f"rank {rank} of tp={len(self._processes)} {cause}; the engine cannot go on"
+        self._failure = self._death() or self._blame(rank, f"failed: {error}")
         self.stop()
         raise BackendError(self._failure)
+
+    def _death(self) -> str | None:
+        for rank, process in enumerate(self._processes):
+            if (code := process.poll()) is not None:
+                cause = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+                return self._blame(rank, cause)
+        return None
+
+    def _blame(self, rank: int, cause: str) -> str:
+        return f"rank {rank} of tp={len(self._processes)} {cause}; the engine cannot go on"
 
 
 def _for_rank(rank: int, chunk: Chunk) -> Chunk:

@@ -16,6 +16,8 @@ from sglang_repro.runtime.models.model import Model
 from sglang_repro.runtime.models.registry import register_model
 from sglang_repro.runtime.options import EngineOptions
 
+WATCH_INTERVAL_S = 0.5
+
 
 class Update(NamedTuple):
     reply: Any
@@ -75,6 +77,10 @@ class Replica:
         else:
             await asyncio.wrap_future(self._engine.submit_hint(*request))
             yield self._update(None)
+
+    async def wait_for_failure(self) -> None:
+        while not self._engine.failure():
+            await asyncio.sleep(WATCH_INTERVAL_S)
 
     async def stats(self) -> dict[str, int]:
         return dict(await asyncio.to_thread(self._engine.stats))

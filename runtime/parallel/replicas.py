@@ -7,6 +7,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -57,6 +58,7 @@ class Replicas:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="router", daemon=True)
         self._thread.start()
+        self._watches = [self._send(self._watch(replica)) for replica in range(count)]
 
     def submit(self, calls: Sequence[Call]) -> None:
         for call in calls:
@@ -74,6 +76,9 @@ class Replicas:
             return dict(total)
 
         return self._send(gather()).result()
+
+    def failure(self) -> str | None:
+        return None if self._router.in_flight else f"all {len(self._actors)} replicas have died"
 
     def flush_cache(self) -> None:
         async def flush() -> None:
@@ -198,7 +203,13 @@ class Replicas:
                 raise BackendError("a replica died in mid-stream, and another wrote a different text")
             self._counts[f"calls_on_replica_{replica}"] += not isinstance(call.request, HintRequest)
             return reply
-        raise BackendError(f"all {len(self._actors)} replicas have died")
+        raise BackendError(str(self.failure()))
+
+    async def _watch(self, replica: int) -> None:
+        """So that one which dies while it has no calls is noticed too."""
+        with suppress(self._ray.exceptions.RayActorError):
+            await self._actors[replica].wait_for_failure.remote()
+        self._lose(replica)
 
     async def _ask_all(self, method: str) -> dict[int, Any]:
         answers = {}

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sglang_repro.inputs.images import read_visuals
+from sglang_repro.inputs.images import VisualReader
 from sglang_repro.protocol import (
     GenerateRequest,
     Generation,
@@ -47,6 +47,7 @@ def parse_arguments(
     image_data: Any = None,
     video_data: Any = None,
     allow_paths: bool = True,
+    reader: VisualReader | None = None,
     return_logprob: bool = False,
     logprob_start_len: int | None = None,
     top_logprobs_num: int = 0,
@@ -60,12 +61,12 @@ def parse_arguments(
     else:
         raise ValueError(f"there are {len(prompts)} prompts and {len(sampling_params)} sampling_params")
 
-    requests = []
+    requests, reader = [], reader or VisualReader(allow_paths)
     images, videos = (_for_each(data, len(prompts), is_batch) for data in (image_data, video_data))
     for text, (sampling, count), own_images, own_videos in zip(
         prompts, samplings, images, videos, strict=True
     ):
-        visuals = read_visuals(own_images, own_videos, allow_paths=allow_paths)
+        visuals = reader.read(own_images, own_videos)
         start = logprob_start_len if return_logprob and logprob_start_len != -1 else None
         if return_logprob and start is None and sampling.max_new_tokens == 0:
             start = 0  # There is nothing else to report.

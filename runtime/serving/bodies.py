@@ -1,39 +1,95 @@
 """The request bodies. A field that is not listed here is refused by name."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from sglang_repro.protocol import IMAGE_MARK, NEUTRAL_SAMPLING, VIDEO_MARK, SamplingParams, without_neutral
+from sglang_repro.runtime.requests.arguments import MAX_SAMPLES
+from sglang_repro.runtime.serving.limits import MAX_FIELDS, MAX_NON_INTEGERS, MAX_VALUES
+
+
+def _require_few_fields(fields: Any) -> Any:
+    """Pydantic would write an error for each."""
+    if isinstance(fields, dict) and len(fields) > MAX_FIELDS:
+        raise ValueError(f"there are more than the limit of {MAX_FIELDS} fields")
+    return fields
 
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
+    _few_fields = model_validator(mode="before")(_require_few_fields)
+
+
+class WorkBody(Body):
+    """The whole body of a request for the engine."""
+
     neutral: ClassVar[Mapping[str, Any]] = {}
     """Fields that are not implemented, and the value at which each asks for nothing."""
+    ignored: ClassVar[Set[str]] = {"rid", "request_id", "log_metrics"}
+    """Fields that cannot change the answer."""
 
     @classmethod
     def parse(cls, raw: bytes) -> Self:
+        _require_few_values(raw)
         try:
-            fields = json.loads(raw)
+            # The parser lets other threads run only while it is in a function of Python's.
+            fields = json.loads(raw.decode("utf-8-sig", "surrogatepass"), parse_int=lambda text: int(text))
         except (ValueError, RecursionError) as error:
             raise ValueError(f"the body is not valid JSON: {error}") from None
         if not isinstance(fields, dict):
             raise ValueError("the body must be a JSON object")
+        _require_few_fields(fields)
+        asked = {name: value for name, value in fields.items() if not cls._is_idle(name, fields)}
         try:
-            return cls.model_validate(without_neutral(fields, cls.neutral))
+            return cls.model_validate(without_neutral(asked, cls.neutral))
         except ValidationError as error:
-            problem = error.errors()[0]
+            problem = error.errors(include_url=False, include_input=False)[0]
             field = ".".join(map(str, problem["loc"]))
             unknown = problem["type"] == "extra_forbidden"
             raise ValueError(
                 f"{field} is not implemented" if unknown else f"{field}: {problem['msg']}"
             ) from None
 
+    @classmethod
+    def _is_idle(cls, name: str, fields: Mapping[str, Any]) -> bool:
+        declined = name.startswith("return_") and fields[name] is False and name not in cls.model_fields
+        return declined or name in cls.ignored
 
-class GenerateBody(Body):
+    def places(self) -> int:
+        """In the queue: one for each sample of each prompt."""
+        raise NotImplementedError
+
+    def has_visuals(self) -> bool:
+        return False
+
+
+def _require_few_values(raw: bytes) -> None:
+    """Counts them without making them."""
+    if len(raw) <= MAX_NON_INTEGERS:
+        return
+    pieces = raw.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * MAX_NON_INTEGERS + 2)
+    outside = b"".join(pieces[::2])
+    if len(pieces) // 2 + sum(map(outside.count, b"[{.eE")) > MAX_NON_INTEGERS:
+        raise ValueError(
+            f"the body has more than the limit of {MAX_NON_INTEGERS:,} values other than integers"
+        )
+    if outside.count(b",") >= MAX_VALUES:
+        raise ValueError(f"the body has more than the limit of {MAX_VALUES:,} values")
+
+
+def is_batch(prompt: Any) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and not isinstance(prompt[0], int)
+
+
+def _samples(n: Any) -> int:
+    """A bad `n` is refused later, by name."""
+    return n if isinstance(n, int) and 1 <= n <= MAX_SAMPLES else 1
+
+
+class GenerateBody(WorkBody):
     # The engine checks these itself, as it does for its Python callers.
     text: Any = None
     input_ids: Any = None
@@ -48,16 +104,37 @@ class GenerateBody(Body):
     stream: bool = False
     hint: bool = False
 
+    def places(self) -> int:
+        batch, settings = self.input_ids if self.text is None else self.text, self.sampling_params
+        prompts = len(batch) if is_batch(batch) else 1
+        if isinstance(settings, list) and len(settings) == prompts <= MAX_NON_INTEGERS:
+            return sum(_samples(isinstance(one, dict) and one.get("n")) for one in settings)
+        return prompts * _samples(isinstance(settings, dict) and settings.get("n"))
 
-class ScoreBody(Body):
+    def has_visuals(self) -> bool:
+        return any(
+            any(data) if isinstance(data, list) else data for data in (self.image_data, self.video_data)
+        )
+
+
+class ScoreBody(WorkBody):
     text: str
-    image_data: list[str] = Field(default_factory=list)
+    image_data: list[str] = Field(default_factory=list, fail_fast=True)
     video_data: list[Any] = Field(default_factory=list)
-    choices: list[str] = Field(max_length=1024)
+    choices: list[str] = Field(max_length=1024, fail_fast=True)
+
+    def places(self) -> int:
+        return len(self.choices)
+
+    def has_visuals(self) -> bool:
+        return bool(self.image_data or self.video_data)
 
 
 class StreamOptions(Body):
-    include_usage: bool = False
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+    include_obfuscation: bool | None = None
+    """It asks for padding, which is never sent."""
 
 
 class NamedSchema(Body):
@@ -79,20 +156,30 @@ class ResponseFormat(Body):
         return {"type": "object"} if self.type == "json_object" else None
 
 
-class OpenAIBody(Body):
+class OpenAIBody(WorkBody):
     neutral: ClassVar[Mapping[str, Any]] = {
         **{name: value for name, value in NEUTRAL_SAMPLING.items() if name != "n"},
+        **{name: [] for name in ("tools", "functions", "bad_words")},
+        **dict.fromkeys(("tool_choice", "function_call", "reasoning_effort"), "none"),
+        **dict.fromkeys(("use_beam_search", "early_stopping", "include_stop_str_in_output"), False),
         "best_of": 1,
-        "logit_bias": {},
-        "store": False,
+        "cache_prompt": True,
+        "length_penalty": 1,
+        "modalities": ["text"],
         "suffix": "",
-        "tool_choice": "none",
-        "tools": [],
+        "verbosity": "medium",
+    }
+    ignored: ClassVar[Set[str]] = {
+        *WorkBody.ignored,
+        *("metadata", "safety_identifier", "service_tier", "store", "user"),
+        *("prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+        # These concern tool calls, reasoning and special tokens, none of which a reply has.
+        *("parallel_tool_calls", "separate_reasoning", "stream_reasoning", "spaces_between_special_tokens"),
     }
 
     model: str | None = None
-    user: str | None = None
     max_tokens: int | None = Field(None, ge=0)
+    max_completion_tokens: int | None = Field(None, ge=0)
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -106,56 +193,89 @@ class OpenAIBody(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
+    @classmethod
+    def _is_idle(cls, name: str, fields: Mapping[str, Any]) -> bool:
+        if name in ("tool_choice", "function_call"):  # There are no tools to choose from.
+            return bool(fields[name] == "auto")
+        return fields[name] == fields.get("n") if name == "best_of" else super()._is_idle(name, fields)
+
+    @property
+    def limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    def places(self) -> int:
+        return _samples(self.n)
+
     def sampling(self, max_new_tokens: int) -> SamplingParams:
         names = {"temperature", "top_p", "top_k", "seed", "stop", "ignore_eos", "regex"}
         settings = {name: getattr(self, name) for name in names}
+        settings["top_k"] = self.top_k or None  # 0 is vLLM's way to say no limit.
         settings["json_schema"] = self.response_format.constraint()
         return SamplingParams.from_dict(settings | {"max_new_tokens": max_new_tokens})
 
 
 class CompletionBody(OpenAIBody):
+    neutral: ClassVar[Mapping[str, Any]] = {**OpenAIBody.neutral, "add_special_tokens": True}
+
     prompt: Any
     echo: bool = False
     logprobs: int | None = None
+
+    def places(self) -> int:
+        return super().places() * (len(self.prompt) if is_batch(self.prompt) else 1)
 
 
 class ChatMessage(Body):
     # Clients send a reply back as they got it, with its empty fields.
     model_config = ConfigDict(extra="allow")
+    ignored: ClassVar[Set[str]] = {"annotations", "cache_control", "id", "parsed", "provider_specific_fields"}
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: Any
+    content: Any = None
 
     def plain(self, sources: dict[str, list[str]]) -> dict[str, str]:
         """With a mark for each image and video, whose data is added to `sources` under that mark."""
-        extra = {name: value for name, value in (self.model_extra or {}).items() if value}
+        given = self.model_extra or {}
+        extra = {name: value for name, value in given.items() if value and name not in self.ignored}
         if unknown := extra.keys() - {"name"}:
             raise ValueError(f"messages.{min(unknown)} is not implemented")
         parts = self.content if isinstance(self.content, list) else [{"type": "text", "text": self.content}]
-        content, after_text = "", False
+        pieces, after_text = [], False
         for part in parts:
             match part:
                 case {"type": "text", "text": str(text)}:
-                    content, after_text = content + "\n" * after_text + text, True
+                    pieces.append("\n" * after_text + text)
+                    after_text = True
                 case {"type": "image_url", "image_url": {"url": str(url)}} | {
                     "type": "video_url",
                     "video_url": {"url": str(url)},
                 }:
                     mark = IMAGE_MARK if part["type"] == "image_url" else VIDEO_MARK
                     sources[mark].append(url)
-                    content, after_text = content + mark, False
+                    pieces.append(mark)
+                    after_text = False
                 case {"type": str(kind)} if kind not in ("text", "image_url", "video_url"):
                     raise ValueError(f"message content of type {kind} is not implemented")
                 case _:
                     raise ValueError(
                         "a message's content must be text, or a list of text, image_url and video_url parts"
                     )
-        return extra | {"role": "system" if self.role == "developer" else self.role, "content": content}
+        role = "system" if self.role == "developer" else self.role
+        return extra | {"role": role, "content": "".join(pieces)}
 
 
 class ChatBody(OpenAIBody):
-    messages: list[ChatMessage] = Field(min_length=1)
-    max_completion_tokens: int | None = Field(None, ge=0)
+    neutral: ClassVar[Mapping[str, Any]] = {**OpenAIBody.neutral, "add_special_tokens": False, "echo": False}
+
+    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
     logprobs: bool = False
     top_logprobs: int = 0
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    """By default, unless the final message is continued."""
+
+    def has_visuals(self) -> bool:
+        lists = (message.content for message in self.messages if isinstance(message.content, list))
+        kinds = (part.get("type") for parts in lists for part in parts if isinstance(part, dict))
+        return any(kind in ("image_url", "video_url") for kind in kinds)

@@ -5,7 +5,7 @@ from typing import Any
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:

@@ -13,6 +13,11 @@ class Choice(ABC):
         self._started = False
         self._characters = self._tokens = 0
 
+    def new_logprobs(self, generation: Generation) -> int:
+        """How many the next part lists, counting alternatives."""
+        echoed = 0 if self._started else len(generation.prompt_logprobs)
+        return (echoed + len(generation.output_logprobs) - self._tokens) * (1 + self._request.alternatives)
+
     def next_part(self, generation: Generation) -> dict[str, Any] | None:
         text, tokens = generation.text[self._characters :], generation.output_logprobs[self._tokens :]
         if self._started and not (text or tokens or generation.finish_reason):
@@ -63,18 +68,22 @@ def _top_by_text(token: TokenLogprob) -> dict[str | None, float | None]:
 
 
 class ChatChoice(Choice):
-    def __init__(self, index: int, request: GenerateRequest, stream: bool) -> None:
+    def __init__(self, index: int, request: GenerateRequest, stream: bool, spelling: Sequence[bytes]) -> None:
         super().__init__(index, request)
+        self._spelling = spelling
         self._key = "delta" if stream else "message"
 
     def _part(self, generation: Generation, text: str, tokens: Sequence[TokenLogprob]) -> dict[str, Any]:
         message = {"content": text} if self._started else {"role": "assistant", "content": text}
         content = [
-            _entry(token) | {"top_logprobs": list(map(_entry, token.alternatives))} for token in tokens
+            self._entry(token) | {"top_logprobs": list(map(self._entry, token.alternatives))}
+            for token in tokens
         ]
         return {self._key: message, "logprobs": {"content": content} if self._request.logprobs else None}
 
-
-def _entry(token: TokenLogprob) -> dict[str, Any]:
-    entry = {"token": token.text, "logprob": token.logprob, "bytes": list((token.text or "").encode())}
-    return entry | ({"forced": True} if token.forced else {})
+    def _entry(self, token: TokenLogprob) -> dict[str, Any]:
+        """Its text is the characters that it completes, and its bytes are its own."""
+        assert token.token is not None
+        data = self._spelling[token.token] if self._spelling else (token.text or "").encode()
+        entry = {"token": token.text, "logprob": token.logprob, "bytes": list(data)}
+        return entry | ({"forced": True} if token.forced else {})

@@ -1,5 +1,6 @@
 """Puts the routes behind the gate, and serves them on a socket."""
 
+import asyncio
 import ipaddress
 import socket
 import sys
@@ -9,17 +10,19 @@ from dataclasses import dataclass
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp
 
-from sglang_repro.protocol import require_integer
+from sglang_repro.protocol import BackendError, require_integer
 from sglang_repro.runtime.engine import Engine
+from sglang_repro.runtime.serving.connection import Connection
 from sglang_repro.runtime.serving.errors import error_response
 from sglang_repro.runtime.serving.gate import Gate
 from sglang_repro.runtime.serving.native_routes import native_routes
 from sglang_repro.runtime.serving.openai_routes import openai_routes
 from sglang_repro.runtime.serving.service import Service
 
-GRACE_S = 5
+GRACE_S: float = 5
+# A step gives up the GIL many times, and beside a busy thread would wait Python's usual 5 ms each time.
+SWITCH_INTERVAL_S = 1e-3
 # Longer than clients keep an idle connection, so that none sends on one that is just being closed.
 KEEP_ALIVE_S = 75
 
@@ -42,7 +45,7 @@ class ServerOptions:
         require_integer("max_queue", self.max_queue, 1)
 
 
-def build_app(engine: Engine, options: ServerOptions) -> ASGIApp:
+def build_app(engine: Engine, options: ServerOptions) -> Gate:
     service = Service(engine, options.served_model or engine.info().model["path"], options.max_queue)
     app = FastAPI(openapi_url=None)  # Its documentation pages load scripts from other hosts.
     app.include_router(native_routes(service))
@@ -51,20 +54,36 @@ def build_app(engine: Engine, options: ServerOptions) -> ASGIApp:
     async def respond(request: Request, error: Exception) -> Response:
         return error_response(error)
 
-    for kind in (HTTPException, ValueError, Exception):
+    for kind in (HTTPException, ValueError, BackendError, Exception):
         app.add_exception_handler(kind, respond)
     return Gate(app, options.api_key, options.max_body_bytes)
+
+
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Requests that outlast the grace get an error, where uvicorn would cut them off with a traceback."""
+        gate = self.config.app
+        assert isinstance(gate, Gate)
+        ending = asyncio.ensure_future(super().shutdown(sockets))
+        await asyncio.wait([ending], timeout=GRACE_S)
+        gate.closing.set()
+        if self.server_state.tasks:
+            await asyncio.wait(self.server_state.tasks, timeout=1)
+        await asyncio.wait([ending], timeout=0.5)
+        for unread in list(self.server_state.connections):
+            unread.transport.abort()
+        await ending
 
 
 def make_server(engine: Engine, options: ServerOptions) -> uvicorn.Server:
     config = uvicorn.Config(
         build_app(engine, options),
+        http=Connection,
         log_level="warning",
         lifespan="off",
         timeout_keep_alive=KEEP_ALIVE_S,
-        timeout_graceful_shutdown=GRACE_S,
     )
-    return uvicorn.Server(config)
+    return _Server(config)
 
 
 def serve(make_engine: Callable[[], Engine], options: ServerOptions) -> None:
@@ -83,6 +102,7 @@ def serve(make_engine: Callable[[], Engine], options: ServerOptions) -> None:
                 warnings.append(f"Anyone who can reach {address} can use this server: set api_key.")
             for warning in warnings:
                 print(f"warning: {warning}", file=sys.stderr)
+            sys.setswitchinterval(SWITCH_INTERVAL_S)
             listener.listen()
             print(f"Serving on http://{f'[{address}]' if ipv6 else address}:{port}", flush=True)
             make_server(engine, options).run([listener])

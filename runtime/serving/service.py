@@ -1,99 +1,211 @@
-"""What the routes share: admission to the engine, and sending what it gives back."""
+"""What the routes share: places in the queue, and threads for whatever grows with a request."""
 
 import asyncio
-import json
-from collections.abc import AsyncIterator, Callable, Sequence
-from concurrent.futures import Future
-from typing import Any, TypeVar
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import accumulate
+from typing import TypeVar
 
 from fastapi import Request
-from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 
-from sglang_repro.inputs.images import read_visuals
-from sglang_repro.protocol import GenerateRequest, Generation, Visual
-from sglang_repro.runtime.core.output_stream import Update
+from sglang_repro.inputs.images import VisualReader
+from sglang_repro.protocol import GenerateRequest, Generation, Unsupported
+from sglang_repro.runtime.core.output_stream import OutputStream, Update
 from sglang_repro.runtime.engine import Engine
-from sglang_repro.runtime.serving.errors import describe
+from sglang_repro.runtime.serving.bodies import WorkBody
+from sglang_repro.runtime.serving.limits import LARGE_BYTES, MAX_LOGPROBS, MAX_PIXELS, SMALL_BYTES, busy
 from sglang_repro.runtime.serving.metrics import Metrics
 
 T = TypeVar("T")
+B = TypeVar("B", bound=WorkBody)
+
+# A reply with no more log-probabilities than this is built on the event loop, in a few milliseconds.
+FEW_LOGPROBS = 1024
+TURN_S = 0.005
+# Work waits only behind work of its own size.
+LANES = {"small": 4, "medium": 2, "large": 1, "visual": 4, "reply": 1}
 
 
 class Service:
-    """Lives on the event loop's thread. Tokenising goes to other threads, so no request holds up the rest."""
+    """Lives on the event loop's thread."""
 
     def __init__(self, engine: Engine, served_model: str, max_queue: int) -> None:
         self.engine = engine
         self.served_model = served_model
+        self.context_length: int = engine.info().model["context_length"]
+        self.max_characters = self.context_length * engine.tokenizer.longest_token
+        """No longer text fits the context."""
         self.metrics = Metrics()
+        self.queued = 0
         self._max_queue = max_queue
-        self._queued = 0
+        self._turn_ends = 0.0
+        self._lanes = {name: ThreadPoolExecutor(threads, name) for name, threads in LANES.items()}
 
-    def require_size(self, prompts: int) -> None:
-        if prompts > self._max_queue:
-            raise HTTPException(413, f"the request has {prompts} prompts, and max_queue is {self._max_queue}")
+    def require_health(self) -> None:
+        if failure := self.engine.failure():
+            raise HTTPException(503, failure)
 
-    async def read_visuals(self, images: list[Any], videos: list[Any]) -> tuple[Visual, ...]:
-        """No client may name a path."""
-        return (
-            await asyncio.to_thread(read_visuals, images, videos, allow_paths=False)
-            if images or videos
-            else ()
+    async def admit(self, http: Request, kind: type[B]) -> tuple[B, "Job"]:
+        """Parse the body, and take its places before any other work is done for it."""
+        self.require_health()
+        raw = await http.body()
+
+        def parse() -> tuple[B, int, bool]:
+            body = kind.parse(raw)
+            return body, body.places(), body.has_visuals()
+
+        body, places, has_visuals = (
+            parse() if len(raw) <= SMALL_BYTES else await self.run(_lane(len(raw)), parse)
         )
+        if places > self._max_queue:
+            raise HTTPException(413, f"the request has {places} prompts, and max_queue is {self._max_queue}")
+        if has_visuals and not self.engine.chat_template.takes_parts:
+            raise Unsupported("the model takes text only, not images or video")
+        if self.queued + places > self._max_queue:
+            raise busy(f"the queue is full (max_queue={self._max_queue})")
+        lane = "visual" if has_visuals else _lane(len(raw) * places)
+        return body, Job(self, http.state.cleanup, places, lane)
 
-    async def generate(
-        self, http: Request, requests: Sequence[GenerateRequest], *, stream: bool
-    ) -> AsyncIterator[Update]:
-        """Bad input raises here, before any of a response is sent."""
-        self._admit(http, len(requests))
-        outputs = await asyncio.to_thread(self.engine.prepare, requests, stream=stream)
-        http.state.cleanup.callback(outputs.cancel)
-        await outputs.async_check()
+    async def run(self, lane: str, work: Callable[[], T]) -> T:
+        """If the client goes before the work has begun, it never begins."""
+        return await asyncio.wrap_future(self._lanes[lane].submit(work))
 
-        async def counted() -> AsyncIterator[Update]:
-            async for index, generation in outputs:
-                if generation.finish_reason:
-                    self.metrics.record(generation.usage)
-                yield index, generation
+    async def build(self, logprobs: int, work: Callable[[], T]) -> T:
+        """Make a part of a reply, and now and then give the other requests a turn."""
+        if logprobs > FEW_LOGPROBS:
+            return await self.run("reply", work)
+        if time.monotonic() > self._turn_ends:
+            self._turn_ends = time.monotonic() + TURN_S
+            await asyncio.sleep(0)
+        return work()
 
-        return counted()
 
-    async def call(self, http: Request, prompts: int, submit: Callable[[], Future[T]]) -> T:
-        self._admit(http, prompts)
-        gone: Future[None] = Future()
-        http.state.cleanup.callback(gone.cancel)
+def _lane(size: int) -> str:
+    return "small" if size <= SMALL_BYTES else "medium" if size <= LARGE_BYTES else "large"
 
-        def start() -> Future[T]:  # The client may hang up while this is still tokenising.
+
+class Job:
+    """An admitted request. Whatever it has started ends when its client goes."""
+
+    def __init__(self, service: Service, cleanup: ExitStack, places: int, lane: str) -> None:
+        self._service, self._cleanup, self._places, self._lane = service, cleanup, places, lane
+        self._gone: Future[None] = Future()
+        self._pixels = 0
+        self.reader = VisualReader(allow_paths=False, charge=self._charge)
+        service.queued += places
+        cleanup.callback(self._gone.cancel)
+        cleanup.callback(lambda: self._leave(self._places))
+
+    async def run(self, work: Callable[[], T]) -> T:
+        return await self._service.run(self._lane, work)
+
+    async def call(self, submit: Callable[[], Future[T]]) -> T:
+        def start() -> Future[T]:
             future = submit()
-            gone.add_done_callback(lambda _: future.cancel())
+            self._gone.add_done_callback(lambda _: future.cancel())
             return future
 
-        return await asyncio.wrap_future(await asyncio.to_thread(start))
+        return await asyncio.wrap_future(await self.run(start))
 
-    def _admit(self, http: Request, prompts: int) -> None:
-        self.require_size(prompts)
-        if self._queued + prompts > self._max_queue:
-            raise HTTPException(429, f"the queue is full (max_queue={self._max_queue})", {"Retry-After": "1"})
-        self._queued += prompts
-        http.state.cleanup.callback(self._leave, prompts)
+    async def generate(self, requests: Sequence[GenerateRequest], *, stream: bool) -> AsyncIterator[Update]:
+        """Bad input raises here, before any of a response is sent."""
+        outputs = await self.run(lambda: self._prepare(requests, stream))
+        await outputs.async_check()
+        unread: dict[int, Generation] = {}
+        news = asyncio.Event()
 
-    def _leave(self, prompts: int) -> None:
-        self._queued -= prompts
+        async def follow() -> None:  # At the engine's pace, so that a slow reader holds no places.
+            try:
+                async for index, generation in outputs:
+                    unread[index] = generation
+                    news.set()
+                    if generation.finish_reason:
+                        self._service.metrics.record(generation.usage)
+                        self._leave(1)
+            finally:
+                self._leave(self._places)
+                news.set()
+
+        async def updates() -> AsyncIterator[Update]:
+            while unread or not following.done():
+                await news.wait()
+                news.clear()
+                while unread:
+                    yield (index := next(iter(unread))), unread.pop(index)
+            following.result()
+
+        following = asyncio.ensure_future(follow())
+        self._cleanup.callback(following.cancel)
+        return updates()
+
+    def _leave(self, places: int) -> None:
+        places = min(places, self._places)
+        self._places -= places
+        self._service.queued -= places
+
+    # The rest is for the lane's thread.
+
+    def watched(self, batch: Iterable[T]) -> tuple[T, ...]:
+        """Reading it raises once the client has gone, so that a long batch is given up half tokenised."""
+        items = _Watched(batch)
+        items.check = self._require_client
+        return items
+
+    def count_tokens(self, prompt: str | Sequence[int]) -> int:
+        self._require_client()
+        if not isinstance(prompt, str):
+            return len(prompt)
+        return len(self._service.engine.tokenizer.encode(prompt[: self._service.max_characters]))
+
+    def _prepare(self, requests: Sequence[GenerateRequest], stream: bool) -> OutputStream:
+        context = self._service.context_length
+        for request in requests:  # Before the engine looks at each id.
+            if not isinstance(request.prompt, str) and (tokens := len(request.prompt)) > context:
+                raise ValueError(
+                    f"the prompt has {tokens} tokens, too long for the model's context of {context}"
+                )
+        require_logprobs(self._most_logprobs(request) for request in requests if request.logprobs)
+        outputs = self._service.engine.prepare(self.watched(requests), stream=stream)
+        self._gone.add_done_callback(lambda _: outputs.cancel())
+        return outputs
+
+    def _most_logprobs(self, request: GenerateRequest) -> int:
+        start = request.prompt_logprobs_from
+        echoed = 0 if start is None else max(self.count_tokens(request.prompt) - start, 0)
+        tokens = min(echoed + request.sampling.max_new_tokens, self._service.context_length)
+        return tokens * (1 + request.alternatives)
+
+    def _charge(self, pixels: int) -> None:
+        self._require_client()
+        self._pixels += pixels
+        if self._pixels > MAX_PIXELS:
+            raise HTTPException(
+                413, f"the images and videos have more than the limit of {MAX_PIXELS:,} pixels"
+            )
+
+    def _require_client(self) -> None:
+        if self._gone.cancelled():
+            raise CancelledError
 
 
-async def collect(updates: AsyncIterator[Update]) -> list[Generation]:
-    latest = {index: generation async for index, generation in updates}
-    return [latest[index] for index in range(len(latest))]
+class _Watched(tuple[T, ...]):
+    check: Callable[[], None]
+
+    def __iter__(self) -> Iterator[T]:
+        for item in super().__iter__():
+            self.check()
+            yield item
+
+    def __reduce__(self) -> tuple[type, tuple[list[T]]]:
+        return tuple, (list(super().__iter__()),)  # For a replica.
 
 
-def event_stream(events: AsyncIterator[dict[str, Any]]) -> StreamingResponse:
-    async def lines() -> AsyncIterator[str]:
-        try:
-            async for event in events:
-                yield f"data: {json.dumps(event)}\n\n"
-        except Exception as error:  # The status has gone out already.
-            yield f"data: {json.dumps(describe(error)[1])}\n\n"
-        yield "data: [DONE]\n\n"
-
-    return StreamingResponse(lines(), media_type="text/event-stream")
+def require_logprobs(counts: Iterable[int]) -> None:
+    if any(total > MAX_LOGPROBS for total in accumulate(counts)):
+        raise ValueError(
+            f"the reply could list more than the limit of {MAX_LOGPROBS:,} log-probabilities, "
+            "counting alternatives; ask for fewer samples, tokens or alternatives"
+        )

@@ -31,6 +31,7 @@ class ChatTemplate:
         messages: Sequence[Message],
         add_generation_prompt: bool,
         arguments: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
     ) -> str:
         # Here, because a client that uses no roles should not have to load Transformers.
         from transformers.utils.chat_template_utils import render_jinja_template
@@ -39,12 +40,15 @@ class ChatTemplate:
             raise Unsupported("the model has no chat template, so it cannot take roles or messages")
         if reserved := _RESERVED.intersection(arguments or {}):
             raise ValueError(f"chat_template_kwargs cannot set {min(reserved)}")
+        if continue_final_message and add_generation_prompt:
+            raise ValueError("only one of continue_final_message and add_generation_prompt can be true")
         variables: dict[str, Any] = {**self.special_tokens, **(arguments or {})}
         try:
             rendered: Any = render_jinja_template(
                 [[{**message, "content": self._content(message["content"])} for message in messages]],
                 chat_template=self.source,
                 add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
                 **variables,
             )
         except Exception as error:  # A template is a program, and may raise anything.

@@ -4,7 +4,7 @@ import base64
 import binascii
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +18,29 @@ MAX_PIXELS = 50_000_000
 IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 # Not playlists or scripts, which would have FFmpeg open whatever they name.
 VIDEO_FORMATS = "mov,matroska,avi,gif,mpegts"
+# About how many pixels of a video are decoded in the time of one of an image.
+VIDEO_DISCOUNT = 16
+
+Charge = Callable[[int], None]
+"""Is told how many pixels each image or frame has as it is decoded, and may raise."""
 
 
-def read_image(source: Any, *, allow_paths: bool = True) -> Visual:
+def _free(pixels: int) -> None:
+    pass
+
+
+def read_image(source: Any, *, allow_paths: bool = True, charge: Charge = _free) -> Visual:
     """From bytes, a data URL, a PIL image or a path."""
     if isinstance(source, Visual):
         return source
     if isinstance(source, Image.Image):
         return Visual((_png(_upright_rgb(source)),))
     name, data = _content(source, allow_paths)
-    decode(data, name)
+    decode(data, name, charge)
     return Visual((data,))
 
 
-def read_video(source: Any, frames: int, *, allow_paths: bool = True) -> Visual:
+def read_video(source: Any, frames: int, *, allow_paths: bool = True, charge: Charge = _free) -> Visual:
     """Evenly spaced frames of a file, or of a list of images."""
     require_integer("num_frames", frames, 1)
     if frames > MAX_FRAMES:
@@ -39,26 +48,42 @@ def read_video(source: Any, frames: int, *, allow_paths: bool = True) -> Visual:
     if isinstance(source, Visual):
         return source
     if isinstance(source, list | tuple):
-        chosen = [read_image(source[at], allow_paths=allow_paths) for at in _spread(len(source), frames)]
-        return Visual(tuple(image.frames[0] for image in chosen), is_video=True)
-    return Visual(tuple(map(_png, _video_frames(*_content(source, allow_paths), frames))), is_video=True)
+        chosen = [source[at] for at in _spread(len(source), frames)]
+        files = tuple(read_image(one, allow_paths=allow_paths, charge=charge).frames[0] for one in chosen)
+    else:
+        files = tuple(map(_png, _video_frames(*_content(source, allow_paths), frames, charge)))
+    return Visual(files, is_video=True)
 
 
-def read_visuals(images: list[Any], videos: list[Any], *, allow_paths: bool) -> tuple[Visual, ...]:
-    """A prompt's own. A video given as a list of frames keeps them all."""
-    counts = [len(video) if isinstance(video, list | tuple) else DEFAULT_FRAMES for video in videos]
-    if len(images) + sum(counts) > MAX_FRAMES:
-        raise ValueError(f"a prompt takes at most {MAX_FRAMES} images and frames")
-    return (
-        *(read_image(image, allow_paths=allow_paths) for image in images),
-        *(read_video(*video, allow_paths=allow_paths) for video in zip(videos, counts, strict=True)),
-    )
+class VisualReader:
+    """For one call. An image or video that several of its prompts share is read once."""
+
+    def __init__(self, allow_paths: bool, charge: Charge = _free) -> None:
+        self._options: dict[str, Any] = {"allow_paths": allow_paths, "charge": charge}
+        self._read: dict[Hashable, Visual] = {}
+
+    def read(self, images: list[Any], videos: list[Any]) -> tuple[Visual, ...]:
+        """A prompt's own. A video given as a list of frames keeps them all."""
+        counts = [len(video) if isinstance(video, list | tuple) else DEFAULT_FRAMES for video in videos]
+        if len(images) + sum(counts) > MAX_FRAMES:
+            raise ValueError(f"a prompt takes at most {MAX_FRAMES} images and frames")
+        return (
+            *(self._once(read_image, image) for image in images),
+            *(self._once(read_video, *video) for video in zip(videos, counts, strict=True)),
+        )
+
+    def _once(self, read: Callable[..., Visual], source: Any, *frames: int) -> Visual:
+        key = (read, source if isinstance(source, str | bytes) else id(source))
+        if key not in self._read:
+            self._read[key] = read(source, *frames, **self._options)
+        return self._read[key]
 
 
-def decode(data: bytes, name: str = "the image") -> Image.Image:
+def decode(data: bytes, name: str = "the image", charge: Charge = _free) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(data), formats=IMAGE_FORMATS)
         _require_size(image.width, image.height)
+        charge(image.width * image.height)
         return _upright_rgb(image)
     except UnidentifiedImageError:
         raise ValueError(f"{name} is none of {', '.join(IMAGE_FORMATS)}") from None
@@ -133,7 +158,7 @@ def _spread(available: int, wanted: int) -> list[int]:
     return [(2 * part + 1) * available // (2 * count) for part in range(count)]
 
 
-def _video_frames(name: str, data: bytes, wanted: int) -> list[Image.Image]:
+def _video_frames(name: str, data: bytes, wanted: int, charge: Charge) -> list[Image.Image]:
     import av  # Slow to import, and not needed for images.
 
     def opened() -> Any:
@@ -149,10 +174,12 @@ def _video_frames(name: str, data: bytes, wanted: int) -> list[Image.Image]:
             # Counted, since a file's own count is often missing or wrong.
             chosen = _spread(sum(bool(p.size) and not p.is_discard for p in container.demux(video=0)), wanted)
         with opened() as container:
-            numbered = zip(range(chosen[-1] + 1), container.decode(video=0), strict=False)
-            return [
-                frame.to_image().rotate(frame.rotation, expand=True) for at, frame in numbered if at in chosen
-            ]
+            images = []
+            for at, frame in zip(range(chosen[-1] + 1), container.decode(video=0), strict=False):
+                charge(frame.width * frame.height // (1 if at in chosen else VIDEO_DISCOUNT))
+                if at in chosen:
+                    images.append(frame.to_image().rotate(frame.rotation, expand=True))
+            return images
     except (av.FFmpegError, ValueError) as error:
         reason = error.strerror if isinstance(error, av.FFmpegError) else error
         raise ValueError(f"cannot read {name} as an MP4, WebM, AVI, GIF or MPEG-TS video: {reason}") from None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -26,6 +27,8 @@ NEUTRAL_SAMPLING: Mapping[str, Any] = {
     "min_tokens": 0,
     "min_new_tokens": 0,
     "n": 1,
+    "logit_bias": {},
+    "no_stop_trim": False,
     "stop_regex": [],
     "stop_token_ids": [],
     "skip_special_tokens": True,
@@ -44,7 +47,10 @@ def common_prefix_length(a: Sequence[int], b: Sequence[int]) -> int:
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    try:
+        return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    except OverflowError:  # An integer that no float can hold.
+        return False
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,9 @@ class SamplingParams:
         if self.seed is not None:
             require_integer("seed", self.seed)
         if not isinstance(self.stop, tuple) or not all(isinstance(s, str) and s for s in self.stop):
-            raise ValueError(f"stop must be a non-empty string or a list of them, not {self.stop!r}")
+            raise ValueError(
+                f"stop must be a non-empty string or a list of them, not {reprlib.repr(self.stop)}"
+            )
         if len(self.stop) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in self.stop):
             raise ValueError(f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters")
         require_flag("ignore_eos", self.ignore_eos)
@@ -185,4 +193,6 @@ class ScoreRequest:
 
     def __post_init__(self) -> None:
         if not self.options or not all(isinstance(option, str) and option for option in self.options):
-            raise ValueError(f"choices must be one or more non-empty strings, not {list(self.options)!r}")
+            raise ValueError(
+                f"choices must be one or more non-empty strings, not {reprlib.repr(list(self.options))}"
+            )

@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
 from sglang_repro.runtime.serving.server import ServerOptions, make_server
 
@@ -27,6 +28,19 @@ def serving(engine, **options):
         finally:
             server.should_exit = True
             thread.join()
+
+
+@contextmanager
+def posted(url, path, body, missing_bytes=0):
+    """A client that sends a request and reads nothing. It hangs up on leaving."""
+    address, content = urlsplit(str(url)), json.dumps(body)
+    head = f"POST {path} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(content) + missing_bytes}\r\n\r\n"
+    with socket.socket() as connection:
+        connection.settimeout(60)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.connect((address.hostname, address.port))
+        connection.sendall((head + content).encode())
+        yield connection
 
 
 @contextmanager

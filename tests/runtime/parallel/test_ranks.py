@@ -4,6 +4,7 @@ import os
 import signal
 from types import SimpleNamespace
 
+import httpx2
 import pytest
 
 import sglang_repro as sgl
@@ -11,6 +12,7 @@ from sglang_repro.runtime.models.shard import Shard
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import assert_same_results, greedy
 from tests.support.processes import descendants, is_gone
+from tests.support.servers import serving, wait_until
 
 PROMPTS = ["The quick brown fox jumps over the lazy dog", "The quick brown fox sleeps", "Question:"]
 
@@ -34,13 +36,16 @@ def test_two_ranks_give_what_one_gives_and_a_dead_one_fails_the_run(family, shap
     model = write_checkpoint(tmp_path, family, **shape)
     with sgl.Engine(model) as engine:
         expected = engine.generate(PROMPTS, greedy(12), return_logprob=True)
-    with sgl.Engine(model, tp=2) as engine:
+    with sgl.Engine(model, tp=2) as engine, serving(engine) as url:
         assert_same_results(engine.generate(PROMPTS, greedy(12), return_logprob=True), expected)
         ranks = rank_processes()
         assert len(ranks) == 2
         victim, stream = int(family == "llama"), engine.generate("The", greedy(4000), stream=True)
-        next(stream)
+        assert httpx2.get(f"{url}/health").status_code == 200
+        if family != "gpt2":  # That one dies while the engine is idle.
+            next(stream)
         os.kill(ranks[victim], signal.SIGKILL)
+        wait_until(lambda: httpx2.get(f"{url}/health").status_code == 503)
         with pytest.raises(sgl.BackendError, match=f"rank {victim} of tp=2 was killed by SIGKILL"):
             list(stream)
         assert all(map(is_gone, ranks))
@@ -52,7 +57,7 @@ def test_shards_cover_every_head_once_and_each_query_has_its_kv_head(heads, kv_h
     for ranks in range(1, heads + 1):
         shards = [Shard.of(config, rank, ranks) for rank in range(ranks)]
         assert [head for shard in shards for head in shard.query_heads] == list(range(heads))
-        assert [column for shard in shards for column in shard.mlp] == list(range(101))
+        assert [column for shard in shards for column in range(101)[shard.mlp]] == list(range(101))
         assert all(
             {q // (heads // kv_heads) for q in s.query_heads} == set(s.kv_heads) != set() for s in shards
         )

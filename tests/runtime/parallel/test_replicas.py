@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import httpx2
@@ -50,11 +52,28 @@ def test_two_replicas_keep_the_hits_serve_and_outlive_the_death_of_one(tiny_engi
             reply = httpx2.post(f"{url}/generate", json={"text": prompts[0], "sampling_params": greedy(5)})
             assert reply.json()["output_ids"] == expected[0]["output_ids"][:5]
             assert httpx2.get(f"{url}/metrics").is_success
+            assert httpx2.post(f"{url}/score", json={"text": "a", "choices": ["b", "c"]}).is_success
 
         stream = engine.generate(prompts, greedy(300), return_logprob=True, stream=True)
         next(stream)
-        os.kill(next(pid for pid, name in started.items() if name.startswith("ray::Replica")), signal.SIGKILL)
+        first, second = (pid for pid, name in started.items() if name.startswith("ray::Replica"))
+        os.kill(first, signal.SIGKILL)
         final = {update["index"]: update for update in stream}
         assert_same_results([final[number] for number in range(6)], expected)
         assert engine.stats()["lost_replicas"] == 1 <= engine.stats()["retried_calls"]
+        with serving(engine) as url:
+            assert httpx2.get(f"{url}/health").status_code == 200
+            os.kill(second, signal.SIGKILL)
+            wait_until(lambda: httpx2.get(f"{url}/health").status_code == 503)
     wait_until(lambda: all(map(is_gone, started)))
+
+
+def test_a_killed_process_leaves_no_ray_behind():
+    script = "from sglang_repro.runtime.parallel.cluster import connect; connect(None, 1); print(); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-uc", script], **pipes) as owner:
+        owner.stdout.readline()
+        started = descendants(owner.pid)
+        owner.kill()
+    assert any("Agent" in name or "agent" in name for name in started.values())
+    wait_until(lambda: all(map(is_gone, started)), patience_s=20)

@@ -112,6 +112,18 @@ def test_a_refusal_names_its_cause_in_openais_shape(client, fields, cause):
     assert refused.value.type == "invalid_request_error"
 
 
+def test_the_final_message_can_be_continued(client):
+    counting = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "One, two, three,"}]
+    (choice,) = client.chat.completions.create(
+        model="small",
+        messages=counting,
+        temperature=0,
+        max_tokens=1,
+        extra_body={"continue_final_message": True},
+    ).choices
+    assert choice.message.content == " four"
+
+
 def test_a_wrong_key_is_refused(client):
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="other").models.list()

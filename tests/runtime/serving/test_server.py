@@ -1,9 +1,12 @@
-import json
+import asyncio
+import gc
+import re
 import socket
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from urllib.parse import urlsplit
 
 import httpx2
@@ -14,7 +17,7 @@ import sglang_repro as sgl
 from sglang_repro.protocol import GenerateRequest, SamplingParams
 from tests.support.commands import SERVE, run
 from tests.support.engines import assert_nothing_held, greedy
-from tests.support.servers import events, server_process, serving, wait_until
+from tests.support.servers import events, posted, server_process, serving, wait_until
 
 
 @pytest.fixture
@@ -29,6 +32,7 @@ def paused(engine):
     reached, resume = threading.Event(), threading.Event()
     request = GenerateRequest("a", SamplingParams(2, ignore_eos=True))
     engine.submit_generate(request, lambda _: reached.set() or resume.wait(60))
+    del engine
     reached.wait(60)
     try:
         yield
@@ -117,17 +121,72 @@ def test_a_full_queue_answers_429_while_the_engine_is_busy(http, tiny_engine):
     wait_until(lambda: http.post("/v1/completions", json=body).status_code == 200)
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_hangs_up_frees_its_request(http, tiny_engine, stream):
-    body = json.dumps({"text": "a", "sampling_params": greedy(4000), "stream": stream})
-    with socket.create_connection((http.base_url.host, http.base_url.port)) as connection:
-        connection.sendall(
-            f"POST /generate HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-        )
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/generate", {"text": "a", "sampling_params": greedy(4000)}),
+        ("/generate", {"text": "a", "sampling_params": greedy(4000), "stream": True}),
+        ("/v1/completions", {"prompt": "a", "max_tokens": 4000, "ignore_eos": True}),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}], "ignore_eos": True}),
+    ],
+)
+def test_a_client_that_hangs_up_frees_its_request(http, tiny_engine, path, body):
+    with posted(http.base_url, path, body):
         wait_until(lambda: tiny_engine.stats()["running"])
     wait_until(lambda: not tiny_engine.stats()["running"])
     assert tiny_engine.stats()["forward_passes"] < 4000
     assert_nothing_held(tiny_engine)
+
+
+def test_health_fails_once_the_engine_is_shut_down(http, tiny_engine):
+    tiny_engine.shutdown()
+    for response in (http.get("/health"), http.post("/generate", json={"text": "a"})):
+        assert (response.status_code, response.json()["error"]["type"]) == (503, "server_error")
+
+
+def test_stopping_ends_each_request_with_an_error_and_logs_nothing(tiny_engine, monkeypatch, capfd):
+    monkeypatch.setattr("sglang_repro.runtime.serving.server.GRACE_S", 0.1)
+    with paused(tiny_engine), ExitStack() as clients:
+        with serving(tiny_engine, max_queue=2) as url:
+            calls = [
+                clients.enter_context(
+                    posted(url, "/v1/completions", {"prompt": "a", "stream": stream}, missing)
+                )
+                for stream, missing in [(False, 1), (False, 0), (True, 0)]
+            ]
+            calls[-1].recv(1, socket.MSG_PEEK)
+        replies = [call.makefile().read() for call in calls]
+    assert [reply.split()[1] for reply in replies] == ["503", "503", "200"]
+    assert all(re.search(r'{"error": ?{"message": ?"the server is shutting down"', one) for one in replies)
+    assert replies[-1].split()[-2:] == ["[DONE]", "0"]
+    assert not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["iterator", "async iterator", "future"])
+def test_unfinished_work_keeps_its_engine_alive_and_no_longer(tiny_model, kind):
+    engine = sgl.Engine(tiny_model)
+    alive = weakref.ref(engine)
+    if kind == "future":
+        with paused(engine):
+            work = engine.submit_generate(GenerateRequest("a", SamplingParams(20, ignore_eos=True)))
+            del engine
+        output = work.result().output_ids
+    elif kind == "iterator":
+        work = engine.generate("a", greedy(20), stream=True)
+        del engine
+        output = list(work)[-1]["output_ids"]
+    else:
+
+        async def read(start):
+            work = await start
+            gc.collect()
+            return [update async for update in work][-1]["output_ids"]
+
+        start = engine.async_generate("a", greedy(20), stream=True)
+        del engine
+        output = asyncio.run(read(start))
+    assert len(output) == 20
+    wait_until(lambda: alive() is None)
 
 
 def test_the_command_serves_on_loopback_and_stops_on_a_signal(tiny_model, tmp_path):

@@ -1,0 +1,56 @@
+"""Replies as bytes, made a part at a time."""
+
+import json
+from collections.abc import AsyncIterator, Iterable
+from typing import Any
+
+from fastapi.responses import Response, StreamingResponse
+
+from sglang_repro.protocol import Generation
+from sglang_repro.runtime.core.output_stream import Update
+from sglang_repro.runtime.serving.errors import describe
+
+EVENT_STREAM = "text/event-stream"
+DONE = b"data: [DONE]\n\n"
+
+
+async def collect(updates: AsyncIterator[Update]) -> list[Generation]:
+    latest = {index: generation async for index, generation in updates}
+    return [latest[index] for index in range(len(latest))]
+
+
+def encode(content: Any) -> bytes:
+    return json.dumps(content, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
+
+
+def array(items: Iterable[bytes]) -> bytes:
+    return b"[%b]" % b",".join(items)
+
+
+def json_response(content: bytes, beside: dict[str, Any] | None = None, name: str = "") -> Response:
+    """From JSON that is encoded already: alone, or under a name beside other fields."""
+    if beside:
+        content = b"%b,%b:%b}" % (encode(beside)[:-1], encode(name), content)
+    return Response(content, media_type="application/json")
+
+
+def event(content: Any) -> bytes:
+    return f"data: {json.dumps(content)}\n\n".encode()
+
+
+def error_events(error: Exception) -> bytes:
+    """For when the status has gone out already."""
+    return event(describe(error)[1]) + DONE
+
+
+def event_stream(events: AsyncIterator[bytes]) -> StreamingResponse:
+    async def ended() -> AsyncIterator[bytes]:
+        try:
+            async for one in events:
+                yield one
+        except Exception as error:
+            yield error_events(error)
+        else:
+            yield DONE
+
+    return StreamingResponse(ended(), media_type=EVENT_STREAM)
