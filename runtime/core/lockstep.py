@@ -49,9 +49,18 @@ class LockstepClock(Clock):
         self._line_up(self._engines, ticket)
         ticket.wait()
         try:
-            yield
+            with super().engine_turn():
+                yield
         finally:
             self._end_turn()
+
+    def _carry_on(self, leaving: deque[Future[None]]) -> None:
+        """In order, and before the programs that this step woke."""
+        if leaving:
+            ticket = Ticket()
+            super().start([partial(self._work, ticket, partial(self._finish, leaving))])
+            with self._lock:
+                self._programs.appendleft(ticket)
 
     def _work(self, ticket: Ticket, worker: Callable[[], None]) -> None:
         self._this_thread.takes_turns = True

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from sglang_repro.lang import choices
-from sglang_repro.lang.ir import Expression, Gen, RoleBegin, RoleEnd, ScopeBegin, ScopeEnd, Select, Show, Text
+from sglang_repro.lang.ir import Expression, Gen, ScopeBegin, ScopeEnd, Select, Text
 from sglang_repro.lang.settings import Frontend, request_with
 from sglang_repro.lang.stream import Steps, settled
 from sglang_repro.lang.transcript import Edit, Transcript, added_text
@@ -21,6 +21,7 @@ from sglang_repro.protocol import (
     Scores,
     Surplus,
     generation_meta,
+    off_engine_thread,
 )
 
 Reply = TypeVar("Reply", Generation, Scores)
@@ -49,6 +50,17 @@ class Environment:
     calls: list[CallRecord] | None = None
     """Where to record calls, for a measurement."""
 
+    @cached_property
+    def has_users_backend(self) -> bool:
+        """A wrapper, a subclass, or one of ours with a method replaced."""
+        methods = ("submit_generate", "submit_score", "submit_hint", "render_chat")
+        homes = [
+            getattr(getattr(self.backend, name, None), "__globals__", {}).get("__name__") for name in methods
+        ]
+        return not all(
+            str(home).startswith("sglang_repro.") for home in [type(self.backend).__module__, *homes]
+        )
+
 
 class Interpreter:
     def __init__(self, environment: Environment) -> None:
@@ -60,9 +72,11 @@ class Interpreter:
         self._surplus: Surplus | None = None
 
     def execute(self, statement: Expression, watcher: Watcher | None = None) -> Steps[Variable | None]:
+        if isinstance(statement, Edit):
+            self._apply(statement)
+            return None
+        yield from self._leave_engine()
         match statement:
-            case Text() | Show() | RoleBegin() | RoleEnd():
-                self._apply(statement)
             case ScopeBegin():
                 self._scopes.append(self.transcript.text())
             case ScopeEnd():
@@ -75,6 +89,7 @@ class Interpreter:
 
     def hint(self) -> Steps[None]:
         """Have the text so far cached. It is only a hint: what goes wrong here, the calls will report."""
+        yield from self._leave_engine()
         with suppress(ValueError):
             if self.environment.frontend.hint and (prefix := self.transcript.text()):
                 yield settled(self._backend.submit_hint(prefix, self.transcript.visuals))
@@ -101,6 +116,13 @@ class Interpreter:
     def send(self, request: GenerateRequest) -> Steps[Generation]:
         return (yield from self._record(partial(self._backend.submit_generate, request)))
 
+    def _leave_engine(self) -> Steps[None]:
+        """Goes before any use of the back end. That is the only user's code that a statement can run, since
+        texts and settings were made plain on the program's thread. Our own back ends are spared the switch.
+        """
+        if self.environment.has_users_backend and (left := off_engine_thread()) is not None:
+            yield left
+
     def _keep(self, output: Variable) -> Variable:
         self._apply(Text(output.value))
         return output
@@ -121,13 +143,29 @@ class Interpreter:
             surplus=self._surplus,
             visuals=self.transcript.visuals,
         )
+        if gen.dtype and prompt.endswith(" ") and prompt != " " and request.sampling.max_new_tokens:
+            output = yield from self._generate(_healed(request, prompt, gen.dtype), prompt, " ", watcher)
+            if (
+                output.value
+            ):  # Else it ended at the space, as on a server that takes that for a number's stop.
+                return output
+        return (yield from self._generate(request, prompt, "", watcher))
+
+    def _generate(
+        self, request: GenerateRequest, text: str, repeated: str, watcher: Watcher | None
+    ) -> Steps[Variable]:
+        """The output may start with `repeated`, which the state's text has already."""
+
+        def output(generation: Generation) -> Variable:
+            return Variable(generation.text.removeprefix(repeated), generation_meta(request, generation))
+
         on_progress = None
         if watcher is not None:
-            watcher(prompt, Variable(""))
-            on_progress = partial(_report, watcher, prompt, request)
+            watcher(text, Variable(""))
+            on_progress = partial(_report, watcher, text, output)
         generation = yield from self._record(partial(self._backend.submit_generate, request, on_progress))
         self._surplus = generation.surplus
-        return Variable(generation.text, generation_meta(request, generation))
+        return output(generation)
 
     def _select(self, select: Select, watcher: Watcher | None) -> Steps[Variable]:
         self._surplus = None  # It shows what the model would write, not what the scores will pick.
@@ -150,6 +188,7 @@ class Interpreter:
         return Variable(select.choices[choices.winner(select.rule, scores, alone)], meta_info)
 
     def _record(self, submit: Callable[[], Future[Reply]]) -> Steps[Reply]:
+        yield from self._leave_engine()
         started_at = self._backend.clock.now()
         reply: Reply = yield submit()
         if self.environment.calls is not None:
@@ -157,5 +196,25 @@ class Interpreter:
         return reply
 
 
-def _report(watcher: Watcher, prompt: str, request: GenerateRequest, generation: Generation) -> None:
-    watcher(prompt + generation.text, Variable(generation.text, generation_meta(request, generation)))
+def _healed(request: GenerateRequest, prompt: str, dtype: str) -> GenerateRequest:
+    """Token healing: a space belongs to the token after it, so the model writes the prompt's last one itself.
+
+    It is optional, or jump-forward would make a token of it again. Digits often do follow a lone space, so a
+    number gets one more token.
+    """
+    sampling, turns = request.sampling, request.messages
+    limit = sampling.max_new_tokens + (dtype in ("int", "float"))
+    return replace(
+        request,
+        prompt=prompt[:-1],
+        messages=(
+            *turns[:-1],
+            *({**turn, "content": turn["content"].removesuffix(" ")} for turn in turns[-1:]),
+        ),
+        sampling=replace(sampling, regex=f" ?({sampling.regex})", max_new_tokens=limit),
+    )
+
+
+def _report(watcher: Watcher, text: str, output: Callable[[Generation], Variable], reply: Generation) -> None:
+    so_far = output(reply)
+    watcher(text + so_far.value, so_far)

@@ -37,6 +37,7 @@ class Gen(Expression):
     name: str | None
     settings: Mapping[str, Any]
     """Those given to this call. The run supplies the rest."""
+    dtype: str | None = None
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Series(Expression):
 def statements(value: object) -> tuple[Expression, ...]:
     """The steps that appending `value` takes, in order."""
     if isinstance(value, str):
-        return (Text(value),)
+        return (Text(str.__str__(value)),)  # Without the methods of a subclass, which are a user's code.
     if isinstance(value, Series):
         return value.parts
     if isinstance(value, Expression):

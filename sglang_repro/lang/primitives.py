@@ -44,14 +44,11 @@ def gen(
         raise ValueError(f"give only one of {' and '.join(forms)}")
     if choices is not None:
         return select(name, choices, choices_method=choices_method or MEAN)
-    return Gen(name, settings if dtype is None else _typed(dtype, settings))
-
-
-def _typed(dtype: type | str, settings: dict[str, Any]) -> dict[str, Any]:
-    kind = _DTYPES.get(dtype.__name__ if isinstance(dtype, type) else str(dtype))
-    if kind is None:
+    if dtype is None:
+        return Gen(name, settings)
+    if (kind := dtype.__name__ if isinstance(dtype, type) else str(dtype)) not in _DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
-    return settings | kind
+    return Gen(name, settings | _DTYPES[kind], kind)
 
 
 def gen_int(name: str | None = None, max_tokens: int | None = None, **settings: Any) -> Expression:
@@ -72,7 +69,7 @@ def select(
         raise ValueError(f"choices_method must be one of {', '.join(RULES)}, not {choices_method!r}")
     if temperature:
         raise Unsupported("select does not sample; leave its temperature at 0")
-    return Select(name, ScoreRequest("", tuple(choices)).options, choices_method)
+    return Select(name, tuple(map(str.__str__, ScoreRequest("", tuple(choices)).options)), choices_method)
 
 
 def image(source: Any) -> Expression:

@@ -21,8 +21,9 @@ CALL_SETTINGS = frozenset(
 def given(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Those that are set. A bad one is refused here, at the line that has it."""
     settings = {name: value for name, value in settings.items() if value is not None}
-    request_with(settings)
-    return settings
+    sampling = request_with(settings).sampling
+    # As they are now: the call may be made later, on another thread.
+    return settings | {name: getattr(sampling, name) for name in ("stop", "json_schema") if name in settings}
 
 
 def request_with(settings: Mapping[str, Any]) -> GenerateRequest:

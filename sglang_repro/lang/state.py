@@ -6,13 +6,14 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self, TypeVar
 
 from sglang_repro.lang.feed import Feed, Slot, follow
 from sglang_repro.lang.interpreter import Environment, Interpreter, Variable
-from sglang_repro.lang.ir import Expression, variable_name
+from sglang_repro.lang.ir import Expression, Gen, variable_name
+from sglang_repro.lang.seeds import Seeds
 from sglang_repro.lang.stream import Steps, Stream, all_or_first_failure
 from sglang_repro.lang.surface import CONTINUE, State
 from sglang_repro.lang.transcript import spoken
@@ -41,6 +42,7 @@ class ProgramState(State):
         self._clock = environment.backend.clock
         self._stream = Stream()
         self._feed = Feed()
+        self._seeds = Seeds()
         self._variables: dict[str, Slot] = {}
         self._own_names: dict[str, None] = {}
         self._last: Future[Any] = finished()
@@ -110,17 +112,26 @@ class ProgramState(State):
                 yield (item.value, item.meta_info) if return_meta_data else item.value
 
     def _append(self, statement: Expression) -> None:
+        if isinstance(statement, Gen):
+            statement = self._seeded(statement)
         slot = Slot()
         watcher = partial(self._feed.publish, slot) if self._environment.streams else None
         slot.result = self._push(self._interpreter.execute(statement, watcher))
         if (name := variable_name(statement)) is not None:
             self._define(name, slot)
 
+    def _seeded(self, gen: Gen) -> Gen:
+        """Seeds are drawn in the order of the program's text, since that of its calls' ends can vary."""
+        if (seed := gen.settings.get("seed", self._environment.settings.get("seed"))) is None:
+            return gen
+        seed, self._seeds = self._seeds.draw(seed)
+        return replace(gen, settings={**gen.settings, "seed": seed})
+
     def _fork(self, size: int) -> list[Self]:
         start = self._push(self._interpreter.fork(size))
         branches = [type(self)(self._environment, self._family) for _ in range(size)]
         for branch in branches:
-            branch._variables = dict(self._variables)
+            branch._variables, branch._seeds = dict(self._variables), self._seeds
             branch._push(branch._interpreter.start_from(start))
         return branches
 

@@ -1,7 +1,7 @@
 """Runs one state's statements in order, without a thread of its own.
 
 A statement is a generator that yields the futures it waits for. Whichever thread finishes such a future
-carries the stream on from there.
+carries the stream on from there. An engine's thread stops short of a user's code: see `_leave_engine`.
 """
 
 import threading

@@ -2,10 +2,14 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
+
+_PATIENCE_S = 0.005
+_engine_thread = threading.local()
 
 
 class Clock:
@@ -32,9 +36,42 @@ class Clock:
         future.add_done_callback(lambda _: done.set())
         done.wait()
 
-    def engine_turn(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def engine_turn(self) -> Iterator[None]:
         """Held by an engine for the length of one step."""
-        return nullcontext()
+        _engine_thread.leaving = leaving = deque[Future[None]]()
+        try:
+            yield
+        finally:
+            del _engine_thread.leaving
+            try:
+                self._carry_on(leaving)
+            except RuntimeError as error:  # No thread can be started. That fails programs, not the engine.
+                self._finish(leaving, error)
+
+    def _carry_on(self, leaving: deque[Future[None]]) -> None:
+        """The engine waits while they make headway, so that the calls that they make join its next step.
+        One that takes long keeps its thread, and the rest get another.
+        """
+        while leaving:
+            thread = threading.Thread(target=self._finish, args=[leaving], name="program", daemon=True)
+            thread.start()
+            left = -1
+            while thread.is_alive() and left != (left := len(leaving)):
+                thread.join(_PATIENCE_S)
+
+    def _finish(self, leaving: deque[Future[None]], error: BaseException | None = None) -> None:
+        with suppress(IndexError):  # Several threads may share them.
+            while True:
+                resolve(leaving.popleft(), error)
+
+
+def off_engine_thread() -> Future[None] | None:
+    """On an engine's thread: a future that another thread finishes after this step. Elsewhere None."""
+    if (leaving := getattr(_engine_thread, "leaving", None)) is None:
+        return None
+    leaving.append(future := Future[None]())
+    return future
 
 
 def finished(result: Any = None) -> Future[Any]:
