@@ -1,13 +1,19 @@
 """The regression gate, and this project's own use of it."""
 
+import copy
 import json
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from sglang_repro.analysis.comparison import comparison_rows
+from sglang_repro.harness.metrics import medians
+from sglang_repro.protocol import BackendError
 from sglang_repro.results.cells import load_cells
+from sglang_repro.results.folder import ResultFolder
 from sglang_repro.results.publish import publish
 from tests.support.commands import call
 from tests.support.results import copy_of_fixture
@@ -86,6 +92,116 @@ def test_a_changed_answer_fails_unless_a_near_tie_may_explain_it(
         line = {"id": "only", "repeat": 0, "variables": {"answer": side}, "error": None}
         (folder / "programs.jsonl").write_text(json.dumps(line))
     assert call("compare", "old", "new", cwd=tmp_path).returncode == status
+
+
+def set_count(name, value):
+    return lambda repeat, _: repeat["counts"].update({name: value})
+
+
+def set_hit_rate(value):
+    return lambda repeat, _: repeat["metrics"].update(hit_rate=value)
+
+
+def set_answer(value):
+    return lambda _, line: line["variables"].update(answer=value)
+
+
+def write_rounds(folder, changes, *, apart=False, **marks):
+    """A round for each change: as the repeats of one cell, or in folders apart, as `--revisions` has them."""
+    for number, group in enumerate([[one] for one in changes] if apart else [changes]):
+        file = copy_of_fixture(folder / str(number) / "0_mmlu_sglang")
+        result, repeats, lines = json.loads(file.read_text()), [], []
+        for change in group:
+            repeat = copy.deepcopy(result["repeats"][0])
+            repeat["counts"] |= {"retried_calls": 0, "lost_replicas": 0}
+            lines.append({"id": "only", "repeat": len(repeats), "variables": {"answer": "A"}, "error": None})
+            if change:
+                change(repeat, lines[-1])
+            repeats.append(repeat)
+        is_partial = any(one["counts"]["failed"] or one["counts"]["lost_replicas"] for one in repeats)
+        result |= {part: medians([one[part] for one in repeats]) for part in ("metrics", "counts")}
+        result |= {name: result[name] | mark for name, mark in marks.items()}
+        file.write_text(
+            json.dumps(result | {"repeats": repeats, "status": "partial" if is_partial else "ok"})
+        )
+        file.with_name("programs.jsonl").write_text("\n".join(map(json.dumps, lines)))
+
+
+def worse_checks(tmp_path, new="new"):
+    done = call("compare", "old", new, cwd=tmp_path)
+    worse = [line.split(" | ")[1] for line in done.stdout.splitlines() if "WORSE" in line]
+    assert done.returncode == bool(worse), done.stderr
+    return worse
+
+
+@pytest.mark.parametrize("apart", [False, True])
+@pytest.mark.parametrize(
+    ("change", "measure"),
+    [
+        (set_count("failed", 1), "failed programs"),
+        (set_count("retried_calls", 1), "retried calls"),
+        (set_count("lost_replicas", 1), "lost replicas"),
+        (set_count("computed_tokens", 600), "computed tokens"),
+        (set_hit_rate(0.55), "hit rate"),
+        (set_answer("B"), "answers kept"),
+    ],
+)
+def test_a_fault_in_any_one_round_fails(tmp_path, change, measure, apart):
+    write_rounds(tmp_path / "old", [None] * 3, apart=apart)
+    for place in range(3):
+        write_rounds(tmp_path / str(place), [change if n == place else None for n in range(3)], apart=apart)
+        assert worse_checks(tmp_path, str(place)) == [measure]
+
+
+def test_publishing_keeps_a_later_rounds_change(tmp_path):
+    for side, second in (("old", None), ("new", set_answer("B"))):
+        write_rounds(tmp_path / "runs" / side, [None, second, None])
+        publish(load_cells(tmp_path / "runs" / side)[0], tmp_path / side)
+    assert worse_checks(tmp_path) == ["answers kept"]
+    assert [len(load_cells(tmp_path / side)[0][0].lines) for side in ("old", "new")] == [1, 2]
+
+
+def test_a_round_that_could_not_be_measured_fails(tmp_path):
+    for side in ("old", "new"):
+        write_rounds(tmp_path / side, [None] * 3, apart=True)
+    cell = load_cells(tmp_path / "new")[0][1]
+    ResultFolder(cell.path).write_gap("mmlu", cell.config, BackendError("it crashed"))
+    (cell.path / "result.json").unlink()
+    assert worse_checks(tmp_path) == ["status"]
+
+
+WARM, SAMPLED = {"system": {"cache": "warm"}}, {"workload": {"is_sampled": True}}
+
+
+@pytest.mark.parametrize(
+    ("change", "old", "new", "marks", "is_worse"),
+    [
+        (set_hit_rate, [0.6, 0.61, 0.6], [0.6, 0.59, 0.61], {}, False),
+        (set_hit_rate, [0.6], [0.6, 0.59, 0.61], SAMPLED, False),
+        (set_hit_rate, [0.6], [0.6, 0.5, 0.61], SAMPLED, True),
+        (set_hit_rate, [0.6, 0.99, 0.99], [0.6, 0.99, 0.99], WARM, False),
+        (set_hit_rate, [0.99, 0.99, 0.99], [0.6, 0.99, 0.99], WARM, False),
+        (set_hit_rate, [0.6, 0.99, 0.99], [0.5, 0.99, 0.99], WARM, True),
+        (set_hit_rate, [0.6, 0.99, 0.99, 0.99], [0.99, 0.8, 0.99, 0.99], WARM, True),
+        (set_answer, "ABA", "BCA", {}, False),
+        (set_answer, "AAA", "ABA", SAMPLED, False),
+        (set_answer, "AAA", "ABA", {"workload": {"is_nearly_greedy": True}}, False),
+        (partial(set_count, "retried_calls"), [None, None], [0, 3], {}, False),
+        (partial(set_count, "retried_calls"), [0, 0], [None, None], {}, False),
+        (partial(set_count, "retried_calls"), [2, 0], [0, 2], {}, False),
+        (partial(set_count, "retried_calls"), [2, 0], [2, 1], {}, True),
+    ],
+)
+def test_rounds_may_vary_as_unchanged_code_makes_them(tmp_path, change, old, new, marks, is_worse):
+    for side, values in (("old", old), ("new", new)):
+        write_rounds(tmp_path / side, list(map(change, values)), **marks)
+    assert bool(worse_checks(tmp_path)) == is_worse
+
+
+def test_the_table_shows_one_rounds_retries_and_lost_replicas(tmp_path):
+    write_rounds(tmp_path, [None, set_count("retried_calls", 2), set_count("lost_replicas", 1)])
+    (row,) = comparison_rows(load_cells(tmp_path)[0])
+    assert row["Notes"].endswith("2 calls RETRIED; 1 replicas LOST")
 
 
 def test_two_servers_run_in_alternating_rounds(tiny_engine, tmp_path):

@@ -11,6 +11,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from sglang_repro.analysis.markdown import printable
 from sglang_repro.analysis.ratio import Ratio
 from sglang_repro.protocol import NO_CACHED_TOKENS
 from sglang_repro.results.cells import Cell, tokens_of
@@ -56,7 +57,7 @@ def load_rows(cells: list[Cell]) -> list[dict[str, str]]:
 def rich_table(rows: list[dict[str, str]]) -> Table:
     table = Table(*rows[0], box=box.MARKDOWN)
     for row in rows:
-        table.add_row(*map(Text, row.values()))
+        table.add_row(*(Text(printable(text)) for text in row.values()))
     return table
 
 
@@ -150,7 +151,7 @@ def _agreement(cell: Cell, reference: Cell) -> tuple[str, list[str]]:
 
 def _own_notes(cell: Cell) -> Iterator[str]:
     result = cell.result
-    if failed := sum(repeat["counts"]["failed"] for repeat in result["repeats"]):
+    if failed := sum(cell.tally("failed")):
         yield f"{failed} FAILED"
     elif result["status"] != "ok":
         yield "cut short"
@@ -166,8 +167,10 @@ def _own_notes(cell: Cell) -> Iterator[str]:
         yield "SIMULATED"
     if cell.system == "openai" and result["counts"]["cached_tokens"] is None:
         yield NO_CACHED_TOKENS
-    if retried := sum(repeat["counts"].get("retried_calls") or 0 for repeat in result["repeats"]):
+    if retried := sum(cell.tally("retried_calls")):
         yield f"{retried} calls RETRIED"
+    if lost := sum(cell.tally("lost_replicas")):
+        yield f"{lost} replicas LOST"
 
 
 def _inequalities(cell: Cell, reference: Cell) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import json
 import statistics
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from sglang_repro.analysis.comparison import of_workload, system_name
@@ -11,11 +12,17 @@ from sglang_repro.results.cells import Cell
 
 # Outside lockstep, threads race for a step, which moves a few tokens from one count to the other.
 MOST_EXTRA_WORK, MOST_LOST_HITS = 0.005, 0.002
+# One round is noisier than a median. It also gets this many times the spread of the old rounds, and where
+# the answers may differ, so that the work does too, this many times the slack.
+SPREADS, SAMPLED_SLACK = 3, 10
+FAULTS = {"failed": "failed programs", "retried_calls": "retried calls", "lost_replicas": "lost replicas"}
 # The chance of a false alarm, shared among the cells of one comparison.
 ALPHA, LEAST_ROUNDS = 0.01, 3
 
 Side = Sequence[Cell]
 """One measurement: a cell, or a cell for each of its rounds."""
+Row = tuple[str, str, str, str]
+"""A check without its cell."""
 
 
 class Check(NamedTuple):
@@ -52,23 +59,32 @@ def judge(
         if broken := [cell for cell in new if not cell.is_measured]:
             checks.append(Check(name, "status", "ok", broken[0].result["status"], "WORSE"))
             continue
-        _require_alike(old[0], new[0])
+        for cell in new:
+            _require_alike(old[0], cell)
         took_turns = alternated or (old[0].result.get("sweep") or 0) == new[0].result.get("sweep")
-        found = [*_counts(old[0], new[0]), _timing(old, new, took_turns, least_slowdown, ALPHA / len(pairs))]
+        timing = _timing(old, new, took_turns, least_slowdown, ALPHA / len(pairs))
+        found = [*_faults(old, new), *_work_and_answers(old, new), timing]
         checks += [Check(name, *check) for check in found]
     return checks
 
 
 def _by_name(cells: list[Cell]) -> dict[tuple[str, ...], list[Cell]]:
     named: dict[tuple[str, ...], list[Cell]] = {}
-    for cell in cells:
-        alike = of_workload(cell, cells)
+    # A round that could not be measured lacks the inputs that name it. Another round of its cell has them.
+    measured = {_settings(cell): cell for cell in cells if cell.is_measured}
+    twins = [cell if cell.is_measured else measured.get(_settings(cell), cell) for cell in cells]
+    for original, cell in zip(cells, twins, strict=True):
+        alike = of_workload(cell, twins)
         varied = [
             key for key in _inputs(cell) if any(_inputs(one)[key] != _inputs(cell)[key] for one in alike)
         ]
         name = cell.workload, system_name(cell, alike), json.dumps([_inputs(cell)[key] for key in varied])
-        named.setdefault(name, []).append(cell)
+        named.setdefault(name, []).append(original)
     return named
+
+
+def _settings(cell: Cell) -> str:
+    return json.dumps(cell.config | {"out": None}, sort_keys=True)
 
 
 def _inputs(cell: Cell) -> dict[str, Any]:
@@ -86,36 +102,82 @@ def _require_alike(old: Cell, new: Cell) -> None:
     for name, value in _inputs(old).items():
         if _inputs(new)[name] != value:
             raise ValueError(f"{old.path} and {new.path} differ in their {name}, so they cannot be compared")
-    if new.result["status"] != "ok" and not _failed(new):
+    if new.result["status"] != "ok" and not any(new.tally("failed") + new.tally("lost_replicas")):
         raise ValueError(f"{new.path} was cut short")
 
 
-def _failed(cell: Cell) -> int:
-    return max(repeat["counts"]["failed"] for repeat in cell.result["repeats"])
+def _verdict(is_worse: bool) -> str:
+    return "WORSE" if is_worse else "ok"
 
 
-def _counts(old: Cell, new: Cell) -> Iterator[tuple[str, str, str, str]]:
-    def verdict(is_worse: bool) -> str:
-        return "WORSE" if is_worse else "ok"
+def _faults(old: Side, new: Side) -> Iterator[Row]:
+    """The worst rounds are held against each other, then the next worst, and so on."""
+    for count, measure in FAULTS.items():
+        before, after = (sorted(n for cell in side for n in cell.tally(count))[::-1] for side in (old, new))
+        if before and after:
+            ranks = zip_longest(before[: len(after)], after, fillvalue=before[-1])
+            was, now = next((pair for pair in ranks if pair[1] > pair[0]), (before[0], after[0]))
+            yield measure, str(was), str(now), _verdict(now > was)
+        elif any(after):
+            yield measure, "n/a", str(after[0]), "not judged: the old run does not report it"
 
-    yield "failed programs", str(_failed(old)), str(_failed(new)), verdict(_failed(new) > _failed(old))
-    in_lockstep = all(cell.config["system"].get("lockstep") for cell in (old, new))
-    for name, slack in [("computed_tokens", MOST_EXTRA_WORK), *[("forward_passes", 0)] * in_lockstep]:
-        before, after = old.figure(name), new.figure(name)
-        if before is not None and after is not None:
-            yield name.replace("_", " "), f"{before:,}", f"{after:,}", verdict(after > before * (1 + slack))
-    before, after = old.metrics["hit_rate"], new.metrics["hit_rate"]
-    if before is not None and after is not None:
-        yield "hit rate", f"{before:.2%}", f"{after:.2%}", verdict(after < before - MOST_LOST_HITS)
-    workload = new.result["workload"]
+
+def _work_and_answers(old: Side, new: Side) -> Iterator[Row]:
+    in_lockstep = all(cell.config["system"].get("lockstep") for cell in (*old, *new))
+    workload = new[0].result["workload"]
     may_differ = workload["is_sampled"] or (workload.get("is_nearly_greedy") and not in_lockstep)
-    if (answers := old.answers()) and not may_differ:
-        now = new.answers()
-        same = sum(call in now and now[call] == answer for call, answer in answers.items())
-        yield "answers kept", str(len(answers)), str(same), verdict(same < len(answers))
+    for name in ["computed_tokens", *["forward_passes"] * in_lockstep, "hit_rate"]:
+        yield from _work(name, old, new, SAMPLED_SLACK if may_differ else 1)
+    if not may_differ:
+        yield from _answers(old, new)
 
 
-def _timing(old: Side, new: Side, took_turns: bool, least: float, alpha: float) -> tuple[str, str, str, str]:
+def _work(name: str, old: Side, new: Side, leeway: int) -> Iterator[Row]:
+    """First the medians, and then each new round against the worst old one."""
+    medians = [[one for cell in side if (one := cell.figure(name)) is not None] for side in (old, new)]
+    if not all(medians):
+        return
+    was, now = map(statistics.median, medians)
+    sign, form = (-1, ".2%") if name == "hit_rate" else (1, ",.0f")  # Signed, a higher figure is worse.
+    slack = {"hit_rate": MOST_LOST_HITS, "computed_tokens": MOST_EXTRA_WORK * was}.get(name, 0)
+    verdict = _verdict(sign * (now - was) > slack)
+    before, after = ([sign * one for cell in side for one in _rounds(cell, name)] for side in (old, new))
+    first = later = before
+    if old[0].result["system"].get("cache") == "warm" and before:
+        # A server that is never flushed may be cold in its first round. That counts only against a cold one.
+        later = before[1:] or before
+        first = before[:1] if before[0] > max(later) + slack else []
+    for number, figure in enumerate(after if verdict == "ok" else (), 1):
+        alike = first if number == 1 else later
+        if alike and figure - max(alike) > leeway * slack + SPREADS * (max(alike) - min(alike)):
+            was, now, verdict = abs(max(alike)), abs(figure), f"WORSE in round {number}"
+            break
+    yield name.replace("_", " "), format(was, form), format(now, form), verdict
+
+
+def _rounds(cell: Cell, name: str) -> list[float]:
+    repeats = [one for one in cell.result["repeats"] if one["complete"]]
+    figures: list[Any] = [{**one["metrics"], **one["counts"]}.get(name) for one in repeats]
+    return [figure for figure in figures if figure is not None]
+
+
+def _answers(old: Side, new: Side) -> Iterator[Row]:
+    """Only an answer that every old round gave can be said to have changed."""
+    before, after = (
+        [cell.answers(n) for cell in side for n in range(len(cell.result["repeats"]))] for side in (old, new)
+    )
+
+    def given_in_all(answers: dict[Any, Any], rounds: list[dict[Any, Any]]) -> dict[Any, Any]:
+        return {call: one for call, one in answers.items() if all((call, one) in r.items() for r in rounds)}
+
+    if before[0]:
+        steady = given_in_all(before[0], before)
+        kept, varying = len(given_in_all(steady, after)), len(before[0]) - len(steady)
+        note = f"; {varying} not judged, since the old rounds differ" * bool(varying)
+        yield "answers kept", str(len(steady)), str(kept), _verdict(kept < len(steady)) + note
+
+
+def _timing(old: Side, new: Side, took_turns: bool, least: float, alpha: float) -> Row:
     before, after = ([speed for cell in side for speed in cell.speeds] for side in (old, new))
     ratio = Ratio(before, after)
     if old[0].is_simulated:

@@ -97,10 +97,16 @@ class Cell:
         value = dict(flattened({**self.metrics, **self.result["counts"]})).get(name)
         return value if isinstance(value, int | float) else None
 
-    def answers(self) -> dict[tuple[Any, ...], Any]:
-        """Of each call, in the first repeat."""
-        first = (line for line in self.lines if line["repeat"] == 0 and not line["error"])
-        return dict(leaf for line in first for leaf in _leaves((line["id"],), line["variables"]))
+    def tally(self, count: str) -> list[int]:
+        """A count in each repeat that reports it. The median would hide a fault in one of them."""
+        counts: list[Mapping[str, Any]] = [repeat["counts"] for repeat in self.result.get("repeats", ())]
+        return [one[count] for one in counts if one.get(count) is not None]
+
+    def answers(self, repeat: int = 0) -> dict[tuple[Any, ...], Any]:
+        """Of each call. A program that a later repeat has no line for counts as it was in the first."""
+        lines = {line["id"]: line for n in (0, repeat) for line in self.lines if line["repeat"] == n}
+        ended = (line for line in lines.values() if not line["error"])
+        return dict(leaf for line in ended for leaf in _leaves((line["id"],), line["variables"]))
 
 
 def known(figure: float | None) -> float:
@@ -163,7 +169,8 @@ def _read(file: Path) -> Cell:
             _require_keys(result.get(part), names, f"{part}.")
     try:
         # Whatever else is broken shows here, and not halfway through a report.
-        _ = cell.workload, cell.label, cell.reason, cell.is_unsupported, cell.answers()
+        _ = cell.workload, cell.label, cell.reason, cell.is_unsupported
+        _ = [cell.answers(repeat) for repeat in {line["repeat"] for line in cell.lines}]
         _ = cell.is_measured and [1 / speed for speed in cell.speeds]
     except (ValueError, ZeroDivisionError) as error:
         raise ValueError(f"it or its programs.jsonl is damaged ({error})") from None

@@ -30,8 +30,10 @@ def publish(cells: Sequence[Cell], target: Path) -> None:
         (folder / name).write_text(_line(result))
         # Made-up answers matter only to the gate, and at the paper's scale they would fill megabytes.
         has_answers = not (cell.is_simulated and cell.config["scale"] == "paper")
-        answers = [_without_text(line) for line in cell.lines if line["repeat"] == 0 and has_answers]
-        (folder / PUBLISHED_ANSWERS).write_text("".join(map(_line, answers)))
+        answers = [_without_text(line) for line in cell.lines if has_answers]
+        first = {one["id"]: one for one in answers if one["repeat"] == 0}
+        news = [one for one in answers if one["repeat"] == 0 or {**one, "repeat": 0} != first.get(one["id"])]
+        (folder / PUBLISHED_ANSWERS).write_text("".join(map(_line, news)))
 
 
 def _line(record: object) -> str:
@@ -40,7 +42,8 @@ def _line(record: object) -> str:
 
 def _without_text(line: Answer) -> Answer:
     error = line["error"] and line["error"].partition(":")[0] + ": its text is not published"
-    answer = Answer(id=line["id"], repeat=0, variables=_mapped(_hashed, line["variables"]), error=error)
+    variables = _mapped(_hashed, line["variables"])
+    answer = Answer(id=line["id"], repeat=line["repeat"], variables=variables, error=error)
     return {**answer, "error_kind": line["error_kind"]} if error else answer
 
 
