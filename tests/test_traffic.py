@@ -165,3 +165,49 @@ def test_a_sweep_of_rates_gives_the_highest_that_keeps_to_the_target(tiny_model,
         ("1e-09", "below 50"),
         ("600", "100 or more"),
     ]
+
+
+GREETER = """
+import sglang_repro as sgl
+
+class Echo(sgl.SimpleBackend):
+    def generate(self, request):
+        return sgl.Generation(request.prompt, "stop", sgl.Usage())
+
+@sgl.function
+def greet(s, name, word, data="!"):
+    s += f"{word} {name}{data}" + sgl.gen("echo")
+
+def inputs(count=1):
+    return [{"name": str(number)} for number in range(count)]
+"""
+GREET = ["workload=custom", "workload.path=greeter.py", "system=custom", "system._target_=greeter.Echo"]
+
+
+def test_parameters_reach_the_inputs_and_the_program_and_tell_sweeps_apart(tmp_path):
+    (tmp_path / "greeter.py").write_text(GREETER)
+    sweep = ["-m", *GREET, "repeats=1", "out=out", "+workload.count=2", "+workload.word=Hi,Ho"]
+    assert "custom word=Ho" in call("run", *sweep, cwd=tmp_path).stdout
+    _, programs = read_result(tmp_path / "out" / "1_custom_custom")
+    assert [line["variables"]["echo"] for line in programs] == ["Ho 0!", "Ho 1!"]
+    assert "another workload" in call("run", *sweep, "resume=true", "+workload.data=x", cwd=tmp_path).stderr
+
+
+@pytest.mark.parametrize(
+    ("overrides", "addition", "named"),
+    [
+        (["+workload.wrod=Hi"], "", "workload.wrod: greet() in greeter.py has no such parameter"),
+        (["+workload.word=Hi", "+workload.s=1"], "", "workload.s: "),
+        ([], "", "input 1: greet(): missing a required argument: 'word'"),
+        (["+workload.count=many"], "", "greeter.py, line 13: TypeError"),
+        ([], "def inputs(rows): ...", "'rows'"),
+        (["+workload.word=Hi"], "inputs = [{'name': 'a', 'age': 3}]", "'age'"),
+        (["+workload.word=Hi"], "needs = 'regex'", "`needs` must be a list"),
+        (["+workload.word=Hi"], "def is_correct(_, variables): variables['x']", "line 14: KeyError: 'x'"),
+    ],
+)
+def test_a_mistake_in_a_custom_workload_is_one_line_that_names_it(tmp_path, overrides, addition, named):
+    (tmp_path / "greeter.py").write_text(GREETER + addition)
+    done = call("run", *GREET, *overrides, "repeats=1", "out=out", cwd=tmp_path)
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, named in line) == (1, True), line
