@@ -4,6 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from sglang_repro.analysis.markdown import printable
 from sglang_repro.command import run_command
 from sglang_repro.results.cells import load_cells
 from sglang_repro.results.publish import publish
@@ -31,7 +32,7 @@ def main() -> None:
     from sglang_repro.analysis.report import write_report  # Matplotlib and pandas take a second to import.
 
     for warning in write_report(cells, problems, folder / "report", options.metric):
-        print(f"warning: {warning}", file=sys.stderr)
+        print(f"warning: {printable(warning)}", file=sys.stderr)
     print(f"Report: {folder / 'report' / 'index.html'}")
 
 

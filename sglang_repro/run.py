@@ -1,7 +1,7 @@
 """`python -m sglang_repro.run workload=mmlu system=sglang`: one measurement, or with `-m` a sweep."""
 
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from rich.console import Console
 
 from sglang_repro.analysis.comparison import comparison_rows, load_rows, rich_table
+from sglang_repro.analysis.markdown import markdown_table, printable
 from sglang_repro.command import exit_on_bad_input, run_command
 from sglang_repro.harness.config import RunConfig
 from sglang_repro.harness.countdown import Countdown
@@ -22,7 +23,7 @@ from sglang_repro.harness.launcher import open_home, reserve_whole_machines, run
 from sglang_repro.harness.plan import describe_duration, plan_experiment
 from sglang_repro.harness.sweep import Cell, Sweep
 from sglang_repro.results.cells import load_cells
-from sglang_repro.results.folder import require_unused
+from sglang_repro.results.folder import locked, require_unused
 
 UNWRAPPED = 600
 
@@ -31,19 +32,23 @@ ConfigStore.instance().store(name="run_schema", node=RunConfig)
 
 class PrepareSweep(Callback):
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        with exit_on_bad_input():  # Hydra would turn the error itself into a warning.
+        with exit_on_bad_input(), ExitStack() as lock:  # Hydra would turn the error itself into a warning.
             if not config.resume:
                 require_unused(Path(config.hydra.sweep.dir))
+            lock.enter_context(locked(Path(config.hydra.sweep.dir)))  # Before Hydra writes anything there.
             if uses_ray(config.hydra):
                 from sglang_repro.runtime.parallel.cluster import connect
 
                 connect(config.hydra.launcher.ray.init.address)  # The launcher's own start is not private.
                 reserve_whole_machines(config.hydra)
                 self._home = open_home(Path(config.hydra.sweep.dir))
+                self._lock = (
+                    lock.pop_all()
+                )  # These cells run as Hydra's jobs; others later, under `main`'s lock.
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
         if uses_ray(config.hydra):
-            with exit_on_bad_input():
+            with exit_on_bad_input(), self._lock:
                 _require_no_failure(_show_comparison(Path(config.hydra.sweep.dir)))
 
 
@@ -71,15 +76,18 @@ def main() -> None:
                 run_experiment(config, Path(config.out).expanduser())
 
     measure()
-    countdown = Countdown({cell.path: cell.config for listed in [*experiment, cells] for cell in listed})
-    sweeps = [(Sweep(listed, countdown), listed[0].path.parent) for listed in [*experiment, cells] if listed]
-    for sweep, folder in sweeps:
-        try:
-            sweep.run()
-        finally:
-            if folder.is_dir():
+    by_folder = {listed[0].path.parent: listed for listed in [*experiment, cells] if listed}
+    with ExitStack() as locks:
+        for folder in {*by_folder, *(Path(listed[0].config.out) for listed in experiment)}:
+            locks.enter_context(locked(folder))
+        countdown = Countdown({cell.path: cell.config for listed in by_folder.values() for cell in listed})
+        sweeps = {folder: Sweep(listed, countdown) for folder, listed in by_folder.items()}
+        for folder, sweep in sweeps.items():
+            try:
+                sweep.run()
+            finally:
                 _show_comparison(folder)
-    _require_no_failure([failure for sweep, _ in sweeps for failure in sweep.failures])
+    _require_no_failure([failure for sweep in sweeps.values() for failure in sweep.failures])
 
 
 def _plan(config: RunConfig, settings: Any) -> list[list[Cell]]:
@@ -98,17 +106,18 @@ def _plan(config: RunConfig, settings: Any) -> list[list[Cell]]:
 def _show_comparison(folder: Path) -> list[str]:
     """Returns the cells that failed."""
     cells, problems = load_cells(folder)
-    tables = [rich_table(rows) for rows in (comparison_rows(cells), load_rows(cells)) if rows]
-    with (folder / "comparison.md").open("w", encoding="utf-8") as file:
-        Console(file=file, width=UNWRAPPED).print(*tables)
-    Console(width=None if Console().is_terminal else UNWRAPPED).print(*tables)
+    tables = [rows for rows in (comparison_rows(cells), load_rows(cells)) if rows]
+    (folder / "comparison.md").write_text("\n".join(map(markdown_table, tables)), encoding="utf-8")
+    Console(width=None if Console().is_terminal else UNWRAPPED).print(*map(rich_table, tables))
     print(f"Results: {folder}")
     return problems + [f"{cell.path.name}: {cell.failure}" for cell in cells if cell.failure]
 
 
 def _require_no_failure(failures: list[str]) -> None:
     if failures:
-        raise ValueError(f"{len(failures)} of the sweep's cells failed; the first was {failures[0]}")
+        raise ValueError(
+            f"{len(failures)} of the sweep's cells failed; the first was {printable(failures[0])}"
+        )
 
 
 if __name__ == "__main__":

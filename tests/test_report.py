@@ -95,6 +95,22 @@ def test_damaged_and_newer_files_are_named_and_the_rest_is_drawn_with_text_as_te
     }
 
 
+def test_a_label_is_neither_dropped_from_a_legend_nor_obeyed(tmp_path):
+    for commit in "ab":
+
+        def change(result, commit=commit):
+            result["config"]["system"] |= {"label": "\x1b[2J\r=1", "eviction": "_mine.Policy"}
+            result["environment"]["commit"] = commit
+
+        copy_of_fixture(tmp_path / "eviction" / commit, change)
+    (legend,) = sgl.plot_results(tmp_path / "eviction").axes[0].get_legend().get_texts()
+    assert legend.get_text().strip() == "_mine.Policy"
+    assert call("report", "eviction", cwd=tmp_path).returncode == 0
+    for name in ("index.html", "tables.md", "results.csv"):
+        content = (tmp_path / "eviction" / "report" / name).read_bytes()
+        assert (b"x1b" in content, b"\x1b" in content, b"\r" in content) == (True, False, False)
+
+
 def test_another_load_is_no_point_of_the_same_history(tmp_path):
     def change(result):
         result["environment"]["commit"], result["config"]["mode"] = "bbbbbbb", "latency"

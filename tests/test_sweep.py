@@ -6,6 +6,7 @@ import signal
 import subprocess
 
 import pytest
+from markdown_it import MarkdownIt
 
 from sglang_repro.analysis.ratio import Ratio
 from sglang_repro.baselines import environments, recipes
@@ -88,6 +89,42 @@ def test_resuming_keeps_finished_cells_and_refuses_another_sweep(tiny, tmp_path)
     assert rows(tmp_path / "out")[1]["System"] == "sglang cache=none"
     assert "not in alternating rounds" in rows(tmp_path / "out")[1]["Notes"]
     assert "another mode" in call("run", *sweep, "resume=true", "mode=latency", cwd=tmp_path).stderr
+
+
+def test_a_running_sweep_is_not_resumed_and_a_killed_one_is(tmp_path):
+    (tmp_path / "stuck.py").write_text(
+        "import pathlib, time, sglang_repro as sgl\n"
+        "class Stuck(sgl.SimpleBackend):\n"
+        "    def generate(self, request):\n"
+        "        pathlib.Path('started').touch()\n"
+        "        while not pathlib.Path('go').exists(): time.sleep(0.01)\n"
+        "        return sgl.Generation('A', 'length', sgl.Usage())\n"
+    )
+    sweep = ["-m", "system=custom", "system._target_=stuck.Stuck", "data.sample=true", "out=out"]
+    sweep += ["workload.size=1", "repeats=1"]
+    with subprocess.Popen([*RUN, *sweep], cwd=tmp_path) as first:
+        try:
+            wait_until((tmp_path / "started").exists)
+            files = {path: path.stat().st_mtime_ns for path in (tmp_path / "out").rglob("*")}
+            second = call("run", *sweep, "resume=true", cwd=tmp_path)
+            assert {path: path.stat().st_mtime_ns for path in (tmp_path / "out").rglob("*")} == files
+        finally:
+            first.kill()
+    assert second.returncode == 1
+    assert second.stderr == "error: out=out is in use by a sweep that is still running\n"
+    (tmp_path / "go").touch()
+    assert call("run", *sweep, "resume=true", cwd=tmp_path).returncode == 0
+    assert read_result(tmp_path / "out" / "0_mmlu_custom")[0]["status"] == "ok"
+
+
+def test_labels_stay_text_in_the_table_and_on_the_terminal(tmp_path):
+    label = "a|b <script> ![i](x) __x__ *y* `z` &lt; [red]:smile: "
+    sweep = ["-m", "workload=llava_video", "system=lmql", "data.sample=true", "workload.size=1", "out=out"]
+    done = call("run", *sweep, f"system.label='{label}\x1b[2J'", cwd=tmp_path)
+    assert (shown := label + r"\x1b[2J") in done.stdout
+    tokens = MarkdownIt("commonmark").enable("table").parse((tmp_path / "out" / "comparison.md").read_text())
+    cells = [[(one.type, one.content) for one in token.children] for token in tokens if token.children]
+    assert [("text", shown)] in cells
 
 
 def test_an_unsupported_pairing_is_a_labelled_gap(tmp_path):

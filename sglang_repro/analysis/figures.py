@@ -13,6 +13,7 @@ from matplotlib.ticker import PercentFormatter
 
 from sglang_repro.analysis import paper
 from sglang_repro.analysis.comparison import differences, of_workload, speed_ups, system_name
+from sglang_repro.analysis.markdown import printable
 from sglang_repro.results.cells import Cell, flattened, known, load_cells, tokens_of
 
 QUOTED: dict[str, Any] = {"facecolor": "none", "hatch": "////", "linewidth": 0.6}
@@ -84,7 +85,7 @@ def history(cells: list[Cell], metric: str) -> Figure | None:
     axes = figure.subplots()
     for (name, _), points in lines.items():
         axes.plot(list(points), list(map(statistics.median, points.values())), "o-", label=_plain(name))
-    axes.set_xticks(range(len(commits)), commits)
+    axes.set_xticks(range(len(commits)), list(map(_plain, commits)))
     axes.set(ylabel=_plain(metric), xlabel="Commit, in the order measured", ylim=(0, None))
     axes.legend(fontsize=8)
     return figure
@@ -199,8 +200,8 @@ def _place(cell: Cell, cells: Sequence[Cell]) -> str:
 
 
 def _plain(text: str) -> str:
-    """Matplotlib would read what lies between dollar signs as a formula."""
-    return text.replace("$", r"\$")
+    """Matplotlib would read what lies between dollar signs as a formula, and keep `_x` out of a legend."""
+    return " " * text.startswith("_") + printable(text).replace("$", r"\$")
 
 
 DRAWERS = {

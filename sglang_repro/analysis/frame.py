@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from sglang_repro.analysis.markdown import printable
 from sglang_repro.results.cells import Cell, flattened, load_cells
 
 
@@ -43,7 +44,8 @@ def write_csv(frame: pd.DataFrame, path: Path) -> None:
     """A spreadsheet would run a label that starts like a formula."""
 
     def as_text(value: Any) -> Any:
-        is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{value}" if is_formula else value
+        if not isinstance(value, str):
+            return value
+        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
 
     frame.map(as_text).to_csv(path, index=False, float_format="%.6g")

@@ -9,6 +9,8 @@ import jinja2
 from matplotlib.figure import Figure
 from PIL import Image
 
+from sglang_repro.analysis.markdown import printable
+
 TEMPLATE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -53,7 +55,7 @@ class Section:
 
 def render_page(title: str, sections: Sequence[Section]) -> str:
     template = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(TEMPLATE)
-    return template.render(title=title, sections=sections, picture=_data_url)
+    return printable(template.render(title=title, sections=sections, picture=_data_url))
 
 
 def as_png(figure: Figure) -> bytes:

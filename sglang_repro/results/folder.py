@@ -1,9 +1,11 @@
 """Writes a run's folder, and tells a sweep that is resumed what an earlier one left there."""
 
+import fcntl
 import json
 import os
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
@@ -17,11 +19,28 @@ def require_unused(folder: Path) -> None:
         raise ValueError(f"out={folder} exists and is not an empty folder; results are never overwritten")
 
 
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other sweeps out. The kernel drops the lock with its process, so none is ever left behind."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(f"out={folder} is in use by a sweep that is still running") from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
 def require_same_cell(folder: Path, config: Settings) -> None:
-    """A setting that an earlier version did not have is no difference."""
-    for key, before in _stored(folder).get("config", {}).items():
+    """A setting that an earlier version did not have is no difference. A user's own parameter is one."""
+    stored = _stored(folder)
+    for key, before in stored.get("config", {}).items():
         now = config.get(key)
-        if isinstance(before, dict) and isinstance(now, dict):
+        is_users = key == "workload" and stored.get(key, {}).get("name") == "custom"
+        if isinstance(before, dict) and isinstance(now, dict) and not is_users:
             now = {name: now.get(name) for name in before}
         if key not in ("out", "resume") and before != now:
             raise ValueError(
