@@ -179,6 +179,8 @@ WARM, SAMPLED = {"system": {"cache": "warm"}}, {"workload": {"is_sampled": True}
         (set_hit_rate, [0.6, 0.61, 0.6], [0.6, 0.59, 0.61], {}, False),
         (set_hit_rate, [0.6], [0.6, 0.59, 0.61], SAMPLED, False),
         (set_hit_rate, [0.6], [0.6, 0.5, 0.61], SAMPLED, True),
+        (set_hit_rate, [0.6, 0.61, 0.62], [0.6, 0.59, 0.61], SAMPLED, False),
+        (set_hit_rate, [0.6, 0.6, 0.6], [0.59, 0.59, 0.59], SAMPLED, True),
         (set_hit_rate, [0.6, 0.99, 0.99], [0.6, 0.99, 0.99], WARM, False),
         (set_hit_rate, [0.99, 0.99, 0.99], [0.6, 0.99, 0.99], WARM, False),
         (set_hit_rate, [0.6, 0.99, 0.99], [0.5, 0.99, 0.99], WARM, True),

@@ -127,12 +127,12 @@ def _work_and_answers(old: Side, new: Side) -> Iterator[Row]:
     workload = new[0].result["workload"]
     may_differ = workload["is_sampled"] or (workload.get("is_nearly_greedy") and not in_lockstep)
     for name in ["computed_tokens", *["forward_passes"] * in_lockstep, "hit_rate"]:
-        yield from _work(name, old, new, SAMPLED_SLACK if may_differ else 1)
+        yield from _work(name, old, new, may_differ=bool(may_differ))
     if not may_differ:
         yield from _answers(old, new)
 
 
-def _work(name: str, old: Side, new: Side, leeway: int) -> Iterator[Row]:
+def _work(name: str, old: Side, new: Side, *, may_differ: bool) -> Iterator[Row]:
     """First the medians, and then each new round against the worst old one."""
     medians = [[one for cell in side if (one := cell.figure(name)) is not None] for side in (old, new)]
     if not all(medians):
@@ -140,19 +140,25 @@ def _work(name: str, old: Side, new: Side, leeway: int) -> Iterator[Row]:
     was, now = map(statistics.median, medians)
     sign, form = (-1, ".2%") if name == "hit_rate" else (1, ",.0f")  # Signed, a higher figure is worse.
     slack = {"hit_rate": MOST_LOST_HITS, "computed_tokens": MOST_EXTRA_WORK * was}.get(name, 0)
-    verdict = _verdict(sign * (now - was) > slack)
     before, after = ([sign * one for cell in side for one in _rounds(cell, name)] for side in (old, new))
     first = later = before
     if old[0].result["system"].get("cache") == "warm" and before:
         # A server that is never flushed may be cold in its first round. That counts only against a cold one.
         later = before[1:] or before
         first = before[:1] if before[0] > max(later) + slack else []
+    # Where the answers are random so is the work, and even its median moves.
+    verdict = _verdict(sign * (now - was) > slack + may_differ * _noise(later))
+    slack *= SAMPLED_SLACK if may_differ else 1
     for number, figure in enumerate(after if verdict == "ok" else (), 1):
         alike = first if number == 1 else later
-        if alike and figure - max(alike) > leeway * slack + SPREADS * (max(alike) - min(alike)):
+        if alike and figure - max(alike) > slack + _noise(alike):
             was, now, verdict = abs(max(alike)), abs(figure), f"WORSE in round {number}"
             break
     yield name.replace("_", " "), format(was, form), format(now, form), verdict
+
+
+def _noise(rounds: list[float]) -> float:
+    return SPREADS * (max(rounds, default=0) - min(rounds, default=0))
 
 
 def _rounds(cell: Cell, name: str) -> list[float]:
