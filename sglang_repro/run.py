@@ -42,9 +42,7 @@ class PrepareSweep(Callback):
                 connect(config.hydra.launcher.ray.init.address)  # The launcher's own start is not private.
                 reserve_whole_machines(config.hydra)
                 self._home = open_home(Path(config.hydra.sweep.dir))
-                self._lock = (
-                    lock.pop_all()
-                )  # These cells run as Hydra's jobs; others later, under `main`'s lock.
+                self._lock = lock.pop_all()  # Only Ray's cells run as Hydra's jobs. `main` locks for others.
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
         if uses_ray(config.hydra):

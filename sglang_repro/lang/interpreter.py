@@ -145,9 +145,7 @@ class Interpreter:
         )
         if gen.dtype and prompt.endswith(" ") and prompt != " " and request.sampling.max_new_tokens:
             output = yield from self._generate(_healed(request, prompt, gen.dtype), prompt, " ", watcher)
-            if (
-                output.value
-            ):  # Else it ended at the space, as on a server that takes that for a number's stop.
+            if output.value:  # Else it ended at the space, which some servers take for a number's stop.
                 return output
         return (yield from self._generate(request, prompt, "", watcher))
 
