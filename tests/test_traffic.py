@@ -27,7 +27,9 @@ SMALL = [
 @pytest.fixture
 def examples(tmp_path):
     """The files that the docs show."""
-    page = (Path(__file__).parents[1] / "docs" / "traffic.md").read_text()
+    page = "".join(
+        (Path(__file__).parents[1] / "docs" / f"{n}.md").read_text() for n in ("traffic", "extending")
+    )
     for name, source in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", page, re.DOTALL):
         (tmp_path / name).write_text(source)
 

@@ -22,7 +22,12 @@ class Detokenizer:
         self._pending.append(token)
         text = self.rest()
         if text.endswith(INCOMPLETE):
-            return ""
+            if len(self._pending) <= MAX_CONTEXT:
+                return ""
+            # A run of broken bytes: only its last character can still change.
+            self._context, self._pending = [], self._pending[-4:]
+            self._context_length = max(len(self._decode(self._pending)) - 1, 0)
+            return text[:-1]
         if text:
             self._set_context(self._context + self._pending)
         self._pending = []

@@ -21,6 +21,8 @@ from sglang_repro.runtime.scheduling.waiting import WaitingQueue
 
 # Admission leaves each sequence room for this many outputs. Less preempts often; more keeps batches small.
 RESERVED_OUTPUTS = 16
+# A prompt is long if it has this many steps left, and short if it needs at most this share of one.
+LONG_PREFILL_STEPS, SHORT_SHARE = 2, 0.25
 
 ScheduleBatch = dict[TokenSequence, Chunk]
 
@@ -83,7 +85,7 @@ class Scheduler:
         preemptions_before = self.counts.preemptions
         while self.would_preempt():
             self._preempt(max(self.running, key=lambda sequence: (-sequence.priority, sequence.arrival)))
-        shares = self._share_budget()
+        shares = self._share_budget(self._kept_for_newcomer())
         batch = {sequence: self._advance(sequence, count) for sequence, count in shares.items()}
 
         budget = self._step_tokens - sum(shares.values())
@@ -102,10 +104,24 @@ class Scheduler:
     def would_preempt(self) -> bool:
         return sum(self._share_budget().values()) > self._available()
 
-    def _share_budget(self) -> dict[TokenSequence, int]:
+    def _kept_for_newcomer(self) -> int:
+        """A short request need not wait out a prompt that will fill the budget for several steps yet."""
+        long = [one for one in self.running if one.uncomputed > LONG_PREFILL_STEPS * self._step_tokens]
+        if not long or not self.waiting:
+            return 0
+        front = self.waiting.front(self.counts.forward_passes)
+        cached = self.index.match_length(front.tokens, front.reusable)
+        is_short = len(front.tokens) - cached <= SHORT_SHARE * self._step_tokens
+        # It waits for what it shares with a running prompt, since that is to be computed once.
+        own = front.tokens[: cached + 1]
+        is_apart = all(one.tokens[: cached + 1] != own for one in self.running)
+        is_later = all(front.arrival_step > one.arrival_step for one in long)
+        return len(front.tokens) - cached if is_short and is_apart and is_later else 0
+
+    def _share_budget(self, kept: int = 0) -> dict[TokenSequence, int]:
         """Those least behind go first, so a long prompt never holds up the ones that are decoding."""
         shares = {}
-        budget = self._step_tokens
+        budget = self._step_tokens - kept
         for sequence in sorted(self.running, key=lambda sequence: sequence.uncomputed):
             if count := min(sequence.uncomputed, budget):
                 shares[sequence] = count

@@ -109,3 +109,13 @@ def ours_and_the_files():
 def test_our_tokens_are_those_of_the_checkpoints_own_file(text):
     ours, file = ours_and_the_files()
     assert ours.encode(text) == file.encode(text).ids
+
+
+@given(st.lists(st.tuples(st.sampled_from([0, 1, 2, 3, 4]), st.sampled_from([1, 1, 3, 40])), max_size=8))
+def test_runs_of_broken_bytes_give_the_same_text_at_a_bounded_cost(runs):
+    tokenizer, lengths = byte_level_tokenizer(), []
+    alphabet = tokenizer.encode("🙂a").ids
+    ids = [alphabet[at] for at, count in runs for _ in range(count)]
+    detokenizer = Detokenizer(lambda ids: lengths.append(len(ids)) or tokenizer.decode(ids), alphabet[-1:])
+    assert "".join(map(detokenizer.add, ids)) + detokenizer.rest() == tokenizer.decode(ids)
+    assert max(lengths) <= 40

@@ -157,3 +157,15 @@ def test_a_running_sequence_can_be_truncated_and_continued(cache, keep, replacem
         assert sequence.computed == min(keep, len(expected) - 1, 44)
     simulation.run()
     assert sequence.tokens[: len(expected)] == expected
+
+
+def test_a_short_request_passes_a_long_prefill_unless_it_shares_what_is_still_to_come():
+    simulation = Simulation(5000, step_tokens=16)
+    long = simulation.add([0] * 400)
+    simulation.step()
+    short = simulation.add([1, 2, 1], outputs=2)
+    simulation.step(), simulation.step()
+    assert simulation.finished == [short]
+    simulation.add([0] * (long.computed + 3))
+    simulation.run()
+    assert simulation.scheduler.counts.computed_tokens == 400 + 4 + 1  # Its last token, for its logits.
