@@ -10,13 +10,16 @@ from numpy.typing import NDArray
 from sglang_repro.runtime.constrained.fsm import DEAD, START, CompressedFSM
 from sglang_repro.runtime.constrained.machine import whole_characters
 from sglang_repro.runtime.constrained.vocabulary import Vocabulary
+from sglang_repro.runtime.constrained.worker import Worker
 
 KEPT_STATES = 512
 
 
 class AutomatonMachine:
-    def __init__(self, regex: str, vocabulary: Vocabulary) -> None:
-        self.fsm = CompressedFSM(regex, alphabet=vocabulary.byte_tokens)
+    is_spent = False
+
+    def __init__(self, regex: str, vocabulary: Vocabulary, worker: Worker) -> None:
+        self.fsm = CompressedFSM(regex, alphabet=vocabulary.byte_tokens, _worker=worker)
         self.vocabulary = vocabulary
         self._masks: LRUCache[int, bytes] = LRUCache(KEPT_STATES)
         self._jumps: LRUCache[int, list[int]] = LRUCache(KEPT_STATES)

@@ -1,31 +1,33 @@
-"""A script: reads a pattern, and writes its deterministic automaton over bytes as JSON.
+"""A pattern's deterministic automaton over bytes. It can be exponential, so this runs in a worker."""
 
-A short pattern can have an exponential automaton, and the library cannot be interrupted. So it gets a process
-of its own, which the system ends when its CPU time is up.
-"""
-
-import json
-import resource
-import sys
+from array import array
 
 from outlines_core import Index, Vocabulary
 
-CPU_SECONDS = 1
+from sglang_repro.inputs.pattern import translate
+from sglang_repro.runtime.constrained.worker import TooLarge
+
+MAX_STATES = 4096
 END = 256
 
 
-def main() -> None:
-    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    # Without `\z`, `a|ab` would end at `a`. Without a first character, the empty text could not match.
-    pattern = rf"_(?:{sys.stdin.read()})\z"
-    index = Index(pattern, Vocabulary(END, {bytes([byte]): [byte] for byte in range(END)}))
+def determinise(regex: str) -> tuple[bytes, list[bool]]:
+    """For each state: 256 targets of 16 bits, with -1 for none; and whether the text may end there."""
+    pattern, too_large = translate(regex), TooLarge(f"the regex's automaton has over {MAX_STATES} states")
+    if pattern.states > MAX_STATES:
+        raise too_large
+    vocabulary = Vocabulary(END, {bytes([byte]): [byte] for byte in range(END)})
+    try:
+        # Without `\z`, `a|ab` would end at `a`. Without a first character, the empty text could not match.
+        index = Index(rf"_(?:{pattern.spelling})\z", vocabulary)
+    except ValueError as error:
+        raise TooLarge(f"the regex's automaton cannot be built: {error}") from None
     transitions = index.get_transitions()
     order = list(dict.fromkeys([transitions[index.get_initial_state()][ord("_")], *sorted(transitions)]))
+    if len(order) > MAX_STATES:
+        raise too_large
     numbers = {state: number for number, state in enumerate(order)}
-    rows = [[numbers.get(transitions[state].get(byte), -1) for byte in range(END)] for state in order]
-    json.dump({"rows": rows, "accepting": [index.is_final_state(state) for state in order]}, sys.stdout)
-
-
-if __name__ == "__main__":
-    main()
+    table = array(
+        "h", (numbers.get(transitions[state].get(byte), -1) for state in order for byte in range(END))
+    )
+    return table.tobytes(), [index.is_final_state(state) for state in order]

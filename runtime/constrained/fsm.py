@@ -1,25 +1,18 @@
 """The paper's compressed finite-state machine, over the bytes of UTF-8."""
 
 import json
-import subprocess
-import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import groupby
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sglang_repro.inputs.pattern import translate
+from sglang_repro.runtime.constrained.determinise import determinise
+from sglang_repro.runtime.constrained.worker import Worker
 
-MAX_STATES = 4096
 START, DEAD = 0, -1
-
-
-class TooLarge(ValueError):
-    pass
 
 
 class Edge(NamedTuple):
@@ -36,10 +29,13 @@ class CompressedFSM:
     folds into the edge before it, and the engine takes that whole edge in one forward pass.
     """
 
-    def __init__(self, regex: str, alphabet: Iterable[int] = range(256)) -> None:
-        rows, accepting = _determinise(regex)
+    def __init__(
+        self, regex: str, alphabet: Iterable[int] = range(256), *, _worker: Worker | None = None
+    ) -> None:
+        targets, accepting = (_worker or Worker()).run("regex", determinise, regex)
+        rows = np.frombuffer(targets, np.int16).reshape(-1, 256)
         # DEAD indexes the last row, which leads only to itself.
-        self.table: NDArray[np.int16] = np.array([*rows, [DEAD] * 256], dtype=np.int16)
+        self.table: NDArray[np.int16] = np.pad(rows, [(0, 1), (0, 0)], constant_values=DEAD)
         self.accepting = [*accepting, False]
         self.table[:, sorted(set(range(256)).difference(alphabet))] = DEAD
         self._drop_dead_ends()
@@ -99,19 +95,6 @@ class CompressedFSM:
         if not alive[START]:
             raise ValueError("the regex matches no text that the model's tokens can spell")
         self.table[~alive[self.table]] = DEAD
-
-
-def _determinise(regex: str) -> tuple[list[list[int]], list[bool]]:
-    pattern = translate(regex)
-    if pattern.states <= MAX_STATES:
-        command = [sys.executable, "-P", str(Path(__file__).with_name("determinise.py"))]
-        # In a session of its own, so that Ctrl-C does not look like a pattern that is too large.
-        done = subprocess.run(
-            command, input=pattern.spelling.encode(), capture_output=True, start_new_session=True
-        )
-        if done.returncode == 0 and len((found := json.loads(done.stdout))["rows"]) <= MAX_STATES:
-            return found["rows"], found["accepting"]
-    raise TooLarge(f"the regex's automaton has over {MAX_STATES} states, or takes too long to build")
 
 
 def _label(edge: Edge) -> str:

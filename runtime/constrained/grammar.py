@@ -1,50 +1,17 @@
 """JSON Schemas, and patterns too large for a whole automaton, through llguidance."""
 
-import json
-from typing import Any
+from typing import TypeVar
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from sglang_repro.inputs.pattern import translate
+from sglang_repro.runtime.constrained.keys import Keys
+from sglang_repro.runtime.constrained.trial import Grammar, start_matcher
 from sglang_repro.runtime.constrained.vocabulary import Vocabulary
 
-MAX_SCHEMA_CHARACTERS = 262_144
+T = TypeVar("T")
 
-# White space is fixed, as `json.dumps` writes it: more text is forced, and no model can write newlines for
-# ever. The last two stop a schema from asking that what is not implemented be ignored.
-_JSON: Any = {
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "whitespace_flexible": False,
-    "whitespace_pattern": None,
-    "lenient": False,
-    "coerce_one_of": False,
-}
-
-
-def regex_grammar(regex: str) -> str:
-    return _checked("regex", LLMatcher.grammar_from_regex(translate(regex).spelling))
-
-
-def schema_grammar(text: str) -> str:
-    if len(text) > MAX_SCHEMA_CHARACTERS:
-        raise ValueError(f"the json_schema has {len(text)} characters; the limit is {MAX_SCHEMA_CHARACTERS}")
-    try:
-        schema = json.loads(text)
-        if not isinstance(schema, dict) and schema is not True:
-            raise ValueError("it is not an object")
-        grammar = LLMatcher.grammar_from_json_schema("{}" if schema is True else text, overrides=_JSON)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"the json_schema is not valid: {error}") from None
-    return _checked("json_schema", grammar)
-
-
-def _checked(kind: str, grammar: str) -> str:
-    """A warning counts as an error, since it means that a part would be ignored."""
-    _, problems = LLMatcher.validate_grammar_with_warnings(grammar)
-    if problems:
-        raise ValueError(f"the {kind} is not supported: {' '.join(problems[0].split())[:300]}")
-    return grammar
+_NO_KEY = "the constraint cannot be followed: it leaves no key that the object does not have already"
 
 
 class _Tokens:
@@ -65,46 +32,71 @@ def grammar_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
 
 
 class GrammarMachine:
-    def __init__(self, grammar: str, vocabulary: Vocabulary, tokenizer: LLTokenizer) -> None:
-        self.vocabulary = vocabulary
-        self._start = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    def __init__(self, grammar: Grammar, vocabulary: Vocabulary, tokenizer: LLTokenizer) -> None:
+        self.vocabulary, self.is_spent = vocabulary, False
+        self._guards_keys, self._start = grammar.guards_keys, start_matcher(tokenizer, grammar.text)
         self.matcher().allowed()  # Some grammars prove too complex only here.
 
     def matcher(self) -> "GrammarMatcher":
-        return GrammarMatcher(self._start.deep_copy())
+        return (KeyGuardingMatcher if self._guards_keys else GrammarMatcher)(self, self._start.deep_copy())
 
     def matches(self, text: str) -> bool:
         matcher, tokens = self._start.deep_copy(), self.vocabulary.encode(text.encode())
-        return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+        fits = matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+        return fits and not (self._guards_keys and Keys().after(text.encode()) is None)
 
 
 class GrammarMatcher:
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
+    """On an error llguidance just stops, which would pass for the end of a match. So answers are checked."""
+
+    def __init__(self, machine: GrammarMachine, matcher: LLMatcher) -> None:
+        self._machine, self._matcher = machine, matcher
 
     def advance(self, tokens: list[int]) -> None:
-        self._matcher.consume_tokens(tokens)
-        self._require_sound()
+        self._sound(self._matcher.consume_tokens(tokens))
 
     def allowed(self) -> bytes:
-        mask = self._matcher.compute_bitmask()
-        self._require_sound()
-        return mask
+        return self._sound(self._matcher.compute_bitmask())
 
     def may_end(self) -> bool:
-        return self._matcher.is_accepting()
+        return self._sound(self._matcher.is_accepting())
 
     def must_end(self) -> bool:
-        return self._matcher.is_stopped()
+        return self._sound(self._matcher.is_stopped())
 
     def forced_bytes(self) -> bytes:
-        return self._matcher.compute_ff_bytes()
+        return self._sound(self._matcher.compute_ff_bytes())
 
     def forced_tokens(self) -> list[int]:
-        return self._matcher.compute_ff_tokens()
+        return self._sound(self._matcher.compute_ff_tokens())
 
-    def _require_sound(self) -> None:
+    def _sound(self, answer: T) -> T:
         if self._matcher.is_error():
+            self._machine.is_spent = True  # Its copies share one lexer, whose errors last.
             raise ValueError(
                 f"the constraint cannot be followed: {self._matcher.get_error().splitlines()[0]}"
             )
+        return answer
+
+
+class KeyGuardingMatcher(GrammarMatcher):
+    def __init__(self, machine: GrammarMachine, matcher: LLMatcher) -> None:
+        super().__init__(machine, matcher)
+        self._vocabulary, self._keys = machine.vocabulary, Keys()
+
+    def advance(self, tokens: list[int]) -> None:
+        super().advance(tokens)
+        if (keys := self._keys.after(self._vocabulary.spell(tokens))) is None:
+            raise ValueError(_NO_KEY)
+        self._keys = keys
+
+    def allowed(self) -> bytes:
+        mask = np.unpackbits(np.frombuffer(super().allowed(), np.uint8), bitorder="little")
+        suspects = mask[: len(self._vocabulary.tokens)]
+        if not (self._keys.escape and self._keys.key):
+            suspects = suspects & self._vocabulary.has_quote_or_backslash
+        for token in np.flatnonzero(suspects).tolist():
+            mask[token] = self._keys.after(self._vocabulary.tokens[token]) is not None
+        if not mask.any():
+            raise ValueError(_NO_KEY)
+        return np.packbits(mask, bitorder="little").tobytes()

@@ -3,9 +3,11 @@
 import json
 import re
 from bisect import bisect_right
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -23,6 +25,10 @@ class Vocabulary:
         self.lengths = np.array(list(map(len, self.tokens)))
         self.starts = self.lengths.cumsum() - self.lengths
         self.joined = np.frombuffer(b"".join(self.tokens), dtype=np.uint8)
+
+    @cached_property
+    def has_quote_or_backslash(self) -> NDArray[np.bool_]:
+        return np.array([b'"' in data or b"\\" in data for data in self.tokens])
 
     def spell(self, tokens: list[int]) -> bytes:
         return b"".join(self.tokens[token] for token in tokens)

@@ -60,7 +60,7 @@ class EngineLoop:
         for call in calls:
             call.future.add_done_callback(partial(self._on_done, call.request))
         for call, compiling in later.items():
-            # A future keeps its callbacks, and the compiler's cache keeps the future: so the list is emptied.
+            # A future keeps its callbacks, and the request keeps the future: so the list is emptied.
             compiling.add_done_callback(partial(self._add_late, [call]))
 
     def ask(self, question: Callable[[EngineCore], T]) -> T:
@@ -109,6 +109,8 @@ class EngineLoop:
     def _on_done(self, request: Request[Any], future: Future[Any]) -> None:
         if future.cancelled():
             self._send(partial(self._abort, request))
+            if request.compiling:
+                request.compiling.cancel()
 
     # The rest runs on the engine's thread.
 

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from sglang_repro.protocol import Clock, GenerateRequest, Generation
@@ -62,14 +62,16 @@ class OutputStream:
 
     def check(self) -> None:
         """Wait for the constraints to be compiled, and raise if one is refused."""
-        for compiling in self._compiling():
-            compiling.result()
+        with self._cancelled_on_error():
+            for compiling in self._compiling():
+                compiling.result()
 
     async def async_check(self) -> None:
-        for compiling in self._compiling():
-            if not compiling.done():
-                await asyncio.wrap_future(compiling)
-            compiling.result()
+        with self._cancelled_on_error():
+            for compiling in self._compiling():
+                if not compiling.done():
+                    await asyncio.wrap_future(compiling)
+                compiling.result()
 
     def results(self) -> list[Generation]:
         return [generation for _, generation in sorted(dict(iter(self)).items())]
@@ -81,7 +83,17 @@ class OutputStream:
     def cancel(self) -> None:
         for call in self._calls:
             call.future.cancel()
+        for compiling in self._compiling():
+            compiling.cancel()
         self._calls = []  # They refer back to this object, and should not wait for the cycle collector.
+
+    @contextmanager
+    def _cancelled_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.cancel()
+            raise
 
     def _compiling(self) -> list[Future[object]]:
         return [call.request.compiling for call in self._calls if call.request.compiling]

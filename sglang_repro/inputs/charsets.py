@@ -2,6 +2,7 @@
 
 import re
 import sys
+from array import array
 from collections.abc import Iterable
 from functools import cache, lru_cache
 from re import _compiler, _parser  # type: ignore[attr-defined]
@@ -75,5 +76,7 @@ def _cased() -> str:
     return "".join(one for one in _everything()[:0x20000] if one.lower() != one or one.upper() != one)
 
 
+@cache
 def _everything() -> str:
-    return "".join(map(chr, range(sys.maxunicode + 1)))
+    codes = array("I", range(sys.maxunicode + 1)).tobytes()
+    return codes.decode(f"utf-32-{sys.byteorder[0]}e", errors="surrogatepass")

@@ -36,11 +36,21 @@ def translate(regex: str) -> Pattern:
         raise ValueError(f"the regex has {len(regex)} characters; the limit is {MAX_PATTERN_CHARACTERS}")
     try:
         tree = _parser.parse(regex)
+        require_short_runs(tree)
         return _series(tree, tree.state.flags, at_start=True, at_end=True)
     except (re.error, OverflowError) as error:
         raise ValueError(f"the regex is not valid: {error}") from None
     except RecursionError:
         raise ValueError("the regex is nested too deeply") from None
+
+
+def require_short_runs(part: Any) -> None:
+    """Of `re`'s parse tree. Forced text is worked out in one go, on the engine's thread."""
+    if isinstance(part, _parser.SubPattern) and part.getwidth()[0] > MAX_REQUIRED_CHARACTERS:
+        raise ValueError(f"the regex has a part that requires over {MAX_REQUIRED_CHARACTERS} characters")
+    if isinstance(part, _parser.SubPattern | list | tuple):
+        for inner in part:
+            require_short_runs(inner)
 
 
 def _series(tree: Any, flags: int, *, at_start: bool, at_end: bool) -> Pattern:
@@ -78,10 +88,6 @@ def _item(item: tuple[Any, Any], flags: int, *, at_start: bool, at_end: bool) ->
 
 def _repeated(repetition: tuple[int, int, Any], flags: int) -> Pattern:
     least, most, inner = repetition
-    if least * inner.getwidth()[0] > MAX_REQUIRED_CHARACTERS:
-        raise ValueError(
-            f"the regex has a repetition that requires over {MAX_REQUIRED_CHARACTERS} characters"
-        )
     body, endless = _series(inner, flags, at_start=False, at_end=False), most == _parser.MAXREPEAT
     spelling = f"(?:{body.spelling}){{{least},{'' if endless else most}}}"
     return Pattern(spelling, max(body.states, 1) * (least + 1 if endless else most))

@@ -1,9 +1,20 @@
+import json
+
 from sglang_repro.runtime.constrained.automaton import AutomatonMachine
-from sglang_repro.runtime.constrained.grammar import GrammarMachine, regex_grammar
+from sglang_repro.runtime.constrained.grammar import GrammarMachine
+from sglang_repro.runtime.constrained.trial import regex_grammar, schema_grammar
+from sglang_repro.runtime.constrained.worker import Worker
+
+WORKER = Worker()
 
 
 def both_machines(regex, vocabulary, tokenizer):
-    return AutomatonMachine(regex, vocabulary), GrammarMachine(regex_grammar(regex), vocabulary, tokenizer)
+    automaton = AutomatonMachine(regex, vocabulary, WORKER)
+    return automaton, GrammarMachine(regex_grammar(regex), vocabulary, tokenizer)
+
+
+def schema_machine(schema, vocabulary, tokenizer):
+    return GrammarMachine(schema_grammar(json.dumps(schema)), vocabulary, tokenizer)
 
 
 def is_allowed(matcher, token):

@@ -201,6 +201,7 @@ def test_dtypes_on_real_weights(smollm2):
         (r"[^\s\S]", "no text can match"),
         ("a" * 16_385, "the limit is 16384"),
         ("(x{1000}){1000}", "requires over 65536"),
+        ("b|" + "x{60000}" * 2, "requires over 65536"),
         (r"\w" * 200, "too many Unicode classes"),
         ("(" * 2000 + ")" * 2000, "nested too deeply"),
     ],
@@ -243,7 +244,7 @@ def test_others_go_on_while_a_pattern_compiles_and_its_request_can_be_cancelled(
 def test_the_machine_cache_is_bounded_and_can_be_turned_off(tiny_model, monkeypatch, fsm_cache, built):
     seen, build = [], compiler.AutomatonMachine
     monkeypatch.setattr(
-        compiler, "AutomatonMachine", lambda regex, rest: seen.append(regex) or build(regex, rest)
+        compiler, "AutomatonMachine", lambda regex, *rest: seen.append(regex) or build(regex, *rest)
     )
     monkeypatch.setattr(compiler, "KEPT_MACHINES", 2)
     with sgl.Engine(tiny_model, fsm_cache=fsm_cache) as engine:
