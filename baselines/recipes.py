@@ -53,6 +53,12 @@ def transformers() -> Path:
     )
 
 
+def openvino() -> Path:
+    """Its exporter needs `torch.jit.trace`. Without the telemetry package, its tools send nothing."""
+    install = f"install {TORCH} openvino-genai==2026.4.1.0 optimum-intel==2.2.0"
+    return python_with("openvino", install, "uninstall --yes openvino-telemetry torchvision")
+
+
 def llama_cpp_source() -> tuple[Path, Path]:
     """Its folder, and a Python that can run its converter."""
     package = f"llama_cpp_python-{LLAMA_CPP_PYTHON}"

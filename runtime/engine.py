@@ -6,6 +6,7 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -67,6 +68,7 @@ class Engine(Backend):
             self._loop, placement = self._start(model, make_scheduler, cleanup)
             cleanup.callback(self._loop.stop)
             self._inputs = make_input_processor(model, options, placement.kv_tokens, vision)
+            cleanup.callback(self._inputs.compiler.close)
             self._info, self._placement = describe(model, options, placement), placement
             # Also runs at exit, so that the interpreter is not torn down under a forward pass.
             self._stop = weakref.finalize(self, cleanup.pop_all().close)
@@ -181,7 +183,7 @@ class Engine(Backend):
         return self.chat_template.render(messages, add_generation_prompt)
 
     def info(self) -> SystemInfo:
-        return self._info
+        return replace(self._info, warnings=self._info.warnings + self._inputs.compiler.warnings)
 
     def failure(self) -> str | None:
         """For the server: why no call can succeed any more, if that is so. It does not wait."""

@@ -14,12 +14,15 @@ from omegaconf import OmegaConf
 
 import sglang_repro.run  # noqa: F401  (registers the schema)
 from sglang_repro.inputs.checkpoint import Checkpoint
+from tests.harness.conftest import own_cache  # noqa: F401
 from tests.support.checkpoints import SMOLLM2
 from tests.support.commands import RUN, call, read_result, run
 from tests.support.data import write_data
 from tests.support.servers import serving
 
-OFFLINE = os.environ | {"HF_HUB_OFFLINE": "1"}
+
+def offline(**more):
+    return os.environ | {"HF_HUB_OFFLINE": "1", **more}
 
 
 @pytest.fixture
@@ -29,7 +32,7 @@ def tiny(tiny_model, tmp_path):
 
 def test_the_command_runs_real_weights_on_the_sample_and_says_so(tmp_path, shared_smollm2):
     env, model = (
-        OFFLINE | {"HF_HUB_CACHE": str(tmp_path / "cache")},
+        offline(HF_HUB_CACHE=str(tmp_path / "cache")),
         f"model.path={Checkpoint(SMOLLM2).folder}",
     )
     done = run("workload=mmlu", "system=sglang", model, "repeats=1", "workload.size=6", cwd=tmp_path, env=env)
@@ -105,7 +108,7 @@ def test_a_sweep_of_caches_in_latency_mode_gives_the_same_answers(tiny, tmp_path
     ],
 )
 def test_bad_input_gets_one_line_and_leaves_nothing_behind(tiny, tmp_path, override, cause):
-    done = run(*tiny, override, cwd=tmp_path, env=OFFLINE)
+    done = run(*tiny, override, cwd=tmp_path, env=offline())
     (line,) = done.stderr.splitlines()
     assert line.startswith("error: ")
     assert cause in line
@@ -172,7 +175,7 @@ def test_a_running_server_is_measured_warm_and_its_key_is_not_stored(tiny_engine
             "system=openai",
             f"system.base_url={url}/v1",
         ]
-        env = OFFLINE | {"OPENAI_API_KEY": "very-secret", "HF_HUB_CACHE": str(tmp_path / "cache")}
+        env = offline(OPENAI_API_KEY="very-secret", HF_HUB_CACHE=str(tmp_path / "cache"))
         done = run(*overrides, "repeats=2", "frontend.speculate=false", "out=out", cwd=tmp_path, env=env)
     assert done.returncode == 0, done.stderr
     result, _ = read_result(tmp_path / "out")

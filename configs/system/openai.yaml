@@ -10,5 +10,5 @@ model_name: ${.served_model}
 is_chat_model: null
 tokenizer: null  # a Hub name or folder, to send roles through the completions route
 stream: true     # for the time to the first token
-timeout: 600
-max_retries: 2
+timeout: 600     # seconds that a call may go without a new token
+max_retries: 2   # each retry is counted in the result

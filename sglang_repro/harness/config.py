@@ -1,5 +1,6 @@
 """The types of a run's config. The values are in `configs/`."""
 
+import inspect
 import math
 import re
 from collections.abc import Mapping
@@ -71,7 +72,7 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         if not any((self.model.shape or {}).values()):  # Stored as null, which a resumed sweep compares.
-            if self.system.get("shape", False) == self.model.shape:
+            if self.system != MISSING and self.system.get("shape", False) == self.model.shape:
                 self.system = {**self.system, "shape": None}
             self.model.shape = None
 
@@ -121,6 +122,10 @@ def factory(config: Mapping[str, Any]) -> partial[Any]:
         build: partial[Any] = instantiate(config, _partial_=True, _convert_="all")
     except InstantiationException as error:
         raise ValueError(str(error.__cause__ or error)) from error
+    try:
+        inspect.signature(build.func).bind_partial(**build.keywords)
+    except TypeError as error:
+        raise ValueError(f"{config['_target_']} {error}") from None
     return build
 
 

@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import Any
 
 PACKAGES = ("sglang-repro", "torch", "transformers", "tokenizers", "numpy", "hydra-core")
+OTHER_FILES = 32
 
 
 def describe_environment() -> dict[str, Any]:
     return {
         **_source_version(),
         "hardware": {
-            "cpu": _proc_field("cpuinfo", "model name") or platform.machine(),
+            "cpu": cpu_model(),
             "cores": len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count(),
             "memory_gb": round(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 1e9, 1),
         },
@@ -27,6 +28,23 @@ def describe_environment() -> dict[str, Any]:
         "python": platform.python_version(),
         "packages": {name: metadata.version(name) for name in PACKAGES},
     }
+
+
+def cpu_model() -> str:
+    return _proc_field("cpuinfo", "model name") or platform.machine()
+
+
+def allow_connections(count: int) -> None:
+    """Each is an open file. A program's branches need more, so it asks for all that it may have."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = max(soft, 2**16 if hard == resource.RLIM_INFINITY else hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+        soft = wanted
+    if 0 <= soft < count + OTHER_FILES:
+        raise ValueError(
+            f"concurrency={count} needs more than {soft} open files: lower it, or raise `ulimit -n`"
+        )
 
 
 def _source_version() -> dict[str, Any]:

@@ -2,26 +2,29 @@
 
 import math
 import time
+from collections.abc import Iterable, Sequence
 from contextlib import closing
-from dataclasses import asdict, astuple, replace
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, cast
 
 from rich.console import Console
 
+from sglang_repro.harness.ceilings import BestCeilings
 from sglang_repro.harness.config import MAX_OPEN_LOOP, RunConfig, factory
 from sglang_repro.harness.data import DataSource
+from sglang_repro.harness.doubts import doubts
 from sglang_repro.harness.driver import Repeat, poisson_offsets, run_repeat
-from sglang_repro.harness.environment import describe_environment, peak_memory_mb
+from sglang_repro.harness.environment import allow_connections, describe_environment, peak_memory_mb
 from sglang_repro.harness.interrupts import interrupts_deferred
-from sglang_repro.harness.metrics import measure
+from sglang_repro.harness.metrics import measure, roofline
 from sglang_repro.harness.profile import trace_events
 from sglang_repro.harness.records import build_result, program_line, without_text
 from sglang_repro.harness.summary import summary_table
 from sglang_repro.harness.systems import Systems, require_able, warn
 from sglang_repro.harness.workload import Workload
-from sglang_repro.protocol import Backend, Ceilings
+from sglang_repro.protocol import Backend, Span
 from sglang_repro.results.folder import ResultFolder
 from sglang_repro.results.record import ProgramLine, RepeatRecord, Result, Setup
 
@@ -40,7 +43,7 @@ def run_experiment(config: RunConfig, out: Path) -> None:
         finally:
             if result := measurement.result():
                 if result["status"] != "failed":
-                    Console().print(summary_table(result))
+                    Console().print(summary_table(result, measurement.ceilings.warnings()))
                 print(f"Results: {folder.path}")
     if failure := measurement.failure():
         raise ValueError(failure)
@@ -71,7 +74,9 @@ class Measurement:
         self._repeats: list[RepeatRecord] = []
         self.programs: list[ProgramLine] = []
         self._events: list[dict[str, Any]] = []
-        self._ceilings: Ceilings | None = None
+        self.ceilings = BestCeilings()
+        self._spans: list[Sequence[Span]] = []
+        self._doubts: dict[str, str] = {}
         self._planned, self._spent_s = config.repeats, 0.0
         self.is_over = False
 
@@ -86,21 +91,24 @@ class Measurement:
         if config.system.get("serial_branches"):
             frontend = replace(frontend, parallel=False)
         began_at = time.monotonic()  # Later starts count: two that cannot live at once restart each round.
-        backend = systems.ready(config.system, self._workload.needs, in_flight)
+        backend, is_warm = systems.ready(config.system, self._workload.needs, in_flight, config.time_cap)
         if not self._repeats:
             self._setup, began_at = self._describe(backend), time.monotonic()
-        if found := systems.ceilings(config.system):  # The best of all rounds: a low one would flatter.
-            self._ceilings = Ceilings(*map(max, astuple(found), astuple(self._ceilings or found)))
-        label = (
-            f"{self._workload.name} on {config.label}, repeat {len(self._repeats) + 1} of {config.repeats}"
-        )
+        if "client" in backend.timings():
+            allow_connections(0 if offsets else min(in_flight, len(tasks)))
+        if not is_warm:
+            self._note(
+                [("warm-up", "time_cap cut the warm-up short, so this may include the system's start.")]
+            )
+        if found := systems.ceilings(config.system):
+            self.ceilings.add(found, backend.info())
         patience_s = config.time_cap and CUT_AT * config.time_cap - self._spent_s
         started_at = time.monotonic()
-        repeat = run_repeat(tasks, backend, in_flight, label, frontend, offsets, patience_s)
+        repeat = run_repeat(tasks, backend, in_flight, self._turn(), frontend, offsets, patience_s)
         self._spent_s += (took_s := time.monotonic() - started_at)
         if config.time_cap and self._spent_s + took_s > config.time_cap and not repeat.interrupted:
             self._planned = min(self._planned, len(self._repeats) + 1)
-        self._store(repeat, backend)
+        self._store(repeat, backend, in_flight)
         if repeat.timed_out:
             systems.stop(config.system)  # It may still be busy.
         elif repeat.interrupted:
@@ -113,34 +121,54 @@ class Measurement:
         return time.monotonic() - began_at
 
     def result(self) -> Result | None:
-        return build_result(self._setup, self._repeats, self._planned) if self._repeats else None
+        return self._result() if self._repeats else None
 
     def failure(self) -> str | None:
         if errors := [line for line in self.programs if line["error"]]:
             first = f"the first was {errors[0]['id']}: {errors[0]['error']}"
             return f"{len(errors)} of {len(self.programs)} program runs failed; {first}"
+        if not self.programs and "warm-up" in self._doubts:
+            return "the system finished neither its warm-up nor any program within time_cap"
         return None
 
-    def _store(self, repeat: Repeat, backend: Backend) -> None:
+    def _result(self) -> Result:
+        setup = self._setup.copy()
+        setup["warnings"] = [*setup["warnings"], *self._doubts.values(), *self.ceilings.warnings()]
+        return build_result(setup, self._repeats, self._planned)
+
+    def _note(self, found: Iterable[tuple[str, str]]) -> None:
+        """Each kind once, with the repeat that first showed it."""
+        for kind, doubt in found:
+            if kind not in self._doubts:
+                self._doubts[kind] = f"{self._turn()}: {doubt}"
+                warn([self._doubts[kind]])
+
+    def _turn(self) -> str:
+        config, number = self._config, len(self._repeats) + 1
+        return f"{self._workload.name} on {config.label}, repeat {number} of {config.repeats}"
+
+    def _store(self, repeat: Repeat, backend: Backend, in_flight: int) -> None:
         """After every repeat, so that even a killed run leaves its finished ones."""
         with interrupts_deferred():
             info, number = backend.info(), len(self._repeats)
             is_real = self._data.origin != "sample" and not info.model.get("random_weights")
-            if lost := repeat.work.get("lost_replicas"):
-                note = f"Replicas lost: {lost}. Calls made again elsewhere: {repeat.work['retried_calls']}."
-                self._setup["warnings"].append(note)
-                warn([note])
+            is_foreign = self._config.system["name"] not in ("sglang", "simulated")
+            self._note(doubts(repeat, in_flight, is_foreign=is_foreign))
+            self._note((late, late) for late in info.warnings if late not in self._setup["warnings"])
             if self._config.profile:
                 self._events += trace_events(repeat, number)
                 self._folder.write_profile(self._events)
             peak_mb = peak_memory_mb() if info.in_process else backend.peak_memory_mb()
             self.programs += [program_line(one, number, repeat.started_at) for one in repeat.outcomes]
             judge = self._workload.is_correct if is_real else None
-            self._repeats.append(
-                measure(repeat, judge, peak_mb, self._ceilings, info.details.get("kv_tokens"))
-            )
+            self._repeats.append(measure(repeat, judge, peak_mb, None, info.details.get("kv_tokens")))
+            self._spans.append([span for span in repeat.spans if span.name == "model"])
+            # A better probe holds for the earlier repeats too.
+            for record, spans in zip(self._repeats, self._spans, strict=True):
+                metrics = record["metrics"]
+                metrics["roofline"] = roofline(spans, self.ceilings.best, metrics["duration_s"])
             lines = list(map(without_text, self.programs)) if self._workload.is_private else self.programs
-            self._folder.write(build_result(self._setup, self._repeats, self._planned), lines)
+            self._folder.write(self._result(), lines)
 
     def _describe(self, backend: Backend) -> Setup:
         config, workload, info = self._config, self._workload, backend.info()

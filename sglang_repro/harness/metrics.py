@@ -10,7 +10,7 @@ import numpy as np
 
 from sglang_repro.harness.driver import Repeat
 from sglang_repro.harness.workload import Task
-from sglang_repro.protocol import CallRecord, Ceilings, Generation, total_usage
+from sglang_repro.protocol import CallRecord, Ceilings, Generation, Span, total_usage
 from sglang_repro.results.record import RepeatRecord, Spread, Tokens, Work
 from sglang_repro.traffic.offline import offline_cached_tokens
 from sglang_repro.traffic.optimal import optimal_hit_rate, uses_of
@@ -28,11 +28,11 @@ def measure(
     """Failed programs are counted, and their time is spent, but they add to no other figure."""
     succeeded = [outcome for outcome in repeat.outcomes if outcome.error is None]
     calls = [call for outcome in succeeded for call in outcome.calls]
-    ended_at = max((outcome.finished_at for outcome in repeat.outcomes), default=repeat.started_at)
-    duration = ended_at - repeat.started_at
+    duration = repeat.duration_s
     tokens = token_counts(calls)
     in_model = sum(span.finished_at - span.started_at for span in repeat.spans if span.name == "model")
-    passes = [span.sequences for span in repeat.spans if span.name == "model"]
+    # With overlap, the wait for a pass is a span of its own, with no sequences.
+    passes = [span.sequences for span in repeat.spans if span.name == "model" and span.sequences]
     per_replica = [count for name, count in repeat.work.items() if name.startswith("calls_on_replica_")]
     correct = None if is_correct is None else sum(is_correct(o.task, o.variables) for o in succeeded)
     return {
@@ -48,7 +48,7 @@ def measure(
             "accuracy": _ratio(correct, len(succeeded)),
             "tree_share": _ratio(repeat.seconds_in.get("tree"), duration),
             "overhead_share": 1 - in_model / duration if in_model and duration else None,
-            "roofline": roofline(repeat, ceilings, duration),
+            "roofline": roofline(repeat.spans, ceilings, duration),
             "peak_rss_mb": peak_rss_mb,
             "latency_s": _spread(outcome.finished_at - outcome.started_at for outcome in succeeded),
             "ttft_s": _spread(map(time_to_first_token, calls)),
@@ -74,14 +74,14 @@ def offline_hit_rate(calls: Sequence[CallRecord], kv_tokens: int | None) -> floa
     return _ratio(offline_cached_tokens(uses, kv_tokens), sum(use.prompt_tokens for use in uses))
 
 
-def roofline(repeat: Repeat, ceilings: Ceilings | None, duration: float) -> dict[str, float | None]:
+def roofline(spans: Sequence[Span], ceilings: Ceilings | None, duration: float) -> dict[str, float | None]:
     """The limit is the sum, over the forward passes, of the time that the tighter ceiling allows each."""
-    if ceilings is None or not repeat.spans:
+    if ceilings is None or not spans:
         return dict.fromkeys(("operations", "bytes", "operations_per_s", "bytes_per_s", "limit_s", "share"))
-    limit = sum(ceilings.least_seconds(span.operations, span.bytes) for span in repeat.spans)
+    limit = sum(ceilings.least_seconds(span.operations, span.bytes) for span in spans)
     return {
-        "operations": sum(span.operations for span in repeat.spans),
-        "bytes": sum(span.bytes for span in repeat.spans),
+        "operations": sum(span.operations for span in spans),
+        "bytes": sum(span.bytes for span in spans),
         **asdict(ceilings),
         "limit_s": limit,
         "share": _ratio(limit, duration),
@@ -102,6 +102,8 @@ def _time_per_output_token(call: CallRecord) -> float | None:
     reply = call.reply
     if not isinstance(reply, Generation) or reply.first_token_at is None or not reply.usage.output_tokens:
         return None
+    if (came := reply.delivery) is not None:
+        return _ratio(came.seconds or None, came.later_tokens)
     return _ratio(call.finished_at - reply.first_token_at, reply.usage.output_tokens - 1)
 
 

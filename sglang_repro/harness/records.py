@@ -6,6 +6,9 @@ from sglang_repro.harness.driver import Outcome
 from sglang_repro.harness.metrics import medians, time_to_first_token, token_counts
 from sglang_repro.results.record import FORMAT, ProgramLine, RepeatRecord, Result, Setup
 
+# A median would hide these, if they befell only some of the repeats.
+MISHAPS = ("failed", "retried_calls", "lost_replicas")
+
 
 def without_text(line: ProgramLine) -> ProgramLine:
     """An output may repeat its prompt, and a server's error may quote it."""
@@ -39,12 +42,16 @@ def build_result(setup: Setup, repeats: list[RepeatRecord], planned: int) -> Res
     complete = [repeat for repeat in repeats if repeat["complete"]]
     counted = complete or repeats  # A repeat that was cut short would skew the medians.
     programs, failed = (sum(repeat["counts"][name] for repeat in repeats) for name in ("programs", "failed"))
-    is_partial = failed or len(complete) < planned
+    counts = medians([repeat["counts"] for repeat in counted])
+    for name in MISHAPS:
+        known = [count for repeat in repeats if isinstance(count := repeat["counts"].get(name), int)]
+        counts[name] = max(known, default=None)
+    is_partial = failed or counts["lost_replicas"] or len(complete) < planned
     return {
         "format": FORMAT,
         "status": "failed" if programs and failed == programs else "partial" if is_partial else "ok",
         **setup,  # type: ignore[typeddict-item]  # It fears that ** brings a reason.
         "metrics": medians([repeat["metrics"] for repeat in counted]),
-        "counts": medians([repeat["counts"] for repeat in counted]),
+        "counts": counts,
         "repeats": repeats,
     }

@@ -16,7 +16,9 @@ SIDES = ("old", "new")
 def run_servers(urls: Sequence[str], overrides: Sequence[str], rounds: int, out: Path) -> None:
     listed = ",".join(map(json.dumps, urls))
     own = ["system=openai", f"system.base_url={listed}", f"repeats={rounds}", f"out={json.dumps(str(out))}"]
-    _run([*RUN, "-m", *own, *overrides], Path.cwd(), out)
+    for line in _run([*RUN, "-m", *own, *overrides], Path.cwd(), out).splitlines():
+        if line.startswith("warning: "):
+            print(line, file=sys.stderr)
 
 
 def run_revisions(revisions: Sequence[str], overrides: Sequence[str], rounds: int, out: Path) -> None:
@@ -42,8 +44,9 @@ def run_revisions(revisions: Sequence[str], overrides: Sequence[str], rounds: in
                 _run([*command, "-m", *overrides, *own], checkout / inner, folder)
 
 
-def _run(command: list[str], cwd: Path, out: Path) -> None:
-    """A run that left results has not failed here: what is wrong with them is for the gate to say."""
+def _run(command: list[str], cwd: Path, out: Path) -> str:
+    """Returns its stderr. One that left results has not failed here: their faults are for the gate to say."""
     done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
     if done.returncode and not any(out.glob("*/*.json")):
         raise ValueError(f"a run failed: {(done.stderr.strip().splitlines() or ['it said nothing'])[-1]}")
+    return done.stderr

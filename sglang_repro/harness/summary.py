@@ -1,14 +1,18 @@
 """The table that ends a run."""
 
+from collections.abc import Sequence
+from typing import cast
+
 from rich.table import Table
 from rich.text import Text
 
+from sglang_repro.harness.records import MISHAPS
 from sglang_repro.protocol import NO_CACHED_TOKENS
 from sglang_repro.results.cells import known, tokens_of
 from sglang_repro.results.record import Result, Spread
 
 
-def summary_table(result: Result) -> Table:
+def summary_table(result: Result, of_ceilings: Sequence[str] = ()) -> Table:
     metrics, counts = result["metrics"], result["counts"]
     system, workload = result["system"], result["workload"]
     rates = [repeat["metrics"]["programs_per_s"] or 0 for repeat in result["repeats"] if repeat["complete"]]
@@ -18,7 +22,14 @@ def summary_table(result: Result) -> Table:
     )
     cache = system.get("cache") and f"{system['cache']} cache"
     data = "synthetic sample" if workload["data_source"] == "sample" else f"{workload['data_source']} data"
-    failed = sum(repeat["counts"]["failed"] for repeat in result["repeats"])
+    failed, retried, lost = (
+        sum(cast(int, repeat["counts"].get(name) or 0) for repeat in result["repeats"]) for name in MISHAPS
+    )
+    mishaps = (
+        f"{failed} failed"
+        + f", {retried} calls retried" * bool(retried)
+        + f", {lost} replicas lost" * bool(lost)
+    )
     config = result["config"]
     mode = f"{config['mode']} mode" + (f" at {config['rate']:g} a second" if config["rate"] else "")
     hit_rate, optimum = (_show(metrics[name], ".1%") for name in ("hit_rate", "optimal_hit_rate"))
@@ -27,7 +38,7 @@ def summary_table(result: Result) -> Table:
         "System": ", ".join(filter(None, [system["label"], kernels, system["dtype"], cache])),
         "Model": result["model"]["path"]
         + (", random weights" if result["model"].get("random_weights") else ""),
-        "Status": f"{result['status']}, {failed} failed",
+        "Status": f"{result['status']}, {mishaps}",
         "Throughput": f"{_show(metrics['programs_per_s'], '.3g')} programs/s{spread}",
         "Output": f"{_show(metrics['output_tokens_per_s'], '.1f')} tokens/s",
         "Latency": _times(metrics["latency_s"]),
@@ -40,7 +51,7 @@ def summary_table(result: Result) -> Table:
     if (limit := metrics["roofline"])["share"] is not None:
         flops, size = (known(limit[name]) / 1e9 for name in ("operations_per_s", "bytes_per_s"))
         ceilings = f"{flops:,.0f} GFLOP/s and {size:,.0f} GB/s"
-        rows["Roofline"] = f"{limit['share']:.0%} of the limit that {ceilings} set"
+        rows["Roofline"] = "\n".join([f"{limit['share']:.0%} of the limit that {ceilings} set", *of_ceilings])
     if len(counts["calls_per_replica"]) > 1:
         rows["Replicas"] = f"{', '.join(map(str, counts['calls_per_replica']))} calls"
     if counts["cached_tokens"] is None and system["name"] == "openai":

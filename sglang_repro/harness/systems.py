@@ -48,10 +48,12 @@ class Systems:
     """
 
     def __init__(self) -> None:
-        self._live: dict[str, tuple[Backend, set[frozenset[str]]]] = {}
+        self._live: dict[str, tuple[Backend, dict[frozenset[str], bool]]] = {}
 
-    def ready(self, system: Mapping[str, Any], needs: frozenset[str], concurrency: int) -> Backend:
-        """Started, and warmed up for a workload with these needs."""
+    def ready(
+        self, system: Mapping[str, Any], needs: frozenset[str], concurrency: int, patience_s: float | None
+    ) -> tuple[Backend, bool]:
+        """Started, and warmed up for a workload with these needs; and whether the warm-up ended in time."""
         key = _key(system)
         if key not in self._live:
             runs_here = system["name"] in ("sglang", "simulated")
@@ -62,16 +64,15 @@ class Systems:
                     self._stop(other)
             if runs_here:
                 gc.collect()
-            self._live[key] = with_defaults(system_factory(system)()), set()
+            self._live[key] = with_defaults(system_factory(system)()), {}
             warn(self._live[key][0].info().warnings)
         backend, warmed = self._live[key]
         for live, _ in self._live.values():
             live.set_paused(live is not backend)
         if needs not in warmed:
-            warm_up(backend, concurrency, needs)
-            warmed.add(needs)
+            warmed[needs] = warm_up(backend, concurrency, needs, patience_s)
             gc.freeze()  # A full collection of all that torch imports would stop a repeat for 0.3 s.
-        return backend
+        return backend, warmed[needs]
 
     def ceilings(self, system: Mapping[str, Any]) -> Ceilings | None:
         """Measured anew for each round, since a shared machine's speed drifts."""

@@ -81,6 +81,10 @@ class Backend(Protocol):
         """Gauges, and counts since the start. A system leaves out what it does not know."""
         return {}
 
+    def count_retries(self) -> int | None:
+        """How often it has sent a call again. Unlike `stats`, this is asked after an interrupt too."""
+        return None
+
     def timings(self) -> Mapping[str, float]:
         """Seconds spent in its parts since the start, where it knows them."""
         return {}

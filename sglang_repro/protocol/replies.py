@@ -47,6 +47,22 @@ class TokenLogprob:
 
 
 @dataclass(frozen=True)
+class Delivery:
+    """How the tokens of a streamed reply arrived."""
+
+    tokens: int
+    chunks: int
+    waited_s: float
+    """For the first chunk, since the request was sent."""
+    later_tokens: int
+    """Those after the first chunk's."""
+    seconds: float
+    """From the first chunk to the last token."""
+    is_counted: bool
+    """The server said how many tokens the first chunk held. Otherwise it is taken for one."""
+
+
+@dataclass(frozen=True)
 class Generation:
     text: str
     finish_reason: Literal["stop", "length"] | None
@@ -64,6 +80,7 @@ class Generation:
     surplus: Surplus | None = None
     speculated: bool = False
     """It was cut from an earlier surplus, and no call was made."""
+    delivery: Delivery | None = None
 
 
 OnProgress = Callable[[Generation], None] | None

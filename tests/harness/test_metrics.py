@@ -4,7 +4,7 @@ from sglang_repro.harness.driver import Outcome, Repeat
 from sglang_repro.harness.metrics import measure, medians
 from sglang_repro.harness.records import build_result
 from sglang_repro.harness.workload import Task
-from sglang_repro.protocol import CallRecord, Generation, Usage
+from sglang_repro.protocol import CallRecord, Generation, Span, Usage
 from sglang_repro.results.folder import ResultFolder
 
 
@@ -59,6 +59,23 @@ def test_status(repeats, status):
 def test_a_repeat_that_was_cut_short_stays_out_of_the_medians():
     result = build_result({}, [measured(GOOD, WRONG), measured(GOOD, interrupted=True)], planned=2)
     assert (result["status"], result["counts"]["programs"], len(result["repeats"])) == ("partial", 2, 2)
+
+
+@pytest.mark.parametrize(("name", "status"), [("lost_replicas", "partial"), ("retried_calls", "ok")])
+def test_no_median_hides_what_befell_one_repeat_of_four(name, status):
+    repeats = [measure(Repeat([GOOD], 100.0, False, {name: count}), None, None) for count in (0, 1, 0, 0)]
+    result = build_result({}, repeats, planned=4)
+    assert (result["counts"][name], result["status"]) == (1, status)
+
+
+def test_nor_a_failure():
+    repeats = [measured(GOOD), measured(FAILED), measured(GOOD)]
+    assert build_result({}, repeats, planned=3)["counts"]["failed"] == 1
+
+
+def test_the_wait_for_an_overlapped_pass_is_no_batch():
+    spans = [Span("model", 0, 1, 8, 8), Span("model", 1, 2), Span("model", 2, 3, 4, 4), Span("model", 3, 4)]
+    assert measure(Repeat([GOOD], 100.0, False, {}, spans=spans), None, None)["metrics"]["batch_size"] == 6
 
 
 def test_two_runs_cannot_share_a_folder(tmp_path):

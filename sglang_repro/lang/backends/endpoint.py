@@ -11,6 +11,7 @@ from sglang_repro.inputs.chat_template import ChatTemplate
 from sglang_repro.inputs.images import wire_fields
 from sglang_repro.lang.backends.http import Http, bearer
 from sglang_repro.lang.backends.remote import RemoteBackend
+from sglang_repro.lang.backends.streams import TokenTimer
 from sglang_repro.protocol import (
     BackendError,
     GenerateRequest,
@@ -58,11 +59,18 @@ class RuntimeEndpoint(RemoteBackend):
 
     def stats(self) -> dict[str, int]:
         families = text_string_to_metric_families(self._submit(self._http.text("/metrics")).result())
-        return {
+        counts = {
             family.name.removeprefix("sglang_"): int(family.samples[0].value)
             for family in families
             if family.type == "counter" and family.name.startswith("sglang_")
         }
+        return counts | {"retried_calls": counts.get("retried_calls", 0) + self._http.retries}
+
+    def count_retries(self) -> int:
+        return self._http.retries
+
+    def timings(self) -> dict[str, float]:
+        return super().timings() | {"retries": self._http.retries_s}
 
     def flush_cache(self) -> None:
         self._submit(self._http.text("/flush_cache", {})).result()
@@ -79,15 +87,21 @@ class RuntimeEndpoint(RemoteBackend):
         }
         if on_progress is None:
             return _generation(await self._http.json("/generate", body))
-        first_token_at, last = None, None
-        async for event in self._http.events("/generate", body | {"stream": True}):
-            first_token_at = first_token_at or self.clock.now()
-            last = replace(_generation(event), first_token_at=first_token_at)
-            if not last.finish_reason:
-                on_progress(last)
-        if last is None or not last.finish_reason:
+        timer, last = TokenTimer(self.clock.now()), Generation("", None, Usage())
+
+        def on_event(event: dict[str, Any], at: float) -> bool:
+            nonlocal last
+            before, last = last, _generation(event)
+            count, is_end = last.usage.output_tokens, bool(last.finish_reason)
+            has_moved = timer.add(at, has_output=last.text != before.text, count=count, is_end=is_end)
+            if not is_end:
+                on_progress(replace(last, first_token_at=timer.first_at))
+            return has_moved
+
+        await self._http.stream("/generate", body | {"stream": True}, on_event)
+        if not last.finish_reason:
             raise BackendError("the server ended its stream before the call had finished")
-        return last
+        return replace(last, first_token_at=timer.first_at, delivery=timer.delivery(last.usage.output_tokens))
 
     async def _score(self, request: ScoreRequest) -> Scores:
         body = {"text": request.context, "choices": request.options, **wire_fields(request.visuals)}

@@ -5,93 +5,130 @@ to the server.
 """
 
 import asyncio
+import errno
 import json
 import time
 import urllib.request
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import urlsplit
+from weakref import WeakSet
 
 import aiohttp
 
+from sglang_repro.lang.backends.streams import EventParser, parse_reply
 from sglang_repro.protocol import BackendError, require_integer
 
 BAD_INPUT = (400, 413, 422)
 WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
-CONNECTIONS = 1024
+NEVER_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 CONNECT_TIMEOUT_S = 5
 LONGEST_WAIT_S = 60
-LONGEST_EVENT = 2**26
+# For a body to end after its last event, so that its connection can be used again.
+LAST_BYTES_S = 0.01
+
+
+_was_idle = ContextVar("was_idle", default=False)
+
+
+class _Connector(aiohttp.TCPConnector):
+    """Tells each call whether its connection has been used before. aiohttp's tracing would cost more."""
+
+    def __init__(self) -> None:
+        super().__init__(limit=0)  # A queue here would pass for the server's.
+        self._used: WeakSet[object] = WeakSet()
+
+    async def connect(self, *arguments: Any, **options: Any) -> aiohttp.connector.Connection:
+        _was_idle.set(False)
+        connection = await super().connect(*arguments, **options)
+        _was_idle.set(connection.protocol in self._used)
+        self._used.add(connection.protocol)
+        return connection
 
 
 class Http:
-    """For one event loop. The server may be silent for `timeout` seconds."""
+    """For one event loop. A call may go `timeout` seconds without getting further, whatever else is sent."""
 
     def __init__(self, base_url: str, headers: Mapping[str, str], timeout: float, max_retries: int) -> None:
         address = urlsplit(base_url := str(base_url).rstrip("/"))
         if address.scheme not in ("http", "https") or not address.hostname:
             raise ValueError(f"base_url must start with http:// or https://, not {base_url!r}")
         require_integer("max_retries", max_retries, 0)
-        self._base_url, self._max_retries = base_url, max_retries
+        self.base_url, self._timeout, self._max_retries = base_url, timeout, max_retries
         self._headers = {"Content-Type": "application/json", **headers}
-        self._timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S, sock_read=timeout)
         is_direct = address.hostname in ("127.0.0.1", "localhost", "::1") or urllib.request.proxy_bypass(
             address.hostname
         )
         self._proxy = None if is_direct else urllib.request.getproxies().get(address.scheme)
         self._session: aiohttp.ClientSession | None = None
+        self.retries, self.retries_s = 0, 0.0
 
     async def text(self, path: str, body: object = None) -> str:
         """A POST if there is a body."""
-        async with self._open(path, body) as response:
+        async with self._open(path, body) as (response, _):
             return await response.text(errors="replace")
 
     async def json(self, path: str, body: object = None) -> dict[str, Any]:
-        return self._parsed(await self.text(path, body))
+        return parse_reply(await self.text(path, body))
 
-    async def events(self, path: str, body: object) -> AsyncIterator[dict[str, Any]]:
-        async with self._open(path, body) as response:
-            async for line in response.content:
-                if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
-                    yield self._parsed(data.decode(errors="replace"))
+    async def stream(
+        self, path: str, body: object, on_event: Callable[[dict[str, Any], float], bool]
+    ) -> None:
+        """`on_event` gets each event and when it was read, and says whether the call has got further."""
+        parser = EventParser()
+        async with self._open(path, body) as (response, deadline):
+            while not parser.is_done:
+                received, at = await response.content.readany(), time.perf_counter()
+                if sum(on_event(event, at) for event in parser.feed(received)) and not parser.is_done:
+                    deadline.reschedule(self._deadline())
+            if not response.content.is_eof():
+                with suppress(TimeoutError, aiohttp.ClientError):
+                    await asyncio.wait_for(response.content.wait_eof(), LAST_BYTES_S)
 
     async def close(self) -> None:
         if self._session is not None:
             await self._session.close()
 
-    def _parsed(self, text: str) -> dict[str, Any]:
-        with suppress(ValueError):
-            if isinstance(reply := json.loads(text), dict):
-                if reply.get("error"):
-                    raise BackendError(f"{self._base_url} failed: {str(reply['error'])[:1000]}")
-                return reply
-        raise BackendError(f"the reply of {self._base_url} is not a JSON object: {text[:200]!r}")
+    def _deadline(self) -> float | None:
+        return asyncio.get_running_loop().time() + self._timeout if self._timeout else None
 
     @asynccontextmanager
-    async def _open(self, path: str, body: object) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _open(
+        self, path: str, body: object
+    ) -> AsyncIterator[tuple[aiohttp.ClientResponse, asyncio.Timeout]]:
         try:
-            async with await self._accepted(self._base_url + path, body) as response:
-                yield response
+            async with (
+                asyncio.timeout(None) as deadline,
+                await self._accepted(self.base_url + path, body, deadline) as response,
+            ):
+                yield response, deadline
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise BackendError(f"no answer from {self._base_url}: {type(error).__name__}: {error}") from error
+            cause = f"no progress for {self._timeout:g} s (timeout)" if deadline.expired() else error
+            raise BackendError(f"no answer from {self.base_url}: {type(error).__name__}: {cause}") from error
 
-    async def _accepted(self, url: str, body: object) -> aiohttp.ClientResponse:
+    async def _accepted(self, url: str, body: object, deadline: asyncio.Timeout) -> aiohttp.ClientResponse:
         self._session = self._session or aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=CONNECTIONS),
+            connector=_Connector(),
             headers=self._headers,
-            timeout=self._timeout,
-            read_bufsize=LONGEST_EVENT,
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S),
         )
         method, content = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
         attempt = 0
         while True:
-            asked = None
+            asked, started_at = None, time.perf_counter()
+            deadline.reschedule(self._deadline())
             try:
                 response = await self._session.request(method, url, data=content, proxy=self._proxy)
-            except aiohttp.ClientConnectionError:
-                if attempt == self._max_retries:
+            except aiohttp.ClientConnectionError as error:
+                if isinstance(error, OSError) and error.errno == errno.EMFILE:
+                    raise BackendError(
+                        "the client has too many open files: raise `ulimit -n`, or lower the concurrency"
+                    ) from error
+                # The server may be at work on what was sent, unless it had just closed an idle connection.
+                if attempt == self._max_retries or not (isinstance(error, NEVER_SENT) or _was_idle.get()):
                     raise
             else:
                 if response.ok:
@@ -101,7 +138,11 @@ class Http:
                 if response.status not in WORTH_RETRYING or attempt == self._max_retries:
                     raise (ValueError if response.status in BAD_INPUT else BackendError)(reason)
                 asked = _seconds(response.headers.get("Retry-After", ""))
-            await asyncio.sleep(min(0.25 * 2**attempt if asked is None else asked, LONGEST_WAIT_S))
+            wait_s = min(0.25 * 2**attempt if asked is None else asked, LONGEST_WAIT_S)
+            self.retries += 1
+            self.retries_s += time.perf_counter() - started_at + wait_s
+            deadline.reschedule(None)
+            await asyncio.sleep(wait_s)
             attempt += 1
 
 

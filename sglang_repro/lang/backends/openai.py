@@ -1,17 +1,17 @@
 """Any server that speaks OpenAI's API, as a back end."""
 
-import json
 import os
-import re
 from collections import Counter
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 from sglang_repro.inputs.chat_template import ChatTemplate
+from sglang_repro.lang.backends.constraints import IGNORED_CONSTRAINT, breaks_constraint
 from sglang_repro.lang.backends.http import Http, bearer
+from sglang_repro.lang.backends.openai_dialect import RUNNING_COUNTS, Body, blamed, refusable, spelled
 from sglang_repro.lang.backends.openai_wire import (
     ReplyReader,
     conversation,
@@ -38,6 +38,7 @@ from sglang_repro.protocol import (
 from sglang_repro.runtime import speculation
 
 COUNTS = ("calls", "prompt_tokens", "output_tokens", "speculation_hits", "speculation_misses")
+T = TypeVar("T")
 
 
 class OpenAI(RemoteBackend):
@@ -77,6 +78,9 @@ class OpenAI(RemoteBackend):
         self._http = Http(base_url or "https://api.openai.com/v1", headers, timeout, max_retries)
         self._counts = Counter(dict.fromkeys(COUNTS, 0))
         self._reports_usage = True
+        self._refused: frozenset[str] = frozenset()
+        self._accepted: set[tuple[str, str]] = set()
+        self._refusals_s = 0.0
         super().__init__(self._http.close)
 
     def submit_generate(self, request: GenerateRequest, on_progress: OnProgress = None) -> Future[Generation]:
@@ -107,8 +111,15 @@ class OpenAI(RemoteBackend):
         )
 
     def stats(self) -> dict[str, int]:
-        """Calls that were made, the tokens billed for them, and how speculation's guesses went."""
-        return {name: self._counts[name] for name in COUNTS if self._reports_usage or "tokens" not in name}
+        """Calls that were made and made again, the tokens billed, and how speculation's guesses went."""
+        counts = {name: self._counts[name] for name in COUNTS if self._reports_usage or "tokens" not in name}
+        return counts | {"retried_calls": self._http.retries}
+
+    def count_retries(self) -> int:
+        return self._http.retries
+
+    def timings(self) -> dict[str, float]:
+        return super().timings() | {"retries": self._http.retries_s, "refusals": self._refusals_s}
 
     def flush_cache(self) -> None:
         """The API has no way to."""
@@ -173,39 +184,67 @@ class OpenAI(RemoteBackend):
     async def _call(
         self, body: dict[str, Any], sampling: SamplingParams, on_progress: OnProgress
     ) -> Generation:
-        reader, streams = ReplyReader(), self._always_streams or on_progress is not None
-        async for reply in self._post(body | sampling_fields(sampling), streams):
-            reader.add(reply)
-            if streams and reader.first_token_at is None and (reader.text or reader.finish_reason):
-                reader.first_token_at = self.clock.now()
-            if on_progress is not None and not reader.finish_reason:
-                on_progress(reader.generation(final=False))
-        self._bill(reader.usage)
-        generation = reader.generation()
-        if generation.finish_reason == "stop":
-            _require_constraint_kept(generation.text, sampling)
-        return generation
+        body |= sampling_fields(sampling)
+        if self._always_streams or on_progress is not None:
+            body |= {"stream": True, "stream_options": {"include_usage": True, RUNNING_COUNTS: True}}
+
+        async def send(path: str, body: Body) -> Generation:
+            reader = ReplyReader(self.clock.now())
+
+            def on_event(event: Body, at: float) -> bool:
+                has_moved = reader.add(event, at)
+                if on_progress is not None and not reader.finish_reason:
+                    on_progress(reader.generation(final=False))
+                return has_moved
+
+            if "stream" in body:
+                await self._http.stream(path, body, on_event)
+            else:
+                reader.add(await self._http.json(path, body))
+            self._bill(reader.usage)
+            if breaks_constraint(generation := reader.generation(), sampling):
+                raise Unsupported(f"{IGNORED_CONSTRAINT}, and wrote {generation.text[:200]!r}")
+            return generation
+
+        return await self._in_its_dialect(body, send)
 
     async def _score(self, request: ScoreRequest) -> Scores:
         prompts = [request.context.removeprefix(self._added_bos) + option for option in request.options]
-        body = {"prompt": prompts, "max_tokens": 0, "echo": True, "logprobs": 0, "temperature": 0}
-        (reply,) = [reply async for reply in self._post(body, streams=False)]
-        self._bill(usage := read_usage(reply))
-        choices = sorted(reply.get("choices") or [], key=lambda choice: choice.get("index", 0))
-        if [choice.get("text") for choice in choices] != prompts:
-            raise Unsupported("select needs an API that echoes a list of prompts, and this one does not")
-        return Scores(tuple(map(option_score, choices, request.options)), usage)
 
-    async def _post(self, body: dict[str, Any], streams: bool) -> AsyncIterator[dict[str, Any]]:
-        path = "/chat/completions" if "messages" in body else "/completions"
-        body = {"model": self._model, **body}
-        if not streams:
-            yield await self._http.json(path, body)
-            return
-        async for event in self._http.events(
-            path, body | {"stream": True, "stream_options": {"include_usage": True}}
-        ):
-            yield event
+        async def send(path: str, body: Body) -> Scores:
+            reply, wrote_one = await self._http.json(path, body), body["max_tokens"] == 1
+            self._bill(usage := read_usage(reply))
+            choices = sorted(reply.get("choices") or [], key=lambda choice: choice.get("index", 0))
+            texts = [choice.get("text") or "" for choice in choices]
+            echoes = str.startswith if wrote_one else str.__eq__
+            if len(texts) != len(prompts) or not all(map(echoes, texts, prompts)):
+                raise Unsupported("select needs an API that echoes a list of prompts, and this one does not")
+            scored = zip(choices, prompts, request.options, strict=True)
+            return Scores(tuple(option_score(*one, wrote_one=wrote_one) for one in scored), usage)
+
+        # With `logprobs` at 0, SGLang lists none of the prompt's.
+        body = {"prompt": prompts, "max_tokens": 0, "echo": True, "logprobs": 1, "temperature": 0}
+        return await self._in_its_dialect(body, send)
+
+    async def _in_its_dialect(self, body: Body, send: Callable[[str, Body], Awaitable[T]]) -> T:
+        """A spelling is kept only once it has worked, since a refusal may be of the call itself."""
+        path, refused = "/chat/completions" if "messages" in body else "/completions", self._refused
+        lost_s, started_at = 0.0, self.clock.now()
+        while True:
+            sent = spelled({"model": self._model, **body}, refused)
+            suspects = [name for name in refusable(sent) if (path, name) not in self._accepted]
+            try:
+                reply = await send(path, sent)
+            except ValueError as error:
+                is_refusal = str(error).startswith(self._http.base_url)
+                if not is_refusal or not (names := blamed(suspects, str(error))):
+                    raise
+                refused, lost_s = refused.union(names), self.clock.now() - started_at
+            else:
+                self._refused |= refused
+                self._accepted.update((path, name) for name in suspects)
+                self._refusals_s += lost_s
+                return reply
 
     def _bill(self, usage: Usage) -> None:
         self._reports_usage &= usage.prompt_tokens is not None
@@ -231,14 +270,3 @@ def _surplus(prompt: str, reply: Generation, sampling: SamplingParams) -> Surplu
     pieces = [token.text or "" for token in reply.output_logprobs]
     ends = tuple(accumulate(map(len, pieces))) if pieces and "".join(pieces) == reply.text else None
     return Surplus(prompt, reply.text, ends, reply.finish_reason == "stop", sampling)
-
-
-def _require_constraint_kept(text: str, sampling: SamplingParams) -> None:
-    """Some servers ignore the fields that they do not know."""
-    try:
-        if sampling.json_schema is not None:
-            json.loads(text)
-        if sampling.regex is not None and not re.fullmatch(sampling.regex, text):
-            raise ValueError(sampling.regex)
-    except ValueError:
-        raise Unsupported(f"the API ignored the regex or json_schema, and wrote {text[:200]!r}") from None

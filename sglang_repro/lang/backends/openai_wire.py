@@ -1,12 +1,13 @@
 """Requests and replies in OpenAI's formats."""
 
+import codecs
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from sglang_repro.inputs.images import data_url
+from sglang_repro.lang.backends.streams import TokenTimer
 from sglang_repro.protocol import (
     IMAGE_MARK,
     NO_ROLE,
@@ -22,6 +23,14 @@ from sglang_repro.protocol import (
     Visual,
 )
 
+REASONING = ("reasoning_content", "reasoning")
+OTHER_OUTPUT = ("tool_calls", "function_call", "refusal")
+# Any other, such as "abort" or "content_filter", is a call that failed.
+FINISHES: dict[str | None, Literal["stop", "length"]] = {
+    **dict.fromkeys(("stop", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence"), "stop"),
+    "length": "length",
+}
+
 
 def sampling_fields(sampling: SamplingParams) -> dict[str, Any]:
     """Defaults are left out, since a strict server refuses the fields that OpenAI's own API lacks."""
@@ -29,6 +38,8 @@ def sampling_fields(sampling: SamplingParams) -> dict[str, Any]:
     for name in ("top_p", "top_k", "seed", "stop", "ignore_eos", "regex"):
         if getattr(sampling, name) != getattr(SamplingParams, name):
             fields[name] = getattr(sampling, name)
+    if sampling.regex is not None:  # `regex` is SGLang's field. These are vLLM's, now and before 0.12.
+        fields |= {"structured_outputs": {"regex": sampling.regex}, "guided_regex": sampling.regex}
     if sampling.json_schema is not None:
         schema = {"name": "output", "schema": json.loads(sampling.json_schema)}
         fields["response_format"] = {"type": "json_schema", "json_schema": schema}
@@ -60,34 +71,49 @@ def _parts(text: str, visuals: Iterator[Visual]) -> Iterator[dict[str, Any]]:
             yield {"type": "text", "text": piece}
 
 
-@dataclass
 class ReplyReader:
     """Adds up a reply of either route, whole or in chunks."""
 
-    text: str = ""
-    finish_reason: str | None = None
-    usage: Usage = field(default_factory=Usage)
-    logprobs: list[TokenLogprob] = field(default_factory=list)
-    first_token_at: float | None = None
+    def __init__(self, sent_at: float = 0.0) -> None:
+        self.text, self.usage = "", Usage()
+        self.finish_reason: str | None = None
+        self._logprobs: list[TokenLogprob] = []
+        self._timer = TokenTimer(sent_at)
+        self._reasoning_tokens, self._shows_reasoning = 0, False
+        # JSON escapes an emoji as two halves, which may come in two chunks.
+        self._characters = codecs.getincrementaldecoder("utf-16-le")("replace")
 
-    def add(self, reply: dict[str, Any]) -> None:
-        if reply.get("usage"):
+    def add(self, reply: dict[str, Any], at: float | None = None) -> bool:
+        """`at` is when a chunk was read. Returns whether the call has got further."""
+        count, has_output = None, False
+        if usage := reply.get("usage"):
             self.usage = read_usage(reply)
+            self._reasoning_tokens = (usage.get("completion_tokens_details") or {}).get(
+                "reasoning_tokens"
+            ) or 0
         for choice in reply.get("choices") or []:
             message = choice.get("delta") or choice.get("message") or {}
-            self.text += choice.get("text") or message.get("content") or ""
+            text, logprobs = choice.get("text") or message.get("content") or "", read_logprobs(choice)
+            self.text += self._characters.decode(text.encode("utf-16-le", "surrogatepass"))
             self.finish_reason = choice.get("finish_reason") or self.finish_reason
-            self.logprobs += read_logprobs(choice)
+            self._logprobs += logprobs
+            self._shows_reasoning |= (reasons := any(map(message.get, REASONING)))
+            has_output |= bool(text or logprobs or reasons or any(map(message.get, OTHER_OUTPUT)))
+            count = self.usage.output_tokens if usage else None
+        is_end = bool(self.finish_reason)
+        return at is not None and self._timer.add(at, has_output=has_output, count=count, is_end=is_end)
 
     def generation(self, *, final: bool = True) -> Generation:
-        if final and self.finish_reason not in ("stop", "length"):
+        if final and self.finish_reason not in FINISHES:
             raise BackendError(f"the API's reply did not finish (finish_reason={self.finish_reason})")
+        hidden = 0 if self._shows_reasoning else self._reasoning_tokens
         return Generation(
             self.text,
-            ("stop" if self.finish_reason == "stop" else "length") if final else None,
+            FINISHES[self.finish_reason] if final else None,
             self.usage,
-            output_logprobs=tuple(self.logprobs),
-            first_token_at=self.first_token_at,
+            output_logprobs=tuple(self._logprobs),
+            first_token_at=self._timer.first_at,
+            delivery=self._timer.delivery(self.usage.output_tokens, hidden) if final else None,
         )
 
 
@@ -119,9 +145,13 @@ def _chat_entry(entry: dict[str, Any]) -> TokenLogprob:
     return TokenLogprob(None, entry["logprob"], alternatives, entry["token"], entry.get("forced", False))
 
 
-def option_score(choice: dict[str, Any], option: str) -> OptionScore:
+def option_score(choice: dict[str, Any], prompt: str, option: str, *, wrote_one: bool) -> OptionScore:
     """The option's tokens are the last ones of the echoed prompt, back to the one in which it starts."""
     tokens = read_logprobs(choice)
+    if wrote_one and tokens:
+        last = tokens[-1].text
+        if choice["text"] != prompt or not last or not prompt.endswith(last):  # Else it ended, unlisted.
+            tokens.pop()
     start, spelled = len(tokens), ""
     while start and (len(spelled) < len(option) or not tokens[start - 1].text):
         if len(spelled) >= len(option) and option[0].isascii():

@@ -1,7 +1,9 @@
 """What the remote back ends share: one thread, on which any number of calls wait."""
 
 import asyncio
+import selectors
 import threading
+import time
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
@@ -12,9 +14,24 @@ from sglang_repro.protocol import Backend
 T = TypeVar("T")
 
 
+class _TimedSelector(selectors.DefaultSelector):
+    """Adds up the time in which its loop had work, whether or not it had a core to do it on."""
+
+    busy_s = 0.0
+    _awake_since: float | None = None
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        asleep_at = time.perf_counter()
+        self.busy_s += asleep_at - (self._awake_since or asleep_at)
+        ready = super().select(timeout)
+        self._awake_since = asleep_at if timeout == 0 else time.perf_counter()
+        return ready
+
+
 class RemoteBackend(Backend):
     def __init__(self, close: Callable[[], Awaitable[None]]) -> None:
-        self._loop = asyncio.new_event_loop()
+        self._selector = _TimedSelector()
+        self._loop = asyncio.SelectorEventLoop(self._selector)
         self._stopping = asyncio.Event()
         self._lock = threading.RLock()
         arguments = (self._loop, self._stopping, close)
@@ -29,6 +46,10 @@ class RemoteBackend(Backend):
                 call.close()
                 raise RuntimeError("the back end has been shut down")
             return asyncio.run_coroutine_threadsafe(call, self._loop)
+
+    def timings(self) -> dict[str, float]:
+        """`client` is how long its thread was busy. While it is, calls and tokens wait for it."""
+        return {"client": self._selector.busy_s}
 
     def shutdown(self) -> None:
         """Cancel the unfinished calls, and close the connections. The server goes on."""

@@ -16,7 +16,8 @@ from sglang_repro.protocol import (
     Unsupported,
 )
 
-THREADS = 256
+# In effect no limit, since a queue here would pass for the system's. Threads start as calls need them.
+THREADS = 2**20
 
 
 class SimpleBackend(Backend, ABC):

@@ -121,8 +121,8 @@ def test_a_worker_that_dies_is_an_error_and_is_replaced(tiny_engine, runs):
     assert submit(tiny_engine, regex="yes|no").result().text in ("yes", "no")
     assert not tiny_engine._inputs.compiler.warnings
     submit(tiny_engine, regex="a{5000}").result()
-    assert "llguidance" in tiny_engine._inputs.compiler.warnings[0]
-    tiny_engine._inputs.compiler.close()
+    assert "llguidance" in tiny_engine.info().warnings[-1]
+    tiny_engine.shutdown()
     assert workers() <= others
 
 

@@ -1,0 +1,45 @@
+"""Servers spell some of OpenAI's API differently. What one refuses is asked for in the next spelling."""
+
+import re
+from typing import Any
+
+Body = dict[str, Any]
+
+RUNNING_COUNTS, ZERO_TOKENS = "continuous_usage_stats", "max_tokens=0"
+# Sent on the chance that the server knows them. They go after any refusal, even one that names nothing.
+EXTRAS = (RUNNING_COUNTS, "guided_regex", "structured_outputs")
+REGEX_FIELDS = ("guided_regex", "structured_outputs", "regex")
+# A refusal that names `regex` may be about the pattern, and then the field must stay.
+UNKNOWN_FIELD = re.compile(r"(?i)unknown|unrecogni|unexpected|extra|not (implemented|permitted)|parameter")
+# The words by which a refusal may name one, where there are more than its own name.
+NAMED_BY = {RUNNING_COUNTS: f"{RUNNING_COUNTS}|stream_options", "max_tokens": "max_(completion_)?tokens"}
+
+
+def spelled(body: Body, refused: frozenset[str]) -> Body:
+    body = {name: value for name, value in body.items() if name not in refused or name == "max_tokens"}
+    if "stream_options" in body and RUNNING_COUNTS in refused:
+        body["stream_options"] = {"include_usage": True}
+    if "messages" in body and "max_tokens" in refused:
+        body["max_completion_tokens"] = body.pop("max_tokens")
+    if body.get("echo") and ZERO_TOKENS in refused:
+        body["max_tokens"] = 1
+    return body
+
+
+def refusable(body: Body) -> list[str]:
+    """What it has that can be put otherwise, or done without; the least needed first."""
+    names = [RUNNING_COUNTS] * (RUNNING_COUNTS in body.get("stream_options", ()))
+    if len(patterns := [name for name in REGEX_FIELDS if name in body]) > 1:
+        names += patterns
+    names += ["max_tokens"] * ("messages" in body and "max_tokens" in body)
+    names += [ZERO_TOKENS] * ("echo" in body and body["max_tokens"] == 0)
+    return names + ["stream_options"] * ("stream_options" in body)
+
+
+def blamed(suspects: list[str], refusal: str) -> list[str]:
+    """The first that it names; or else all that are no loss."""
+    for name in suspects:
+        is_named = re.search(rf"\b({NAMED_BY.get(name, name)})\b", refusal)
+        if is_named and (name != "regex" or UNKNOWN_FIELD.search(refusal)):
+            return [name]
+    return [name for name in suspects if name in (*EXTRAS, ZERO_TOKENS)]
