@@ -15,6 +15,7 @@ class Detokenizer:
     def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
         self._pending: list[int] = []
+        self._context: list[int]
         self._set_context(prompt)
 
     def add(self, token: int) -> str:
