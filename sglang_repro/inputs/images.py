@@ -160,6 +160,7 @@ def _spread(available: int, wanted: int) -> list[int]:
 
 def _video_frames(name: str, data: bytes, wanted: int, charge: Charge) -> list[Image.Image]:
     import av  # Slow to import, and not needed for images.
+    from av.video.reformatter import VideoReformatter
 
     def opened() -> Any:
         return av.open(
@@ -178,7 +179,9 @@ def _video_frames(name: str, data: bytes, wanted: int, charge: Charge) -> list[I
             for at, frame in zip(range(chosen[-1] + 1), container.decode(video=0), strict=False):
                 charge(frame.width * frame.height // (1 if at in chosen else VIDEO_DISCOUNT))
                 if at in chosen:
-                    images.append(frame.to_image().rotate(frame.rotation, expand=True))
+                    # PyAV's own reformatter keeps threads for good, and a later fork hangs on them.
+                    in_rgb = VideoReformatter().reformat(frame, format="rgb24")
+                    images.append(in_rgb.to_image().rotate(frame.rotation, expand=True))
             return images
     except (av.FFmpegError, ValueError) as error:
         reason = error.strerror if isinstance(error, av.FFmpegError) else error
