@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from sglang_repro.baselines.process import Child
+from sglang_repro.baselines.workers.link import reads_prompt
 from sglang_repro.inputs.checkpoint import Checkpoint
 from sglang_repro.protocol import Backend, GenerateRequest, Message, SystemInfo, Unsupported
 
@@ -13,24 +14,36 @@ class Model:
     """The checkpoint that our engine would load, fetched here so that the baseline needs no network."""
 
     def __init__(
-        self, path: str, device: str, kv_tokens: int | None, random_weights: bool, split_images: bool
+        self,
+        path: str,
+        device: str,
+        kv_tokens: int | None,
+        random_weights: bool,
+        split_images: bool,
+        dtype: str = "auto",
+        quantization: str = "none",
     ) -> None:
-        from sglang_repro.inputs.devices import choose_device, choose_dtype, dtype_name  # These load torch.
+        """On a CPU, `auto` is bfloat16 where that has instructions, since it is then the faster."""
+        from sglang_repro.inputs import devices  # These load torch.
         from sglang_repro.inputs.model_config import ModelConfig
         from sglang_repro.inputs.tokenizer import Tokenizer
 
         if random_weights:
             raise ValueError("a baseline needs real weights; model.random_weights is for system=sglang")
-        chosen, checkpoint = choose_device(device), Checkpoint(path)
+        require_choice("system.dtype", dtype, devices.DTYPES)
+        require_choice("system.quantization", quantization, devices.QUANTIZATIONS)
+        chosen, checkpoint = devices.choose_device(device), Checkpoint(path)
         self.config, self.tokenizer = ModelConfig.of(checkpoint), Tokenizer(checkpoint)
         self.description = checkpoint.describe() | {"context_length": self.config.context_length}
         checkpoint.weight_files()
-        dtype = choose_dtype("auto", chosen, self.config.stored_dtype)
-        self.device, self.dtype = chosen.type, dtype_name(dtype)
+        if dtype == "auto" and chosen == devices.CPU and devices.cpu_has_bfloat16():
+            dtype = "bfloat16"
+        numbers = devices.choose_dtype(dtype, chosen, self.config.stored_dtype)
+        self.device, self.dtype, self.quantization = chosen.type, devices.dtype_name(numbers), quantization
         self.folder = checkpoint.folder.resolve()
         self.kv_tokens = kv_tokens or (self.config.default_kv_tokens if self.device == "cpu" else None)
         """None is whatever the GPU has room for, as with our engine."""
-        self.kv_bytes_per_token = self.config.kv_bytes_per_token(dtype)
+        self.kv_bytes_per_token = self.config.kv_bytes_per_token(numbers)
         self.split_images = split_images
         self.has_vision = checkpoint.has_vision
 
@@ -48,7 +61,12 @@ class Baseline(Backend):
 
     def describe(self, version: str, dtype: str, **details: Any) -> None:
         warnings = ("The CUDA recipe of this baseline has never been run.",) * (self.model.device == "cuda")
-        details = {"device": self.model.device, "choices": dict(self.choices), **details}
+        details = {
+            "device": self.model.device,
+            "quantization": self.model.quantization,
+            "choices": dict(self.choices),
+            **details,
+        }
         self._info = SystemInfo(
             version, dtype, None, self.model.description, details, warnings, in_process=False
         )
@@ -79,6 +97,10 @@ class Baseline(Backend):
         for feature, is_asked in asked.items():
             if is_asked and feature in self.lacks:
                 raise Unsupported(self.lacks[feature])
+        if reads_prompt(request):
+            if "logprobs" in self.lacks:
+                raise Unsupported(self.lacks["logprobs"])
+            return
         if request.logprobs or not isinstance(request.prompt, str) or not sampling.max_new_tokens:
             raise Unsupported(
                 "a baseline takes a prompt of text, and gives some text without log-probabilities"
@@ -92,6 +114,11 @@ class Baseline(Backend):
             len(prompt.encode()) >= limit and len(self.model.tokenizer.encode(prompt)) >= limit
         ):
             raise ValueError(f"the prompt is empty, or too long for the model's context of {limit}")
+
+
+def require_choice(setting: str, value: str, known: Sequence[str]) -> None:
+    if value not in known:
+        raise ValueError(f"{setting}={value} is not known; choose {' or '.join(known)}")
 
 
 def own_program(path: str | None, setting: str) -> Path | None:

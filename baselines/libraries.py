@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from sglang_repro.baselines import recipes
-from sglang_repro.baselines.base import Model, own_program
+from sglang_repro.baselines.base import Model, own_program, require_choice
 from sglang_repro.baselines.piped import PipedBaseline
-from sglang_repro.protocol import require_integer
+from sglang_repro.protocol import Unsupported, require_integer
 
 
 class Guidance(PipedBaseline):
@@ -14,6 +14,7 @@ class Guidance(PipedBaseline):
         "images": "Guidance's Transformers model takes no images",
         "json_schema": "this adapter does not pass JSON Schemas to Guidance",
         "top_k and top_p": "this adapter does not pass top_k or top_p to Guidance",
+        "logprobs": "Guidance lists no log-probabilities of a prompt",
         "ignore_eos": "Guidance stops at the end of text, and this workload writes past it",
     }
     choices: ClassVar[Mapping[str, str]] = {
@@ -24,10 +25,17 @@ class Guidance(PipedBaseline):
         "ignore_eos": "It has no such setting, so it may write less than the others.",
     }
 
-    def __init__(self, model: Mapping[str, Any], version: str, python: str | None, timeout: float) -> None:
-        if version not in recipes.GUIDANCE:
-            raise ValueError(f"system.version={version} is not known; choose {' or '.join(recipes.GUIDANCE)}")
-        own, weights = own_program(python, "python"), Model(**model)
+    def __init__(
+        self,
+        model: Mapping[str, Any],
+        version: str,
+        python: str | None,
+        timeout: float,
+        dtype: str = "auto",
+        quantization: str = "none",
+    ) -> None:
+        require_choice("system.version", version, list(recipes.GUIDANCE))
+        own, weights = own_program(python, "python"), _unquantised(model, dtype, quantization)
         settings = weights.worker_settings() | {"adds_bos": weights.tokenizer.adds_bos}
         self.start("guidance", own or recipes.guidance(version), weights, timeout, settings)
 
@@ -37,6 +45,7 @@ class Lmql(PipedBaseline):
         "images": "LMQL takes no images",
         "json_schema": "LMQL has no JSON Schemas",
         "top_k and top_p": "this adapter does not pass top_k or top_p to LMQL",
+        "logprobs": "LMQL lists no log-probabilities of a prompt",
         "ignore_eos": "LMQL stops at the end of text, and this workload writes past it",
     }
     choices: ClassVar[Mapping[str, str]] = {
@@ -48,9 +57,17 @@ class Lmql(PipedBaseline):
         "ignore_eos": "It has no such setting, so it may write less than the others.",
     }
 
-    def __init__(self, model: Mapping[str, Any], batch_size: int, python: str | None, timeout: float) -> None:
+    def __init__(
+        self,
+        model: Mapping[str, Any],
+        batch_size: int,
+        python: str | None,
+        timeout: float,
+        dtype: str = "auto",
+        quantization: str = "none",
+    ) -> None:
         require_integer("system.batch_size", batch_size, 1)
-        own, weights = own_program(python, "python"), Model(**model)
+        own, weights = own_program(python, "python"), _unquantised(model, dtype, quantization)
         settings = weights.worker_settings() | {
             "adds_bos": weights.tokenizer.adds_bos,
             "batch_size": batch_size,
@@ -65,11 +82,25 @@ class Transformers(PipedBaseline):
         "regex": "Masks from llguidance, since it has no constraints of its own.",
     }
 
-    def __init__(self, model: Mapping[str, Any], batch_size: int, python: str | None, timeout: float) -> None:
+    def __init__(
+        self,
+        model: Mapping[str, Any],
+        batch_size: int,
+        python: str | None,
+        timeout: float,
+        dtype: str = "auto",
+        quantization: str = "none",
+    ) -> None:
         require_integer("system.batch_size", batch_size, 1)
-        own, weights = own_program(python, "python"), Model(**model)
+        own, weights = own_program(python, "python"), _unquantised(model, dtype, quantization)
         settings = weights.worker_settings() | {
             "batch_size": batch_size,
             "split_images": weights.split_images,
         }
         self.start("transformers", own or recipes.transformers(), weights, timeout, settings)
+
+
+def _unquantised(model: Mapping[str, Any], dtype: str, quantization: str) -> Model:
+    if quantization == "int8":
+        raise Unsupported("this adapter does not quantise a Transformers model")
+    return Model(**model, dtype=dtype, quantization=quantization)

@@ -1,4 +1,4 @@
-"""llama.cpp's own server, on the same weights as F16 GGUF."""
+"""llama.cpp's own server, on the same weights as GGUF."""
 
 import asyncio
 import json
@@ -15,7 +15,7 @@ import httpx2
 from sglang_repro.baselines import recipes
 from sglang_repro.baselines.base import Baseline, Model, own_program
 from sglang_repro.baselines.process import Child
-from sglang_repro.baselines.workers.link import option_score, option_tokens
+from sglang_repro.baselines.workers.link import option_score, option_tokens, prompt_reading, reads_prompt
 from sglang_repro.inputs.machine import usable_cores
 from sglang_repro.inputs.pattern import translate
 from sglang_repro.lang.backends.http import refusal
@@ -31,6 +31,8 @@ from sglang_repro.protocol import (
     require_integer,
 )
 
+GGUF_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
+
 
 class LlamaCpp(Baseline, RemoteBackend):
     lacks: ClassVar[Mapping[str, str]] = {"images": "this adapter converts no vision tower for llama.cpp"}
@@ -43,22 +45,38 @@ class LlamaCpp(Baseline, RemoteBackend):
         "flush": "The server is started afresh, since nothing else clears its prompt cache in memory.",
     }
 
-    def __init__(self, model: Mapping[str, Any], binary: str | None, slots: int, timeout: float) -> None:
+    def __init__(
+        self,
+        model: Mapping[str, Any],
+        binary: str | None,
+        slots: int,
+        timeout: float,
+        dtype: str = "auto",
+        quantization: str = "none",
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
         require_integer("system.slots", slots, 1)
-        own, self.model, self._timeout = own_program(binary, "binary"), Model(**model), timeout
-        options = {
-            "--model": recipes.gguf(self.model.folder),
-            "--host": "127.0.0.1",
+        own, self.model, self._timeout = (
+            own_program(binary, "binary"),
+            Model(**model, dtype=dtype, quantization=quantization),
+            timeout,
+        )
+        flags = {
+            "--model": recipes.gguf(
+                self.model.folder, "q8_0" if quantization == "int8" else GGUF_TYPES[self.model.dtype]
+            ),
             "--threads": len(usable_cores()),
             "--parallel": slots,
             "--ctx-size": self.model.kv_tokens or slots * self.model.config.context_length,
             "--n-gpu-layers": 999 if self.model.device == "cuda" else 0,
+            **{f"--{name.replace('_', '-')}": value for name, value in (options or {}).items()},
+            "--host": "127.0.0.1",
         }
         program = own or recipes.llama_server(self.model.device)
         self._command = [
             program,
             "--no-kv-unified",
-            *(str(part) for pair in options.items() for part in pair),
+            *(str(part) for pair in flags.items() for part in pair if part is not None),
         ]
         # Calls queue at the server, so one counts as hung only if no other is answered either.
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
@@ -67,11 +85,11 @@ class LlamaCpp(Baseline, RemoteBackend):
         RemoteBackend.__init__(self, self._client.aclose)
         version = self._start()["build_info"]
         build = "own" if own else f"llama-cpp-python {recipes.LLAMA_CPP_PYTHON}'s source, native"
-        self.describe(version, "float16", build=build, slots=slots, kv_tokens=self.model.kv_tokens)
+        self.describe(version, self.model.dtype, build=build, slots=slots, kv_tokens=self.model.kv_tokens)
 
     def submit_generate(self, request: GenerateRequest, on_progress: OnProgress = None) -> Future[Generation]:
         self.require_able(request)
-        return self._submit(self._generate(request))
+        return self._submit(self._read(request) if reads_prompt(request) else self._generate(request))
 
     def submit_score(self, request: ScoreRequest) -> Future[Scores]:
         self.require_fitting(request.context)
@@ -130,19 +148,23 @@ class LlamaCpp(Baseline, RemoteBackend):
         """One option after another, so that they stay on the slot that has their context."""
         options, scores, cached = option_tokens(request, self.model.tokenizer.encode), [], 0
         for whole, start in options:
-            forcing = "root ::= " + " ".join(f"<[{token}]>" for token in whole[start:])
-            body = {
-                "prompt": whole[:start],
-                "n_predict": len(whole) - start,
-                "grammar": forcing,
-                "n_probs": 1,
-            }
-            reply = await self._complete(body | {"samplers": ["top_k"], "top_k": 1})
+            reply = await self._force(whole, start, 1)
             scores.append(
                 option_score(whole, start, [one["logprob"] for one in reply["completion_probabilities"]])
             )
             cached += reply["timings"]["cache_n"]
         return Scores(tuple(scores), Usage(sum(len(whole) for whole, _ in options), cached, 0))
+
+    async def _read(self, request: GenerateRequest) -> Generation:
+        reply = await self._force(list(map(int, request.prompt)), 1, request.alternatives)
+        tops = (one["top_logprobs"] for one in reply["completion_probabilities"])
+        return prompt_reading(request, ([(one["id"], one["logprob"]) for one in top] for top in tops))
+
+    async def _force(self, tokens: list[int], start: int, alternatives: int) -> dict[str, Any]:
+        """Make it write the tokens from `start` on, and so report their log-probabilities."""
+        forcing = "root ::= " + " ".join(f"<[{token}]>" for token in tokens[start:])
+        body = {"prompt": tokens[:start], "n_predict": len(tokens) - start, "grammar": forcing}
+        return await self._complete(body | {"n_probs": alternatives, "samplers": ["top_k"], "top_k": 1})
 
     async def _complete(self, body: dict[str, Any]) -> dict[str, Any]:
         sent_at, call = (

@@ -69,9 +69,9 @@ class PipedBaseline(Baseline):
 
     def submit_generate(self, request: GenerateRequest, on_progress: OnProgress = None) -> Future[Generation]:
         self.require_able(request)
-        return self._submit(
-            replace(request, prompt=self.model.tokenizer.without_bos(str(request.prompt)), messages=())
-        )
+        if isinstance(request.prompt, str):
+            request = replace(request, prompt=self.model.tokenizer.without_bos(request.prompt), messages=())
+        return self._submit(request)
 
     def submit_score(self, request: ScoreRequest) -> Future[Scores]:
         if request.visuals:

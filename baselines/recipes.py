@@ -95,12 +95,22 @@ def llama_server(device: str) -> Path:
     return built(f"llama-server-{platform.machine()}", [configure, compile_]) / "bin" / "llama-server"
 
 
-def gguf(weights: Path) -> Path:
-    """In F16, converted once. The files' sizes and times are in the name, so new weights convert again."""
+def gguf(weights: Path, kind: str = "f16") -> Path:
     source, python = llama_cpp_source()
+    convert = [python, source / "convert_hf_to_gguf.py", weights, "--outtype", kind, "--outfile"]
+    return _converted("gguf", weights, convert, "model.gguf")
+
+
+def w8a8(weights: Path) -> Path:
+    return _converted("w8a8", weights, ["python", "-P", Path(__file__).with_name("w8a8.py"), weights])
+
+
+def openvino_model(python: Path, weights: Path, kind: str) -> Path:
+    export = [python.with_name("optimum-cli"), "export", "openvino", "--task", "text-generation-with-past"]
+    return _converted("openvino-model", weights, [*export, "--model", weights, "--weight-format", kind])
+
+
+def _converted(name: str, weights: Path, command: list[str | Path], out: str = "model") -> Path:
+    """Converted once. The files' sizes and times are in the name, so new weights convert again."""
     files = [(file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(weights.glob("*.safetensors"))]
-    convert = [str(python), str(source / "convert_hf_to_gguf.py"), str(weights.resolve()), "--outtype", "f16"]
-    return (
-        built(f"gguf-{hash(tuple(files)) % 16**8:08x}", [[*convert, "--outfile", "model.gguf"]])
-        / "model.gguf"
-    )
+    return built(f"{name}-{hash(tuple(files)) % 16**8:08x}", [[*map(str, command), out]]) / out

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from sglang_repro.baselines import recipes
-from sglang_repro.baselines.base import Model, own_program
+from sglang_repro.baselines.base import Model, own_program, require_choice
 from sglang_repro.baselines.piped import PipedBaseline
 from sglang_repro.inputs.machine import usable_cores
 
@@ -22,16 +22,23 @@ class Vllm(PipedBaseline):
     }
 
     def __init__(
-        self, model: Mapping[str, Any], wheels: str, python: str | None, prefix_cache: bool, timeout: float
+        self,
+        model: Mapping[str, Any],
+        wheels: str,
+        python: str | None,
+        prefix_cache: bool,
+        timeout: float,
+        dtype: str = "auto",
+        quantization: str = "none",
+        options: Mapping[str, Any] | None = None,
     ) -> None:
-        if wheels not in ("official", "community"):
-            raise ValueError(f"system.build={wheels} is not known; choose official or community")
-        own, weights = own_program(python, "python"), Model(**model)
+        require_choice("system.build", wheels, ("official", "community"))
+        own, weights = own_program(python, "python"), Model(**model, dtype=dtype, quantization=quantization)
         if wheels == "community" and weights.device != "cpu":
             raise ValueError("system.build=community is for the CPU")
         interpreter = own or recipes.vllm(wheels, weights.device)
         settings: dict[str, Any] = {
-            "model": str(weights.folder),
+            "model": str(recipes.w8a8(weights.folder) if quantization == "int8" else weights.folder),
             "dtype": weights.dtype,
             "enable_prefix_caching": prefix_cache,
             "generation_config": "vllm",  # Not the checkpoint's own sampling defaults.
@@ -54,7 +61,9 @@ class Vllm(PipedBaseline):
             Path(library).name for library in environment.get("LD_PRELOAD", "").split(":") if library
         ]
         details = {"build": "own" if own else wheels, "preloaded": preloaded, "kv_tokens": weights.kv_tokens}
-        self.start("vllm", interpreter, weights, timeout, settings, environment, **details)
+        self.start(
+            "vllm", interpreter, weights, timeout, settings | dict(options or {}), environment, **details
+        )
 
 
 def _allocator_and_threads(python: Path) -> list[str]:

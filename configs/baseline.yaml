@@ -1,6 +1,8 @@
 # What every baseline has. docs/baselines.md describes the settings.
 label: null
 build: official
+dtype: auto
+quantization: none
 kv_tokens: null
 timeout: 600
 program_share: 1

@@ -22,6 +22,7 @@ out: runs/${now:%Y-%m-%d_%H-%M-%S_%f}
 resume: false     # keep the finished cells of the sweep in `out`
 time_cap: null    # seconds of repeats for each measurement
 profile: false    # write the engine's steps as a Perfetto trace
+quality: true     # compare a system that is not exact with float32
 target:           # of a sweep of rates
   seconds: null
   metric: latency_s.p95

@@ -27,12 +27,10 @@ from sglang_repro.protocol import (
     Visual,
     finished,
 )
-from sglang_repro.runtime.core.assembly import describe, load_vision, make_input_processor
-from sglang_repro.runtime.core.engine_core import EngineCore
+from sglang_repro.runtime.core.assembly import describe, load_vision, make_core, make_input_processor
 from sglang_repro.runtime.core.lockstep import LockstepClock
 from sglang_repro.runtime.core.loop import SHUT_DOWN, Call, EngineLoop, Executor
 from sglang_repro.runtime.core.output_stream import OutputStream
-from sglang_repro.runtime.core.overlap import OverlapCore
 from sglang_repro.runtime.kernels.cpu import release_threads
 from sglang_repro.runtime.models.registry import OpenedModel
 from sglang_repro.runtime.models.shard import Shard
@@ -102,7 +100,7 @@ class Engine(Backend):
             tree_time.watch(scheduler.index, scheduler.index.operations)
             return scheduler
 
-        core = (OverlapCore if placement.runs_ahead else EngineCore)(timed_scheduler, runner, self.clock)
+        core = make_core(self._options, placement, timed_scheduler, runner, self.clock)
         return EngineLoop(core, self.clock), placement
 
     def generate(
@@ -209,7 +207,9 @@ class Engine(Backend):
             return None
         dtype, threads = getattr(torch, self._placement.dtype), default_threads()
         # On the engine's own thread, which has the OpenMP workers.
-        one = self._loop.ask(lambda _: measure_ceilings(self._device, dtype, threads))
+        one = self._loop.ask(
+            lambda _: measure_ceilings(self._device, dtype, threads, self._options.quantization)
+        )
         return one.times(1 if self._device == CPU else self._options.tp)
 
     def record_steps(self) -> Callable[[], list[Span]]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
+from sglang_repro.inputs.devices import DTYPES, QUANTIZATIONS
 from sglang_repro.protocol import require_flag, require_integer
 from sglang_repro.runtime.cache.ablations import BlockTable, NoCache, ShallowTree
 from sglang_repro.runtime.cache.eviction import (
@@ -32,7 +33,9 @@ CHOICES = {
     "kernels": ("auto", "reference", "cpu", "triton", "flashinfer"),
     "jump_tokens": ("append", "retokenize"),
     "device": ("auto", "cpu", "cuda"),
-    "dtype": ("auto", "float16", "bfloat16", "float32"),
+    "dtype": DTYPES,
+    "quantization": QUANTIZATIONS,
+    "draft": ("none", "lookup"),
     "router": ("prefix", "round_robin"),
 }
 # A GPU needs a longer step to hide the launches of its kernels.
@@ -67,6 +70,8 @@ class EngineOptions:
     router: str = "prefix"
     ray_address: str | None = None
     cache_depth: int | None = None
+    quantization: str = "none"
+    draft: str = "none"
 
     def __post_init__(self) -> None:
         for name, known in CHOICES.items():

@@ -2,7 +2,7 @@
 
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -13,13 +13,15 @@ from sglang_repro.protocol import (
     VIDEO_MARK,
     BackendError,
     GenerateRequest,
+    Generation,
     OptionScore,
     ScoreRequest,
     TokenLogprob,
+    Usage,
     common_prefix_length,
 )
 
-READY, FLUSH, CANCEL = "ready", "flush", "cancel"
+READY, FLUSH, CANCEL, HINT = "ready", "flush", "cancel", "hint"
 # How long a worker that cannot add to a running batch waits for calls that are on their way.
 GATHER_S = 0.01
 
@@ -97,6 +99,30 @@ def option_score(whole: Sequence[int], start: int, logprobs: Sequence[float]) ->
     return OptionScore(
         start, tuple(TokenLogprob(*pair) for pair in zip(whole[start:], logprobs, strict=True))
     )
+
+
+def reads_prompt(request: Request) -> bool:
+    """As `harness/quality.py` asks: for the likeliest tokens at each place of a prompt, and no text."""
+    return (
+        isinstance(request, GenerateRequest)
+        and isinstance(request.prompt, tuple)
+        and (request.prompt_logprobs_from, request.sampling.max_new_tokens) == (0, 0)
+    )
+
+
+def prompt_reading(request: GenerateRequest, likeliest: Iterable[Iterable[tuple[int, float]]]) -> Generation:
+    """From the tokens and log-probabilities at each place after the first."""
+    tops = [(), *(tuple(TokenLogprob(*pair) for pair in top) for top in likeliest)]
+    entries = tuple(
+        TokenLogprob(int(token), None, top) for token, top in zip(request.prompt, tops, strict=True)
+    )
+    return Generation("", "length", Usage(len(entries), None, 0), prompt_logprobs=entries)
+
+
+def likeliest_of(logits: Any, count: int) -> Iterable[Iterable[tuple[int, float]]]:
+    """`logits` is a torch tensor with a row for each token of a prompt."""
+    logprobs, tokens = logits[:-1].float().log_softmax(-1).topk(count)
+    return map(zip, tokens.tolist(), logprobs.tolist())
 
 
 def as_images(request: GenerateRequest) -> tuple[str, list[bytes]]:

@@ -24,7 +24,7 @@ from sglang_repro.protocol import (
 
 
 def serve(link: Link, model: str, device: str, dtype: str, adds_bos: bool, batch_size: int) -> None:
-    options = {"cuda": True, "dtype": dtype} if device == "cuda" else {}
+    options: dict[str, Any] = {"cuda": device == "cuda", "dtype": dtype}
     local = lmql.model(f"local:{model}", batch_size=batch_size, **options)
     if not adds_bos:  # It would put one in front of every prompt, and so answer otherwise than the rest.
         type(local.get_tokenizer()).bos_token_id = None

@@ -15,9 +15,12 @@ from sglang_repro.baselines.workers.link import (
     Request,
     as_images,
     cut_at_stop,
+    likeliest_of,
     load_tokenizer,
     option_score,
     option_tokens,
+    prompt_reading,
+    reads_prompt,
 )
 from sglang_repro.protocol import GenerateRequest, Generation, ScoreRequest, Scores, Usage
 
@@ -30,13 +33,18 @@ def serve(link: Link, model: str, device: str, dtype: str, batch_size: int, spli
         alike = [number for number, other in waiting.items() if _batches_with(waiting[oldest], other)]
         batch: dict[int, Any] = {number: waiting.pop(number) for number in alike[:batch_size] or [oldest]}
         with link.failing(*batch), torch.inference_mode():
-            replies = worker.generate(list(batch.values())) if alike else [worker.score(batch[oldest])]
+            alone = worker.read if reads_prompt(batch[oldest]) else worker.score
+            replies = worker.generate(list(batch.values())) if alike else [alone(batch[oldest])]
             for number, reply in zip(batch, replies, strict=True):
                 link.reply(number, reply)
 
 
 def _batches_with(first: Request, other: Request) -> bool:
-    if not isinstance(first, GenerateRequest) or not isinstance(other, GenerateRequest):
+    if (
+        isinstance(first, ScoreRequest)
+        or isinstance(other, ScoreRequest)
+        or any(map(reads_prompt, (first, other)))
+    ):
         return False
     own = {"max_new_tokens": 0, "seed": None, "stop": ()}
     same_settings = replace(first.sampling, **own) == replace(other.sampling, **own)  # type: ignore[arg-type]
@@ -117,6 +125,10 @@ class Worker:
             for rows, (whole, start) in zip(logprobs, options, strict=True)
         ]
         return Scores(tuple(scores), Usage(sum(len(whole) for whole, _ in options), None, 0))
+
+    def read(self, request: GenerateRequest) -> Generation:
+        (logits,) = self._model(torch.tensor([request.prompt], device=self._model.device)).logits
+        return prompt_reading(request, likeliest_of(logits, request.alternatives))
 
     def _inputs(self, requests: list[GenerateRequest]) -> Any:
         texts, files = map(list, zip(*map(as_images, requests), strict=True))

@@ -14,10 +14,13 @@ from sglang_repro.baselines.workers.link import (
     CANCEL,
     FLUSH,
     Link,
+    Request,
     as_images,
     load_tokenizer,
     option_score,
     option_tokens,
+    prompt_reading,
+    reads_prompt,
 )
 from sglang_repro.protocol import GenerateRequest, Generation, ScoreRequest, Scores, Usage
 
@@ -51,8 +54,7 @@ class Worker:
                 elif content == CANCEL:
                     self._engine.abort_request(list(self._jobs.pop(number, (None, {}))[1]))
                 else:
-                    is_score = isinstance(content, ScoreRequest)
-                    self._resume(number, self._score(content) if is_score else self._generate(content), None)
+                    self._resume(number, self._job(content), None)
             for output in self._engine.step() if self._engine.has_unfinished_requests() else ():
                 self._first_token_at.setdefault(output.request_id, time.perf_counter())
                 if output.finished:
@@ -78,6 +80,19 @@ class Worker:
                 self._engine.add_request(name, prompt, settings)
                 self._owners[name] = number
             self._jobs[number] = job, dict.fromkeys(prompts)
+
+    def _job(self, request: Request) -> Job:
+        if isinstance(request, ScoreRequest):
+            return self._score(request)
+        return self._read(request) if reads_prompt(request) else self._generate(request)
+
+    def _read(self, request: GenerateRequest) -> Job:
+        settings = vllm.SamplingParams(max_tokens=1, prompt_logprobs=request.alternatives, detokenize=False)
+        (output,) = yield [({"prompt_token_ids": list(request.prompt)}, settings)]
+        return prompt_reading(
+            request,
+            ([(token, one.logprob) for token, one in top.items()] for top in output.prompt_logprobs[1:]),
+        )
 
     def _generate(self, request: GenerateRequest) -> Job:
         sampling = request.sampling

@@ -6,3 +6,4 @@ _target_: sglang_repro.baselines.llama_cpp.LlamaCpp
 name: llama_cpp
 binary: null
 slots: 4
+options: {}

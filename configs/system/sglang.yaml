@@ -23,6 +23,8 @@ jump_tokens: append
 fsm_cache: true
 lockstep: false
 dtype: auto
+quantization: none
+draft: none
 cuda_graphs: true
 overlap: true
 tp: 1

@@ -7,3 +7,4 @@ name: vllm
 wheels: ${.build}
 python: null
 prefix_cache: true
+options: {}

@@ -50,6 +50,10 @@ class PrefixIndex(ABC):
     def _piece_starts(self, begin: int, end: int) -> range:
         """How new positions are cut into nodes: where each starts, stepping by its length."""
 
+    def continuation(self, held: Node, keys: list[int], count: int) -> list[int]:
+        """Up to `count` keys that have followed all of `keys`, whose start is `held`. Changes nothing."""
+        return []
+
     def acquire(self, keys: list[int], limit: int) -> Node:
         """Pin the cached part of `keys[:limit]`, until `release`."""
         node = self._locate(self.root, keys, limit)

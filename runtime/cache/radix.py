@@ -11,6 +11,16 @@ class RadixTree(PrefixIndex):
     def match_length(self, keys: list[int], limit: int) -> int:
         return self._walk(self.root, keys, limit)[1]
 
+    def continuation(self, held: Node, keys: list[int], count: int) -> list[int]:
+        node, matched = self._walk(held, keys, len(keys))
+        if matched < len(keys):
+            return []
+        following = node.keys[len(node.keys) - (node.depth - matched) :][:count]
+        while len(following) < count and node.children:
+            node = max(node.children.values(), key=lambda child: child.used_at)
+            following += node.keys[: count - len(following)]
+        return following
+
     def _locate(self, start: Node, keys: list[int], limit: int) -> Node:
         node, matched = self._walk(start, keys, limit)
         return node if matched == node.depth else self._split(node, matched)

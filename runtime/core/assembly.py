@@ -1,5 +1,7 @@
 """Builds the parts of an engine."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from typing import Any
@@ -10,7 +12,10 @@ from sglang_repro.inputs.devices import CPU, choose_device, choose_dtype
 from sglang_repro.protocol import Clock, SystemInfo
 from sglang_repro.runtime.constrained.compiler import ConstraintCompiler
 from sglang_repro.runtime.constrained.vocabulary import Vocabulary
+from sglang_repro.runtime.core.drafting import DRAFT_ROWS, DraftingCore
 from sglang_repro.runtime.core.engine_core import EngineCore
+from sglang_repro.runtime.core.overlap import OverlapCore
+from sglang_repro.runtime.kernels.cpu import CpuKernels, runnable_builds
 from sglang_repro.runtime.models.registry import OpenedModel
 from sglang_repro.runtime.models.shard import Shard
 from sglang_repro.runtime.models.vision_towers import TOWERS
@@ -18,6 +23,8 @@ from sglang_repro.runtime.options import EngineOptions
 from sglang_repro.runtime.requests.constrained import Jumping
 from sglang_repro.runtime.requests.input_processor import InputProcessor
 from sglang_repro.runtime.requests.pictures import VisualPrompts
+from sglang_repro.runtime.scheduling.schedule_batch import Runner
+from sglang_repro.runtime.scheduling.scheduler import Scheduler
 from sglang_repro.runtime.worker.placement import Placement, place
 
 
@@ -30,7 +37,19 @@ def open_core(model_path: str, **settings: Any) -> tuple[InputProcessor, EngineC
     runner, placement = place(model, options, device, Shard.of(model.config))
     make_scheduler = partial(options.scheduler_factory(), placement.kv_tokens, device.type)
     inputs = make_input_processor(model, options, placement.kv_tokens, vision)
-    return inputs, EngineCore(make_scheduler, runner, Clock())
+    return inputs, make_core(options, replace(placement, runs_ahead=False), make_scheduler, runner, Clock())
+
+
+def make_core(
+    options: EngineOptions,
+    placement: Placement,
+    make_scheduler: Callable[[], Scheduler],
+    runner: Runner,
+    clock: Clock,
+) -> EngineCore:
+    if options.draft == "lookup":  # A guess needs the last token, so it cannot run ahead.
+        return DraftingCore(make_scheduler, runner, clock, rows=DRAFT_ROWS[placement.details["device"]])
+    return (OverlapCore if placement.runs_ahead else EngineCore)(make_scheduler, runner, clock)
 
 
 def load_vision(model: OpenedModel, options: EngineOptions, device: torch.device) -> VisualPrompts | None:
@@ -38,8 +57,11 @@ def load_vision(model: OpenedModel, options: EngineOptions, device: torch.device
         return None
     model.checkpoint.weight_files()  # Fetches them.
     tower = TOWERS[model.checkpoint.config["model_type"]](model.checkpoint, options.split_images)
+    dtype = choose_dtype(options.dtype, device, model.config.stored_dtype, options.quantization)
     if device != CPU:
-        tower.move_to(device, choose_dtype(options.dtype, device, model.config.stored_dtype))
+        tower.move_to(device, dtype)
+    elif options.kernels in ("auto", "cpu") and (builds := runnable_builds()) and dtype != torch.float16:
+        tower.run_on(CpuKernels(builds[0], dtype))
     spelling = model.tokenizer.decode([tower.image_token], specials=True)
     return VisualPrompts(tower, spelling, caches=options.cache != "none")
 

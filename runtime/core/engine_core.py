@@ -49,7 +49,7 @@ class EngineCore:
     def step(self) -> list[RequestOutput]:
         """One forward pass. A request gives an output when it ends, and with each token if it streams."""
         with self.recorder.span("plan"):
-            batch = self._scheduler.schedule()
+            batch = self._schedule()
         sampled: BatchOutput = []
         if chunks := list(batch.values()):
             with self.recorder.span("model", chunks):
@@ -82,6 +82,9 @@ class EngineCore:
             "waiting": len(self._scheduler.waiting),
             **asdict(self._scheduler.counts),
         }
+
+    def _schedule(self) -> ScheduleBatch:
+        return self._scheduler.schedule()
 
     def _process_outputs(self, batch: ScheduleBatch, sampled: BatchOutput) -> list[RequestOutput]:
         now, outputs, self._refused = self._clock.now(), self._refused, []

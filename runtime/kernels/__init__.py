@@ -7,6 +7,7 @@ import torch
 from sglang_repro.inputs.devices import CPU
 from sglang_repro.runtime.kernels.cpu import CpuKernels, runnable_builds
 from sglang_repro.runtime.kernels.operands import Heads
+from sglang_repro.runtime.kernels.quantised import Int8Kernels
 from sglang_repro.runtime.kernels.reference import Kernels
 from sglang_repro.runtime.kernels.trial import require_agreement
 
@@ -15,18 +16,24 @@ ON_GPU = ("triton", "flashinfer")
 
 
 def choose_kernels(
-    name: str, heads: Heads, device: torch.device = CPU, dtype: torch.dtype = torch.float32
+    name: str,
+    heads: Heads,
+    device: torch.device = CPU,
+    dtype: torch.dtype = torch.float32,
+    quantization: str = "none",
 ) -> tuple[Kernels, list[str]]:
     """Return the kernels, and what the user should be told about the choice."""
-    reference = Kernels(device, dtype)
+    if quantization != "none" and (device != CPU or name in ON_GPU):
+        raise ValueError(f"quantization={quantization} has no GPU kernels; it needs device=cpu")
+    reference = (Kernels if quantization == "none" else Int8Kernels)(device, dtype)
     if name == "reference":
         return reference, []
     if name in ON_GPU or (name == "auto" and device != CPU):
         return _checked_gpu_kernels("triton" if name == "auto" else name, heads, reference)
-    if device != CPU or dtype != torch.float32:
-        raise ValueError("kernels=cpu takes device=cpu and computes in float32; kernels=reference takes any")
+    if device != CPU or dtype == torch.float16:
+        raise ValueError("kernels=cpu takes device=cpu and float32 or bfloat16; kernels=reference takes any")
     if builds := runnable_builds():
-        return CpuKernels(builds[0]), []
+        return CpuKernels(builds[0], dtype, quantization), []
     if name == "cpu":
         raise ValueError(f"kernels=cpu cannot run: {NOT_BUILT}")
     return reference, [f"Running on the slow path, in plain PyTorch: {NOT_BUILT}."]

@@ -49,8 +49,6 @@ def build_batch(chunks: Sequence[Chunk], *, share_prefixes: bool) -> Batch:
     # Sorted by their slots, the chunks under any tree node are neighbours, and so are their rows.
     order = sorted(range(len(chunks)), key=lambda index: chunks[index].slots.tobytes())
     ordered = [chunks[index] for index in order]
-    contexts = [np.frombuffer(chunk.slots, dtype=np.int32) for chunk in ordered]
-    positions = [np.arange(chunk.start, chunk.end, dtype=np.int32) for chunk in ordered]
 
     spans: list[Segment] = []
     row = slots_at = 0
@@ -59,15 +57,16 @@ def build_batch(chunks: Sequence[Chunk], *, share_prefixes: bool) -> Batch:
         row += len(chunk.tokens)
         slots_at += chunk.end
 
-    write_slots = [
-        np.where(rows >= chunk.write_from, context[chunk.start :], NO_WRITE)
-        for chunk, context, rows in zip(ordered, contexts, positions, strict=True)
-    ]
+    # Plain lists, and one array from each: a decoding step has a row a chunk, and NumPy's calls would dominate.
+    rows = [(chunk, position) for chunk in ordered for position in range(chunk.start, chunk.end)]
+    write_slots = [chunk.slots[at] if at >= chunk.write_from else NO_WRITE for chunk, at in rows]
+    slots = np.frombuffer(bytearray().join(chunk.slots for chunk in ordered), dtype=np.int32)
+    contexts = [slots[span.slots_at :][: span.key_end] for span in spans]
     return Batch(
         tokens=np.array([token for chunk in ordered for token in chunk.tokens], dtype=np.int64),
-        positions=np.concatenate(positions),
-        write_slots=np.concatenate(write_slots, dtype=np.int32),
-        slots=np.concatenate(contexts),
+        positions=np.array([position for _, position in rows], dtype=np.int32),
+        write_slots=np.array(write_slots, dtype=np.int32),
+        slots=slots,
         spans=[span for _, span in sorted(zip(order, spans, strict=True))],
         segments=_split_off_prefixes(spans, contexts) if share_prefixes else spans,
     )

@@ -1,11 +1,27 @@
 """What the operations take beside activations: weights, and a layer's part of the KV pool."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 Linear = Any
 """A matrix and its bias, as `Kernels.pack` has laid them out."""
+
+
+@dataclass(frozen=True)
+class QuantisedTable:
+    """An embedding that is kept only as a packed matrix, which a tied head then shares."""
+
+    layer: Linear
+    rows: Callable[[Tensor], Tensor]
+
+    def __getitem__(self, tokens: Tensor) -> Tensor:
+        return self.rows(tokens)
+
+
+Table = Tensor | QuantisedTable
 
 
 class Heads(NamedTuple):

@@ -11,7 +11,7 @@ from torch import Tensor
 from sglang_repro.inputs.devices import CPU
 from sglang_repro.runtime.kernels.batch import NO_WRITE, Batch, Segment
 from sglang_repro.runtime.kernels.memory import upload
-from sglang_repro.runtime.kernels.operands import Experts, Heads, Linear, Norm, PagedCache, Rope
+from sglang_repro.runtime.kernels.operands import Experts, Heads, Linear, Norm, PagedCache, Rope, Table
 
 
 class Dense(NamedTuple):
@@ -32,6 +32,7 @@ class Kernels:
 
     name = "reference"
     instructions: str | None = None
+    quantization = "none"
 
     def __init__(self, device: torch.device = CPU, dtype: torch.dtype = torch.float32) -> None:
         self.device, self.dtype = device, dtype
@@ -40,6 +41,10 @@ class Kernels:
         """Lay out [outputs, inputs] once. `gated` hints that `silu_and_mul` will follow."""
         weight = weight.to(self.device).to(self.dtype).contiguous()
         return Dense(weight, None if bias is None else bias.to(weight))
+
+    def pack_table(self, weight: Tensor) -> Table:
+        """An embedding, to be indexed by tokens."""
+        return weight.to(self.device, copy=True)
 
     def plan(self, batch: Batch) -> Any:
         """Prepare the indices that all layers of a step share."""
@@ -116,6 +121,12 @@ class Kernels:
         for row, mask in allowed.items():
             bits = np.unpackbits(np.frombuffer(mask, np.uint8), count=logits.shape[1], bitorder="little")
             logits[row].masked_fill_(upload(bits == 0, self.device), -torch.inf)
+
+    def are_finite(self, logits: Tensor) -> Tensor:
+        """Whether each row's highest is."""
+        if self.device == CPU:
+            return torch.from_numpy(np.asarray(np.isfinite(logits.numpy().max(axis=1)).all()))
+        return logits.amax(dim=1).isfinite().all()
 
     def argmax(self, logits: Tensor) -> Tensor:
         if self.device == CPU:  # NumPy's is vectorised; torch's is many times slower.

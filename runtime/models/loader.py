@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sglang_repro.inputs.model_config import ModelConfig
-from sglang_repro.runtime.kernels.operands import Linear, Norm
+from sglang_repro.runtime.kernels.operands import Linear, Norm, QuantisedTable, Table
 from sglang_repro.runtime.kernels.reference import Kernels
 from sglang_repro.runtime.models.shard import Shard
 from sglang_repro.runtime.models.weights import Weights
@@ -45,14 +45,14 @@ class Loader:
 
         return Norm(vector("weight"), epsilon, vector("bias") if biased else None)
 
-    def embedding(self, name: str, rows: int) -> Tensor:
-        table = self.weights.take(f"{name}.weight", rows, self.config.hidden_size)
-        return table.to(self.ops.device, copy=True)
+    def embedding(self, name: str, rows: int) -> Table:
+        return self.ops.pack_table(self.weights.take(f"{name}.weight", rows, self.config.hidden_size))
 
-    def head(self, embedding: Tensor) -> Linear:
-        if self.config.tied_embeddings and "lm_head.weight" not in self.weights:
-            return self.ops.pack(embedding)
-        return self.ops.pack(self.embedding("lm_head", len(embedding)))
+    def head(self, embedding: Table) -> Linear:
+        config = self.config
+        if config.tied_embeddings and "lm_head.weight" not in self.weights:
+            return embedding.layer if isinstance(embedding, QuantisedTable) else self.ops.pack(embedding)
+        return self._stacked([self.projection("lm_head", config.vocabulary, config.hidden_size)])
 
     # A rank has some outputs of the projections from the residual stream, and so some inputs of those back.
 

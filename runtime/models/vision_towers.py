@@ -1,6 +1,7 @@
 """The vision half of a model, from Transformers: a processor, a tower and a projector."""
 
 import copy
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ from torch import Tensor
 
 from sglang_repro.inputs.checkpoint import Checkpoint
 from sglang_repro.inputs.model_config import transformers_config
+from sglang_repro.runtime.kernels.reference import Kernels
+from sglang_repro.runtime.models.vision_layers import replace_layers
 
 
 class Processed(NamedTuple):
@@ -30,6 +33,7 @@ class Tower(ABC):
         self.image_token: int = config.image_token_id
         self._split_images = split_images
         self._model = _without_language_model(checkpoint, config)
+        self._one_at_a_time = threading.Lock()  # The kernels have one workspace.
         # The PIL processors, since torchvision is not a dependency.
         processor = getattr(transformers, f"{self.processor_name}ImageProcessorPil")
         if checkpoint.borrows_tokenizer:
@@ -39,6 +43,9 @@ class Tower(ABC):
 
     def move_to(self, device: torch.device, dtype: torch.dtype) -> None:
         self._model.to(device, dtype)
+
+    def run_on(self, ops: Kernels) -> None:
+        replace_layers(self._model, ops)
 
     @abstractmethod
     def image(self, image: Image.Image) -> Processed: ...
@@ -55,7 +62,7 @@ class Tower(ABC):
         def encode() -> Tensor:
             weight = next(self._model.parameters())
             moved = {n: x.to(weight if x.is_floating_point() else weight.device) for n, x in inputs.items()}
-            with torch.inference_mode():
+            with self._one_at_a_time, torch.inference_mode():
                 return torch.cat(list(features(**moved).pooler_output))
 
         return Processed(tokens, encode, sum(tensor.nbytes for tensor in inputs.values()))

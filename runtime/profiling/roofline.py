@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -59,17 +60,21 @@ class Demand:
         ) * self._kv_bytes
 
 
-def measure_ceilings(device: torch.device, dtype: torch.dtype, threads: int) -> Ceilings:
+def measure_ceilings(
+    device: torch.device, dtype: torch.dtype, threads: int, quantization: str = "none"
+) -> Ceilings:
     """The best of several tries, by torch or by our own kernels: a low ceiling would flatter."""
     use_threads(threads)
     side, size = (768, 2**28) if device == CPU else (8192, 2**29)
     square, long = torch.ones(side, side, dtype=dtype, device=device), torch.ones(size // 4, device=device)
-    products: list[Callable[[], object]] = [lambda: square @ square]
+    # Without instructions for bfloat16, the fastest way to multiply it is as float32.
+    widened = [square.float()] if device == CPU and dtype != torch.float32 else []
+    products: list[Callable[[], object]] = [partial(torch.mm, one, one) for one in [square, *widened]]
     reads: list[Callable[[], object]] = [long.sum]
-    if device == CPU and dtype == torch.float32 and (builds := runnable_builds()):
-        kernels, wide = CpuKernels(builds[0]), long.view(torch.bfloat16).view(-1, 1024)
-        small, large, row = kernels.pack(square.bfloat16()), kernels.pack(wide), torch.ones(1, 1024)
-        products.append(lambda: kernels.linear(square, small))
+    if device == CPU and dtype != torch.float16 and (builds := runnable_builds()):
+        own, kernels = CpuKernels(builds[0], dtype, quantization), CpuKernels(builds[0])
+        large, row = kernels.pack(long.view(torch.bfloat16).view(-1, 1024)), torch.ones(1, 1024)
+        products.append(partial(own.linear, square.float(), own.pack(square.bfloat16())))
         reads.append(lambda: kernels.linear(row, large))
     return Ceilings(2 * side**3 / _best(products, device), size / _best(reads, device))
 

@@ -9,7 +9,10 @@ each layer writes all its KV before it attends. It means that a planned step mus
 scheduler must be thrown away.
 """
 
+from __future__ import annotations
+
 import itertools
+from array import array
 from dataclasses import dataclass
 
 from sglang_repro.runtime.cache.index import PrefixIndex
@@ -101,6 +104,13 @@ class Scheduler:
         self.counts.computed_tokens += self._step_tokens - budget
         return batch
 
+    def lend(self, count: int) -> array[int]:
+        """Slots for more rows of the step just planned, or none. The caller frees them, or hands them on."""
+        if count > self._available():
+            return slot_array()
+        self.counts.computed_tokens += count
+        return self._allocate(count)
+
     def would_preempt(self) -> bool:
         return sum(self._share_budget().values()) > self._available()
 
@@ -152,8 +162,7 @@ class Scheduler:
 
     def _advance(self, sequence: TokenSequence, count: int) -> Chunk:
         start, end = sequence.computed, sequence.computed + count
-        self.counts.evicted_tokens += self.index.evict(count - self.index.pool.free_tokens)
-        sequence.slots += self.index.pool.allocate(count)
+        sequence.slots += self._allocate(count)
         # Outputs are published when the sequence leaves; a node for each of them would only slow the tree.
         known = self._publish(sequence) if start < sequence.prompt_length else 0
         inputs = sequence.take_sampler_inputs(start, end)
@@ -161,6 +170,10 @@ class Scheduler:
         return Chunk(
             sequence.tokens[start:end], start, sequence.slots[:], max(start, known), inputs, pictures
         )
+
+    def _allocate(self, count: int) -> array[int]:
+        self.counts.evicted_tokens += self.index.evict(count - self.index.pool.free_tokens)
+        return self.index.pool.allocate(count)
 
     def _publish(self, sequence: TokenSequence) -> int:
         """Put the computed tokens in the index, and return how many of them it knew."""

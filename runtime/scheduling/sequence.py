@@ -71,7 +71,12 @@ class TokenSequence:
             if position in self._targets
         ]
         if end == len(self.tokens) and self.outputs_left > 0:
-            # The seed depends on the position alone, so batching and preemption cannot change a sample.
-            seed = random.Random(f"{self.seed} {end}").getrandbits(63) if self.sampling.temperature else 0
-            inputs.append(SamplerInput(end - 1, (), self.sampling, seed, self.allowed, self.alternatives))
+            inputs.append(self.sampler_input(end - 1, self.allowed))
         return inputs
+
+    def sampler_input(self, position: int, allowed: bytes | None) -> SamplerInput:
+        """For the token after this one. Its seed depends on the position alone, so no batch can change it."""
+        seed = (
+            random.Random(f"{self.seed} {position + 1}").getrandbits(63) if self.sampling.temperature else 0
+        )
+        return SamplerInput(position, (), self.sampling, seed, allowed, self.alternatives)

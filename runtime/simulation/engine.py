@@ -48,6 +48,8 @@ class SimulatedEngine(Engine):
 
     def _make_runner(self, model: OpenedModel, cleanup: ExitStack) -> tuple[SimulatedRunner, Placement]:
         config, options, hardware = model.config, self._options, HARDWARE[self._hardware_name]
+        if (options.quantization, options.draft) != ("none", "none"):
+            raise ValueError("the simulator has no costs for quantization, and no real text to draft from")
         dtype = getattr(torch, hardware.dtype)
         weight_bytes = min(config.stored_dtype.itemsize, dtype.itemsize)
         if hardware.ceilings is None or hardware.memory_bytes is None:

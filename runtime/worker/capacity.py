@@ -46,10 +46,12 @@ def gpu_pool_tokens(config: ModelConfig, options: EngineOptions, bytes_each: int
 def room_beside_weights(model: OpenedModel, kernels: Kernels, stored: torch.dtype, ranks: int) -> int:
     """Refuses weights that do not fit, before the system would end the process without a word."""
     config, is_cpu = model.config, kernels.device == CPU
-    # The SIMD kernels keep weights as they are stored, and the others convert them. An embedding stays.
-    each = (stored if kernels.name == "cpu" else kernels.dtype).itemsize
+    # The SIMD kernels never widen weights, and the others convert them. An embedding stays as it is stored.
+    each = min(stored.itemsize, kernels.dtype.itemsize) if kernels.name == "cpu" else kernels.dtype.itemsize
     table = config.vocabulary * config.hidden_size
     needed = (config.parameters - table * (not config.tied_embeddings)) * each + table * stored.itemsize
+    if kernels.quantization == "int8":
+        needed = config.parameters
     needed = needed + ranks * SPARE_CPU_BYTES if is_cpu else needed // ranks
     if needed > (present := available_bytes(kernels.device)):
         has = f"this machine has {present / 1e9:.1f} GB for this process"

@@ -35,8 +35,9 @@ class Placement:
 def place(
     model: OpenedModel, options: EngineOptions, device: torch.device, shard: Shard
 ) -> tuple[ModelRunner, Placement]:
-    config, dtype = model.config, choose_dtype(options.dtype, device, model.config.stored_dtype)
-    kernels, warnings = choose_kernels(options.kernels, shard.heads, device, dtype)
+    config = model.config
+    dtype = choose_dtype(options.dtype, device, config.stored_dtype, options.quantization)
+    kernels, warnings = choose_kernels(options.kernels, shard.heads, device, dtype, options.quantization)
     stated = torch.bfloat16 if model.checkpoint.is_random else config.stored_dtype
     room_beside_weights(model, kernels, stated, options.tp)  # Before they are fetched.
     weights = model.weights()
@@ -50,6 +51,7 @@ def place(
 
     details = {
         "device": device.type,
+        "quantization": kernels.quantization,
         "instructions": kernels.instructions,
         "threads": (threads := default_threads()),
     }
@@ -69,7 +71,7 @@ def place(
         details["cuda_graphs"] = problem is None
         warnings += [problem] if problem else []
     runs_ahead = options.overlap and (device != CPU or kernels.name in ON_GPU)
-    weight_bytes = min(weights.dtype.itemsize, dtype.itemsize)
+    weight_bytes = min(weights.dtype.itemsize, dtype.itemsize) if options.quantization == "none" else 1
     return runner, Placement(
         kv_tokens, dtype_name(dtype), weight_bytes, kernels.name, details, tuple(warnings), runs_ahead
     )

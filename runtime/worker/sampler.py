@@ -28,7 +28,7 @@ class Sampler:
 
     def __init__(self, logits: Tensor, inputs: Sequence[SamplerInput], kernels: Kernels) -> None:
         self._inputs, device = inputs, logits.device
-        results = {"is_finite": logits.amax(dim=1).isfinite().all()}
+        results = {"is_finite": kernels.are_finite(logits)}
         kernels.mask(logits, {row: one.allowed for row, one in enumerate(inputs) if one.allowed is not None})
 
         self.tokens = results["tokens"] = kernels.argmax(logits)

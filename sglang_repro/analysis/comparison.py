@@ -14,7 +14,7 @@ from rich.text import Text
 from sglang_repro.analysis.markdown import printable
 from sglang_repro.analysis.ratio import Ratio
 from sglang_repro.protocol import NO_CACHED_TOKENS
-from sglang_repro.results.cells import Cell, tokens_of
+from sglang_repro.results.cells import Cell, precision_of, quality_of, tokens_of
 from sglang_repro.results.record import Settings
 
 # Near-ties part few greedy outputs. Below this share, something else is at work.
@@ -105,10 +105,21 @@ def _keeps_to_target(cell: Cell) -> bool:
 
 
 def reference_of(cell: Cell, group: list[Cell]) -> Cell | None:
-    """Our engine, or else the first system, on the same programs."""
+    """Our engine at the nearest precision, or else the first system, on the same programs."""
     fingerprint = cell.result["workload"].get("fingerprint")
     same = [one for one in group if one.is_measured and one.result["workload"]["fingerprint"] == fingerprint]
-    return min(same, key=lambda one: one.result["system"]["name"] != "sglang", default=None)
+
+    def distance(one: Cell) -> tuple[bool, ...]:
+        if one.system != "sglang" or cell.system == "sglang":  # Our own variants are set against the first.
+            return (one.system != "sglang",)
+        return False, _bits(one) != _bits(cell)
+
+    return min(same, key=distance, default=None)
+
+
+def _bits(cell: Cell) -> str:
+    """8, 16 or 32; empty if it is not known."""
+    return "".join(filter(str.isdigit, (precision_of(cell.result) or "").partition(" ")[0]))
 
 
 def _figures(cell: Cell, reference: Cell | None) -> list[str]:
@@ -163,6 +174,8 @@ def _own_notes(cell: Cell) -> Iterator[str]:
         yield "warm cache"
     if result["system"].get("build") == "community":
         yield "community build"
+    if quality := quality_of(result):
+        yield quality
     if cell.is_simulated:
         yield "SIMULATED"
     if cell.system == "openai" and result["counts"]["cached_tokens"] is None:
@@ -181,9 +194,10 @@ def _inequalities(cell: Cell, reference: Cell) -> Iterator[str]:
         a, b = tokens_of(ours)[kind], tokens_of(theirs)[kind]
         if a and b is not None and abs(a - b) > MOST_UNEQUAL_WORK * a:
             yield f"UNEQUAL {kind.upper()} ({b / a - 1:+.0%})"
-    for setting in ("dtype", "device"):
-        if (value := theirs["system"].get(setting)) != ours["system"].get(setting):
-            yield f"{value or f'unknown {setting}'}: ranked apart"
+    if _bits(cell) != _bits(reference):
+        yield f"{precision_of(theirs) or 'unknown dtype'}: ranked apart"
+    if (device := theirs["system"].get("device")) != ours["system"].get("device"):
+        yield f"{device or 'unknown device'}: ranked apart"
     if ours.get("sweep") is None or ours["sweep"] != theirs.get("sweep"):
         yield "not in alternating rounds"
 

@@ -25,6 +25,7 @@ class BestCeilings:
         if details.get("device") != "cpu" or "threads" not in details or details.get("is_simulated"):
             return
         name = f"{cpu_model()} {details.get('tp', 1)}x{details['threads']} threads {info.dtype}"
+        name += f" {details.get('quantization', 'none')}"
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         file = cache / "sglang-repro" / "ceilings" / (re.sub(r"\W+", "-", name) + ".json")
         with suppress(OSError, ValueError, TypeError):  # A damaged file is replaced.

@@ -69,6 +69,7 @@ class RunConfig:
     """Of an experiment: under each name, lines of overrides."""
     lists: dict[str, Any] = field(default_factory=dict)
     preflight: bool = False
+    quality: bool = True
 
     def __post_init__(self) -> None:
         if not any((self.model.shape or {}).values()):  # Stored as null, which a resumed sweep compares.

@@ -24,7 +24,7 @@ from sglang_repro.harness.records import build_result, program_line, without_tex
 from sglang_repro.harness.summary import summary_table
 from sglang_repro.harness.systems import Systems, require_able, warn
 from sglang_repro.harness.workload import Workload
-from sglang_repro.protocol import Backend, Span
+from sglang_repro.protocol import Backend, Span, Unsupported
 from sglang_repro.results.folder import ResultFolder
 from sglang_repro.results.record import ProgramLine, RepeatRecord, Result, Setup
 
@@ -93,7 +93,10 @@ class Measurement:
         began_at = time.monotonic()  # Later starts count: two that cannot live at once restart each round.
         backend, is_warm = systems.ready(config.system, self._workload.needs, in_flight, config.time_cap)
         if not self._repeats:
-            self._setup, began_at = self._describe(backend), time.monotonic()
+            self._setup = self._describe(backend)
+            if config.quality and is_warm:
+                self._add_quality(systems)
+            began_at = time.monotonic()
         if "client" in backend.timings():
             allow_connections(0 if offsets else min(in_flight, len(tasks)))
         if not is_warm:
@@ -130,6 +133,13 @@ class Measurement:
         if not self.programs and "warm-up" in self._doubts:
             return "the system finished neither its warm-up nor any program within time_cap"
         return None
+
+    def _add_quality(self, systems: Systems) -> None:
+        try:
+            if quality := systems.quality(self._config.system, self._config.model.path):
+                self._setup["quality"] = quality
+        except (Unsupported, ValueError) as error:  # As when the model does not fit on the CPU.
+            self._note([("quality", f"its quality is not measured: {error}")])
 
     def _result(self) -> Result:
         setup = self._setup.copy()

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from sglang_repro.harness.records import MISHAPS
 from sglang_repro.protocol import NO_CACHED_TOKENS
-from sglang_repro.results.cells import known, tokens_of
+from sglang_repro.results.cells import known, precision_of, quality_of, tokens_of
 from sglang_repro.results.record import Result, Spread
 
 
@@ -35,7 +35,7 @@ def summary_table(result: Result, of_ceilings: Sequence[str] = ()) -> Table:
     hit_rate, optimum = (_show(metrics[name], ".1%") for name in ("hit_rate", "optimal_hit_rate"))
     rows = {
         "Workload": f"{workload['name']}, {workload['size']} programs, {data}, {mode}",
-        "System": ", ".join(filter(None, [system["label"], kernels, system["dtype"], cache])),
+        "System": ", ".join(filter(None, [system["label"], kernels, precision_of(result), cache])),
         "Model": result["model"]["path"]
         + (", random weights" if result["model"].get("random_weights") else ""),
         "Status": f"{result['status']}, {mishaps}",
@@ -60,6 +60,10 @@ def summary_table(result: Result, of_ceilings: Sequence[str] = ()) -> Table:
         rows["System"] += f", SIMULATED on {system['hardware']}"
     if workload["stand_in"] and workload["data_source"] != "sample":
         rows["Stand-in"] = workload["stand_in"]
+    if quality := quality_of(result):
+        rows["Quality"] = quality
+    if counts.get("drafted_tokens"):
+        rows["Drafts"] = f"{counts['accepted_tokens']:,} of {counts['drafted_tokens']:,} guessed tokens held"
     if counts["jumped_tokens"]:
         rows["Jumps"] = (
             f"{counts['jumped_tokens']:,} tokens forced; {counts['forward_passes']:,} forward passes"

@@ -4,12 +4,15 @@ import gc
 import json
 import sys
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any, cast
 
 from sglang_repro.harness.config import factory, system_arguments, system_factory
 from sglang_repro.harness.driver import warm_up
 from sglang_repro.harness.environment import reset_peak_memory
+from sglang_repro.harness.quality import Reference
 from sglang_repro.protocol import Backend, Ceilings, Unsupported
+from sglang_repro.results.record import Quality
 
 
 def warn(warnings: Iterable[str]) -> None:
@@ -49,6 +52,7 @@ class Systems:
 
     def __init__(self) -> None:
         self._live: dict[str, tuple[Backend, dict[frozenset[str], bool]]] = {}
+        self._reference, self._qualities = cache(Reference), dict[str, Quality]()
 
     def ready(
         self, system: Mapping[str, Any], needs: frozenset[str], concurrency: int, patience_s: float | None
@@ -79,6 +83,23 @@ class Systems:
         ceilings = self._live[_key(system)][0].ceilings()
         reset_peak_memory()  # The measurement's own memory is no part of the system's.
         return ceilings
+
+    def quality(self, system: Mapping[str, Any], model_path: str) -> Quality | None:
+        """Measured once. None if it is exact, or is not known to run these weights."""
+        backend = self._live[key := _key(system)][0]
+        info = backend.info()
+        quantization = info.details.get("quantization")
+        if (
+            quantization is None
+            or (info.dtype, quantization) == ("float32", "none")
+            or info.model.get("random_weights")
+        ):
+            return None
+        if key not in self._qualities:
+            if "logprobs" in backend.lacks:
+                raise Unsupported(backend.lacks["logprobs"])
+            self._qualities[key] = self._reference(model_path).compare(backend)
+        return self._qualities[key]
 
     def stop(self, system: Mapping[str, Any]) -> None:
         self._stop(_key(system))

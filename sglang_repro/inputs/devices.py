@@ -5,6 +5,8 @@ import torch
 from sglang_repro.inputs.machine import usable_memory_bytes
 
 CPU = torch.device("cpu")
+DTYPES = ("auto", "float16", "bfloat16", "float32")
+QUANTIZATIONS = ("none", "int8")
 
 
 def choose_device(name: str) -> torch.device:
@@ -17,15 +19,21 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def choose_dtype(name: str, device: torch.device, stored: torch.dtype) -> torch.dtype:
-    """Of the products' inputs and of the KV pool. Sums and the residual stream are always float32."""
+def choose_dtype(
+    name: str, device: torch.device, stored: torch.dtype, quantization: str = "none"
+) -> torch.dtype:
+    """Of the KV pool, and of unquantised products. Sums and the residual stream are always float32."""
     if name != "auto":
         dtype: torch.dtype = getattr(torch, name)
         return dtype
     if device == CPU:
-        return torch.float32
+        return torch.float32 if quantization == "none" else torch.bfloat16
     has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
     return torch.bfloat16 if stored == torch.bfloat16 and has_bfloat16 else torch.float16
+
+
+def cpu_has_bfloat16() -> bool:
+    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
 
 
 def dtype_name(dtype: torch.dtype) -> str:

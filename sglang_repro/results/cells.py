@@ -116,6 +116,17 @@ def known(figure: float | None) -> float:
     return figure
 
 
+def precision_of(result: Result) -> str | None:
+    system = result["system"]
+    quantization = system.get("quantization", "none")
+    return system.get("dtype") if quantization == "none" else f"{quantization} with {system['dtype']}"
+
+
+def quality_of(result: Result) -> str | None:
+    quality = result.get("quality")
+    return quality and "KL {kl_divergence:.2g} from float32, top-1 {top1_agreement:.1%}".format(**quality)
+
+
 def tokens_of(result: Result) -> dict[str, int | None]:
     n = result["counts"]
     return {"prompt": n["prompt_tokens"], "cached": n["cached_tokens"], "output": n["output_tokens"]}

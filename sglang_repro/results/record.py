@@ -45,6 +45,8 @@ class Work(TypedDict, total=False):
     forward_passes: int | None
     computed_tokens: int | None
     jumped_tokens: int | None
+    drafted_tokens: int | None
+    accepted_tokens: int | None
     evicted_tokens: int | None
     preemptions: int | None
     encoded_pictures: int | None
@@ -79,6 +81,15 @@ class WorkloadRecord(TypedDict):
     source: NotRequired[str | None]
 
 
+class Quality(TypedDict):
+    """Against float32, over so many tokens of the text with this fingerprint."""
+
+    kl_divergence: float
+    top1_agreement: float
+    tokens: int
+    fingerprint: str
+
+
 class Setup(TypedDict):
     """What is known before the first repeat."""
 
@@ -86,6 +97,7 @@ class Setup(TypedDict):
     sweep: NotRequired[str]
     is_companion: NotRequired[bool]
     warnings: NotRequired[list[str]]
+    quality: NotRequired[Quality]
     workload: WorkloadRecord
     system: dict[str, Any]
     """With the details of its `SystemInfo`, which are its own to name. So are those of the model."""

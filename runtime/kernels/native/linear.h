@@ -1,23 +1,23 @@
-// y = x W^T + b, with W kept in the checkpoint's own type, widened in registers and summed in float32.
+// y = x W^T + b, by any of the products in products.h.
 //
 // W is packed once into panels of two vectors of outputs, each panel one stream along the inputs. A tile
 // of rows times a panel then lives in registers. Every output is summed in the same order whatever the
 // number of rows, so a row's result does not depend on its batch.
 #pragma once
 
+#include <omp.h>
+
 #include "memory.h"
+#include "products.h"
+#include "quantise.h"
 
 namespace INSTRUCTIONS {
 
-enum class Format { bfloat16, float16, float32 };
-
 constexpr int kPanel = 2 * kLanes;
 constexpr int kTileRows = kRegisters * 3 / 8;  // two accumulators a row leave a quarter of the registers
-constexpr int kRun = 16;                       // inputs of one row that stay adjacent in a packed tile
+constexpr int kRunWords = 16;                  // of one row, that stay adjacent in a packed tile
 constexpr int kBlockBytes = 256 << 10;         // of the tiles that share a panel, and are to stay in L2
 constexpr int kPrefetchBytes = 4096;
-
-constexpr int element_bytes(Format format) { return format == Format::float32 ? 4 : 2; }
 
 // Whether a product replaces its destination, is added to it, or goes there as silu(gate) * up.
 enum class Into { replace, add, silu_and_mul };
@@ -28,144 +28,201 @@ struct Norm {
   float epsilon = 0;
 };
 
+// A gated layer holds the gate's rows, then as many of the up projection's. A panel has a vector of each.
 class Linear {
  public:
-  // A gated layer holds the gate's rows, then as many of the up projection's. A panel has a vector of each.
-  Linear(const void* weight, Format format, int64_t weight_rows, int64_t inputs, const float* bias, bool gated,
-         Arena& arena)
-      : inputs(inputs),
-        outputs(weight_rows),
-        gated(gated),
-        format_(format),
-        depth_(ceil_div(inputs, kRun) * kRun),
-        panels_(ceil_div(outputs, kPanel)),
-        weights_(arena.take(panels_ * panel_bytes())),
-        bias_(panels_ * 2) {
-    if (format == Format::float32) pack(static_cast<const uint32_t*>(weight), bias);
-    else pack(static_cast<const uint16_t*>(weight), bias);
-  }
-
-  void apply(const float* x, int64_t rows, Norm norm, float* y, Into into, Buffer& scratch) const {
-    if (rows == 0) return;
-    const int64_t height = ceil_div(rows, ceil_div(rows, kTileRows));  // 16 rows are 8 + 8, not 12 + 4
-    const int64_t tiles = ceil_div(rows, height);
-    const int64_t blocks = ceil_div(tiles, std::max<int64_t>(kBlockBytes / (height * depth_ * sizeof(float)), 8));
-    float* packed = scratch.floats(rows * depth_);
-    const auto rows_in = [&](int64_t tile) { return int(std::min(height, rows - tile * height)); };
-
-#pragma omp parallel
-    {
-#pragma omp for schedule(static)
-      for (int64_t tile = 0; tile < tiles; tile++)
-        pack_tile(x + tile * height * inputs, rows_in(tile), norm, packed + tile * height * depth_);
-
-#pragma omp for collapse(2) schedule(guided) nowait
-      for (int64_t block = 0; block < blocks; block++)
-        for (int64_t panel = 0; panel < panels_; panel++)
-          for (int64_t tile = block * tiles / blocks; tile < (block + 1) * tiles / blocks; tile++)
-            dispatch(rows_in(tile), packed + tile * height * depth_, panel, y + tile * height * width(into), into);
-    }
-  }
+  Linear(int64_t outputs, int64_t inputs, bool gated) : inputs(inputs), outputs(outputs), gated(gated) {}
+  virtual ~Linear() = default;
+  virtual void apply(const float* x, int64_t rows, Norm norm, float* y, Into into, Buffer& scratch) const = 0;
 
   const int64_t inputs, outputs;
   const bool gated;
 
- private:
+ protected:
   int64_t width(Into into) const { return into == Into::silu_and_mul ? outputs / 2 : outputs; }
-  int64_t panel_bytes() const { return depth_ * kPanel * element_bytes(format_); }
 
-  template <class Element>
-  void pack(const Element* weight, const float* bias) {
-#pragma omp parallel for schedule(static)
-    for (int64_t panel = 0; panel < panels_; panel++) {
-      char* to = weights_.get() + panel * panel_bytes();
-      for (int column = 0; column < kPanel; column++) {
-        const int half = column / kLanes, lane = column % kLanes;
-        const int64_t output = gated ? panel * kLanes + lane : panel * kPanel + column;
-        if (output >= (gated ? outputs / 2 : outputs)) continue;
-        const int64_t row = gated ? half * outputs / 2 + output : output;
-        // bfloat16 is the top half of a float32: interleaved, one load gives both vectors.
-        const int place = format_ == Format::bfloat16 ? 2 * lane + half : column;
-        for (int64_t k = 0; k < inputs; k++)
-          std::memcpy(to + (k * kPanel + place) * sizeof(Element), weight + row * inputs + k, sizeof(Element));
-        if (bias) bias_[2 * panel + half][lane] = bias[row];
-      }
-    }
+  // Where an output lies among the panels' columns.
+  int64_t column_of(int64_t output) const {
+    const int64_t each = gated ? outputs / 2 : outputs, own = output % each;
+    return gated ? own / kLanes * kPanel + output / each * kLanes + own % kLanes : output;
   }
 
-  // Interleaves the rows in runs, so that the product reads a tile as one stream.
-  void pack_tile(const float* x, int rows, Norm norm, float* tile) const {
-    for (int row = 0; row < rows; row++, x += inputs) {
-      const float scale = norm.gain ? inverse_rms(x, inputs, norm.epsilon) : 1.f;
-      for (int64_t k = 0; k < depth_; k += kRun) {
-        float* __restrict to = tile + k * rows + row * kRun;
-        const int count = std::min<int64_t>(kRun, inputs - k);
-        if (norm.gain) for (int i = 0; i < count; i++) to[i] = x[k + i] * scale * norm.gain[k + i];
-        else for (int i = 0; i < count; i++) to[i] = x[k + i];
-        std::fill(to + count, to + kRun, 0.f);
-      }
-    }
-  }
-
-  // Turns the row count and the format into template arguments.
-  template <int Rows = kTileRows>
-  void dispatch(int rows, const float* tile, int64_t panel, float* y, Into into) const {
-    if constexpr (Rows > 1)
-      if (rows < Rows) return dispatch<Rows - 1>(rows, tile, panel, y, into);
-    if (format_ == Format::bfloat16) multiply<Rows, Format::bfloat16>(tile, panel, y, into);
-    else if (format_ == Format::float16) multiply<Rows, Format::float16>(tile, panel, y, into);
-    else multiply<Rows, Format::float32>(tile, panel, y, into);
-  }
-
-  template <Format F>
-  static ALWAYS_INLINE Vec widen(const char* w, int half) {
-    if constexpr (F == Format::bfloat16) return (Vec)(half ? load<BitVec>(w) & 0xffff0000 : load<BitVec>(w) << 16);
-    else if constexpr (F == Format::float16) return widen_float16(w + half * sizeof(HalfVec));
-    else return load(w + half * sizeof(Vec));
-  }
-
-  template <int Rows, Format F>
-  __attribute__((noinline)) void multiply(const float* tile, int64_t panel, float* y, Into into) const {
-    const int64_t column = panel * (gated ? kLanes : kPanel), room = (gated ? outputs / 2 : outputs) - column;
-    UNROLL for (int row = 0; row < Rows; row++) __builtin_prefetch(y + row * width(into) + column, 1);
-    Vec left[Rows], right[Rows];
-    UNROLL for (int row = 0; row < Rows; row++) left[row] = bias_[2 * panel], right[row] = bias_[2 * panel + 1];
-
-    const char* w = weights_.get() + panel * panel_bytes();
-    for (int64_t k = 0; k < depth_; k += kRun, tile += Rows * kRun) {
-#pragma GCC unroll 2
-      for (int i = 0; i < kRun; i++, w += kPanel * element_bytes(F)) {
-        __builtin_prefetch(w + kPrefetchBytes);
-        const Vec w_left = widen<F>(w, 0), w_right = widen<F>(w, 1);
-        UNROLL for (int row = 0; row < Rows; row++) {
-          left[row] += tile[row * kRun + i] * w_left;
-          right[row] += tile[row * kRun + i] * w_right;
-        }
-      }
-    }
-
-    Vec sums[2 * Rows];
-    UNROLL for (int row = 0; row < Rows; row++) sums[2 * row] = left[row], sums[2 * row + 1] = right[row];
-    finish(sums, Rows, y + column, room, into);
-  }
-
-  // Not inlined, so that its constants take no registers from the product.
+  // Writes two vectors a row. Not inlined, so that its constants take no registers from the product.
   __attribute__((noinline)) void finish(const Vec* sums, int rows, float* to, int64_t room, Into into) const {
-    const auto put = [into](float* to, Vec v, int64_t room) {
-      if (room >= kLanes) return store(to, into == Into::add ? load(to) + v : v);
-      for (int lane = 0; lane < room; lane++) to[lane] = into == Into::add ? to[lane] + v[lane] : v[lane];
-    };
+    const auto put = [into](float* to, Vec v, int64_t room) { store(to, into == Into::add ? widen(to, room) + v : v, room); };
     for (int row = 0; row < rows; row++, sums += 2, to += width(into)) {
       if (into == Into::silu_and_mul) put(to, sums[0] / (1.f + exp(-sums[0])) * sums[1], room);
       else if (gated) put(to, sums[0], room), put(to + outputs / 2, sums[1], room);
       else put(to, sums[0], room), put(to + kLanes, sums[1], room - kLanes);
     }
   }
+};
 
-  const Format format_;
+template <class Product>
+class PackedLinear final : public Linear {
+  using Weight = typename Product::Weight;
+  using Input = typename Product::Input;
+  static constexpr bool kIsQuantised = std::is_same_v<Product, Int8Product>;
+  static constexpr int kWord = 4 / sizeof(Input), kRun = kRunWords * kWord;  // in inputs
+  static constexpr int kWhole = kIsQuantised ? kRotated : kRun, kStepBytes = kPanel * kWord * sizeof(Weight);
+
+ public:
+  template <class Stored>
+  PackedLinear(const Stored* weight, int64_t outputs, int64_t inputs, const float* bias, bool gated, Arena& arena)
+      : Linear(outputs, inputs, gated),
+        depth_(ceil_div(inputs, kWhole) * kWhole),
+        panels_(ceil_div(outputs, kPanel)),
+        memory_(arena.take(panels_ * kPanel * depth_ * sizeof(Weight))),
+        weights_(reinterpret_cast<Weight*>(memory_.get())),
+        bias_(panels_ * 2),
+        scales_(kIsQuantised ? panels_ * 2 : 0) {
+#pragma omp parallel
+    {
+      std::vector<float> floats(depth_);
+#pragma omp for schedule(static)
+      for (int64_t output = 0; output < outputs; output++) {
+        const int64_t column = column_of(output);
+        const Stored* const from = weight + output * inputs;
+        if (bias) lane_of(bias_, column) = bias[output];
+        if constexpr (kIsQuantised) {
+          for (int64_t k = 0; k < depth_; k += kLanes) store(&floats[k], widen(from + k, inputs - k));
+          lane_of(scales_, column) = quantise(floats.data(), depth_, [&](int64_t k, BitVec integers) {
+            for (int lane = 0; lane < kLanes; lane++) weight_at(column, k + lane) = integers[lane] + Product::kOffset;
+          }).scale;
+        } else {
+          for (int64_t k = 0; k < inputs; k++) weight_at(column, k) = load<Weight>(from + k);
+        }
+      }
+    }
+  }
+
+  // What is left of a row of quantised weights: an embedding needs no copy of its own.
+  void dequantise(int64_t output, float* to, Buffer& scratch) const {
+    float* const row = scratch.floats(depth_);
+    const int64_t column = column_of(output);
+    const float scale = scales_[column / kLanes][column % kLanes];
+    for (int64_t k = 0; k < depth_; k++) row[k] = (weight_at(column, k) - Product::kOffset) * scale;
+    rotate(row, depth_);
+    std::copy_n(row, inputs, to);
+  }
+
+  void apply(const float* x, int64_t rows, Norm norm, float* y, Into into, Buffer& scratch) const override {
+    if (rows == 0) return;
+    const int64_t height = ceil_div(rows, ceil_div(rows, kTileRows));  // 16 rows are 8 + 8, not 12 + 4
+    const int64_t tiles = ceil_div(rows, height);
+    const int64_t blocks = ceil_div(tiles, std::max<int64_t>(kBlockBytes / (height * depth_ * sizeof(Input)), 8));
+    const auto rows_in = [&](int64_t tile) { return int(std::min(height, rows - tile * height)); };
+
+    const int64_t own_floats = omp_get_max_threads() * depth_;
+    float* const floats = scratch.floats(own_floats + rows * depth_ / kWord + rows * sizeof(Quantised) / sizeof(float));
+    Input* const packed = reinterpret_cast<Input*>(floats + own_floats);
+    Quantised* const quantised = reinterpret_cast<Quantised*>(packed + rows * depth_);
+    const auto pack = [&](int64_t row) {
+      Input* const to = packed + row / height * height * depth_ + row % height * kRun;
+      quantised[row] = pack_row(x + row * inputs, norm, to, rows_in(row / height), floats + omp_get_thread_num() * depth_);
+    };
+
+    if (rows == 1) pack(0);  // which saves one stream a barrier
+#pragma omp parallel
+    {
+      if (rows > 1) {
+#pragma omp for schedule(static)
+        for (int64_t row = 0; row < rows; row++) pack(row);
+      }
+#pragma omp for collapse(2) schedule(guided) nowait
+      for (int64_t block = 0; block < blocks; block++)
+        for (int64_t panel = 0; panel < panels_; panel++)
+          for (int64_t first = block * tiles / blocks, stop = (block + 1) * tiles / blocks, tile = first; tile < stop; tile++) {
+            const int64_t top = tile * height;
+            const Ahead ahead = ahead_of(panel, tile - first, stop - first);
+            dispatch(rows_in(tile), packed + top * depth_, quantised + top, panel, ahead, y + top * width(into), into);
+          }
+    }
+  }
+
+ private:
+  static float& lane_of(std::vector<Vec>& vectors, int64_t index) { return reinterpret_cast<float*>(vectors.data())[index]; }
+
+  Weight& weight_at(int64_t column, int64_t k) const {
+    const int half = column % kPanel / kLanes, within = column % kLanes * kWord + k % kWord;
+    Weight* const step = weights_ + (column / kPanel * depth_ + k / kWord * kWord) * kPanel;
+    return step[Product::kInterleaved ? 2 * within + half : half * kLanes * kWord + within];
+  }
+
+  // Which weights a tile fetches while it computes, and how many bytes of them a step.
+  struct Ahead {
+    const char* at;
+    int64_t stride;
+  };
+
+  // Several tiles each fetch a share of the next panel: otherwise memory would work only during the first.
+  Ahead ahead_of(int64_t panel, int64_t tile, int64_t tiles) const {
+    const int64_t bytes = depth_ * kPanel * sizeof(Weight);
+    const char* const own = memory_.get() + panel * bytes;
+    return {own + (tiles == 1 ? kPrefetchBytes : bytes + bytes * tile / tiles), ceil_div(kStepBytes, tiles)};
+  }
+
+  // The rows of a tile take turns, a run each, so that the product reads the tile as one stream.
+  Quantised pack_row(const float* x, Norm norm, Input* to, int tile_rows, float* floats) const {
+    const float scale = norm.gain ? inverse_rms(x, inputs, norm.epsilon) : 1.f;
+    const auto put = [=](uint64_t k, auto v) { store(to + k / kRun * kRun * tile_rows + k % kRun, v); };
+    for (int64_t k = 0, size = inputs, depth = depth_; k < depth; k += kLanes) {
+      Vec v = widen(x + k, size - k);
+      if (norm.gain) v = v * scale * widen(norm.gain + k, size - k);
+      if constexpr (kIsQuantised) store(floats + k, v);
+      else put(k, v);
+    }
+    if constexpr (kIsQuantised) return quantise(floats, depth_, put);
+    return {};
+  }
+
+  // Turns the row count into a template argument.
+  template <int Rows = kTileRows>
+  void dispatch(int rows, const Input* tile, const Quantised* quantised, int64_t panel, Ahead ahead, float* y, Into into) const {
+    if constexpr (Rows > 1)
+      if (rows < Rows) return dispatch<Rows - 1>(rows, tile, quantised, panel, ahead, y, into);
+    multiply<Rows>(tile, quantised, panel, ahead, y, into);
+  }
+
+  template <int Rows>
+  __attribute__((noinline)) void multiply(const Input* tile, const Quantised* quantised, int64_t panel, Ahead ahead, float* y,
+                                          Into into) const {
+    const int64_t column = panel * (gated ? kLanes : kPanel), room = (gated ? outputs / 2 : outputs) - column;
+    UNROLL for (int row = 0; row < Rows; row++) __builtin_prefetch(y + row * width(into) + column, 1);
+    typename Product::Sums left[Rows], right[Rows];
+    UNROLL for (int row = 0; row < Rows; row++) {
+      if constexpr (kIsQuantised) left[row] = right[row] = IntVec{} - Product::kOffset * quantised[row].sum;
+      else left[row] = bias_[2 * panel], right[row] = bias_[2 * panel + 1];
+    }
+
+    const Weight* w = weights_ + panel * depth_ * kPanel;
+    for (int64_t k = 0; k < depth_; k += kRun, tile += Rows * kRun) {
+#pragma GCC unroll 2
+      for (int i = 0; i < kRun; i += kWord, w += kPanel * kWord) {
+        for (int line = 0; line < kStepBytes; line += 64) __builtin_prefetch(ahead.at + line, 0, 2);
+        ahead.at += ahead.stride;
+        const auto w_left = Product::weights(w, 0), w_right = Product::weights(w, 1);
+        UNROLL for (int row = 0; row < Rows; row++) {
+          left[row] = Product::add(left[row], w_left, tile + row * kRun + i);
+          right[row] = Product::add(right[row], w_right, tile + row * kRun + i);
+        }
+      }
+    }
+
+    const auto result = [&](auto sums, int row, int64_t at) {
+      if constexpr (kIsQuantised) return __builtin_convertvector(sums, Vec) * quantised[row].scale * scales_[at] + bias_[at];
+      else return sums;
+    };
+    Vec sums[2 * Rows];
+    UNROLL for (int row = 0; row < Rows; row++)
+      sums[2 * row] = result(left[row], row, 2 * panel), sums[2 * row + 1] = result(right[row], row, 2 * panel + 1);
+    finish(sums, Rows, y + column, room, into);
+  }
+
   const int64_t depth_, panels_;  // inputs and outputs, rounded up to whole runs and panels
-  const std::shared_ptr<char> weights_;
-  std::vector<Vec> bias_;
+  const std::shared_ptr<char> memory_;
+  Weight* const weights_;
+  std::vector<Vec> bias_, scales_;
 };
 
 }  // namespace INSTRUCTIONS

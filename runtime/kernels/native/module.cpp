@@ -7,6 +7,10 @@
 
 #include <optional>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "attention.h"
 #include "linear.h"
 #include "rotary.h"
@@ -74,8 +78,11 @@ struct Layer {
   int window;
 };
 
-// One layer's [keys or values][kv head][slot][head size].
-using Pool = Array<float, 4>;
+// One layer's [keys or values][kv head][slot][head size]: float32, or bfloat16 as int16, since NumPy has none.
+using Pool = nb::ndarray<nb::ndim<4>, nb::c_contig, nb::device::cpu>;
+
+// Of a checkpoint's weights, and of the products that they are packed for.
+enum class Format { bfloat16, float16, float32, int8 };
 
 // Owns the memory of one engine. Not for two threads at once. Each call runs on as many threads as OpenMP gives
 // its caller; `threads` only decides how sums are split, so that results do not change with the machine's load.
@@ -83,13 +90,32 @@ class Workspace {
  public:
   explicit Workspace(int threads) : threads_(threads) { require(threads > 0, "at least one thread is needed"); }
 
-  // NumPy has no bfloat16, so the weight arrives as rows of bytes.
-  Linear* pack(Array<const uint8_t, 2> weight, Format format, std::optional<Vector> bias, bool gated) {
-    const int64_t rows = weight.shape(0), inputs = weight.shape(1) / element_bytes(format);
-    require(weight.size() > 0 && weight.shape(1) % element_bytes(format) == 0 && !(gated && rows % 2),
-            "the weight has the wrong shape");
+  // The weight arrives as rows of bytes. Without instructions for them, products in bfloat16 are done in float32.
+  Linear* pack(Array<const uint8_t, 2> weight, Format stored, Format products, std::optional<Vector> bias, bool gated) {
+    const int64_t each = stored == Format::float32 ? 4 : 2, rows = weight.shape(0), inputs = weight.shape(1) / each;
+    require(weight.size() > 0 && weight.shape(1) % each == 0 && !(gated && rows % 2), "the weight has the wrong shape");
     require(!bias || int64_t(bias->size()) == rows, "the bias has the wrong length");
-    return new Linear(weight.data(), format, rows, inputs, bias ? bias->data() : nullptr, gated, arena_);
+    require(stored != Format::int8 && products != Format::float16 && (products != Format::bfloat16 || stored == products),
+            "these weights cannot be packed for these products");
+    const auto packed = [&](auto number) -> Linear* {
+      using Stored = decltype(number);
+      const Stored* const from = reinterpret_cast<const Stored*>(weight.data());
+      const float* const own_bias = bias ? bias->data() : nullptr;
+      if (products == Format::int8) return new PackedLinear<Int8Product>(from, rows, inputs, own_bias, gated, arena_);
+      if constexpr (kHasBFloat16 && std::is_same_v<Stored, BFloat16>)
+        if (products == Format::bfloat16) return new PackedLinear<BFloat16Product>(from, rows, inputs, own_bias, gated, arena_);
+      return new PackedLinear<FloatProduct<Stored>>(from, rows, inputs, own_bias, gated, arena_);
+    };
+    return stored == Format::bfloat16 ? packed(BFloat16{}) : stored == Format::float16 ? packed(Float16{}) : packed(float{});
+  }
+
+  void dequantise(const Linear& layer, const Array<const int64_t, 1>& rows, const Output& y) {
+    const auto* table = dynamic_cast<const PackedLinear<Int8Product>*>(&layer);
+    require(table && has_shape(y, rows.size(), layer.inputs), "dequantise: the layer is not int8, or shapes do not match");
+    for (size_t i = 0; i < rows.size(); i++) {
+      require(rows(i) >= 0 && rows(i) < layer.outputs, "a row lies outside the table");
+      table->dequantise(rows(i), y.data() + i * layer.inputs, scratch_);
+    }
   }
 
   void linear(const Input& x, const Linear& layer, const Output& y) {
@@ -98,12 +124,21 @@ class Workspace {
     layer.apply(x.data(), rows, {}, y.data(), Into::replace, scratch_);
   }
 
+  void rms_norm(const Input& x, const RmsNorm& given, const Output& y) {
+    const int64_t rows = x.shape(0), size = x.shape(1);
+    require(given && has_shape(y, rows, size), "rms_norm: shapes do not match");
+    const Norm norm = norm_of(given, size);
+    for (int64_t at = 0; at < rows * size; at += size) {
+      const float scale = inverse_rms(x.data() + at, size, norm.epsilon);
+      for (int64_t k = 0; k < size; k++) y.data()[at + k] = x.data()[at + k] * scale * norm.gain[k];
+    }
+  }
+
   // Scales the queries of `qkv` in place.
   void attention(const Output& qkv, const Pool& pool, const Batch& batch, int window, const Output& y) {
     const Heads heads = heads_of(pool, batch, y.shape(1), qkv.shape(1), window);
     require(int64_t(qkv.shape(0)) == batch.plan.rows && y.shape(0) == qkv.shape(0), "attention: shapes do not match");
-    rotate_and_store(qkv.data(), batch.plan.rows, heads, {}, {}, {}, batch.write_slots.data(), cache_of(pool));
-    std::copy_n(attend(qkv.data(), heads, cache_of(pool), window, batch.plan, attended_, scratch_, threads_), y.size(), y.data());
+    std::copy_n(store_and_attend(qkv.data(), heads, {}, {}, {}, pool, window, batch, batch.plan), y.size(), y.data());
   }
 
   // Adds every layer to `x`, and leaves the final states of the wanted rows in `y`. The last layer gives
@@ -127,9 +162,8 @@ class Workspace {
               "attention: shapes do not match");
       float* qkv = projected_.floats(rows * layer.qkv.outputs);
       layer.qkv.apply(x.data(), rows, norm_of(layer.attention_norm, width), qkv, Into::replace, scratch_);
-      rotate_and_store(qkv, rows, heads, norm_of(layer.query_norm, heads.size), norm_of(layer.key_norm, heads.size),
-                       {cos.data(), sin.data()}, batch.write_slots.data(), cache_of(pool));
-      return attend(qkv, heads, cache_of(pool), layer.window, plan, attended_, scratch_, threads_);
+      return store_and_attend(qkv, heads, norm_of(layer.query_norm, heads.size), norm_of(layer.key_norm, heads.size),
+                              {cos.data(), sin.data()}, pool, layer.window, batch, plan);
     };
     for (size_t i = 0; i + 1 < layers.size(); i++) finish(*layers[i], attention(*layers[i], pools[i], batch.plan), x);
 
@@ -158,7 +192,17 @@ class Workspace {
     layer.down.apply(inner, rows, {}, x.data(), Into::add, scratch_);
   }
 
-  static LayerCache cache_of(const Pool& pool) { return {pool.data(), pool.data() + pool.size() / 2, int64_t(pool.shape(2))}; }
+  const float* store_and_attend(float* qkv, Heads heads, Norm query_norm, Norm key_norm, Rotation rotation, const Pool& pool,
+                                int window, const Batch& batch, const AttentionPlan& plan) {
+    const auto on = [&](auto* keys) {
+      const LayerCache<std::remove_pointer_t<decltype(keys)>> cache{keys, keys + pool.size() / 2, int64_t(pool.shape(2))};
+      rotate_and_store(qkv, plan.rows, heads, query_norm, key_norm, rotation, batch.write_slots.data(), cache);
+      return attend(qkv, heads, cache, window, plan, attended_, scratch_, threads_);
+    };
+    if (pool.dtype() == nb::dtype<float>()) return on(static_cast<float*>(pool.data()));
+    require(pool.dtype() == nb::dtype<int16_t>(), "the pool is neither float32 nor bfloat16");
+    return on(static_cast<BFloat16*>(pool.data()));
+  }
 
   static Heads heads_of(const Pool& pool, const Batch& batch, int64_t query_width, int64_t qkv_width, int window) {
     require(pool.shape(0) == 2 && pool.size() > 0 && window > 0, "attention: the pool or the window is empty");
@@ -180,7 +224,16 @@ nb::list runnable_builds() {
   nb::list builds;
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {  // every such CPU has F16C too
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl")) builds.append("avx512");
+    unsigned features = 0, more_features = 0, unused;  // older compilers know no names for these bits
+    __get_cpuid_count(7, 0, &unused, &unused, &features, &unused);
+    __get_cpuid_count(7, 1, &more_features, &unused, &unused, &unused);
+    const bool wide_vnni = features >> 11 & 1, narrow_vnni = more_features >> 4 & 1, bfloat16 = more_features >> 5 & 1;
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw")) {
+      if (wide_vnni && bfloat16) builds.append("avx512_bf16");
+      if (wide_vnni) builds.append("avx512_vnni");
+      builds.append("avx512");
+    }
+    if (narrow_vnni) builds.append("avx2_vnni");
     builds.append("avx2");
   }
 #endif
@@ -192,8 +245,12 @@ void define(nb::module_& module) {
   nb::enum_<Format>(module, "Format")
       .value("bfloat16", Format::bfloat16)
       .value("float16", Format::float16)
-      .value("float32", Format::float32);
-  nb::class_<Linear>(module, "Linear").def_ro("outputs", &Linear::outputs).def_ro("gated", &Linear::gated);
+      .value("float32", Format::float32)
+      .value("int8", Format::int8);
+  nb::class_<Linear>(module, "Linear")
+      .def_ro("inputs", &Linear::inputs)
+      .def_ro("outputs", &Linear::outputs)
+      .def_ro("gated", &Linear::gated);
   using Matrix = const Linear&;
   nb::class_<Layer>(module, "Layer")
       .def(nb::init<RmsNorm, Matrix, RmsNorm, RmsNorm, Matrix, RmsNorm, Matrix, Matrix, int>(), nb::keep_alive<1, 3>(),
@@ -203,6 +260,8 @@ void define(nb::module_& module) {
   nb::class_<Workspace>(module, "Workspace")
       .def(nb::init<int>())
       .def("pack", &Workspace::pack, nb::rv_policy::take_ownership)
+      .def("dequantise", &Workspace::dequantise, unlocked)
+      .def("rms_norm", &Workspace::rms_norm)
       .def("linear", &Workspace::linear, unlocked)
       .def("attention", &Workspace::attention, unlocked)
       .def("layers", &Workspace::layers, unlocked);

@@ -28,8 +28,9 @@ inline void rotate_head(float* __restrict x, int size, Norm norm, Rotation rotat
 }
 
 // Rotates `qkv` in place, folds the softmax scale into the queries, and stores the rows that have a slot.
-inline void rotate_and_store(float* qkv, int64_t rows, Heads heads, Norm query_norm, Norm key_norm, Rotation rotation,
-                             const int32_t* write_slots, LayerCache cache) {
+template <class Kv>
+void rotate_and_store(float* qkv, int64_t rows, Heads heads, Norm query_norm, Norm key_norm, Rotation rotation,
+                      const int32_t* write_slots, LayerCache<Kv> cache) {
   const int size = heads.size;
   const float scale = 1.f / std::sqrt(float(size));
 #pragma omp parallel for schedule(static) if (rows > 4)
@@ -41,8 +42,10 @@ inline void rotate_and_store(float* qkv, int64_t rows, Heads heads, Norm query_n
       float* k = q + (heads.query + head) * size;
       const int64_t at = (head * cache.slots + write_slots[row]) * size;
       rotate_head(k, size, key_norm, rotation, row, 1.f);
-      std::copy_n(k, size, cache.keys + at);
-      std::copy_n(k + heads.kv * size, size, cache.values + at);
+      for (int d = 0; d < size; d += kLanes) {
+        store(cache.keys + at + d, widen(k + d, size - d), size - d);
+        store(cache.values + at + d, widen(k + heads.kv * size + d, size - d), size - d);
+      }
     }
   }
 }

@@ -1,47 +1,106 @@
-// Portable vectors (GCC and Clang vector extensions). The compiler's flags decide their width.
+// Arithmetic on vectors, written once for every width.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
-#include <cstdint>
-#include <cstring>
+#include <type_traits>
+#include <utility>
 
-#if defined(__F16C__)
-#include <immintrin.h>
-#endif
+#include "instructions.h"
 
 namespace INSTRUCTIONS {
 
-#if defined(__AVX512F__)
-constexpr int kLanes = 16, kRegisters = 32;
-#elif defined(__AVX2__)
-constexpr int kLanes = 8, kRegisters = 16;
-#else
-constexpr int kLanes = 4, kRegisters = 16;
-#endif
-
-typedef float Vec __attribute__((vector_size(kLanes * 4)));
-typedef int32_t IntVec __attribute__((vector_size(kLanes * 4)));
-typedef uint32_t BitVec __attribute__((vector_size(kLanes * 4)));
-typedef uint16_t HalfVec __attribute__((vector_size(kLanes * 2)));
-
-// For the inner loops, whose accumulators stay in registers only when unrolled and inlined.
-#define ALWAYS_INLINE inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
-
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-template <class V = Vec>
-ALWAYS_INLINE V load(const void* from) {
-  V v;
-  std::memcpy(&v, from, sizeof v);
-  return v;
+ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
+ALWAYS_INLINE BitVec splat_word(const void* from) { return load<uint32_t>(from) - BitVec{}; }
+ALWAYS_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+
+// To the nearest bfloat16, ties to even, which is left in each lane's top half.
+ALWAYS_INLINE BitVec round_to_bfloat16(Vec v) { return (BitVec)v + 0x7fff + ((BitVec)v >> 16 & 1); }
+
+// The top halves of two vectors, as the pair that `dot_bfloat16` finds in a lane.
+ALWAYS_INLINE BitVec pair_up(BitVec first, BitVec second) { return first >> 16 | (second & 0xffff0000); }
+
+template <class V>
+ALWAYS_INLINE void store_bits(void* to, V v) { std::memcpy(to, &v, sizeof v); }
+
+// The integers are taken from the low bits of each lane.
+ALWAYS_INLINE void store(float* to, Vec v) { store_bits(to, v); }
+ALWAYS_INLINE void store(int16_t* to, BitVec v) { store_bits(to, __builtin_convertvector(v, HalfVec)); }
+ALWAYS_INLINE void store(int8_t* to, BitVec v) { store_bits(to, __builtin_convertvector(v, ByteVec)); }
+ALWAYS_INLINE void store(BFloat16* to, Vec v) { store_bits(to, __builtin_convertvector(round_to_bfloat16(v) >> 16, HalfVec)); }
+
+// At the end of a row, where there may be `room` for less than a vector. What is missing reads as zero.
+template <class T>
+ALWAYS_INLINE Vec widen(const T* from, int64_t room) {
+  if (__builtin_expect(room >= kLanes, 1)) return widen(from);
+  T padded[kLanes] = {};
+  for (int lane = 0; lane < room; lane++) padded[lane] = from[lane];
+  return widen(padded);
 }
 
-ALWAYS_INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+template <class T>
+ALWAYS_INLINE void store(T* to, Vec v, int64_t room) {
+  if (__builtin_expect(room >= kLanes, 1)) return store(to, v);
+  T whole[kLanes];
+  store(whole, v);
+  for (int lane = 0; lane < room; lane++) to[lane] = whole[lane];
+}
 
-ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
-ALWAYS_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+// Lane i of the result is lane pick(i) of `a` followed by `b`.
+template <class Pick, int... Lane>
+ALWAYS_INLINE Vec shuffle(Vec a, Vec b, Pick pick, std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, pick(Lane)...);
+#else
+  return __builtin_shuffle(a, b, IntVec{pick(Lane)...});
+#endif
+}
+
+template <class Pick>
+ALWAYS_INLINE Vec shuffle(Vec a, Vec b, Pick pick) { return shuffle(a, b, pick, std::make_integer_sequence<int, kLanes>{}); }
+
+ALWAYS_INLINE Vec evens(Vec a, Vec b) { return shuffle(a, b, [](int lane) { return 2 * lane; }); }
+ALWAYS_INLINE Vec odds(Vec a, Vec b) { return shuffle(a, b, [](int lane) { return 2 * lane + 1; }); }
+
+ALWAYS_INLINE void transpose(Vec (&square)[kLanes]) {
+  UNROLL for (int round = 0; round < __builtin_ctz(kLanes); round++) {
+    Vec next[kLanes];
+    UNROLL for (int i = 0; i < kLanes / 2; i++)
+      next[i] = evens(square[2 * i], square[2 * i + 1]), next[kLanes / 2 + i] = odds(square[2 * i], square[2 * i + 1]);
+    UNROLL for (int i = 0; i < kLanes; i++) square[i] = next[i];
+  }
+}
+
+// Lane i of the result is the sum of the lanes of vectors[i].
+template <int Count = kLanes>
+ALWAYS_INLINE Vec sum_each(const Vec* vectors) {
+  if constexpr (Count == 1) return *vectors;
+  else {
+    const Vec a = sum_each<Count / 2>(vectors), b = sum_each<Count / 2>(vectors + Count / 2);
+    return evens(a, b) + odds(a, b);
+  }
+}
+
+// Each lane trades places with the one whose number differs in this bit.
+template <int Bit>
+ALWAYS_INLINE Vec swap_lanes(Vec v) { return shuffle(v, v, [](int lane) { return lane ^ Bit; }); }
+
+template <int Bit = kLanes / 2>
+ALWAYS_INLINE float max_lane(Vec v) {
+  if constexpr (Bit == 0) return v[0];
+  else return max_lane<Bit / 2>(max(v, swap_lanes<Bit>(v)));
+}
+
+ALWAYS_INLINE IntVec lane_numbers() {
+  IntVec numbers{};
+  UNROLL for (int lane = 0; lane < kLanes; lane++) numbers[lane] = lane;
+  return numbers;
+}
+
+// Adding this to a small float rounds it to an integer, which is left in the low bits.
+constexpr float kRoundToInteger = 0x1.8p23f;
 
 ALWAYS_INLINE float sum_lanes(Vec v) {
   typedef float Quad __attribute__((vector_size(16)));
@@ -64,9 +123,8 @@ ALWAYS_INLINE float dot(const float* a, const float* b, int64_t n) {
 // scores and keeps slow subnormal numbers out of the sums.
 ALWAYS_INLINE Vec exp(Vec x) {
   const Vec clamped = x > 88.f ? splat(88.f) : x;
-  const float round_to_integer = 0x1.8p23f;
-  const Vec shifted = clamped * 1.44269504f + round_to_integer;
-  const Vec n = shifted - round_to_integer;
+  const Vec shifted = clamped * 1.44269504f + kRoundToInteger;
+  const Vec n = shifted - kRoundToInteger;
   const Vec r = (clamped - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2 in two parts, for accuracy
   Vec series = splat(1.f / 720);
   for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) series = series * r + term;
@@ -74,20 +132,11 @@ ALWAYS_INLINE Vec exp(Vec x) {
   return x < -60.f ? Vec{} : series * power_of_two;
 }
 
-ALWAYS_INLINE Vec widen_float16(const void* from) {
-#if defined(__AVX512F__)
-  return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from));
-#elif defined(__F16C__)
-  return _mm256_cvtph_ps(load<__m128i>(from));
-#else
-  const BitVec bits = __builtin_convertvector(load<HalfVec>(from), BitVec);
-  const BitVec size = bits & 0x7fff;
-  const Vec normal = (Vec)((size << 13) + ((127 - 15) << 23));
-  const Vec subnormal = __builtin_convertvector((IntVec)size, Vec) * 0x1p-24f;
-  const Vec not_finite = (Vec)(size << 13 | 0x7f800000);
-  const Vec magnitude = size < 0x400 ? subnormal : size < 0x7c00 ? normal : not_finite;
-  return (Vec)((BitVec)magnitude | (bits & 0x8000) << 16);
-#endif
+// e^x for x <= 0, to about 1e-4, which is well within what rounding to bfloat16 then loses.
+ALWAYS_INLINE Vec rough_exp(Vec x) {
+  const Vec log2 = x * 1.44269504f, shifted = log2 + kRoundToInteger, r = log2 - (shifted - kRoundToInteger);
+  const Vec series = ((0.05517165f * r + 0.24261113f) * r + 0.69326099f) * r + 0.99992807f;
+  return x < -60.f ? Vec{} : series * (Vec)(((BitVec)shifted + 127) << 23);
 }
 
 inline float inverse_rms(const float* x, int64_t n, float epsilon) {

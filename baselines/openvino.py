@@ -1,0 +1,59 @@
+"""OpenVINO GenAI's continuous batching, with its prefix cache."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, ClassVar
+
+from sglang_repro.baselines import recipes
+from sglang_repro.baselines.base import Model, own_program
+from sglang_repro.baselines.piped import PipedBaseline
+from sglang_repro.baselines.workers.link import HINT
+from sglang_repro.inputs.machine import usable_cores
+from sglang_repro.protocol import Unsupported, Visual
+
+PRECISIONS = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
+
+
+class OpenVino(PipedBaseline):
+    lacks: ClassVar[Mapping[str, str]] = {"images": "this adapter exports no vision tower for OpenVINO"}
+    choices: ClassVar[Mapping[str, str]] = {
+        "order": "It looks a prompt up only as it is added, so a call is held back while another computes "
+        "its prefix. It also gets our prefix hints.",
+        "select": "Echoed log-probabilities, without the prefix cache, with which they are wrong.",
+        "regex": "Its structured outputs, by XGrammar.",
+        "flush": "The pipeline is made anew and warmed up, since nothing else clears its cache.",
+    }
+
+    def __init__(
+        self,
+        model: Mapping[str, Any],
+        python: str | None,
+        timeout: float,
+        dtype: str = "auto",
+        quantization: str = "none",
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        own, weights = own_program(python, "python"), Model(**model, dtype=dtype, quantization=quantization)
+        if weights.device != "cpu":
+            raise Unsupported("OpenVINO does not run on NVIDIA's GPUs; set device=cpu")
+        if weights.has_vision:
+            raise Unsupported(self.lacks["images"])
+        interpreter = own or recipes.openvino()
+        exported = recipes.openvino_model(
+            interpreter, weights.folder, "int8" if quantization == "int8" else "fp16"
+        )
+        properties = {
+            "INFERENCE_PRECISION_HINT": PRECISIONS[weights.dtype],
+            "INFERENCE_NUM_THREADS": len(usable_cores()),
+        }
+        settings = {
+            "model": str(weights.folder),
+            "exported": str(exported),
+            "kv_tokens": weights.kv_tokens,
+            "options": properties | dict(options or {}),
+        }
+        self.start("openvino", interpreter, weights, timeout, settings, kv_tokens=weights.kv_tokens)
+
+    def submit_hint(self, prefix: str, visuals: Sequence[Visual] = ()) -> Future[None]:
+        self.require_fitting(prefix)
+        return self._submit((HINT, self.model.tokenizer.without_bos(prefix)))

@@ -1,0 +1,102 @@
+// Vectors (GCC and Clang vector extensions), and all that differs between the builds for each instruction set.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+// For the inner loops, whose accumulators stay in registers only when unrolled and inlined.
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+namespace INSTRUCTIONS {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+typedef float Vec __attribute__((vector_size(kLanes * 4)));
+typedef int32_t IntVec __attribute__((vector_size(kLanes * 4)));
+typedef uint32_t BitVec __attribute__((vector_size(kLanes * 4)));
+typedef uint16_t HalfVec __attribute__((vector_size(kLanes * 2)));
+typedef uint8_t ByteVec __attribute__((vector_size(kLanes)));
+
+// The top half of a float32.
+enum class BFloat16 : uint16_t {};
+enum class Float16 : uint16_t {};
+
+template <class V = Vec>
+ALWAYS_INLINE V load(const void* from) {
+  V v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+ALWAYS_INLINE Vec widen(const float* from) { return load(from); }
+
+ALWAYS_INLINE Vec widen(const BFloat16* from) {
+#if defined(__AVX512F__)
+  return (Vec)((BitVec)_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(from)) << 16);
+#elif defined(__AVX2__)
+  return (Vec)((BitVec)_mm256_cvtepu16_epi32(load<__m128i>(from)) << 16);
+#else
+  return (Vec)(__builtin_convertvector(load<HalfVec>(from), BitVec) << 16);
+#endif
+}
+
+ALWAYS_INLINE Vec widen(const Float16* from) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(load<__m128i>(from));
+#else
+  const BitVec bits = __builtin_convertvector(load<HalfVec>(from), BitVec);
+  const BitVec size = bits & 0x7fff;
+  const Vec normal = (Vec)((size << 13) + ((127 - 15) << 23));
+  const Vec subnormal = __builtin_convertvector((IntVec)size, Vec) * 0x1p-24f;
+  const Vec not_finite = (Vec)(size << 13 | 0x7f800000);
+  const Vec magnitude = size < 0x400 ? subnormal : size < 0x7c00 ? normal : not_finite;
+  return (Vec)((BitVec)magnitude | (bits & 0x8000) << 16);
+#endif
+}
+
+// The dot products below work within each 32-bit lane, and add to `sums`.
+
+#if defined(__AVX512BF16__)
+constexpr bool kHasBFloat16 = true;
+ALWAYS_INLINE Vec dot_bfloat16(Vec sums, BitVec a, BitVec b) { return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b); }
+#else
+constexpr bool kHasBFloat16 = false;
+Vec dot_bfloat16(Vec sums, BitVec a, BitVec b);  // named only in code that these builds discard
+#endif
+
+// With VNNI, four unsigned bytes of `a` by four signed ones of `b`. Without, two int16 by two.
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+constexpr bool kHasVnni = true;
+#else
+constexpr bool kHasVnni = false;
+#endif
+
+ALWAYS_INLINE IntVec dot_integers(IntVec sums, BitVec a, BitVec b) {
+#if defined(__AVX512VNNI__)
+  return (IntVec)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+#elif defined(__AVXVNNI__)
+  return (IntVec)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
+#elif defined(__AVX512F__)
+  return (IntVec)((BitVec)sums + (BitVec)_mm512_madd_epi16((__m512i)a, (__m512i)b));
+#elif defined(__AVX2__)
+  return (IntVec)((BitVec)sums + (BitVec)_mm256_madd_epi16((__m256i)a, (__m256i)b));
+#else
+  const auto high = [](BitVec v) { return (BitVec)((IntVec)v >> 16); };
+  return (IntVec)((BitVec)sums + high(a) * high(b) + high(a << 16) * high(b << 16));
+#endif
+}
+
+}  // namespace INSTRUCTIONS
