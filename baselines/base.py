@@ -22,8 +22,9 @@ class Model:
         split_images: bool,
         dtype: str = "auto",
         quantization: str = "none",
+        plain_dtype: str = "float32",
     ) -> None:
-        """On a CPU, `auto` is bfloat16 where that has instructions, since it is then the faster."""
+        """On a CPU, `auto` is the faster: bfloat16 where that has instructions, and else `plain_dtype`."""
         from sglang_repro.inputs import devices  # These load torch.
         from sglang_repro.inputs.model_config import ModelConfig
         from sglang_repro.inputs.tokenizer import Tokenizer
@@ -35,9 +36,9 @@ class Model:
         chosen, checkpoint = devices.choose_device(device), Checkpoint(path)
         self.config, self.tokenizer = ModelConfig.of(checkpoint), Tokenizer(checkpoint)
         self.description = checkpoint.describe() | {"context_length": self.config.context_length}
-        checkpoint.weight_files()
-        if dtype == "auto" and chosen == devices.CPU and devices.cpu_has_bfloat16():
-            dtype = "bfloat16"
+        self._weight_bytes = sum(file.stat().st_size for file in checkpoint.weight_files())
+        if dtype == "auto" and chosen == devices.CPU:
+            dtype = "bfloat16" if devices.cpu_has_bfloat16() else plain_dtype
         numbers = devices.choose_dtype(dtype, chosen, self.config.stored_dtype)
         self.device, self.dtype, self.quantization = chosen.type, devices.dtype_name(numbers), quantization
         self.folder = checkpoint.folder.resolve()
@@ -46,6 +47,14 @@ class Model:
         self.kv_bytes_per_token = self.config.kv_bytes_per_token(numbers)
         self.split_images = split_images
         self.has_vision = checkpoint.has_vision
+
+    def kv_tokens_that_fit(self, share_of_memory: float) -> int:
+        from sglang_repro.inputs.devices import available_bytes, choose_device
+
+        room = share_of_memory * available_bytes(choose_device(self.device)) - self._weight_bytes
+        if room < self.kv_bytes_per_token:
+            raise ValueError(f"the weights leave no room for KV on device={self.device}")
+        return int(room // self.kv_bytes_per_token)
 
     def worker_settings(self) -> dict[str, Any]:
         return {"model": str(self.folder), "device": self.device, "dtype": self.dtype}

@@ -32,12 +32,15 @@ from sglang_repro.protocol import (
 )
 
 GGUF_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
+CPU_SLOTS, MOST_GPU_SLOTS, GPU_SLOT_TOKENS = 4, 64, 4096
+GPU_MEMORY_SHARE = 0.85  # The rest is for its activations.
 
 
 class LlamaCpp(Baseline, RemoteBackend):
     lacks: ClassVar[Mapping[str, str]] = {"images": "this adapter converts no vision tower for llama.cpp"}
     choices: ClassVar[Mapping[str, str]] = {
-        "slots": "Each has its own KV and reuses its last prompt. Four were fastest on two cores.",
+        "slots": "Each has its own KV and reuses its last prompt. Four were fastest on two cores. "
+        "A GPU gets as many as its memory holds.",
         "select": "It gives no prompt log-probabilities, so a grammar makes it write each option's tokens "
         "after the cached context, and `n_probs` reports them.",
         "regex": "Translated into its grammar format.",
@@ -49,25 +52,24 @@ class LlamaCpp(Baseline, RemoteBackend):
         self,
         model: Mapping[str, Any],
         binary: str | None,
-        slots: int,
+        slots: int | None,
         timeout: float,
         dtype: str = "auto",
         quantization: str = "none",
         options: Mapping[str, Any] | None = None,
     ) -> None:
-        require_integer("system.slots", slots, 1)
-        own, self.model, self._timeout = (
-            own_program(binary, "binary"),
-            Model(**model, dtype=dtype, quantization=quantization),
-            timeout,
-        )
+        if slots is not None:
+            require_integer("system.slots", slots, 1)
+        own, self._timeout = own_program(binary, "binary"), timeout
+        self.model = Model(**model, dtype=dtype, quantization=quantization, plain_dtype="float16")
+        slots, kv_tokens = _slots_and_tokens(self.model, slots)
         flags = {
             "--model": recipes.gguf(
                 self.model.folder, "q8_0" if quantization == "int8" else GGUF_TYPES[self.model.dtype]
             ),
             "--threads": len(usable_cores()),
             "--parallel": slots,
-            "--ctx-size": self.model.kv_tokens or slots * self.model.config.context_length,
+            "--ctx-size": kv_tokens,
             "--n-gpu-layers": 999 if self.model.device == "cuda" else 0,
             **{f"--{name.replace('_', '-')}": value for name, value in (options or {}).items()},
             "--host": "127.0.0.1",
@@ -85,7 +87,7 @@ class LlamaCpp(Baseline, RemoteBackend):
         RemoteBackend.__init__(self, self._client.aclose)
         version = self._start()["build_info"]
         build = "own" if own else f"llama-cpp-python {recipes.LLAMA_CPP_PYTHON}'s source, native"
-        self.describe(version, self.model.dtype, build=build, slots=slots, kv_tokens=self.model.kv_tokens)
+        self.describe(version, self.model.dtype, build=build, slots=slots, kv_tokens=kv_tokens)
 
     def submit_generate(self, request: GenerateRequest, on_progress: OnProgress = None) -> Future[Generation]:
         self.require_able(request)
@@ -187,6 +189,15 @@ class LlamaCpp(Baseline, RemoteBackend):
             raise ValueError(refusal(response.status_code, response.text, "llama-server"))
         reply: dict[str, Any] = response.json()
         return reply
+
+
+def _slots_and_tokens(model: Model, slots: int | None) -> tuple[int, int]:
+    if model.device == "cpu" and model.kv_tokens:
+        return slots or CPU_SLOTS, model.kv_tokens
+    context = model.config.context_length
+    tokens = model.kv_tokens or model.kv_tokens_that_fit(GPU_MEMORY_SHARE)
+    slots = slots or min(max(tokens // min(context, GPU_SLOT_TOKENS), CPU_SLOTS), MOST_GPU_SLOTS)
+    return slots, min(tokens, slots * context)
 
 
 def grammar_of(regex: str) -> str:

@@ -45,6 +45,7 @@ class OpenVino(PipedBaseline):
         properties = {
             "INFERENCE_PRECISION_HINT": PRECISIONS[weights.dtype],
             "INFERENCE_NUM_THREADS": len(usable_cores()),
+            **({"KV_CACHE_PRECISION": "f32"} if weights.dtype == "float32" else {}),
         }
         settings = {
             "model": str(weights.folder),

@@ -5,5 +5,5 @@ defaults:
 _target_: sglang_repro.baselines.llama_cpp.LlamaCpp
 name: llama_cpp
 binary: null
-slots: 4
+slots: null
 options: {}

@@ -82,10 +82,10 @@ class EngineLoop:
         return answer.result()
 
     def stats(self) -> dict[str, int]:
-        return self.ask(EngineCore.stats)
+        return self.ask(lambda core: core.stats())
 
     def flush_cache(self) -> None:
-        self.ask(EngineCore.flush_cache)
+        self.ask(lambda core: core.flush_cache())
 
     def stop(self) -> None:
         """Fail the unfinished calls, and wait for the thread to end."""

@@ -57,7 +57,7 @@ def build_batch(chunks: Sequence[Chunk], *, share_prefixes: bool) -> Batch:
         row += len(chunk.tokens)
         slots_at += chunk.end
 
-    # Plain lists, and one array from each: a decoding step has a row a chunk, and NumPy's calls would dominate.
+    # One array from each plain list: a decoding step has a row a chunk, and NumPy's calls would dominate.
     rows = [(chunk, position) for chunk in ordered for position in range(chunk.start, chunk.end)]
     write_slots = [chunk.slots[at] if at >= chunk.write_from else NO_WRITE for chunk, at in rows]
     slots = np.frombuffer(bytearray().join(chunk.slots for chunk in ordered), dtype=np.int32)

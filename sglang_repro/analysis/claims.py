@@ -8,7 +8,7 @@ from sglang_repro.analysis.figures import set_up
 from sglang_repro.analysis.paper import BASELINES
 from sglang_repro.results.cells import Cell
 
-TODAY = ("vllm", "llama_cpp")
+TODAY = ("vllm", "llama_cpp", "openvino")
 NOT_PUBLIC = "That month of traffic is not public."
 
 

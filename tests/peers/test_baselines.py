@@ -1,5 +1,6 @@
 """The contract that every adapter keeps, on the real system."""
 
+import itertools
 import os
 import re
 import signal
@@ -12,10 +13,13 @@ from omegaconf import OmegaConf
 import sglang_repro as sgl
 import sglang_repro.run  # registers the schema
 from sglang_repro.harness.config import system_factory
+from sglang_repro.harness.quality import Reference
 from sglang_repro.protocol import GenerateRequest, SamplingParams
+from tests.support.checkpoints import SMOLLM2
 from tests.support.servers import wait_until
 
-SYSTEMS = ["vllm", "vllm_no_cache", "guidance", "guidance_paper", "lmql", "transformers", "llama_cpp"]
+ENGINES = ["vllm", "llama_cpp", "openvino"]
+SYSTEMS = [*ENGINES, "vllm_no_cache", "guidance", "guidance_paper", "lmql", "transformers"]
 pytestmark = pytest.mark.peers
 
 STORY = "The keeper climbed the stairs of the lighthouse every evening, and counted them as he went. " * 6
@@ -31,8 +35,8 @@ def choose(s, country):
     s += f"{STORY}The capital of {country} is" + sgl.select("city", [" Rome", " Paris", " Kuala Lumpur"])
 
 
-def start(name):
-    overrides = [f"system={name}", *["system.build=community"] * name.startswith("vllm")]
+def start(name, *settings):
+    overrides = [f"system={name}", "system.build=community", *settings]
     with initialize_config_module("sglang_repro.configs", version_base="1.3"):
         return system_factory(OmegaConf.to_object(compose("run", overrides)).system)()
 
@@ -50,7 +54,7 @@ def group_of(backend):
 
 @pytest.mark.parametrize("name", SYSTEMS)
 def test_the_contract(name, smollm2):
-    backend = start(name)
+    backend = start(name, "system.dtype=float32")
     try:
         greedy_text_is_ours(backend, smollm2)
         stops_and_limits_hold(backend)
@@ -60,6 +64,37 @@ def test_the_contract(name, smollm2):
         a_flush_makes_the_cache_cold(backend, caches=name in ("vllm", "llama_cpp"))
         bad_input_fails_alone(backend)
         a_crash_fails_the_call_and_leaves_no_process(backend)
+    finally:
+        backend.shutdown()
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return Reference(SMOLLM2)
+
+
+@pytest.mark.parametrize(
+    ("name", "quantization"), [*itertools.product(ENGINES, ("none", "int8")), ("transformers", "none")]
+)
+def test_a_lower_precision_is_named_and_stays_near_float32(name, quantization, reference):
+    backend = start(name, "system.dtype=bfloat16", f"system.quantization={quantization}")
+    try:
+        info, quality = backend.info(), reference.compare(backend)
+        assert (info.dtype, info.details["quantization"]) == ("bfloat16", quantization)
+        least, most = (1e-3, 0.3) if quantization == "int8" else (1e-5, 5e-3)
+        assert least < quality["kl_divergence"] < most
+        assert write.run("Monday, Tuesday,", max_tokens=1, backend=backend)["text"] == " Wednesday"
+    finally:
+        backend.shutdown()
+
+
+@pytest.mark.parametrize("name", ["guidance", "lmql"])
+def test_a_library_runs_in_bfloat16(name):
+    backend = start(name, "system.dtype=bfloat16")
+    try:
+        assert backend.info().dtype == "bfloat16"
+        assert choose.run("France", backend=backend)["city"] == " Paris"
+        stops_and_limits_hold(backend)
     finally:
         backend.shutdown()
 
@@ -84,10 +119,8 @@ def select_finds_the_answer(backend, engine):
         choose.run_batch([["France"], ["Malaysia"], ["France"]], backend=one) for one in (backend, engine)
     )
     assert [state["city"] for state in theirs] == [" Paris", " Kuala Lumpur", " Paris"]
-    # Guidance gives no scores, and llama.cpp's are in F16.
-    tolerance = {"Vllm": 2e-3, "Transformers": 2e-3, "Lmql": 2e-3, "LlamaCpp": 0.1}.get(
-        type(backend).__name__
-    )
+    # Guidance gives no scores, and llama.cpp's KV is in F16.
+    tolerance = {"Guidance": None, "LlamaCpp": 0.1}.get(type(backend).__name__, 2e-3)
     for one, other in zip(theirs, ours, strict=True) if tolerance else ():
         expected = other.get_meta_info("city")["normalized_prompt_logprobs"]
         assert one.get_meta_info("city")["normalized_prompt_logprobs"] == pytest.approx(

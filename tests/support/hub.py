@@ -105,7 +105,8 @@ def _hotpotqa_row(n):
         "answer": "yes",
         "supporting_facts": [[people[0], 0], [people[0], 1], [people[1], 0]],
         "context": [
-            [name, [f"{name} (born 1 May 19{50 + n}) is a rower.", " They row." * 60]] for name in people
+            [name, [f"{name} (born 1 May 19{50 + n}) is a rower.", " They row." * length]]
+            for name, length in zip(people, (60, 60, 30), strict=True)
         ],
     }
 

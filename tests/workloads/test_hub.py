@@ -18,6 +18,7 @@ from sglang_repro.workloads import (
     json_object,
     llava_image,
     mmlu,
+    proofread,
     rag,
     self_consistency,
     sharegpt,
@@ -37,7 +38,10 @@ FILES = {
     hellaswag: [split_file(HELLASWAG)],
     tree_of_thought: [split_file(GSM8K_TEST)],
     self_consistency: [split_file(GSM8K_TRAIN), split_file(GSM8K_TEST)],
-    **{module: [split_file(HOTPOTQA)] for module in (rag, json_decode, json_object, api_extraction)},
+    **{
+        module: [split_file(HOTPOTQA)]
+        for module in (rag, json_decode, json_object, api_extraction, proofread)
+    },
     llava_image: [split_file(LLAVA)],
     sharegpt: [SHAREGPT],
 }

@@ -33,6 +33,7 @@ SHAPES = {
     "self_consistency": ([8], 32),
     "sharegpt": ([1], 100),
     "api_extraction": ([3], 64),
+    "proofread": ([1], 64),
 }
 SMALL = {"model_type": "llama", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 

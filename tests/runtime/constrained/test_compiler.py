@@ -106,7 +106,7 @@ def test_one_output_that_exhausts_a_machine_does_not_spoil_it_for_later_ones(tin
     matcher = machine.matcher()
     matcher.advance(machine.vocabulary.encode(b'"'))
     with pytest.raises(ValueError, match="cannot be followed"):
-        matcher.forced_tokens()
+        matcher.advance(matcher.forced_tokens())
     assert tiny_engine._inputs.compiler.compile(schema).result().matches("null")
 
 

@@ -1,0 +1,3 @@
+_target_: sglang_repro.workloads.proofread.build
+scale: ${scale}
+size: null

@@ -1,0 +1,133 @@
+"""bfloat16 and int8 against their definitions, on each build: natively where the CPU can, and emulated."""
+
+import itertools
+import shutil
+
+import pytest
+import torch
+
+import sglang_repro as sgl
+from sglang_repro.runtime.kernels import choose_kernels, cpu
+from sglang_repro.runtime.kernels.cpu import CpuKernels, runnable_builds
+from sglang_repro.runtime.kernels.operands import Heads
+from sglang_repro.runtime.kernels.quantised import Int8Kernels
+from sglang_repro.runtime.kernels.reference import Kernels
+from sglang_repro.runtime.kernels.trial import require_agreement
+from tests.support.emulation import BUILDS, emulated_module
+from tests.support.engines import greedy
+
+# Rows, inputs, outputs.
+SHAPES = [(1, 1, 1), (2, 15, 7), (7, 64, 33), (13, 65, 16), (25, 130, 31), (0, 8, 8)]
+STORED = [torch.bfloat16, torch.float16, torch.float32]
+
+
+def layers():
+    torch.manual_seed(0)
+    for (rows, inputs, outputs), stored, gated in itertools.product(SHAPES, STORED, (False, True)):
+        weight = (torch.randn(outputs * (1 + gated), inputs) / inputs**0.5).to(stored)
+        yield torch.randn(rows, inputs), weight, torch.randn(len(weight)) if rows % 2 else None, gated
+
+
+def product(kernels, x, weight, bias, gated=False):
+    return kernels.linear(x, kernels.pack(weight, bias, gated=gated))
+
+
+def check_float32(build):
+    for layer in layers():
+        torch.testing.assert_close(product(CpuKernels(build), *layer), product(Kernels(), *layer))
+    check_attention(CpuKernels(build), 2e-5)
+
+
+def check_bfloat16(build):
+    kernels = CpuKernels(build, torch.bfloat16)
+    for x, weight, bias, gated in layers():
+        rounded = x.bfloat16() if build == "avx512_bf16" else x
+        expected = product(Kernels(), rounded, weight.bfloat16(), bias)
+        torch.testing.assert_close(product(kernels, x, weight, bias, gated), expected)
+    check_attention(kernels, 2e-2)
+
+
+def check_attention(kernels, tolerance):
+    for seed, (heads, window) in enumerate(
+        [((9, 3, 64), 999), ((4, 4, 6), 5), ((14, 2, 82), 40), ((2, 1, 16), 1)]
+    ):
+        errors = require_agreement(kernels, Heads(*heads), seed=seed, chunks=3 + 3 * seed, window=window)
+        assert errors["attention"] < tolerance
+
+
+def check_int8(build):
+    kernels, definition = CpuKernels(build, quantization="int8"), Int8Kernels()
+    for x, weight, bias, gated in layers():
+        # Few bits, so that the rotation is exact and only the last rounding can differ, at a tie.
+        x, weight = (x * 64).round() / 64, (weight * 64).round() / 64
+        actual, expected = (product(one, x, weight, bias, gated) for one in (kernels, definition))
+        torch.testing.assert_close(actual, expected, atol=0.03, rtol=0)
+        assert not len(x) or (actual - expected).abs().median() < 2e-3
+        tokens = torch.tensor([len(weight) - 1, 0])
+        torch.testing.assert_close(
+            kernels.pack_table(weight)[tokens], weight[tokens].float(), atol=0.01, rtol=0
+        )
+
+    # Every integer is 127 or -127: a sum in 16 bits would saturate, and a long one overflow with the offset.
+    extreme = torch.eye(64)[0].repeat(1100)[None]
+    signed = torch.cat([extreme, -extreme])
+    torch.testing.assert_close(product(kernels, signed, signed, None), signed @ signed.T)
+    odd = torch.tensor([[0.0, 0.0], [torch.nan, 1.0]])
+    assert product(kernels, odd, odd, None).isnan().tolist() == [[False, True], [True, True]]
+
+
+CHECKS = [check_float32, check_bfloat16, check_int8]
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("build", runnable_builds())
+def test_natively(build, check):
+    check(build)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="no compiler")
+@pytest.mark.parametrize(
+    "build",  # One always runs, so that the emulation is itself checked where there is real hardware.
+    [
+        pytest.param(
+            build, marks=[pytest.mark.slow] * (build in runnable_builds() and build != "avx512_bf16")
+        )
+        for build in BUILDS
+    ],
+)
+def test_emulated(build, tmp_path, monkeypatch):
+    module = emulated_module(build, tmp_path)
+    monkeypatch.setattr(cpu, "_load", lambda _: module)
+    for check in CHECKS:
+        check(build)
+
+
+def test_the_rotation_keeps_an_outlier_from_drowning_its_row():
+    torch.manual_seed(0)
+    x, weight = torch.randn(8, 576), torch.randn(64, 576)
+    x[:, 5], weight[:, 5] = 200, 0
+    error = (product(Int8Kernels(), x, weight, None) - x @ weight.T).std()
+    unrotated = ((x * 127 / 200).round() * 200 / 127 - x) @ weight.T
+    assert error < unrotated.std() / 4
+
+
+@pytest.mark.parametrize("kernels", ["auto", "reference"])
+@pytest.mark.parametrize("settings", [{"dtype": "bfloat16"}, {"quantization": "int8"}])
+def test_an_engine_says_its_precision_and_stays_near_float32(tiny_model, tiny_engine, kernels, settings):
+    def logprobs(engine):
+        text = "The quick brown fox jumps over the lazy dog. " * 3
+        reply = engine.generate(text, greedy(1), return_logprob=True, logprob_start_len=0)
+        return torch.tensor([entry[0] for entry in reply["meta_info"]["input_token_logprobs"][1:]])
+
+    with sgl.Engine(tiny_model, kernels=kernels, **settings) as engine:
+        info = engine.info()
+        assert (info.dtype, info.details["quantization"]) == (
+            "bfloat16",
+            settings.get("quantization", "none"),
+        )
+        assert 0 < (logprobs(engine) - logprobs(tiny_engine)).abs().mean() < 0.1
+
+
+def test_int8_is_refused_on_a_gpu():
+    with pytest.raises(ValueError, match="no GPU kernels"):
+        choose_kernels("auto", Heads(1, 1, 2), torch.device("cuda"), torch.float16, "int8")
