@@ -2,6 +2,8 @@
 
 import os
 import platform
+import zlib
+from collections.abc import Sequence
 from pathlib import Path
 
 from sglang_repro.baselines.environments import built, python_steps, python_with
@@ -74,6 +76,9 @@ def llama_cpp_source() -> tuple[Path, Path]:
 
 def llama_server(device: str) -> Path:
     """Built for this machine's instructions: generic builds are several times slower."""
+    import torch
+
+    instructions = sorted(name for name, has in torch.cpu.get_capabilities().items() if has is True)
     source, python = llama_cpp_source()
     cmake = str(python.with_name("cmake"))
     switches = {
@@ -92,7 +97,9 @@ def llama_server(device: str) -> Path:
         *(f"-D{name}={value}" for name, value in switches.items()),
     ]
     compile_ = [cmake, "--build", ".", "--target", "llama-server", "--parallel", str(os.cpu_count())]
-    return built(f"llama-server-{platform.machine()}", [configure, compile_]) / "bin" / "llama-server"
+    # A home folder may be shared by machines with other instructions.
+    name = f"llama-server-{platform.machine()}-{zlib.crc32(repr(instructions).encode()):08x}"
+    return built(name, [configure, compile_]) / "bin" / "llama-server"
 
 
 def gguf(weights: Path, kind: str = "f16") -> Path:
@@ -110,7 +117,7 @@ def openvino_model(python: Path, weights: Path, kind: str) -> Path:
     return _converted("openvino-model", weights, [*export, "--model", weights, "--weight-format", kind])
 
 
-def _converted(name: str, weights: Path, command: list[str | Path], out: str = "model") -> Path:
+def _converted(name: str, weights: Path, command: Sequence[object], out: str = "model") -> Path:
     """Converted once. The files' sizes and times are in the name, so new weights convert again."""
     files = [(file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(weights.glob("*.safetensors"))]
     return built(f"{name}-{hash(tuple(files)) % 16**8:08x}", [[*map(str, command), out]]) / out

@@ -39,6 +39,6 @@ def _with_typos(text: str, rng: random.Random) -> str:
     words = text.split(" ")
     plain = [at for at, word in enumerate(words) if len(word) > 3 and word.isalpha() and word.islower()]
     for at in rng.sample(plain, min(len(plain), 1 + len(words) // TYPO_EVERY)):
-        first, second, third, *rest = words[at]
-        words[at] = "".join([first, third, second, *rest])
+        word = words[at]
+        words[at] = word[0] + word[2] + word[1] + word[3:]
     return " ".join(words)

@@ -113,9 +113,8 @@ def reads_prompt(request: Request) -> bool:
 def prompt_reading(request: GenerateRequest, likeliest: Iterable[Iterable[tuple[int, float]]]) -> Generation:
     """From the tokens and log-probabilities at each place after the first."""
     tops = [(), *(tuple(TokenLogprob(*pair) for pair in top) for top in likeliest)]
-    entries = tuple(
-        TokenLogprob(int(token), None, top) for token, top in zip(request.prompt, tops, strict=True)
-    )
+    assert isinstance(request.prompt, tuple)
+    entries = tuple(TokenLogprob(token, None, top) for token, top in zip(request.prompt, tops, strict=True))
     return Generation("", "length", Usage(len(entries), None, 0), prompt_logprobs=entries)
 
 

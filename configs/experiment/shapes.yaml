@@ -5,6 +5,13 @@ defaults:
 
 sweeps:
   shapes:
-    - workload=shared_prefix workload.size=32 workload.shared=600 workload.own=80 workload.output=1 system=sglang,vllm,llama_cpp
-    - workload=shared_prefix workload.size=16 workload.shared=600 workload.own=40 workload.output=64 system=sglang,vllm,llama_cpp
-    - workload=shared_prefix workload.size=1 workload.shared=0 workload.own=32 workload.output=64 system=sglang,vllm,llama_cpp
+    - ${lists.prefill} system=sglang system.dtype=auto,bfloat16
+    - ${lists.prefill} system=${lists.peers}
+    - ${lists.batch} system=sglang system.dtype=auto,bfloat16
+    - ${lists.batch} system=${lists.peers}
+    - ${lists.stream} repeats=7 system=sglang system.dtype=auto,bfloat16
+    - ${lists.stream} repeats=7 system=${lists.peers}
+  shapes_int8:
+    - ${lists.prefill} system=sglang,${lists.peers} system.quantization=int8
+    - ${lists.batch} system=sglang,${lists.peers} system.quantization=int8
+    - ${lists.stream} repeats=7 system=sglang,${lists.peers} system.quantization=int8

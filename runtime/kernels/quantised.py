@@ -23,7 +23,7 @@ HADAMARD = reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * 6) / 8
 def rotate(rows: Tensor) -> Tensor:
     """Its own inverse, but for the zeros that fill up the last block."""
     padded = F.pad(rows.float(), (0, -rows.shape[1] % ROTATED))
-    return (padded.unflatten(1, (-1, ROTATED)) @ HADAMARD).flatten(1)
+    return torch.matmul(padded.reshape(-1, ROTATED), HADAMARD).view_as(padded)
 
 
 def quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -51,5 +51,5 @@ class Int8Kernels(Kernels):
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         integers, scales = quantise(x)
-        y = F.linear(integers.float(), layer.integers.float()) * scales * layer.scales.T
+        y: Tensor = F.linear(integers.float(), layer.integers.float()) * scales * layer.scales.T
         return y if layer.bias is None else y + layer.bias

@@ -29,7 +29,7 @@ class Product(nn.Module):
         self._ops, self._layer = ops, ops.pack(weight, bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._ops.linear(x.flatten(0, -2), self._layer).unflatten(0, x.shape[:-1])
+        return self._ops.linear(x.flatten(0, -2), self._layer).reshape(*x.shape[:-1], -1)
 
 
 class Attention(nn.Module):

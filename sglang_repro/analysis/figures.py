@@ -20,6 +20,7 @@ QUOTED: dict[str, Any] = {"facecolor": "none", "hatch": "////", "linewidth": 0.6
 ONE_ROUND = 0.55
 TITLES = {
     "peers": "Against today's engines",
+    "int8": "Against today's engines, at 8 bits",
     "libraries": "Against today's libraries, on an eighth of the programs",
     "agreement": "Against Transformers, on all programs",
     "fig5": "Figure 5: throughput",
@@ -36,6 +37,10 @@ TITLES = {
     "theorem": "The order of admission, in a small pool",
     "eviction": "Eviction policy against pool size",
     "shapes": "Plain shapes",
+    "shapes_int8": "Plain shapes, at 8 bits",
+    "shapes_larger": "Plain shapes, on a larger model",
+    "drafting": "Drafting, where the answer copies from its prompt",
+    "drafting_cost": "Drafting on the paper's workloads",
     "speculation": "API speculation",
 }
 

@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 from statistics import fmean
 
 from sglang_repro.harness.config import factory
-from sglang_repro.protocol import Backend, GenerateRequest, SamplingParams
+from sglang_repro.protocol import Backend, GenerateRequest, SamplingParams, TokenLogprob
 from sglang_repro.results.record import Quality
 
 # Real prose that every installation has: passages of Python's reference manual.
@@ -52,7 +52,7 @@ def _likeliest(distribution: Distribution) -> int | None:
 
 def _read(backend: Backend, passages: Sequence[tuple[int, ...]]) -> list[Distribution]:
     requests = (GenerateRequest(one, SamplingParams(0), True, 0, LISTED) for one in passages)
-    entries = []
+    entries: list[TokenLogprob] = []
     for call in list(map(backend.submit_generate, requests)):
         backend.clock.wait(call)
         entries += call.result().prompt_logprobs[1:]

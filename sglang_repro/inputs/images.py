@@ -181,7 +181,7 @@ def _video_frames(name: str, data: bytes, wanted: int, charge: Charge) -> list[I
                 if at in chosen:
                     # PyAV's own reformatter keeps threads for good, and a later fork hangs on them.
                     in_rgb = VideoReformatter().reformat(frame, format="rgb24")
-                    images.append(in_rgb.to_image().rotate(frame.rotation, expand=True))
+                    images.append(Image.fromarray(in_rgb.to_ndarray()).rotate(frame.rotation, expand=True))
             return images
     except (av.FFmpegError, ValueError) as error:
         reason = error.strerror if isinstance(error, av.FFmpegError) else error

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 from PIL import Image
 
@@ -64,3 +67,13 @@ def test_a_broken_video_is_named(tmp_path):
     (tmp_path / "a.mp4").write_bytes(write_video(tmp_path / "b.mp4", range(9)).read_bytes()[:300])
     with pytest.raises(ValueError, match=r"a\.mp4 as an MP4"):
         read_video(tmp_path / "a.mp4", 2)
+
+
+def test_reading_a_video_leaves_no_thread_for_a_fork_to_hang_on(tmp_path):
+    write_video(tmp_path / "a.mp4", range(9))
+    script = (
+        "import psutil, sys; from sglang_repro.inputs.images import read_video; import av, numpy;"
+        "before = psutil.Process().num_threads(); read_video(sys.argv[1], 2);"
+        "sys.exit(psutil.Process().num_threads() - before)"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path / "a.mp4"], check=True, timeout=60)
