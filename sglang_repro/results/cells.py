@@ -177,7 +177,8 @@ def _read(file: Path) -> Cell:
         _require_keys(result, Result.__required_keys__)
         for part, kind in get_type_hints(Result).items():
             names = kind.__required_keys__ if is_typeddict(kind) else RELIED_ON.get(part, ())
-            _require_keys(result.get(part), names, f"{part}.")
+            if part in result:
+                _require_keys(result[part], names, f"{part}.")
     try:
         # Whatever else is broken shows here, and not halfway through a report.
         _ = cell.workload, cell.label, cell.reason, cell.is_unsupported
