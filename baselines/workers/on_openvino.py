@@ -27,6 +27,7 @@ from sglang_repro.baselines.workers.link import (
 from sglang_repro.protocol import GenerateRequest, Generation, SamplingParams, ScoreRequest, Scores, Usage
 
 BLOCK = 32  # Tokens in a block of its KV cache, on a CPU.
+STEP_TOKENS = 1024  # Faster than its default of 256.
 DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
 
 
@@ -62,7 +63,7 @@ class Worker:
         """Options in capitals are the device's properties; the others are the scheduler's."""
         self._link, self._exported, self._tokenizer = link, exported, load_tokenizer(model)
         self._properties = {name: value for name, value in options.items() if name.isupper()}
-        self._scheduling = {"num_kv_blocks": kv_tokens // BLOCK} | {
+        self._scheduling = {"num_kv_blocks": kv_tokens // BLOCK, "max_num_batched_tokens": STEP_TOKENS} | {
             name: value for name, value in options.items() if not name.isupper()
         }
         self._names = itertools.count()

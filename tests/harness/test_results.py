@@ -84,6 +84,12 @@ def test_an_error_goes_by_its_type_and_not_its_name(tmp_path, error, kind, round
     publish(load_cells(tmp_path / "out")[0], tmp_path / "public")
     assert load_cells(tmp_path / "public")[0][0].is_unsupported == (kind == "unsupported")
 
-    written = [result | {"reason": None}, result["workload"], result["metrics"], result["counts"], lines[0]]
+    written = [
+        result | {"reason": None, "quality": None},
+        result["workload"],
+        result["metrics"],
+        result["counts"],
+        lines[0],
+    ]
     declared = [Result, WorkloadRecord, Metrics, Counts, ProgramLine]
     assert list(map(set, written)) == [set(record.__annotations__) for record in declared]
