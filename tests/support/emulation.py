@@ -14,6 +14,7 @@ BUILDS = {
     "avx512": ["AVX2", "AVX512F"],
     "avx512_vnni": ["AVX2", "AVX512F", "AVX512VNNI"],
     "avx512_bf16": ["AVX2", "AVX512F", "AVX512VNNI", "AVX512BF16"],
+    "amx": ["AVX2", "AVX512F", "AVX512VNNI", "AVX512BF16", "AMX_BF16"],
 }
 
 

@@ -1,33 +1,25 @@
 // Attention for many queries: one query a lane, so softmax needs no shuffles. Bound by arithmetic.
 #pragma once
 
-#include "keys.h"
+#include "wide_products.h"
 
 namespace INSTRUCTIONS {
 
-constexpr int kQueryVectors = 3;  // times four keys: twelve accumulators, which every target has room for
-constexpr int kQueryBlock = kQueryVectors * kLanes;
+template <class Kv>
+constexpr bool kInPairs = kHasBFloat16 && std::is_same_v<Kv, BFloat16>;
+template <class Kv>
+constexpr bool kAttendsOnAmx = kHasAmx && kInPairs<Kv>;
 
-// The scratch that one thread needs: queries and their sums, and a block of keys and of values.
-constexpr int64_t wide_vectors(int size) { return 2 * ceil_div(size, kLanes) * (kQueryBlock + kKeyBlock); }
+// Three, times four keys, are twelve accumulators, which every target has room for. AMX takes more, to share the gathering.
+template <class Kv>
+constexpr int kQueryBlock = (kAttendsOnAmx<Kv> ? 6 : 3) * kLanes;
 
-// sums[r][v] = sums[r][v] * keep[v] + the sum over i of *word(r, i) * vectors[i][v]. Both products of attention have
-// this form. A null `keep` drops the old sums. With `Pairs`, each word and each lane is two bfloat16.
-template <int Rows, int Vecs, bool Pairs, class Word>
-ALWAYS_INLINE void accumulate(Vec* sums, const Vec* keep, int count, Word word, const Vec* vectors) {
-  Vec held[Rows * Vecs];
-  UNROLL for (int j = 0; j < Rows * Vecs; j++) held[j] = keep ? sums[j] * keep[j % Vecs] : Vec{};
-  for (int i = 0; i < count; i++) {
-    UNROLL for (int r = 0; r < Rows; r++) {
-      const BitVec x = splat_word(word(r, i));
-      UNROLL for (int v = 0; v < Vecs; v++) {
-        if constexpr (Pairs) held[r * Vecs + v] = dot_bfloat16(held[r * Vecs + v], x, (BitVec)vectors[i * Vecs + v]);
-        else held[r * Vecs + v] += (Vec)x * vectors[i * Vecs + v];
-      }
-    }
-  }
-  UNROLL for (int j = 0; j < Rows * Vecs; j++) sums[j] = held[j];
-}
+template <int Vecs, class Kv>
+using WideProducts = std::conditional_t<kAttendsOnAmx<Kv>, AmxProducts<Vecs, Kv>, VectorProducts<Vecs, kInPairs<Kv>, Kv>>;
+
+// The scratch that one thread needs: queries and their sums, and a block of keys or of values.
+template <class Kv>
+constexpr int64_t wide_vectors(int size) { return ceil_div(size, kLanes) * (2 * kQueryBlock<Kv> + WideProducts<1, Kv>::kKeys); }
 
 // lanes[d * stride][i] = head(i)[d], for a vector of queries.
 template <class Head>
@@ -49,22 +41,15 @@ inline void out_of_lanes(const Vec* lanes, int stride, int size, Query* queries,
   }
 }
 
-// A head as floats: in place if the pool has them so, and otherwise widened into `room`.
-template <class Kv>
-ALWAYS_INLINE const float* as_floats(const Kv* head, int size, Vec* room) {
-  if constexpr (std::is_same_v<Kv, float>) return head;
-  for (int d = 0; d < size; d += kLanes) room[d / kLanes] = widen(head + d, size - d);
-  return reinterpret_cast<const float*>(room);
-}
-
-// With `Pairs` the products are in bfloat16: those with keys pair up along the head, and those with values by key.
-template <int Vecs, bool Pairs, class Kv>
+template <int Vecs, class Kv>
 void attend_wide(const Keys<Kv>& keys, int begin, int end, Query* queries, int count, Vec* scratch) {
-  const int size = keys.size, head_vectors = ceil_div(size, kLanes);
-  constexpr int kAtOnce = Vecs == 1 || kRegisters == 32 ? 8 : 4;  // too few accumulators would wait for one another
-  Vec *const q = scratch, *const out = q + head_vectors * kQueryBlock;
-  Vec *const key_room = out + head_vectors * kQueryBlock, *const value_room = key_room + head_vectors * kKeyBlock;
-  Vec peak[Vecs], total[Vecs], shrink[Vecs], scores[kKeyBlock * Vecs];
+  if constexpr (Vecs > 1)
+    if (count <= (Vecs - 1) * kLanes) return attend_wide<Vecs - 1>(keys, begin, end, queries, count, scratch);
+  using Products = WideProducts<Vecs, Kv>;
+  const int size = keys.size, padded = ceil_div(size, kLanes) * kLanes;
+  Vec *const q = scratch, *const out = q + padded * Vecs;
+  const Products products{keys, end, out + padded * Vecs};
+  Vec peak[Vecs], total[Vecs], shrink[Vecs], scores[Products::kKeys * Vecs];
   IntVec position[Vecs];
   for (int v = 0; v < Vecs; v++) {
     const auto query = [=](int lane) -> const Query& { return queries[std::min(v * kLanes + lane, count - 1)]; };
@@ -72,34 +57,28 @@ void attend_wide(const Keys<Kv>& keys, int begin, int end, Query* queries, int c
       position[v][lane] = query(lane).position, peak[v][lane] = query(lane).peak, total[v][lane] = query(lane).total;
     into_lanes([=](int lane) { return query(lane).q; }, size, q + v, Vecs);
     into_lanes([=](int lane) { return query(lane).out; }, size, out + v, Vecs);
-    for (int d = 0; Pairs && d < size; d += 2)
+    for (int d = 0; kInPairs<Kv> && d < padded; d += 2)
       q[d / 2 * Vecs + v] = (Vec)pair_up(round_to_bfloat16(q[d * Vecs + v]), round_to_bfloat16(q[(d + 1) * Vecs + v]));
   }
+  if constexpr (kAttendsOnAmx<Kv>) std::fill(q + padded / 2 * Vecs, q + padded * Vecs, Vec{});
 
   const auto [earliest, latest] = positions_of(queries, count);
-  for (int first = begin; first < end; first += kKeyBlock) {
-    const int n = std::min(kKeyBlock, end - first), even = Pairs ? n + n % 2 : n;
-    const auto at = [=](int j) { return std::min(first + j, end - 1); };
-
-    for (int j = 0; j < n; j += kAtOnce) {
-      const char* k[kAtOnce];
-      UNROLL for (int r = 0; r < kAtOnce; r++) {
-        if constexpr (Pairs) k[r] = reinterpret_cast<const char*>(keys.key(at(j + r)));
-        else k[r] = reinterpret_cast<const char*>(as_floats(keys.key(at(j + r)), size, key_room + r * head_vectors));
-        keys.prefetch(keys.value(at(j + r)));
-      }
-      accumulate<kAtOnce, Vecs, Pairs>(scores + j * Vecs, nullptr, size >> Pairs, [&](int r, int i) { return k[r] + 4 * i; }, q);
-    }
+  for (int first = begin; first < end; first += Products::kKeys) {
+    const int n = std::min(Products::kKeys, end - first), even = kInPairs<Kv> ? n + n % 2 : n;
+    products.score(first, n, q, scores);
 
     const bool all_see = first + n <= earliest + 1 && latest - first < keys.window;
     for (int j = 0; j < n && !all_see; j++)
       UNROLL for (int v = 0; v < Vecs; v++) scores[j * Vecs + v] = keys.masked(scores[j * Vecs + v], position[v] - (first + j));
     if (even > n) std::fill_n(scores + n * Vecs, Vecs, splat(-std::numeric_limits<float>::infinity()));
 
+    Vec peaks[Vecs];
+    UNROLL for (int v = 0; v < Vecs; v++) peaks[v] = peak[v];
+    for (int j = 0; j < n; j++) UNROLL for (int v = 0; v < Vecs; v++) peaks[v] = max(peaks[v], scores[j * Vecs + v]);
     for (int v = 0; v < Vecs; v++) {
-      Vec highest = peak[v], sum{};
-      for (int j = 0; j < n; j++) highest = max(highest, scores[j * Vecs + v]);
-      if constexpr (Pairs) {
+      const Vec highest = peaks[v];
+      Vec sum{};
+      if constexpr (kInPairs<Kv>) {
         for (int j = 0; j < even; j += 2) {
           const Vec a = rough_exp(scores[j * Vecs + v] - highest), b = rough_exp(scores[(j + 1) * Vecs + v] - highest);
           sum += a + b;
@@ -111,26 +90,7 @@ void attend_wide(const Keys<Kv>& keys, int begin, int end, Query* queries, int c
       shrink[v] = exp(peak[v] - highest);
       peak[v] = highest, total[v] = total[v] * shrink[v] + sum;
     }
-
-    const float* values[kKeyBlock];
-    for (int i = 0; i < even >> Pairs; i++) {
-      Vec* const room = value_room + i * head_vectors;
-      if constexpr (Pairs) {
-        const Kv *a = keys.value(at(2 * i)), *b = keys.value(at(2 * i + 1));
-        for (int d = 0; d < size; d += kLanes)
-          room[d / kLanes] = (Vec)pair_up((BitVec)widen(a + d, size - d), (BitVec)widen(b + d, size - d));
-        values[i] = reinterpret_cast<const float*>(room);
-      } else {
-        values[i] = as_floats(keys.value(at(i)), size, room);
-      }
-    }
-    int d = 0;
-    const auto value = [&](int r, int i) { return values[i] + d + r; };
-    for (int next = first + n; d + kAtOnce <= size; d += kAtOnce) {
-      for (int r = 0; r < kAtOnce / 2 && next < end; r++) keys.prefetch(keys.key(next++));
-      accumulate<kAtOnce, Vecs, Pairs>(out + d * Vecs, shrink, even >> Pairs, value, scores);
-    }
-    for (; d < size; d++) accumulate<1, Vecs, Pairs>(out + d * Vecs, shrink, even >> Pairs, value, scores);
+    products.add_values(first, n, scores, shrink, out);
   }
 
   for (int i = 0; i < count; i++) queries[i].peak = peak[i / kLanes][i % kLanes], queries[i].total = total[i / kLanes][i % kLanes];

@@ -30,13 +30,6 @@ struct LayerCache {
   int64_t slots;
 };
 
-template <bool Pairs, class Kv>
-void attend_in_vectors(const Keys<Kv>& keys, int begin, int end, Query* queries, int count, Vec* scratch) {
-  if (count <= kLanes) attend_wide<1, Pairs>(keys, begin, end, queries, count, scratch);
-  else if (count <= 2 * kLanes) attend_wide<2, Pairs>(keys, begin, end, queries, count, scratch);
-  else attend_wide<kQueryVectors, Pairs>(keys, begin, end, queries, count, scratch);
-}
-
 // Attends to the part-th of `parts` equal runs of the segment's keys.
 template <class Kv>
 void attend_block(const Keys<Kv>& keys, const Segment& segment, int part, int parts, Query* queries, int count, Vec* scratch) {
@@ -45,9 +38,8 @@ void attend_block(const Keys<Kv>& keys, const Segment& segment, int part, int pa
   const int64_t length = std::min(segment.key_end, latest + 1) - first;
   const int begin = first + length * part / parts, end = first + length * (part + 1) / parts;
   if (begin >= end) return;
-  constexpr bool kPairs = kHasBFloat16 && std::is_same_v<Kv, BFloat16>;
-  if (count <= kLanes / 2 || (kPairs && keys.size % 2)) attend_narrow(keys, begin, end, queries, count);
-  else attend_in_vectors<kPairs>(keys, begin, end, queries, count, scratch);
+  if (count <= kLanes / 2 || (kInPairs<Kv> && keys.size % 2)) attend_narrow(keys, begin, end, queries, count);
+  else attend_wide<kQueryBlock<Kv> / kLanes>(keys, begin, end, queries, count, scratch);
 }
 
 constexpr int kShortRun = 512;
@@ -79,10 +71,10 @@ float* attend(const float* qkv, Heads heads, LayerCache<Kv> cache, int window, c
   // A task is one KV head of a full block of queries. With too few of those to keep the threads level, as when
   // one request decodes, each takes only a part of the keys.
   const int group = heads.query / heads.kv;
-  const int64_t blocks = ceil_div(plan.rows, std::max(1, kQueryBlock / group)), height = ceil_div(plan.rows, blocks);
+  const int64_t blocks = ceil_div(plan.rows, std::max(1, kQueryBlock<Kv> / group)), height = ceil_div(plan.rows, blocks);
   const int parts = blocks * heads.kv < 4 * threads ? threads : 1;
   const int team = omp_get_max_threads();
-  const int64_t query_count = plan.rows * heads.query, vectors_per_thread = wide_vectors(heads.size);
+  const int64_t query_count = plan.rows * heads.query, vectors_per_thread = wide_vectors<Kv>(heads.size);
   float* const out = result.floats(parts * query_count * heads.size);
   Vec* const vectors = reinterpret_cast<Vec*>(
       scratch.floats(team * vectors_per_thread * kLanes + parts * query_count * sizeof(Query) / sizeof(float)));
@@ -90,6 +82,7 @@ float* attend(const float* qkv, Heads heads, LayerCache<Kv> cache, int window, c
 
 #pragma omp parallel
   {
+    if constexpr (kAttendsOnAmx<Kv>) configure_amx();
     Vec* const own_vectors = vectors + omp_get_thread_num() * vectors_per_thread;
 
 #pragma omp for collapse(3) schedule(dynamic)
@@ -103,6 +96,7 @@ float* attend(const float* qkv, Heads heads, LayerCache<Kv> cache, int window, c
             const int64_t row = top + i / group, column = (head * group + i % group) * heads.size;
             float* const sums = out + (part * query_count + row * heads.query) * heads.size + column;
             queries[i] = {qkv + row * heads.row_width() + column, sums, plan.positions[row], kNoPeak, 0.f};
+            for (int d = 0; d < heads.size; d += 16) __builtin_prefetch(queries[i].q + d);
             std::fill(sums, sums + heads.size, 0.f);
           }
           if (plan.is_wanted && !std::count(plan.is_wanted + top, plan.is_wanted + bottom, true)) continue;
@@ -116,9 +110,9 @@ float* attend(const float* qkv, Heads heads, LayerCache<Kv> cache, int window, c
             const bool is_whole = plan.segment_count >= 4 * parts && segment->key_end - segment->key_begin < kShortRun &&
                                   segment->row_end - segment->row_begin == 1;
             if (is_whole && segment->row_begin % parts != part) continue;
-            for (int i = from; i < to; i += kQueryBlock)
+            for (int i = from; i < to; i += kQueryBlock<Kv>)
               attend_block(keys, *segment, is_whole ? 0 : part, is_whole ? 1 : parts, queries + i,
-                           std::min(kQueryBlock, to - i), own_vectors);
+                           std::min(kQueryBlock<Kv>, to - i), own_vectors);
           }
           if (parts == 1) for (int i = 0; i < count; i++) merge_parts(queries + i, 1, 0, heads.size);
         }

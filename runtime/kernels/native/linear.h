@@ -7,6 +7,7 @@
 
 #include <omp.h>
 
+#include "amx.h"
 #include "memory.h"
 #include "products.h"
 #include "quantise.h"
@@ -63,6 +64,7 @@ class PackedLinear final : public Linear {
   using Weight = typename Product::Weight;
   using Input = typename Product::Input;
   static constexpr bool kIsQuantised = std::is_same_v<Product, Int8Product>;
+  static constexpr bool kOnAmx = kHasAmx && !std::is_same_v<Input, float>;
   static constexpr int kWord = 4 / sizeof(Input), kRun = kRunWords * kWord;  // in inputs
   static constexpr int kWhole = kIsQuantised ? kRotated : kRun, kStepBytes = kPanel * kWord * sizeof(Weight);
 
@@ -108,13 +110,15 @@ class PackedLinear final : public Linear {
 
   void apply(const float* x, int64_t rows, Norm norm, float* y, Into into, Buffer& scratch) const override {
     if (rows == 0) return;
-    const int64_t height = ceil_div(rows, ceil_div(rows, kTileRows));  // 16 rows are 8 + 8, not 12 + 4
+    const int64_t level = ceil_div(rows, ceil_div(rows, kTileRows));  // 16 rows are 8 + 8, not 12 + 4
+    const int64_t height = kOnAmx ? 2 * kAmxRows : level;
     const int64_t tiles = ceil_div(rows, height);
     const int64_t blocks = ceil_div(tiles, std::max<int64_t>(kBlockBytes / (height * depth_ * sizeof(Input)), 8));
     const auto rows_in = [&](int64_t tile) { return int(std::min(height, rows - tile * height)); };
 
     const int64_t own_floats = omp_get_max_threads() * depth_;
-    float* const floats = scratch.floats(own_floats + rows * depth_ / kWord + rows * sizeof(Quantised) / sizeof(float));
+    const int64_t overhang = kAmxRows * kRunWords;  // AMX loads 16 rows even where a tile has fewer
+    float* const floats = scratch.floats(own_floats + rows * (depth_ / kWord + sizeof(Quantised) / sizeof(float)) + overhang);
     Input* const packed = reinterpret_cast<Input*>(floats + own_floats);
     Quantised* const quantised = reinterpret_cast<Quantised*>(packed + rows * depth_);
     const auto pack = [&](int64_t row) {
@@ -125,6 +129,7 @@ class PackedLinear final : public Linear {
     if (rows == 1) pack(0);  // which saves one stream a barrier
 #pragma omp parallel
     {
+      if constexpr (kOnAmx) configure_amx();
       if (rows > 1) {
 #pragma omp for schedule(static)
         for (int64_t row = 0; row < rows; row++) pack(row);
@@ -176,12 +181,15 @@ class PackedLinear final : public Linear {
     return {};
   }
 
-  // Turns the row count into a template argument.
+  // Vector registers need the row count as a template argument.
   template <int Rows = kTileRows>
   void dispatch(int rows, const Input* tile, const Quantised* quantised, int64_t panel, Ahead ahead, float* y, Into into) const {
-    if constexpr (Rows > 1)
-      if (rows < Rows) return dispatch<Rows - 1>(rows, tile, quantised, panel, ahead, y, into);
-    multiply<Rows>(tile, quantised, panel, ahead, y, into);
+    if constexpr (kOnAmx) return on_amx(rows, tile, quantised, panel, ahead, y, into);
+    else {
+      if constexpr (Rows > 1)
+        if (rows < Rows) return dispatch<Rows - 1>(rows, tile, quantised, panel, ahead, y, into);
+      multiply<Rows>(tile, quantised, panel, ahead, y, into);
+    }
   }
 
   template <int Rows>
@@ -217,6 +225,37 @@ class PackedLinear final : public Linear {
     UNROLL for (int row = 0; row < Rows; row++)
       sums[2 * row] = result(left[row], row, 2 * panel), sums[2 * row + 1] = result(right[row], row, 2 * panel + 1);
     finish(sums, Rows, y + column, room, into);
+  }
+
+  // The same layouts serve AMX: a run of 16 rows is one register, and so is a run of a panel's half.
+  void on_amx(int rows, const Input* tile, const Quantised* quantised, int64_t panel, Ahead ahead, float* y, Into into) const {
+    const int64_t column = panel * (gated ? kLanes : kPanel), room = (gated ? outputs / 2 : outputs) - column;
+    constexpr int64_t kLine = sizeof(Vec);
+    const AmxOperand a{tile, kLine, kAmxRows * kLine, rows * kLine};
+    const AmxOperand b{weights_ + panel * depth_ * kPanel, kStepBytes, kLine, kRunWords * kStepBytes};
+    const int64_t steps = depth_ / kRun;
+    const int each = ceil_div(rows, steps);  // rows of `y` to fetch in a step
+    const auto fetch = [&](int64_t step) __attribute__((always_inline)) {
+      for (int64_t at = 0; at < kRunWords * ahead.stride; at += 64) __builtin_prefetch(ahead.at + at, 0, 2);
+      ahead.at += kRunWords * ahead.stride;
+      for (int row = step * each; row < std::min<int>(rows, (step + 1) * each); row++) {
+        __builtin_prefetch(y + row * width(into) + column, 1);
+        if (!gated) __builtin_prefetch(y + row * width(into) + column + kLanes, 1);
+      }
+    };
+    Vec sums[4 * kAmxRows];
+    if (rows > kAmxRows) multiply_on_amx<2, 2, kIsQuantised>(a, b, steps, sums, 2, fetch);
+    else multiply_on_amx<1, 2, kIsQuantised>(a, b, steps, sums, 2, fetch);
+    for (int half = 0; half < 2; half++) {
+      const Vec bias = bias_[2 * panel + half], scale = kIsQuantised ? scales_[2 * panel + half] : Vec{};
+      for (int row = 0; row < rows; row++) {
+        Vec& sum = sums[2 * row + half];
+        if constexpr (kIsQuantised)
+          sum = __builtin_convertvector((IntVec)sum - Product::kOffset * quantised[row].sum, Vec) * quantised[row].scale * scale + bias;
+        else sum += bias;
+      }
+    }
+    finish(sums, rows, y + column, room, into);
   }
 
   const int64_t depth_, panels_;  // inputs and outputs, rounded up to whole runs and panels

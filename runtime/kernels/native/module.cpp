@@ -9,6 +9,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 #include "attention.h"
@@ -219,16 +221,28 @@ class Workspace {
   Buffer projected_, attended_, scratch_;
 };
 
+// Linux lends AMX's registers only to a process that asks for them.
+bool may_use_amx() {
+#if defined(__x86_64__) && defined(__linux__)
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
 // The builds that this CPU can run, fastest first.
 nb::list runnable_builds() {
   nb::list builds;
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {  // every such CPU has F16C too
-    unsigned features = 0, more_features = 0, unused;  // older compilers know no names for these bits
-    __get_cpuid_count(7, 0, &unused, &unused, &features, &unused);
+    unsigned features = 0, amx_features = 0, more_features = 0, unused;  // older compilers know no names for these bits
+    __get_cpuid_count(7, 0, &unused, &unused, &features, &amx_features);
     __get_cpuid_count(7, 1, &more_features, &unused, &unused, &unused);
     const bool wide_vnni = features >> 11 & 1, narrow_vnni = more_features >> 4 & 1, bfloat16 = more_features >> 5 & 1;
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw")) {
+      const bool amx = (amx_features >> 22 & 1) && (amx_features >> 25 & 1);  // for bfloat16, and for int8
+      if (wide_vnni && bfloat16 && amx && may_use_amx()) builds.append("amx");
       if (wide_vnni && bfloat16) builds.append("avx512_bf16");
       if (wide_vnni) builds.append("avx512_vnni");
       builds.append("avx512");

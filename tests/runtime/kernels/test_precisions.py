@@ -17,7 +17,7 @@ from tests.support.emulation import BUILDS, emulated_module
 from tests.support.engines import greedy
 
 # Rows, inputs, outputs.
-SHAPES = [(1, 1, 1), (2, 15, 7), (7, 64, 33), (13, 65, 16), (25, 130, 31), (0, 8, 8)]
+SHAPES = [(1, 1, 1), (2, 15, 7), (7, 64, 33), (13, 65, 16), (25, 130, 31), (49, 40, 70), (0, 8, 8)]
 STORED = [torch.bfloat16, torch.float16, torch.float32]
 
 
@@ -41,7 +41,7 @@ def check_float32(build):
 def check_bfloat16(build):
     kernels = CpuKernels(build, torch.bfloat16)
     for x, weight, bias, gated in layers():
-        rounded = x.bfloat16() if build == "avx512_bf16" else x
+        rounded = x.bfloat16() if build in ("avx512_bf16", "amx") else x
         expected = product(Kernels(), rounded, weight.bfloat16(), bias)
         torch.testing.assert_close(product(kernels, x, weight, bias, gated), expected)
     check_attention(kernels, 2e-2)
@@ -49,7 +49,7 @@ def check_bfloat16(build):
 
 def check_attention(kernels, tolerance):
     for seed, (heads, window) in enumerate(
-        [((9, 3, 64), 999), ((4, 4, 6), 5), ((14, 2, 82), 40), ((2, 1, 16), 1)]
+        [((9, 3, 64), 999), ((4, 4, 6), 5), ((14, 2, 82), 40), ((2, 1, 16), 1), ((2, 1, 128), 999)]
     ):
         errors = require_agreement(kernels, Heads(*heads), seed=seed, chunks=3 + 3 * seed, window=window)
         assert errors["attention"] < tolerance

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 
 typedef long long __m128i __attribute__((vector_size(16)));
@@ -58,6 +59,26 @@ V dpbusd(V sums, V a, V b) {
   });
 }
 
+// AMX's registers. As on the hardware, a thread that has not configured them dies.
+struct Tile {
+  __m512i rows[16];
+};
+inline thread_local bool is_configured = false;
+inline Tile& tile(int number) {
+  static thread_local Tile tiles[8];
+  if (!is_configured) std::abort();
+  return tiles[number];
+}
+
+template <class Step>
+void multiply_tiles(int to, int a, int b, Step step) {
+  for (int row = 0; row < 16; row++)
+    for (int i = 0; i < 16; i++) {
+      const __m512i word = each<__m512i>([&](int) { return at<uint32_t>(tile(a).rows[row], i); });
+      tile(to).rows[row] = step(tile(to).rows[row], word, tile(b).rows[i]);
+    }
+}
+
 }  // namespace emulated
 
 #define EMULATED __attribute__((noinline)) inline
@@ -82,4 +103,21 @@ EMULATED __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
   using namespace emulated;
   const auto product = [&](int j) { return from_bfloat16(at<uint16_t>(a, j)) * from_bfloat16(at<uint16_t>(b, j)); };
   return each<__m512>([&](int i) { return sums[i] + product(2 * i + 1) + product(2 * i); });
+}
+
+EMULATED void _tile_loadconfig(const void*) { emulated::is_configured = true; }
+EMULATED void _tile_zero(int number) { emulated::tile(number) = {}; }
+EMULATED void _tile_loadd(int number, const void* from, int64_t stride) {
+  for (int row = 0; row < 16; row++) std::memcpy(emulated::tile(number).rows + row, (const char*)from + row * stride, 64);
+}
+EMULATED void _tile_stored(int number, void* to, int64_t stride) {
+  for (int row = 0; row < 16; row++) std::memcpy((char*)to + row * stride, emulated::tile(number).rows + row, 64);
+}
+EMULATED void _tile_dpbsud(int to, int a, int b) {
+  emulated::multiply_tiles(to, a, b, [](__m512i sums, __m512i x, __m512i w) { return _mm512_dpbusd_epi32(sums, w, x); });
+}
+EMULATED void _tile_dpbf16ps(int to, int a, int b) {
+  emulated::multiply_tiles(to, a, b, [](__m512i sums, __m512i x, __m512i w) {
+    return (__m512i)_mm512_dpbf16_ps((__m512)sums, (__m512bh)x, (__m512bh)w);
+  });
 }

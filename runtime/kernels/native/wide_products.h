@@ -1,0 +1,140 @@
+// The two products of `attend_wide`, for one block of keys: in vector registers, or on AMX.
+//
+// `score` gives scores[key][v] from q[d][v], and `add_values` makes out[d][v] = out[d][v] * shrink[v] + the values by
+// weights[key][v]. In bfloat16, a lane of `q` holds two d, and one of `weights` two keys.
+#pragma once
+
+#include "amx.h"
+#include "keys.h"
+
+namespace INSTRUCTIONS {
+
+template <int Vecs, bool Pairs, class Kv>
+struct VectorProducts {
+  static constexpr int kKeys = kKeyBlock;
+  static constexpr int kAtOnce = Vecs == 1 || kRegisters == 32 ? 8 : 4;  // too few accumulators would wait for one another
+
+  const Keys<Kv>& keys;
+  const int end;
+  Vec* const room;
+
+  ALWAYS_INLINE void score(int first, int n, const Vec* q, Vec* scores) const {
+    for (int j = 0; j < n; j += kAtOnce) {
+      const char* k[kAtOnce];
+      UNROLL for (int r = 0; r < kAtOnce; r++) {
+        const int at = std::min(first + j + r, end - 1);
+        if constexpr (Pairs) k[r] = reinterpret_cast<const char*>(keys.key(at));
+        else k[r] = reinterpret_cast<const char*>(as_floats(keys.key(at), r));
+        keys.prefetch(keys.value(at));
+      }
+      accumulate<kAtOnce>(scores + j * Vecs, nullptr, keys.size >> Pairs, [&](int r, int i) { return k[r] + 4 * i; }, q);
+    }
+  }
+
+  ALWAYS_INLINE void add_values(int first, int n, const Vec* weights, const Vec* shrink, Vec* out) const {
+    const int size = keys.size, words = (n + Pairs) >> Pairs;
+    const float* values[kKeys];
+    for (int i = 0; i < words; i++) {
+      if constexpr (Pairs) {
+        Vec* const pairs = room + i * ceil_div(size, kLanes);
+        const Kv *a = keys.value(first + 2 * i), *b = keys.value(std::min(first + 2 * i + 1, end - 1));
+        for (int d = 0; d < size; d += kLanes)
+          pairs[d / kLanes] = (Vec)pair_up((BitVec)widen(a + d, size - d), (BitVec)widen(b + d, size - d));
+        values[i] = reinterpret_cast<const float*>(pairs);
+      } else {
+        values[i] = as_floats(keys.value(first + i), i);
+      }
+    }
+    int d = 0;
+    const auto value = [&](int r, int i) { return values[i] + d + r; };
+    for (int next = first + n; d + kAtOnce <= size; d += kAtOnce) {
+      for (int r = 0; r < kAtOnce / 2 && next < end; r++) keys.prefetch(keys.key(next++));
+      accumulate<kAtOnce>(out + d * Vecs, shrink, words, value, weights);
+    }
+    for (; d < size; d++) accumulate<1>(out + d * Vecs, shrink, words, value, weights);
+  }
+
+  // sums[r][v] = sums[r][v] * keep[v] + the sum over i of *word(r, i) * vectors[i][v]. A null `keep` drops the old sums.
+  template <int Rows, class Word>
+  static ALWAYS_INLINE void accumulate(Vec* sums, const Vec* keep, int count, Word word, const Vec* vectors) {
+    Vec held[Rows * Vecs];
+    UNROLL for (int j = 0; j < Rows * Vecs; j++) held[j] = keep ? sums[j] * keep[j % Vecs] : Vec{};
+    for (int i = 0; i < count; i++) {
+      UNROLL for (int r = 0; r < Rows; r++) {
+        const BitVec x = splat_word(word(r, i));
+        UNROLL for (int v = 0; v < Vecs; v++) {
+          if constexpr (Pairs) held[r * Vecs + v] = dot_bfloat16(held[r * Vecs + v], x, (BitVec)vectors[i * Vecs + v]);
+          else held[r * Vecs + v] += (Vec)x * vectors[i * Vecs + v];
+        }
+      }
+    }
+    UNROLL for (int j = 0; j < Rows * Vecs; j++) sums[j] = held[j];
+  }
+
+  // In place if the pool has floats, and otherwise widened into this place of `room`.
+  ALWAYS_INLINE const float* as_floats(const Kv* head, int place) const {
+    if constexpr (std::is_same_v<Kv, float>) return head;
+    Vec* const floats = room + place * ceil_div(keys.size, kLanes);
+    for (int d = 0; d < keys.size; d += kLanes) floats[d / kLanes] = widen(head + d, keys.size - d);
+    return reinterpret_cast<const float*>(floats);
+  }
+};
+
+// AMX loads its rows at even distances, so keys and values are first gathered from the pool, and filled up with zeros.
+template <int Vecs, class Kv>
+struct AmxProducts {
+  static constexpr int kKeys = 4 * kKeyBlock, kRun = 2 * kAmxRows;  // a run is as many numbers as one step sums
+  static constexpr int64_t kLine = sizeof(Vec);
+
+  const Keys<Kv>& keys;
+  const int end;
+  Vec* const room;
+
+  void score(int first, int n, const Vec* q, Vec* scores) const {
+    const int runs = ceil_div(keys.size, kRun);
+    for (int j = 0; j < ceil_div(n, kRun) * kRun; j++) {
+      const int at = std::min(first + j, end - 1);
+      for (int run = 0; run < runs; run++) room[j * runs + run] = (Vec)run_of(keys.key(at), run);
+      keys.prefetch(keys.value(at));
+    }
+    for (int j = 0; j < n; j += kRun) multiply(room + j * runs, runs, q, scores + j * Vecs);
+  }
+
+  void add_values(int first, int n, Vec* weights, const Vec* shrink, Vec* out) const {
+    const int runs = ceil_div(n, kRun), size = keys.size;
+    std::fill(weights + (n + 1) / 2 * Vecs, weights + runs * kAmxRows * Vecs, Vec{});
+    for (int d = 0; d < size; d += kRun)
+      for (int run = 0; run < runs; run++) {
+        const auto value = [&](int j) { return run_of(keys.value(std::min(first + run * kRun + j, end - 1)), d / kRun); };
+        for (int odd = 0; odd < 2; odd++) {
+          Vec square[kLanes];
+          UNROLL for (int i = 0; i < kLanes; i++) square[i] = (Vec)pair_up(value(2 * i) << 16 * !odd, value(2 * i + 1) << 16 * !odd);
+          transpose(square);
+          UNROLL for (int i = 0; i < kLanes; i++) room[(d + 2 * i + odd) * runs + run] = square[i];
+        }
+      }
+    for (int next = first + n; next < std::min(first + n + kKeys, end); next++) keys.prefetch(keys.key(next));
+    for (int d = 0; d < size; d += kRun) {
+      Vec sums[kRun * Vecs];
+      multiply(room + d * runs, runs, weights, sums);
+      for (int r = 0; r < std::min(kRun, size - d); r++)
+        UNROLL for (int v = 0; v < Vecs; v++) out[(d + r) * Vecs + v] = out[(d + r) * Vecs + v] * shrink[v] + sums[r * Vecs + v];
+    }
+  }
+
+  ALWAYS_INLINE BitVec run_of(const Kv* head, int run) const {
+    return (BitVec)widen(reinterpret_cast<const float*>(head + run * kRun), keys.size / 2 - run * kLanes);
+  }
+
+  // 32 rows of `runs` vectors each, by `lanes`.
+  static ALWAYS_INLINE void multiply(const Vec* rows, int runs, const Vec* lanes, Vec* sums) {
+    const AmxOperand a{rows, runs * kLine, kAmxRows * runs * kLine, kLine};
+    UNROLL for (int v = 0; v < Vecs; v += 2) {
+      const AmxOperand b{lanes + v, Vecs * kLine, kLine, kAmxRows * Vecs * kLine};
+      if (v + 1 < Vecs) multiply_on_amx<2, 2, false>(a, b, runs, sums + v, Vecs, [](int64_t) {});
+      else multiply_on_amx<2, 1, false>(a, b, runs, sums + v, Vecs, [](int64_t) {});
+    }
+  }
+};
+
+}  // namespace INSTRUCTIONS
