@@ -97,9 +97,12 @@ def llama_server(device: str) -> Path:
         *(f"-D{name}={value}" for name, value in switches.items()),
     ]
     compile_ = [cmake, "--build", ".", "--target", "llama-server", "--parallel", str(os.cpu_count())]
+    # GCC 12 drops the stores that fill in AMX's configuration, and the server then dies of SIGILL on Q8_0.
+    barrier = r's/^ *_tile_loadconfig(&tc);/asm volatile("" :: "r"(\&tc) : "memory"); &/'
+    mend = ["sed", "-i", barrier, str(source / "ggml" / "src" / "ggml-cpu" / "amx" / "mmq.cpp")]
     # A home folder may be shared by machines with other instructions.
     name = f"llama-server-{platform.machine()}-{zlib.crc32(repr(instructions).encode()):08x}"
-    return built(name, [configure, compile_]) / "bin" / "llama-server"
+    return built(name, [mend, configure, compile_]) / "bin" / "llama-server"
 
 
 def gguf(weights: Path, kind: str = "f16") -> Path:
