@@ -16,9 +16,9 @@ class Vllm(PipedBaseline):
         "select": "Prompt log-probabilities, told to read the prefix cache, which by default they bypass.",
         "regex": "Its structured outputs, with llguidance. Its default back end lets the model spell forced "
         "text in more tokens than the tokenizer would, which is more work and changes the answers.",
-        "cpu": "Eager, with blocks of 32, in one process, a thread on each core, and Intel's OpenMP and "
-        "tcmalloc preloaded where present. Its default binding idles a core, and bfloat16 is slower without "
-        "instructions for it.",
+        "cpu": "Compiled, but eager in float32; blocks of 32; one process, with a thread on each core, and "
+        "Intel's OpenMP and tcmalloc preloaded where present. Its default binding idles a core, and bfloat16 "
+        "is slower without instructions for it.",
     }
 
     def __init__(
@@ -51,7 +51,7 @@ class Vllm(PipedBaseline):
             settings["mm_processor_kwargs"] = {"do_image_splitting": False}
         environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
         if weights.device == "cpu":
-            settings |= {"enforce_eager": True, "block_size": 32}
+            settings |= {"enforce_eager": weights.dtype == "float32", "block_size": 32}
             libraries = _allocator_and_threads(interpreter)
             environment |= {
                 "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, usable_cores())),

@@ -3,6 +3,7 @@
 defaults:
   - common
 
+time_cap: 300
 sweeps:
   shapes:
     - ${lists.prefill} system=sglang system.dtype=auto,bfloat16

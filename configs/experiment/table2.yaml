@@ -5,4 +5,5 @@ defaults:
 
 sweeps:
   table2:
-    - workload=llava_image,llava_video system=sglang,transformers,vllm
+    - workload=llava_image,llava_video time_cap=300 system=sglang system.dtype=auto,bfloat16
+    - workload=llava_image,llava_video time_cap=300 system=transformers,vllm
