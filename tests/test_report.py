@@ -3,6 +3,7 @@
 import csv
 import json
 from pathlib import Path
+from statistics import geometric_mean
 
 import pytest
 from hydra import compose, initialize_config_module
@@ -11,7 +12,7 @@ from omegaconf import OmegaConf
 import sglang_repro as sgl
 import sglang_repro.run
 from sglang_repro.analysis.claims import claim_rows
-from sglang_repro.analysis.figures import history
+from sglang_repro.analysis.figures import draw, history
 from sglang_repro.harness.plan import plan_experiment
 from sglang_repro.results.cells import load_cells
 from tests.support.commands import call
@@ -157,6 +158,15 @@ def test_publishing_drops_text_and_paths_and_never_its_own_source(tmp_path):
     assert not set(cell.answers().values()) & set(original.answers().values())
     assert call("report", "public", "--publish", "public", cwd=tmp_path).returncode == 1
     assert (cell.path / "result.json").exists()
+
+
+def test_bars_side_by_side_are_on_one_scale_though_our_engine_ran_at_two_precisions():
+    cells = [cell for cell in load_cells(RESULTS / "peers")[0] if cell.workload == "rag"]
+    (axes,) = draw("peers", cells).axes
+    fastest, *others = sorted((geometric_mean(cell.speeds) for cell in cells), reverse=True)
+    heights = sorted((bar.get_height() for bar in axes.patches), reverse=True)
+    assert heights == pytest.approx([speed / fastest for speed in others])
+    assert axes.get_ylabel() == "Speed, with sglang in bfloat16 as 1"
 
 
 def test_the_published_claims_are_those_of_the_published_results_which_are_small():

@@ -30,9 +30,9 @@ FIGURES = ("Programs/s", "Ours is faster by", "Of the limit", "Answers agree", "
 
 def comparison_rows(cells: list[Cell]) -> list[dict[str, str]]:
     rows = []
-    for cell, reference, shown in _with_references(cells):
+    for cell, group, shown in _in_groups(cells):
         workload = " ".join([cell.workload, *differences(cell, of_workload(cell, cells), _run_settings)])
-        figures = zip((*FIGURES, "Notes"), _figures(cell, reference), strict=True)
+        figures = zip((*FIGURES, "Notes"), _figures(cell, reference_of(cell, group)), strict=True)
         rows.append({"Workload": workload, "System": system_name(cell, shown), **dict(figures)})
     return rows
 
@@ -61,15 +61,15 @@ def rich_table(rows: list[dict[str, str]]) -> Table:
     return table
 
 
-def _with_references(cells: list[Cell]) -> Iterator[tuple[Cell, Cell | None, list[Cell]]]:
-    """Each cell with its reference, and those of its sweep that differ from it only in their system."""
+def _in_groups(cells: list[Cell]) -> Iterator[tuple[Cell, list[Cell], list[Cell]]]:
+    """Each cell, those of its sweep that differ from it only in their system, and the shown ones of these."""
     groups: dict[tuple[Path, str], list[Cell]] = {}
     for cell in cells:
         shared = {key: value for key, value in cell.config.items() if key not in OWN_SETTINGS}
         groups.setdefault((cell.path.parent, json.dumps(shared, sort_keys=True)), []).append(cell)
     for group in groups.values():
         shown = [cell for cell in group if not cell.result.get("is_companion")]
-        yield from ((cell, reference_of(cell, group), shown) for cell in shown)
+        yield from ((cell, group, shown) for cell in shown)
 
 
 class SpeedUp(NamedTuple):
@@ -81,10 +81,11 @@ class SpeedUp(NamedTuple):
     reference: Cell
 
 
-def speed_ups(cells: list[Cell]) -> list[SpeedUp]:
+def speed_ups(cells: list[Cell], *, on_one_scale: bool = False) -> list[SpeedUp]:
     """Of each measured cell that has a reference other than itself."""
     found = []
-    for cell, reference, _ in _with_references(cells):
+    for cell, group, _ in _in_groups(cells):
+        reference = (_common_reference if on_one_scale else reference_of)(cell, group)
         if cell.is_measured and reference and reference is not cell:
             ratio = Ratio(reference.speeds, cell.speeds)
             found.append(SpeedUp(cell, _variant(cell, reference), ratio.factor, ratio.interval, reference))
@@ -106,15 +107,23 @@ def _keeps_to_target(cell: Cell) -> bool:
 
 def reference_of(cell: Cell, group: list[Cell]) -> Cell | None:
     """Our engine at the nearest precision, or else the first system, on the same programs."""
+    if cell.system == "sglang":
+        return _common_reference(cell, group)
+    same = _on_the_same_programs(cell, group)
+    ours = [one for one in same if one.system == "sglang"]
+    return min(ours, key=lambda one: _bits(one) != _bits(cell), default=next(iter(same), None))
+
+
+def _common_reference(cell: Cell, group: list[Cell]) -> Cell | None:
+    """One for all on these programs, as bars side by side need: that of the first peer, if there is one."""
+    same = _on_the_same_programs(cell, group)
+    peers = (reference_of(one, same) for one in same if one.system != "sglang")
+    return next(peers, next(iter(same), None))
+
+
+def _on_the_same_programs(cell: Cell, group: list[Cell]) -> list[Cell]:
     fingerprint = cell.result["workload"].get("fingerprint")
-    same = [one for one in group if one.is_measured and one.result["workload"]["fingerprint"] == fingerprint]
-
-    def distance(one: Cell) -> tuple[bool, ...]:
-        if one.system != "sglang" or cell.system == "sglang":  # Our own variants are set against the first.
-            return (one.system != "sglang",)
-        return False, _bits(one) != _bits(cell)
-
-    return min(same, key=distance, default=None)
+    return [one for one in group if one.is_measured and one.result["workload"]["fingerprint"] == fingerprint]
 
 
 def _bits(cell: Cell) -> str:

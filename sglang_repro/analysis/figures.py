@@ -14,7 +14,7 @@ from matplotlib.ticker import PercentFormatter
 from sglang_repro.analysis import paper
 from sglang_repro.analysis.comparison import differences, of_workload, speed_ups, system_name
 from sglang_repro.analysis.markdown import printable
-from sglang_repro.results.cells import Cell, flattened, known, load_cells, tokens_of
+from sglang_repro.results.cells import Cell, flattened, known, load_cells, precision_of, tokens_of
 
 QUOTED: dict[str, Any] = {"facecolor": "none", "hatch": "////", "linewidth": 0.6}
 ONE_ROUND = 0.55
@@ -103,7 +103,7 @@ def _measurement(cell: Cell) -> str:
 
 
 def _speeds(figure: Figure, cells: list[Cell]) -> None:
-    axes, found = figure.subplots(), speed_ups(cells)
+    axes, found = figure.subplots(), speed_ups(cells, on_one_scale=True)
     places = list(dict.fromkeys(_place(one.cell, cells) for one in found))
     names = list(dict.fromkeys(one.name for one in found))
     quoted = [
@@ -125,6 +125,9 @@ def _speeds(figure: Figure, cells: list[Cell]) -> None:
             axes.bar(x + width, theirs, width, edgecolor=f"C{number}", **QUOTED)
     axes.axhline(1, color="black", linewidth=1)
     reference = _plain(found[0].reference.label) if found else "ours"
+    precisions = {precision_of(one.reference.result) for one in found}
+    if len(precisions) == 1 and (precision := precisions.pop()):
+        reference += f" in {_plain(precision)}"
     axes.set(ylabel=f"Speed, with {reference} as 1", ylim=(0, top))
     axes.margins(x=0.02 if len(places) > 2 else 0.4)
     axes.set_xticks(range(len(places)), places, fontsize=8)
