@@ -94,18 +94,21 @@ class Sweep:
 
 
 def _companions(group: list[Cell], workload: Workload) -> list[Cell]:
-    ours = next((cell for cell in group if cell.config.system["name"] == "sglang"), None)
+    """Of our first cell at each precision, since a slow system is set against the one nearest its own."""
+    firsts: dict[tuple[object, object], Cell] = {}
+    for cell in group:
+        if (system := cell.config.system)["name"] == "sglang":
+            firsts.setdefault((system.get("dtype"), system.get("quantization")), cell)
     shares = {
         program_count(cell.config, workload): cell.config.system.get("program_share", 1) for cell in group
     }
-    if ours is None:
-        return []
     return [
         Cell(
             replace(ours.config, system={**ours.config.system, "program_share": share}),
             ours.path.with_name(f"{ours.path.name}_first_{count}"),
             companion_of=ours.path,
         )
+        for ours in firsts.values()
         for count, share in shares.items()
         if count != program_count(ours.config, workload)
     ]
