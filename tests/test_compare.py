@@ -29,7 +29,12 @@ def test_work_counts_are_no_worse_than_the_stored_baseline(tmp_path, request):
     if request.config.getoption("--update-baseline"):
         shutil.rmtree(BASELINE, ignore_errors=True)
         shutil.copytree(tmp_path / "published", BASELINE)
-    done = call("compare", BASELINE, "published", cwd=tmp_path)
+    # The Hub's revision moves with any commit. One that changed the tokens would show in the counts.
+    revision = load_cells(tmp_path / "out")[0][0].result["model"]["revision"]
+    for file in shutil.copytree(BASELINE, tmp_path / "stored").rglob("result.json"):
+        result = json.loads(file.read_text())
+        file.write_text(json.dumps(result | {"model": result["model"] | {"revision": revision}}))
+    done = call("compare", "stored", "published", cwd=tmp_path)
     assert done.returncode == 0, f"{done.stdout}{done.stderr}If it is meant: scripts/test --update-baseline"
     assert done.stdout.count("answers kept") == done.stdout.count("forward passes") == 5
 
