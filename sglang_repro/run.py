@@ -31,6 +31,10 @@ ConfigStore.instance().store(name="run_schema", node=RunConfig)
 
 
 class PrepareSweep(Callback):
+    def __getstate__(self) -> dict[str, Any]:
+        """Ray's launcher sends the callbacks with each job, but the folder's lock stays at home."""
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         with exit_on_bad_input(), ExitStack() as lock:  # Hydra would turn the error itself into a warning.
             if not config.resume:
