@@ -51,6 +51,8 @@ def text_of(content: Any) -> str:
     for key in ("text", "refusal", *["content"] * (kind == "text")):
         if isinstance(content, dict) and _is_text(content, key):
             return str(content[key])
+    if kind == "text":
+        raise ValueError("a part of type text has no text")
     raise ValueError(f"a message's content must be text or parts of text, not {str(kind)[:20]}")
 
 

@@ -14,7 +14,7 @@ from sglang_repro.traffic.log_files import records_in
 from sglang_repro.traffic.messages import as_json, text_of, tools_of, turns_of
 from sglang_repro.traffic.reading import Reading
 from sglang_repro.traffic.requests import Request
-from sglang_repro.traffic.values import blocks_of, count, moment, wait
+from sglang_repro.traffic.values import blocks_of, count, identifier, moment, wait
 
 FIELDS = (
     *("messages", "prompt", "system", "tools", "hash_ids", "time", "end_time", "think_time", "conversation"),
@@ -128,7 +128,7 @@ class Reader:
         for name in found.keys() & _COUNTS:
             setattr(request, name, count(found[name], name))
         for name in found.keys() & _NAMES:
-            setattr(request, name, str(found[name]).strip() or None)
+            setattr(request, name, identifier(found[name]))
         if found.get("is_own_record"):
             request.conversation = request.conversation or f"\0{self._records}"
         if request.output_tokens is None:

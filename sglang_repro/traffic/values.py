@@ -29,6 +29,11 @@ def count(value: Any, what: str) -> int | None:
     return int(float(text))
 
 
+def identifier(value: Any) -> str | None:
+    """A data frame writes 12 as 12.0 in a column with gaps, such as that of parents."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip() or None
+
+
 def wait(value: Any, unit: str | None, what: str) -> float | None:
     if value is None:
         return None

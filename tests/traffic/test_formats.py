@@ -192,6 +192,16 @@ def test_bailian_has_blocks_of_16_seconds_and_parents(read):
     ]
 
 
+@pytest.mark.parametrize("spelt", [float, str])
+def test_numbers_as_data_frames_write_them(read, spelt):
+    (traced,) = read([langfuse(0) | {"usage_details": {"input": spelt(20), "output": spelt(7)}}])
+    assert (traced.input_tokens, traced.output_tokens) == (20, 7)
+    turns = [{"chat_id": n, "parent_chat_id": spelt(n - 1), "input_length": 20} for n in range(3)]
+    assert read(turns).reading.conversations == 1
+    calls = [{"t": spelt(time), "in": 64, "hash_ids": [1]} for time in (0, 30)]
+    assert read([{"block_size": 64, "requests": calls}]).reading.span_s == 30
+
+
 def test_a_unit_that_is_a_guess_is_said_and_can_be_given(read):
     records = [{"prompt": "A", "timestamp": time} for time in (0, 3000)]
     assert "--time-unit" in read(records).reading.warnings()[0]

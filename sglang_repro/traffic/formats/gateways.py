@@ -6,6 +6,7 @@ from typing import Any
 
 from sglang_repro.traffic.formats.apis import usage_in
 from sglang_repro.traffic.formats.format import Entry, Format, Record, Skipped, at, objects, parsed
+from sglang_repro.traffic.values import count
 
 REDACTED = "redacted-by-litellm"
 NOT_TEXT, FAILED = Skipped("calls that generate no text"), Skipped("failed calls")
@@ -44,13 +45,15 @@ def _litellm(record: Record) -> Iterator[Entry | Skipped]:
 
 def _langfuse(record: Record) -> Iterator[Entry | Skipped]:
     usage = parsed(record.get("usage_details") or record.get("usageDetails"))
-    counts = (
-        {name: int(n) for name, n in usage.items() if str(n).isdecimal()} if isinstance(usage, dict) else {}
-    )
+    counts = usage if isinstance(usage, dict) else {}
 
     def total(pattern: str) -> int | None:
         """Its kinds of usage do not overlap: `input` leaves out `input_cached_tokens`."""
-        found = [n for name, n in counts.items() if re.search(pattern, name)]
+        found = [
+            count(n, name) or 0
+            for name, n in counts.items()
+            if re.search(pattern, name) and not isinstance(n, dict | None)
+        ]
         return sum(found) if found else None
 
     if record.get("type") != "GENERATION":

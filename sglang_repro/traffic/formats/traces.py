@@ -5,6 +5,7 @@ from itertools import count
 
 from sglang_repro.traffic.formats.apis import PLACES
 from sglang_repro.traffic.formats.format import Entry, Format, Record, Skipped, objects
+from sglang_repro.traffic.values import wait
 
 # A sub-agent starts within this many seconds of the reply that asked for it.
 SPAWN_WITHIN = 2
@@ -22,15 +23,15 @@ def _weka(record: Record) -> Iterator[Entry]:
     def of_agent(entries: object, agent: int, origin: float) -> Iterator[Entry]:
         replied = 0.0
         for entry in objects(entries, "requests"):
-            if not isinstance(time := entry.get("t"), int | float):
+            if (time := wait(entry.get("t"), "s", "the time `t`")) is None:
                 raise ValueError("each request needs its time `t`, in seconds")
             if "requests" in entry:
                 # The published traces stamp a sub-agent with its end, and the format's docs with its start.
-                began = time - float(entry.get("duration_ms") or 0) / 1000
+                began = time - (wait(entry.get("duration_ms"), "ms", "duration_ms") or 0)
                 start = began if 0 <= began - replied <= SPAWN_WITHIN else time
                 yield from of_agent(entry["requests"], next(agents), origin + start)
             else:
-                replied = time + float(entry.get("api_time") or 0)
+                replied = time + (wait(entry.get("api_time"), "s", "api_time") or 0)
                 tool = "tool" if entry.get("stop") == "tool_use" else None
                 yield Entry(entry, known | {"time": origin + time, "agent": agent, "next_tool": tool})
 
