@@ -26,7 +26,7 @@ class Plan(NamedTuple):
 
 
 class FusedLayer(NamedTuple):
-    """The one kind of layer that the extension can run by itself. `models/fusion.py` has its equations."""
+    """The kind of decoder layer that the extension can run by itself. `models/fusion.py` has its equations."""
 
     attention_norm: Norm
     qkv: Linear
@@ -37,6 +37,19 @@ class FusedLayer(NamedTuple):
     gate_up: Linear
     down: Linear
     window: int
+
+
+class EncoderLayer(NamedTuple):
+    """A vision encoder's layer: attention and then an MLP, each after a LayerNorm, and added to its input."""
+
+    attention_norm: Norm
+    qkv: Linear
+    out: Linear
+    mlp_norm: Norm
+    up: Linear
+    down: Linear
+    has_quick_gelu: bool
+    """CLIP's. Otherwise it is GELU in its tanh form."""
 
 
 def runnable_builds() -> list[str]:
@@ -140,10 +153,15 @@ class CpuKernels(Kernels):
 
         return forward
 
+    def add_encoder_layer(self, x: Tensor, layer: EncoderLayer, pool: Tensor, plan: Plan) -> None:
+        self._workspace.encoder_layer(x.numpy(), _as_array(pool), plan.native, *map(_as_native, layer))
+
 
 def _as_array(pool: Tensor) -> Any:
     return (pool.view(torch.int16) if pool.dtype == torch.bfloat16 else pool).numpy()
 
 
 def _as_native(part: Any) -> Any:
-    return (part.gain.numpy(), part.epsilon) if isinstance(part, Norm) else part
+    if not isinstance(part, Norm):
+        return part
+    return part.gain.numpy(), part.epsilon, *([] if part.bias is None else [part.bias.numpy()])

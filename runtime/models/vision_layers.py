@@ -1,4 +1,4 @@
-"""Puts the products and the attention of a CLIP or SigLIP encoder on our kernels."""
+"""Puts the layers of a CLIP or SigLIP encoder on the CPU kernels."""
 
 from typing import Any
 
@@ -7,55 +7,56 @@ import torch
 from torch import Tensor, nn
 
 from sglang_repro.runtime.kernels.batch import Batch, Segment
-from sglang_repro.runtime.kernels.operands import Heads, PagedCache
-from sglang_repro.runtime.kernels.reference import Kernels
+from sglang_repro.runtime.kernels.cpu import CpuKernels, EncoderLayer
+from sglang_repro.runtime.kernels.operands import Linear, Norm
+
+ACTIVATIONS = ("quick_gelu", "gelu_pytorch_tanh")
 
 
-def replace_layers(model: nn.Module, ops: Kernels) -> None:
-    for layer in [
-        one for one in model.modules() if hasattr(one, "self_attn") and hasattr(one, "layer_norm1")
-    ]:
-        own: Any = layer
-        own.self_attn = Attention(own.self_attn, ops)
-        own.mlp.fc1, own.mlp.fc2 = Product(ops, own.mlp.fc1), Product(ops, own.mlp.fc2)
+def replace_layers(model: nn.Module, ops: CpuKernels) -> None:
+    """Each stays an object of its class, since Transformers collects hidden states by that."""
+    layers: list[Any] = [one for one in model.modules() if hasattr(one, "layer_norm1")]
+    for layer in layers:
+        if layer.mlp.config.hidden_act in ACTIVATIONS:
+            layer.forward = FusedForward(layer, ops)
+            del layer.self_attn, layer.mlp
 
 
-class Product(nn.Module):
-    def __init__(self, ops: Kernels, *stacked: nn.Linear) -> None:
-        super().__init__()
-        weight, bias = (
-            torch.cat([getattr(one, name).detach() for one in stacked]) for name in ("weight", "bias")
+class FusedForward:
+    def __init__(self, theirs: Any, ops: CpuKernels) -> None:
+        attention, mlp = theirs.self_attn, theirs.mlp
+        self._ops, self._heads, self._head_size = ops, attention.num_heads, attention.head_dim
+        self._layer = EncoderLayer(
+            _norm(theirs.layer_norm1),
+            _packed(ops, attention.q_proj, attention.k_proj, attention.v_proj),
+            _packed(ops, attention.out_proj),
+            _norm(theirs.layer_norm2),
+            _packed(ops, mlp.fc1),
+            _packed(ops, mlp.fc2),
+            has_quick_gelu=mlp.config.hidden_act == "quick_gelu",
         )
-        self._ops, self._layer = ops, ops.pack(weight, bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self._ops.linear(x.flatten(0, -2), self._layer).reshape(*x.shape[:-1], -1)
-
-
-class Attention(nn.Module):
-    def __init__(self, theirs: Any, ops: Kernels) -> None:
-        super().__init__()
-        self._ops, self._heads = ops, Heads(theirs.num_heads, theirs.num_heads, theirs.head_dim)
-        self._qkv = Product(ops, theirs.q_proj, theirs.k_proj, theirs.v_proj)
-        self._out = Product(ops, theirs.out_proj)
-
-    def forward(
-        self, hidden_states: Tensor, attention_mask: Tensor | None = None, **_: Any
-    ) -> tuple[Tensor, None]:
+    def __call__(self, hidden_states: Tensor, attention_mask: Tensor | None = None, **_: Any) -> Tensor:
         """[tile, patch, width]. A mask is true for the patches that are not padding."""
-        masks = [None] * len(hidden_states) if attention_mask is None else attention_mask[:, 0, 0]
-        attended = [
-            self._attend(qkv, mask) for qkv, mask in zip(self._qkv(hidden_states), masks, strict=True)
-        ]
-        return self._out(torch.stack(attended)), None
+        ops, tiles = self._ops, hidden_states.clone(memory_format=torch.contiguous_format)
+        patches = np.arange(tiles.shape[1], dtype=np.int32)
+        pool = torch.empty(2, self._heads, len(patches), self._head_size, dtype=ops.dtype)
+        for number, tile in enumerate(tiles):
+            seen = patches if attention_mask is None else patches[attention_mask[number, 0, 0].numpy()]
+            ops.add_encoder_layer(tile, self._layer, pool, ops.plan(_all_seeing(patches, seen)))
+        return tiles
 
-    def _attend(self, qkv: Tensor, mask: Tensor | None) -> Tensor:
-        """Causal attention sees everything if each patch claims the last position."""
-        ops, heads, rows = self._ops, self._heads, np.arange(len(qkv), dtype=np.int32)
-        seen = rows if mask is None else rows[mask.numpy()]
-        whole = np.array([Segment(0, len(rows), 0, 0, len(seen))], np.int32)
-        last = np.full_like(rows, len(seen) - 1)
-        batch = Batch(rows.astype(np.int64), last, rows, torch.from_numpy(seen), [0], whole, whole)
-        pool = torch.empty(2, heads.kv, len(rows), heads.size, dtype=ops.dtype)
-        q, k, v = ops.split_heads(qkv, heads)
-        return ops.attention(q, k, v, PagedCache(pool, ops.plan(batch), len(rows)))
+
+def _all_seeing(rows: np.ndarray, seen: np.ndarray) -> Batch:
+    """Causal attention sees everything if each row claims the last position."""
+    whole = np.array([Segment(0, len(rows), 0, 0, len(seen))], np.int32)
+    last = np.full_like(rows, len(seen) - 1)
+    return Batch(rows.astype(np.int64), last, rows, torch.from_numpy(seen), [0], whole, whole)
+
+
+def _packed(ops: CpuKernels, *stacked: nn.Linear) -> Linear:
+    return ops.pack(*(torch.cat([getattr(one, n).detach() for one in stacked]) for n in ("weight", "bias")))
+
+
+def _norm(theirs: nn.LayerNorm) -> Norm:
+    return Norm(theirs.weight.detach(), theirs.eps, theirs.bias.detach())

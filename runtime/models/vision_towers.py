@@ -14,7 +14,7 @@ from torch import Tensor
 
 from sglang_repro.inputs.checkpoint import Checkpoint
 from sglang_repro.inputs.model_config import transformers_config
-from sglang_repro.runtime.kernels.reference import Kernels
+from sglang_repro.runtime.kernels.cpu import CpuKernels
 from sglang_repro.runtime.models.vision_layers import replace_layers
 
 
@@ -44,7 +44,7 @@ class Tower(ABC):
     def move_to(self, device: torch.device, dtype: torch.dtype) -> None:
         self._model.to(device, dtype)
 
-    def run_on(self, ops: Kernels) -> None:
+    def run_on(self, ops: CpuKernels) -> None:
         replace_layers(self._model, ops)
 
     @abstractmethod

@@ -21,8 +21,8 @@ constexpr int kRunWords = 16;                  // of one row, that stay adjacent
 constexpr int kBlockBytes = 256 << 10;         // of the tiles that share a panel, and are to stay in L2
 constexpr int kPrefetchBytes = 4096;
 
-// Whether a product replaces its destination, is added to it, or goes there as silu(gate) * up.
-enum class Into { replace, add, silu_and_mul };
+// Whether a product replaces its destination, is added to it, or goes there through an activation.
+enum class Into { replace, add, silu_and_mul, gelu, quick_gelu };
 
 // A gated layer holds the gate's rows, then as many of the up projection's. A panel has a vector of each.
 class Linear {
@@ -57,9 +57,11 @@ class Linear {
     for (int row = 0; updates && row < rows; row++)
       if (const Update& own = updates[row]; own.adapter)
         for (int half = 0; half < 2; half++) sums[2 * row + half] += own.scale * own.adapter->expand(2 * panel + half, own.low);
+    for (int i = 0; into == Into::gelu && i < 2 * rows; i++) sums[i] = gelu(sums[i]);
+    for (int i = 0; into == Into::quick_gelu && i < 2 * rows; i++) sums[i] = quick_gelu(sums[i]);
     const auto put = [into](float* to, Vec v, int64_t room) { store(to, into == Into::add ? widen(to, room) + v : v, room); };
     for (int row = 0; row < rows; row++, sums += 2, to += width(into)) {
-      if (into == Into::silu_and_mul) put(to, sums[0] / (1.f + exp(-sums[0])) * sums[1], room);
+      if (into == Into::silu_and_mul) put(to, silu(sums[0]) * sums[1], room);
       else if (gated) put(to, sums[0], room), put(to + outputs / 2, sums[1], room);
       else put(to, sums[0], room), put(to + kLanes, sums[1], room - kLanes);
     }
@@ -183,11 +185,13 @@ class PackedLinear final : public Linear {
 
   // The rows of a tile take turns, a run each, so that the product reads the tile as one stream.
   Quantised pack_row(const float* x, Norm norm, Input* to, int tile_rows, float* floats) const {
+    if (norm.bias) subtract_mean(x, inputs, floats), x = floats;
     const float scale = norm.gain ? inverse_rms(x, inputs, norm.epsilon) : 1.f;
     const auto put = [=](uint64_t k, auto v) { store(to + k / kRun * kRun * tile_rows + k % kRun, v); };
     for (int64_t k = 0, size = inputs, depth = depth_; k < depth; k += kLanes) {
       Vec v = widen(x + k, size - k);
       if (norm.gain) v = v * scale * widen(norm.gain + k, size - k);
+      if (norm.bias) v += widen(norm.bias + k, size - k);
       if constexpr (kIsQuantised) store(floats + k, v);
       else put(k, v);
     }

@@ -7,10 +7,11 @@
 
 namespace INSTRUCTIONS {
 
-// RMS normalisation of the input, applied while it is packed. No gain means none.
+// Normalisation of the input, applied while it is packed. No gain means none.
 struct Norm {
   const float* gain = nullptr;
   float epsilon = 0;
+  const float* bias = nullptr;  // LayerNorm has one, and RMSNorm none. Adapters only ever follow the latter.
 };
 
 // A x is computed in blocks of this many rows and ranks, whose sums fill half the registers.

@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <optional>
@@ -29,6 +30,7 @@ using Output = Array<float, 2>;
 using Indices = Array<const int32_t, 1>;
 using Vector = Array<const float, 1>;
 using RmsNorm = std::optional<std::pair<Vector, float>>;  // gain and epsilon
+using LayerNorm = std::tuple<Vector, float, Vector>;      // and bias
 
 void require(bool holds, const char* problem) {
   if (!holds) throw nb::value_error(problem);
@@ -42,6 +44,12 @@ bool has_shape(const Matrix& matrix, int64_t rows, int64_t columns) {
 Norm norm_of(const RmsNorm& norm, int64_t size) {
   require(!norm || int64_t(norm->first.size()) == size, "a norm's gain has the wrong length");
   return norm ? Norm{norm->first.data(), norm->second} : Norm{};
+}
+
+Norm norm_of(const LayerNorm& norm, int64_t size) {
+  const auto& [gain, epsilon, bias] = norm;
+  require(int64_t(gain.size()) == size && bias.size() == gain.size(), "a norm's gain or bias has the wrong length");
+  return {gain.data(), epsilon, bias.data()};
 }
 
 // A step's indices, checked once so that the layers can trust them.
@@ -197,6 +205,21 @@ class Workspace {
     finish(*layers.back(), kept, y, adapters ? &*of_wanted : nullptr);
   }
 
+  // Adds a layer of a vision encoder to `x`. The arguments after `batch` are `EncoderLayer` in cpu.py.
+  void encoder_layer(const Output& x, const Pool& pool, const Batch& batch, const LayerNorm& attention_norm, const Linear& qkv,
+                     const Linear& out, const LayerNorm& mlp_norm, const Linear& up, const Linear& down, bool is_quick) {
+    const int64_t rows = batch.plan.rows, width = qkv.inputs;
+    require(has_shape(x, rows, width) && out.outputs == width && up.inputs == width && up.outputs == down.inputs &&
+                down.outputs == width,
+            "encoder_layer: shapes do not match");
+    const Heads heads = heads_of(pool, batch, out.inputs, qkv.outputs, rows);
+    float* const inner = projected_.floats(rows * std::max(qkv.outputs, up.outputs));
+    qkv.apply(x.data(), rows, norm_of(attention_norm, width), inner, Into::replace, scratch_);
+    out.apply(store_and_attend(inner, heads, {}, {}, {}, pool, rows, batch, batch.plan), rows, {}, x.data(), Into::add, scratch_);
+    up.apply(x.data(), rows, norm_of(mlp_norm, width), inner, is_quick ? Into::quick_gelu : Into::gelu, scratch_);
+    down.apply(inner, rows, {}, x.data(), Into::add, scratch_);
+  }
+
  private:
   // Adds the output projection to `x`, and then the MLP.
   void finish(const Layer& layer, const float* attended, const Output& x, AdaptedRows* adapted) {
@@ -295,6 +318,7 @@ void define(nb::module_& module) {
       .def("rms_norm", &Workspace::rms_norm)
       .def("linear", &Workspace::linear, unlocked)
       .def("attention", &Workspace::attention, unlocked)
+      .def("encoder_layer", &Workspace::encoder_layer, unlocked)
       .def("layers", &Workspace::layers, unlocked, "x"_a, "layers"_a, "pools"_a, "batch"_a, "cos"_a, "sin"_a, "wanted"_a, "y"_a,
            "adapters"_a = nb::none());
   module.def("runnable_builds", runnable_builds);

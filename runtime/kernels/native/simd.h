@@ -139,8 +139,21 @@ ALWAYS_INLINE Vec rough_exp(Vec x) {
   return x < -60.f ? Vec{} : series * (Vec)(((BitVec)shifted + 127) << 23);
 }
 
+ALWAYS_INLINE Vec times_sigmoid(Vec x, Vec of) { return x / (1.f + exp(-of)); }
+ALWAYS_INLINE Vec silu(Vec x) { return times_sigmoid(x, x); }
+ALWAYS_INLINE Vec quick_gelu(Vec x) { return times_sigmoid(x, 1.702f * x); }
+// In its tanh form, since (1 + tanh u) / 2 is the sigmoid of 2u.
+ALWAYS_INLINE Vec gelu(Vec x) { return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x)); }
+
 inline float inverse_rms(const float* x, int64_t n, float epsilon) {
   return 1.f / std::sqrt(dot(x, x, n) / n + epsilon);
+}
+
+inline void subtract_mean(const float* x, int64_t n, float* to) {
+  Vec sums{};
+  for (int64_t i = 0; i < n; i += kLanes) sums += widen(x + i, n - i);
+  const float mean = sum_lanes(sums) / n;
+  for (int64_t i = 0; i < n; i += kLanes) store(to + i, widen(x + i, n - i) - mean, n - i);
 }
 
 }  // namespace INSTRUCTIONS

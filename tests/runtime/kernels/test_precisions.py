@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 import torch
+from transformers import CLIPVisionConfig
+from transformers.models.clip.modeling_clip import CLIPEncoderLayer
 
 import sglang_repro as sgl
 from sglang_repro.runtime.kernels import choose_kernels, cpu
@@ -13,6 +15,7 @@ from sglang_repro.runtime.kernels.operands import Heads
 from sglang_repro.runtime.kernels.quantised import Int8Kernels
 from sglang_repro.runtime.kernels.reference import Kernels
 from sglang_repro.runtime.kernels.trial import require_agreement
+from sglang_repro.runtime.models.vision_layers import replace_layers
 from tests.support.emulation import BUILDS, emulated_module
 from tests.support.engines import greedy
 
@@ -36,6 +39,7 @@ def check_float32(build):
     for layer in layers():
         torch.testing.assert_close(product(CpuKernels(build), *layer), product(Kernels(), *layer))
     check_attention(CpuKernels(build), 2e-5)
+    check_vision_layer(CpuKernels(build), 2e-5)
 
 
 def check_bfloat16(build):
@@ -45,6 +49,7 @@ def check_bfloat16(build):
         expected = product(Kernels(), rounded, weight.bfloat16(), bias)
         torch.testing.assert_close(product(kernels, x, weight, bias, gated), expected)
     check_attention(kernels, 2e-2)
+    check_vision_layer(kernels, 5e-2)
 
 
 def check_attention(kernels, tolerance):
@@ -53,6 +58,21 @@ def check_attention(kernels, tolerance):
     ):
         errors = require_agreement(kernels, Heads(*heads), seed=seed, chunks=3 + 3 * seed, window=window)
         assert errors["attention"] < tolerance
+
+
+@torch.no_grad()
+def check_vision_layer(kernels, tolerance):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 42, "intermediate_size": 75, "num_attention_heads": 3}
+    for activation, patches in [("quick_gelu", 1), ("quick_gelu", 37), ("gelu_pytorch_tanh", 50)]:
+        layer = CLIPEncoderLayer(CLIPVisionConfig(**sizes, hidden_act=activation, attn_implementation="sdpa"))
+        for parameter in layer.parameters():
+            parameter.normal_(std=0.5 if parameter.ndim == 1 else 0.15)
+        tiles, mask = 3 + torch.randn(2, patches, 42), (torch.arange(patches) % 4 < 3).expand(2, 1, 1, -1)
+        expected = layer(tiles, mask)
+        replace_layers(layer, kernels)
+        assert not hasattr(layer, "mlp")
+        torch.testing.assert_close(layer(tiles, mask), expected, atol=tolerance, rtol=0)
 
 
 def check_int8(build):
