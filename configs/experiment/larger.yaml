@@ -6,8 +6,15 @@ defaults:
 
 time_cap: 600
 quality: false
+lists:
+  # Pools that just hold each load, so that all the engines fit in memory at once.
+  batches_pool: system.kv_tokens=5120
+  stream_pool: system.kv_tokens=1024
 sweeps:
   shapes_larger:
-    - ${lists.prefill} system=sglang,vllm,openvino system.dtype=bfloat16
-    - ${lists.batch} system=sglang,vllm,openvino system.dtype=bfloat16
-    - ${lists.stream} system=sglang,${lists.peers} system.dtype=bfloat16
+    - ${lists.prefill} ${lists.batches_pool} ${lists.fastest}
+    - ${lists.prefill} ${lists.batches_pool} system=vllm,openvino
+    - ${lists.batch} ${lists.batches_pool} ${lists.fastest}
+    - ${lists.batch} ${lists.batches_pool} system=vllm,openvino
+    - ${lists.stream} ${lists.stream_pool} ${lists.fastest}
+    - ${lists.stream} ${lists.stream_pool} system=${lists.peers}
