@@ -26,7 +26,7 @@ class Plan(NamedTuple):
 
 
 class FusedLayer(NamedTuple):
-    """The kind of decoder layer that the extension can run by itself. `models/fusion.py` has its equations."""
+    """The decoder layer that the extension can run by itself. `models/fusion.py` has its equations."""
 
     attention_norm: Norm
     qkv: Linear

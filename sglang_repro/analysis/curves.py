@@ -54,7 +54,8 @@ def against(cells: list[Cell], x: str, y: str, hue: str | None) -> Figure:
     of_workload = ["workload", *(name for name in settings if name.startswith("config.workload."))]
     panels = telling_apart(of_workload, by)
     by += telling_apart(named, [*by, *panels]) if x in named else []
-    frame["panel"], frame["line"] = (_spelled(text, names) for names in (panels, by))
+    is_set = frame[named].notna()
+    frame["panel"], frame["line"] = (_spelled(text, is_set, names) for names in (panels, by))
     figure = new_figure(0.7 + 1.5 * frame["panel"].nunique() + 0.06 * frame["line"].nunique())
     lines = list(frame["line"].unique())
     style = {name: {"color": colour} for name, colour in colours(lines).items()}
@@ -72,16 +73,16 @@ def against(cells: list[Cell], x: str, y: str, hue: str | None) -> Figure:
     return figure
 
 
-def _spelled(text: pd.DataFrame, names: list[str]) -> Any:
+def _spelled(text: pd.DataFrame, is_set: pd.DataFrame, names: list[str]) -> Any:
     """The first by its value alone, and a file by its name. A setting that a cell lacks is left out."""
     prefixes = ["", *(f"{name.rpartition('.')[2]}=" for name in names[1:])]
     return [
         " ".join(
             prefix + value.rstrip("/").rpartition("/")[2]
-            for prefix, value in zip(prefixes, row, strict=False)
-            if not (prefix and value == "nan")
+            for prefix, value, has in zip(prefixes, row, marks, strict=False)
+            if has or not prefix
         )
-        for row in text[names].to_numpy()
+        for row, marks in zip(text[names].to_numpy(), is_set[names].to_numpy(), strict=True)
     ]
 
 

@@ -3,16 +3,16 @@
 A block is one slot of the real tree, as in studies of caches. There is no clock, batch or output.
 """
 
-import json
 import sys
 from pathlib import Path
 
+from sglang_repro.traffic.trace import Trace
 from tests.support.simulation import one_at_a_time
 
 POOLS = (1000, 2000, 4000, 8000, 16000, 64000)
 
 if __name__ == "__main__":
-    blocks = [json.loads(line)["hash_ids"] for line in Path(sys.argv[1]).read_text().splitlines()]
+    blocks = [list(request.blocks.ids) for request in Trace(Path(sys.argv[1]))]
     print("Blocks", *POOLS, sep="\t")
     for eviction in ("lru", "adaptive", "belady"):
         hits = (sum(one_at_a_time(blocks, pool, eviction)) for pool in POOLS)
