@@ -1,5 +1,6 @@
 # @package _global_
-# The plain shapes on a model that is large enough to hide a peer's Python. llama.cpp would take an hour on the batches.
+# The plain shapes on a model that is large enough to hide a peer's Python. Each peer has a sweep of its own, and pools
+# that just hold the load, so that the engines which take turns fit in 24 GB even in float32.
 defaults:
   - common
   - override /model: smollm2-1.7b
@@ -7,14 +8,18 @@ defaults:
 time_cap: 600
 quality: false
 lists:
-  # Pools that just hold each load, so that all the engines fit in memory at once.
-  batches_pool: system.kv_tokens=5120
-  stream_pool: system.kv_tokens=1024
+  large_prefill: ${lists.prefill} system.kv_tokens=5120 ${lists.fastest}
+  large_batch: ${lists.batch} system.kv_tokens=5120 ${lists.fastest}
+  large_stream: ${lists.stream} system.kv_tokens=1024 ${lists.fastest}
 sweeps:
-  shapes_larger:
-    - ${lists.prefill} ${lists.batches_pool} ${lists.fastest}
-    - ${lists.prefill} ${lists.batches_pool} system=vllm,openvino
-    - ${lists.batch} ${lists.batches_pool} ${lists.fastest}
-    - ${lists.batch} ${lists.batches_pool} system=vllm,openvino
-    - ${lists.stream} ${lists.stream_pool} ${lists.fastest}
-    - ${lists.stream} ${lists.stream_pool} system=${lists.peers}
+  larger_openvino:
+    - ${lists.large_prefill} system=sglang,openvino
+    - ${lists.large_batch} system=sglang,openvino
+    - ${lists.large_stream} system=sglang,openvino
+  larger_vllm:
+    - ${lists.large_prefill} system=sglang,vllm
+    - ${lists.large_batch} system=sglang,vllm
+    - ${lists.large_stream} system=sglang,vllm
+  # It is the fastest peer only on one stream, and takes many minutes a round on the batches.
+  larger_llama_cpp:
+    - ${lists.large_stream} system=sglang,llama_cpp
