@@ -6,6 +6,7 @@ lists:
   others: json_object,sharegpt,self_consistency,api_extraction
   # The paper has a bar for both Guidance and LMQL on these and MMLU, for Guidance on json_decode, and for LMQL on HellaSwag.
   libraries: react,generative_agents,tree_of_thought,skeleton_of_thought,llm_judge
+  long: tree_of_thought,json_decode,skeleton_of_thought,react
   peers: vllm,llama_cpp,openvino
   # Our engine at the precision that the peers choose on this machine.
   fastest: system.dtype=${fastest_dtype:} quality=false

@@ -20,6 +20,7 @@ sweeps:
     - ${lists.large_prefill} system=sglang,vllm
     - ${lists.large_batch} system=sglang,vllm
     - ${lists.large_stream} system=sglang,vllm
-  # It is the fastest peer only on one stream, and takes many minutes a round on the batches.
+  # It takes minutes a round on the batches. It always runs at 16 bits, and so we do too.
   larger_llama_cpp:
-    - ${lists.large_stream} system=sglang,llama_cpp
+    - ${lists.stream} system.kv_tokens=1024 system.dtype=bfloat16
+    - ${lists.stream} system.kv_tokens=1024 system=llama_cpp

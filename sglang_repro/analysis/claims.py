@@ -42,7 +42,7 @@ def _experiment(baseline: str, mode: str = "throughput") -> str:
     """The one that measures against it. `paper` leaves today's engines out."""
     if baseline != TODAY:
         return "paper"
-    return "peers" if mode == "throughput" else "attribution"
+    return "peers" if mode == "throughput" else "peers_latency"
 
 
 def _gains(number: str, mode: str, factor: float, workload: str, *baselines: str) -> Iterator[Claim]:

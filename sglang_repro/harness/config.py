@@ -29,7 +29,8 @@ def _fastest_dtype() -> str:
 
     from sglang_repro.inputs.devices import cpu_has_bfloat16
 
-    return "auto" if torch.cuda.is_available() else "bfloat16" if cpu_has_bfloat16() else "float32"
+    # Never float32 by name, which would keep llama.cpp from its faster float16.
+    return "bfloat16" if cpu_has_bfloat16() and not torch.cuda.is_available() else "auto"
 
 
 OmegaConf.register_new_resolver("fastest_dtype", _fastest_dtype, replace=True)
