@@ -44,6 +44,14 @@ def test_every_line_of_every_experiment_composes(name):
         cell.config.check()
 
 
+def test_no_experiment_holds_a_peer_to_float32_on_a_cpu_without_bfloat16(monkeypatch):
+    monkeypatch.setattr("sglang_repro.inputs.devices.cpu_has_bfloat16", lambda: False)
+    for name in ("paper", "attribution", "larger", "peers", "peers_latency", "shapes"):
+        with initialize_config_module("sglang_repro.configs", version_base="1.3"):
+            sweeps = OmegaConf.to_object(compose("run", [f"+experiment={name}", "out=x"])).sweeps
+        assert "dtype=float32" not in str(sweeps)
+
+
 def test_the_papers_own_set_up_is_checked_before_anything_runs(tmp_path):
     done = call(
         "run", "-m", "+experiment=paper_1gpu", "workload=mmlu", "model.path=nowhere", "out=out", cwd=tmp_path

@@ -24,12 +24,15 @@ class BestCeilings:
         details = info.details
         if details.get("device") != "cpu" or "threads" not in details or details.get("is_simulated"):
             return
-        name = f"{cpu_model()} {details.get('tp', 1)}x{details['threads']} threads {info.dtype}"
-        name += f" {details.get('quantization', 'none')}"
+        cores = re.sub(r"\W+", "-", f"{cpu_model()} {details.get('tp', 1)}x{details['threads']} threads")
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        file = cache / "sglang-repro" / "ceilings" / (re.sub(r"\W+", "-", name) + ".json")
-        with suppress(OSError, ValueError, TypeError):  # A damaged file is replaced.
-            self.best = _higher(self.best, Ceilings(**json.loads(file.read_bytes())))
+        folder = cache / "sglang-repro" / "ceilings"
+        file = folder / f"{cores}-{info.dtype}-{details.get('quantization', 'none')}.json"
+        for record in folder.glob(f"{cores}-*.json"):
+            with suppress(OSError, ValueError, TypeError):  # A damaged file is replaced.
+                known = Ceilings(**json.loads(record.read_bytes()))
+                # Memory is as fast at any precision, but arithmetic is not.
+                self.best = _higher(self.best, known if record == file else Ceilings(0, known.bytes_per_s))
         with suppress(OSError):  # A read-only home is no reason to fail a measurement.
             file.parent.mkdir(parents=True, exist_ok=True)
             (draft := file.with_suffix(f".{os.getpid()}")).write_text(json.dumps(asdict(self.best)))

@@ -23,9 +23,16 @@ def test_a_later_run_is_held_to_the_best_that_the_cpu_has_shown():
 
 
 @pytest.mark.parametrize(
+    "other", [replace(CPU, dtype="bfloat16"), replace(CPU, details=CPU.details | {"quantization": "int8"})]
+)
+def test_another_precision_lends_its_bandwidth_but_not_its_arithmetic(other):
+    probed(Ceilings(1e15, 50e9), other)
+    assert probed(SLOW).best == Ceilings(SLOW.operations_per_s, 50e9)
+
+
+@pytest.mark.parametrize(
     "other",
     [
-        replace(CPU, dtype="bfloat16"),
         *(replace(CPU, details=CPU.details | one) for one in ({"threads": 8}, {"is_simulated": True})),
         replace(CPU, details=CPU.details | {"device": "cuda"}),
     ],
