@@ -59,6 +59,7 @@ class Engine(Backend):
         self._device = CPU if options.has_replicas else choose_device(options.device)
         model = OpenedModel(os.fspath(model_path), options.random_weights, options.shape)
         self.tokenizer, self.chat_template = model.tokenizer, model.tokenizer.chat_template
+        self.generation_config = model.checkpoint.optional_json("generation_config.json")
         self.clock = self._make_clock()
         self.lora_names, self.reasoning_parser = tuple(options.lora_paths or ()), options.reasoning_parser
         self._sessions = Sessions(self.tokenizer, self.clock.now)

@@ -11,7 +11,7 @@ TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _SMALL_FILES = (
     *TOKENIZER_FILES,
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
-    *("chat_template.jinja", "generation_config.json"),
+    *("chat_template.jinja", "additional_chat_templates/tool_use.jinja", "generation_config.json"),
 )
 _VISION_FILES = ("chat_template.json", "preprocessor_config.json", "processor_config.json")
 

@@ -5,6 +5,10 @@ class Unsupported(ValueError):
     """The request is sound, but this back end cannot do it."""
 
 
+class ContextLengthExceeded(ValueError):
+    """The prompt is too long for the model."""
+
+
 class BackendError(RuntimeError):
     """A remote back end failed, or could not be reached."""
 

@@ -122,6 +122,10 @@ class GenerateRequest:
     """Parts the thinking from the text, and holds a pattern back until the thinking has ended."""
     tools: tuple[Mapping[str, Any], ...] = ()
     """For chat APIs, as OpenAI's lists them. Like `messages`, they are in the prompt already."""
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """For chat APIs, likewise."""
+    add_special_tokens: bool = True
+    """False for a text from a chat template, which has written all that belong there, such as BOS."""
 
     def __post_init__(self) -> None:
         _check_names(self)
@@ -150,6 +154,7 @@ class ScoreRequest:
     """Requests share cached prefixes only if theirs are equal."""
     splices: tuple[Splice, ...] = ()
     priority: int = 0
+    add_special_tokens: bool = True
 
     def __post_init__(self) -> None:
         _check_names(self)
