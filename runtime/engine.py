@@ -179,11 +179,13 @@ class Engine(Backend):
     def submit_score(self, request: ScoreRequest) -> Future[Scores]:
         return self._submit(Call(self._inputs.score(request), Future()))
 
-    def submit_hint(self, prefix: str, visuals: Sequence[Visual] = ()) -> Future[None]:
+    def submit_hint(
+        self, prefix: str, visuals: Sequence[Visual] = (), add_special_tokens: bool = True
+    ) -> Future[None]:
         # Without a cache it would be wasted work, and make that ablation look worse than it is.
         if self._options.cache == "none":
             return finished()
-        return self._submit(Call(self._inputs.hint(prefix, visuals), Future()))
+        return self._submit(Call(self._inputs.hint(prefix, visuals, add_special_tokens), Future()))
 
     def end_program(self, program: str) -> None:
         self._loop.end_program(program)
@@ -207,8 +209,11 @@ class Engine(Backend):
         *,
         add_generation_prompt: bool,
         tools: Sequence[Mapping[str, Any]] = (),
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> str:
-        return self.chat_template.render(messages, add_generation_prompt, tools=tools)
+        return self.chat_template.render(
+            messages, add_generation_prompt, tools=tools, arguments=chat_template_kwargs
+        )
 
     def info(self) -> SystemInfo:
         return replace(self._info, warnings=self._info.warnings + self._inputs.compiler.warnings)

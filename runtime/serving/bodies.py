@@ -140,6 +140,7 @@ class OriginFields(Body):
 
 class NativeBody(WorkBody):
     priority: int = 0
+    add_special_tokens: bool = True
     origin: OriginFields = OriginFields()
     splices: list[Annotated[list[int], Field(min_length=3, max_length=3)]] = Field(
         default_factory=list, max_length=MAX_SPLICES
@@ -150,7 +151,11 @@ class NativeBody(WorkBody):
 
     def from_program(self) -> dict[str, Any]:
         """The fields of a request that the language sets, and `Engine.generate` does not."""
-        return {"origin": self.origin.plain(), "splices": tuple(Splice(*one) for one in self.splices)}
+        return {
+            "origin": self.origin.plain(),
+            "splices": tuple(Splice(*one) for one in self.splices),
+            "add_special_tokens": self.add_special_tokens,
+        }
 
 
 class GenerateBody(NativeBody):
@@ -249,10 +254,10 @@ class OpenAIBody(WorkBody):
     neutral: ClassVar[Mapping[str, Any]] = {
         **{name: value for name, value in NEUTRAL_SAMPLING.items() if name != "n"},
         **{name: [] for name in ("functions", "bad_words")},
-        **dict.fromkeys(("function_call", "reasoning_effort"), "none"),
         **dict.fromkeys(("use_beam_search", "early_stopping", "include_stop_str_in_output"), False),
         "best_of": 1,
         "cache_prompt": True,
+        "function_call": "none",
         "length_penalty": 1,
         "modalities": ["text"],
         "suffix": "",
@@ -316,10 +321,11 @@ class OpenAIBody(WorkBody):
 
 
 class CompletionBody(OpenAIBody):
-    neutral: ClassVar[Mapping[str, Any]] = {**OpenAIBody.neutral, "add_special_tokens": True, "tools": []}
+    neutral: ClassVar[Mapping[str, Any]] = {**OpenAIBody.neutral, "reasoning_effort": "none", "tools": []}
     ignored: ClassVar[Set[str]] = {*OpenAIBody.ignored, "parallel_tool_calls", "separate_reasoning"}
 
     prompt: Any
+    add_special_tokens: bool = True
     echo: bool = False
     logprobs: int | None = None
 

@@ -35,7 +35,8 @@ def native_routes(service: Service) -> APIRouter:
             if not isinstance(body.text, str):
                 raise ValueError("a hint takes one text")
             refuse_extras(arguments.requests[0], "a hint", honours=EXTRA_SAMPLING)
-            await job.call(partial(engine.submit_hint, body.text, arguments.requests[0].visuals))
+            visuals = arguments.requests[0].visuals
+            await job.call(partial(engine.submit_hint, body.text, visuals, body.add_special_tokens))
             return JSONResponse({})
 
         def written(index: int, generation: Generation) -> bytes:
@@ -143,7 +144,7 @@ def native_routes(service: Service) -> APIRouter:
 
 
 def _arguments(body: GenerateBody, job: Job) -> GenerateArguments:
-    own = ("text", "return_text_in_logprobs", "stream", "hint", "origin", "splices")
+    own = ("text", "return_text_in_logprobs", "stream", "hint", "origin", "splices", "add_special_tokens")
     options = {name: value for name, value in body if name not in own}
     arguments = parse_arguments(body.text, reader=job.reader, **options)
     if body.splices and arguments.is_batch:

@@ -109,6 +109,7 @@ def _completion_requests(body: CompletionBody, adapter: str | None) -> list[Gene
         origin=body.origin.plain(),
         lora_path=adapter,
         cache_salt=body.cache_salt,
+        add_special_tokens=body.add_special_tokens,
     )
     return [request for prompt in prompts for request in samples(replace(blank, prompt=prompt), body.n)]
 
