@@ -51,7 +51,9 @@ class GPT2(Model):
             add_cross_attention=False,
         )
         config = ModelConfig.of(checkpoint)
-        return replace(config, mlp_size=config.settings.n_inner or 4 * config.hidden_size, mlp_matrices=2)
+        hidden, heads = config.hidden_size, config.heads
+        inner = config.settings.n_inner or 4 * hidden
+        return replace(config, kv_heads=heads, head_size=hidden // heads, mlp_size=inner, mlp_matrices=2)
 
     def __init__(self, load: Loader) -> None:
         # OpenAI's own files have no prefix, and store the causal mask as if it were a weight.

@@ -1,6 +1,5 @@
 """The Llama family: Llama 2 and 3, Mistral, Qwen2 and Qwen3."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -53,25 +52,15 @@ class Llama(Model):
     @classmethod
     def configure(cls, checkpoint: Checkpoint) -> ModelConfig:
         raw = checkpoint.text_config
-        family = raw["model_type"]
-        refuse_settings(raw, hidden_act="silu", is_causal=True)
+        refuse_settings(raw, hidden_act="silu")
         refuse_rope(raw)
-        for kind in raw.get("layer_types") or []:
-            if kind not in ["full_attention", *["sliding_attention"] * family.startswith("qwen")]:
-                raise ValueError(f"the model's layer_types value {kind!r} is not implemented for {family}")
-        config = ModelConfig.of(checkpoint)
-        if family.startswith("qwen"):
-            slides = [kind == "sliding_attention" for kind in config.settings.layer_types]
-        else:
-            slides = [family in ("mistral", "mixtral")] * config.layers
-        windows = [(one and config.settings.sliding_window) or config.context_length for one in slides]
-        return replace(config, windows=tuple(windows))
+        return ModelConfig.of(checkpoint)
 
     def load_layer(self, load: Loader, index: int) -> Layer:
         config, settings, at = self.config, self.config.settings, f"model.layers.{index}"
         hidden, size, epsilon = config.hidden_size, config.head_size, settings.rms_norm_eps
         family = settings.model_type
-        biased = family not in ("mistral", "mixtral", "qwen2") and settings.attention_bias
+        biased = family not in ("mistral", "mixtral", "qwen2") and getattr(settings, "attention_bias", False)
         q, k, v = (
             load.projection(f"{at}.self_attn.{name}_proj", heads * size, hidden, biased or family == "qwen2")
             for name, heads in (("q", config.heads), ("k", config.kv_heads), ("v", config.kv_heads))

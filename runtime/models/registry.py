@@ -6,6 +6,7 @@ from typing import Any
 
 from sglang_repro.inputs.checkpoint import Checkpoint
 from sglang_repro.inputs.tokenizer import Tokenizer
+from sglang_repro.runtime.models.foreign_formats import refuse_quantised_config, refuse_quantised_tensors
 from sglang_repro.runtime.models.model import Model, refuse_settings
 from sglang_repro.runtime.models.vision_towers import TOWERS
 from sglang_repro.runtime.models.weights import RandomWeights, Weights
@@ -14,6 +15,7 @@ from sglang_repro.runtime.models.weights import RandomWeights, Weights
 _MODELS: dict[str, type[Model] | str] = {
     "gpt2": "gpt2:GPT2",
     "llama": "llama:Llama",
+    "ministral": "llama:Llama",
     "mistral": "llama:Llama",
     "mixtral": "mixtral:Mixtral",
     "qwen2": "llama:Llama",
@@ -43,6 +45,13 @@ def model_class(checkpoint: Checkpoint) -> type[Model]:
     return cls
 
 
+def _refuse_other_attention(raw: dict[str, Any]) -> None:
+    refuse_settings(raw, is_causal=True, attention_chunk_size=None, per_layer_config={})
+    for kind in raw.get("layer_types") or []:
+        if kind not in ("full_attention", "sliding_attention"):
+            raise ValueError(f"the model's layer_types value {kind!r} is not implemented")
+
+
 class OpenedModel:
     """All of a model but its weights. Whatever would be refused is refused before those are fetched."""
 
@@ -62,11 +71,14 @@ class OpenedModel:
             self.checkpoint = Checkpoint.of_shape(path, shape)
         else:
             self.checkpoint = Checkpoint(path, is_random=random_weights)
+        refuse_quantised_config(self.checkpoint)
         self.cls = cls or model_class(self.checkpoint)
-        for settings in (self.checkpoint.config, self.checkpoint.text_config):
-            refuse_settings(settings, quantization_config=None)
-        self.config, self.tokenizer = self.cls.configure(self.checkpoint), Tokenizer(self.checkpoint)
+        _refuse_other_attention(self.checkpoint.text_config)
+        config, self.tokenizer = self.cls.configure(self.checkpoint), Tokenizer(self.checkpoint)
+        self.config = config.with_eos_of(self.tokenizer)
 
     def weights(self) -> Weights:
         kind = RandomWeights if self.checkpoint.is_random else Weights
-        return kind(self.checkpoint.weight_files(), nested=self.checkpoint.has_vision)
+        weights = kind(self.checkpoint.weight_files(), nested=self.checkpoint.has_vision)
+        refuse_quantised_tensors(self.checkpoint.name, list(weights))
+        return weights

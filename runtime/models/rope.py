@@ -16,6 +16,8 @@ ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 def refuse_rope(raw: dict[str, Any]) -> None:
     rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+    if any(isinstance(value, dict) for value in rope.values()):
+        raise ValueError("the model's rope_parameters differ by the kind of layer, which is not implemented")
     refuse_settings(raw | rope, partial_rotary_factor=1, rope_interleaved=False)
     if (kind := rope.get("rope_type", rope.get("type", "default"))) not in ROPE_TYPES:
         known = ", ".join(ROPE_TYPES)

@@ -3,6 +3,7 @@
 import pickle
 import re
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -31,6 +32,9 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
 
     def ignore(self, *endings: str) -> None:
         self._places = {name: place for name, place in self._places.items() if not name.endswith(endings)}

@@ -39,7 +39,7 @@ class Adapter(Repository):
                 raise ValueError(f"adapter {self.name!r} has {name}={value!r}, which is not implemented")
 
     def weight_file(self) -> Path:
-        found = self._file("adapter_model.safetensors") or self._file("adapter_model.bin")
+        found = self.file("adapter_model.safetensors") or self.file("adapter_model.bin")
         return found or self._required_file("adapter_model.safetensors")
 
     def rank_and_scale(self, module: str) -> tuple[int, float]:

@@ -29,6 +29,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def format_refusal(model: str, format_name: str) -> ValueError:
+    return ValueError(
+        f"the format of {model!r} ({format_name}) is not implemented; name the model that it was made from"
+    )
+
+
 class Repository:
     """Files in a folder or on the Hub, all of one revision."""
 
@@ -40,19 +46,30 @@ class Repository:
         self.name, local = name, Path(name).expanduser()
         self._source = str(local) if local.is_dir() else name
         self._commit = resolve_revision(self._source)
-        if (config := self._file(self.config_file)) is None:
-            raise ValueError(
-                f"{self.kind} {name!r} has no {self.config_file}: it is misspelt, or no {self.kind}"
-            )
+        try:
+            if (config := self.file(self.config_file)) is None:
+                raise ValueError(
+                    f"{self.kind} {name!r} has no {self.config_file}: it is misspelt, or no {self.kind}"
+                )
+        except ValueError:
+            self._refuse_gguf()
+            raise
         self.folder = config.parent
         self.revision = None if local.is_dir() else self.folder.name
 
+    def _refuse_gguf(self) -> None:
+        """For when a file is missing. A mirror need not list its files, so on the Hub the name tells."""
+        local = Path(self._source)
+        if any(local.glob("*.[gG][gG][uU][fF]")) if local.is_dir() else "gguf" in local.name.lower():
+            raise format_refusal(self.name, "GGUF")
+
     def _required_file(self, name: str) -> Path:
-        if (file := self._file(name)) is None:
+        if (file := self.file(name)) is None:
+            self._refuse_gguf()
             raise ValueError(f"{self.kind} {self.name!r} has no {name} that can be reached")
         return file
 
-    def _file(self, name: str) -> Path | None:
+    def file(self, name: str) -> Path | None:
         """Found as `from_pretrained` finds it: in a folder, the cache, the Hub or its mirror."""
         from transformers.utils import cached_file
 
@@ -76,7 +93,9 @@ class Checkpoint(Repository):
         self.config = read_json(self.folder / self.config_file)
         self.is_random, self.borrows_tokenizer = is_random, False
         for small in _SMALL_FILES + _VISION_FILES * self.has_vision:
-            self._file(small)
+            self.file(small)
+        if not any((self.folder / one).is_file() for one in TOKENIZER_FILES):
+            self._refuse_gguf()
 
     @classmethod
     def of_shape(cls, name: str, shape: Mapping[str, Any]) -> "Checkpoint":
@@ -120,13 +139,16 @@ class Checkpoint(Repository):
         """Fetches them. Random weights have none."""
         if self.is_random:
             return []
-        for name in ("model.safetensors", "pytorch_model.bin"):
-            if whole := self._file(name):
+        own = str(self.config.get("transformers_weights") or "").removesuffix(".index.json")
+        if ".." in Path(own).parts or Path(own).is_absolute():
+            raise ValueError(f"transformers_weights={own} is not a file of model {self.name!r}")
+        for name in (names := [own] if own else ["model.safetensors", "pytorch_model.bin"]):
+            if whole := self.file(name):
                 return [whole]
-            if index := self._file(f"{name}.index.json"):
+            if index := self.file(f"{name}.index.json"):
                 shards = sorted(set(read_json(index).get("weight_map", {}).values()))
                 return list(map(self._required_file, shards))
-        return [self._required_file("model.safetensors")]
+        return [self._required_file(names[0])]
 
 
 def _why_not_fetched(error: BaseException) -> str:
@@ -141,6 +163,6 @@ def _why_not_fetched(error: BaseException) -> str:
     if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError):
         return f"is not a folder, and was not found at {hub}: it is misspelt, or private and needs HF_TOKEN"
     if isinstance(cause, errors.HfHubHTTPError) and (status := cause.response.status_code) in (401, 403, 404):
-        return f"is not a folder, and {hub} answers HTTP {status}: it is misspelt, or not offered there"
+        return f"is not a folder, and {hub} answers HTTP {status}: it is misspelt, GGUF, or not offered"
     reason = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else str(cause).strip().partition("\n")[0]
     return f"is not a folder or in the cache, and {hub} is unreachable: {reason}"

@@ -1,24 +1,49 @@
 """The sizes of a language model, under the names that Transformers gives them in every architecture."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from transformers import CONFIG_MAPPING
 
 from sglang_repro.inputs.checkpoint import Checkpoint
+from sglang_repro.inputs.tokenizer import Tokenizer
 
 DEFAULT_POOL_BYTES = 2**30
 
 
 def transformers_config(checkpoint: Checkpoint) -> Any:
-    """config.json with its defaults. A `model_type` that Transformers does not know gets Llama's."""
-    known = kind if (kind := checkpoint.config.get("model_type")) in CONFIG_MAPPING else "llama"
+    """config.json with its defaults."""
     try:
-        return CONFIG_MAPPING[known].from_dict(copy.deepcopy(checkpoint.config))
+        return CONFIG_MAPPING[_read_as(checkpoint.config)].from_dict(copy.deepcopy(checkpoint.config))
     except Exception as error:  # Its validators raise classes of their own.
         raise ValueError(f"the config.json of {checkpoint.name!r} is not valid: {error}") from error
+
+
+def _read_as(raw: dict[str, Any]) -> str:
+    """A `model_type` that Transformers does not know is read as the Llama relative with those keys."""
+    kind = str(raw.get("model_type"))
+    if kind not in CONFIG_MAPPING:
+        kind = "qwen2" if "use_sliding_window" in raw else "mistral" if "sliding_window" in raw else "llama"
+    return "ministral" if kind == "mistral" and "layer_types" in raw else kind  # As AutoConfig does.
+
+
+def _declared(config: Any, name: str) -> Any:
+    """A config keeps any key of config.json, but its model reads only those that its class declares."""
+    return getattr(config, name) if hasattr(type(config), name) else None
+
+
+def _windows(config: Any, context: int) -> tuple[int, ...]:
+    window = _declared(config, "sliding_window") or context
+    kinds = _declared(config, "layer_types") or ["sliding_attention"] * config.num_hidden_layers
+    return tuple(window if kind == "sliding_attention" else context for kind in kinds)
+
+
+def _eos_ids(checkpoint: Checkpoint, default: Any) -> frozenset[int]:
+    files = checkpoint.optional_json("generation_config.json"), checkpoint.config, checkpoint.text_config
+    named = [file["eos_token_id"] for file in files if file.get("eos_token_id") is not None] or [default]
+    return frozenset(token for ids in named for token in ([ids] if isinstance(ids, int) else ids or []))
 
 
 def _context_length(config: Any) -> int:
@@ -63,8 +88,6 @@ class ModelConfig:
         heads = config.num_attention_heads
         if heads % (kv_heads := getattr(config, "num_key_value_heads", None) or heads):
             raise ValueError(f"num_key_value_heads={kv_heads} does not divide num_attention_heads={heads}")
-        eos = checkpoint.optional_json("generation_config.json").get("eos_token_id")
-        eos = config.eos_token_id if eos is None else eos
         return cls(
             settings=config,
             vocabulary=config.vocab_size,
@@ -73,12 +96,17 @@ class ModelConfig:
             kv_heads=kv_heads,
             head_size=getattr(config, "head_dim", None) or config.hidden_size // heads,
             context_length=(context := _context_length(config)),
-            windows=(context,) * config.num_hidden_layers,
+            windows=_windows(config, context),
             tied_embeddings=bool(config.tie_word_embeddings or getattr(whole, "tie_word_embeddings", False)),
-            eos_ids=frozenset([eos] if isinstance(eos, int) else eos or []),
+            eos_ids=_eos_ids(checkpoint, config.eos_token_id),
             stored_dtype=whole.dtype if isinstance(whole.dtype, torch.dtype) else torch.float16,
             mlp_size=getattr(config, "intermediate_size", None) or 4 * config.hidden_size,
         )
+
+    def with_eos_of(self, tokenizer: Tokenizer) -> Self:
+        """A tuned model's end of turn is often named by its tokenizer alone."""
+        ids = tokenizer.encode_piece(tokenizer.chat_template.special_tokens.get("eos_token", ""))
+        return replace(self, eos_ids=self.eos_ids.union(ids)) if len(ids) == 1 else self
 
     @property
     def layers(self) -> int:
