@@ -22,6 +22,8 @@ class Task:
     answer: str | None = None
     tenant: str | None = None
     """Whose program it is. Policies see it, and results have figures for each."""
+    longest_call: int = 0
+    """About how many tokens, if it is known beforehand. A search first tries whether the longest fit."""
 
 
 @dataclass(frozen=True)
