@@ -16,6 +16,7 @@ from sglang_repro.command import run_command
 from sglang_repro.inputs.checkpoint import Checkpoint
 from sglang_repro.protocol import Generation
 from sglang_repro.traffic.explanation import CACHE_TTL_S, PAGE_SIZES, Explanation, Prices
+from sglang_repro.traffic.log_files import is_log_name
 from sglang_repro.traffic.optimal import uses_of
 from sglang_repro.traffic.prompts import Prompt
 from sglang_repro.traffic.reading import plural
@@ -146,6 +147,10 @@ def explained(options: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     else:
         for prompt in program_prompts(options.trace[0], options.model):
             explanation.add(prompt)
+    found = explanation.result()
+    # Seconds are the longest unit, so what does not expire in seconds expires in none.
+    if reading and any(finding["kind"] == "expired_cache" for finding in found["findings"]):
+        reading.require_unit("whether the cache expires", "time")
     check, (too_long, warnings) = (
         explanation.check,
         misfits(dict(explanation.lengths), checkpoint.text_config),
@@ -160,13 +165,25 @@ def explained(options: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
         "counted_in": "line" if trace else "input",
         "read": reading and reading.as_json() | counts,
         "warnings": [*(reading.warnings() if reading else ()), *check.warnings(), *warnings],
-        **explanation.result(),
+        **found,
     }
     return result, [*(reading.lines() if reading else ()), *[f"  {check}."] * bool(check.logged)]
 
 
+def require_place_for_page(path: Path) -> None:
+    """In `--html logs/*.jsonl` the shell makes the first log the page's name."""
+    from sglang_repro.analysis.traffic_page import is_traffic_page
+
+    if path.is_dir() or not path.parent.is_dir():
+        raise ValueError(f"--html takes the name of a file in a folder that exists, not {path}")
+    if path.is_file() and not is_traffic_page(path) and (path.stat().st_size or is_log_name(path)):
+        raise ValueError(f"--html would replace {path}, which is no page of explain's; give the page a name")
+
+
 def main() -> None:
     options = parse_arguments()
+    if options.html:
+        require_place_for_page(options.html)
     least = least_hit_rate(options)
     result, read = explained(options)
     for warning in result["warnings"]:

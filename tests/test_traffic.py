@@ -106,6 +106,24 @@ def test_a_log_of_lengths_is_described_and_has_no_hit_rate(tmp_path):
     assert "nothing on prefixes" in (tmp_path / "page").read_text()
 
 
+def test_the_page_replaces_only_an_earlier_page(tmp_path):
+    log = write_log(tmp_path / "a.jsonl", [{"hash_ids": [block]} for block in (7, 7 + 2**32)])
+    for _ in range(2):
+        assert explained(tmp_path, log, "--html", "page")["optimal_hit_rate"] == 0
+    (tmp_path / "empty.jsonl").touch()
+    (tmp_path / "other.html").write_text("<!doctype html><title>Mine</title>")
+    for name in ("a.jsonl", "empty.jsonl", "other.html"):
+        before = (tmp_path / name).read_bytes()
+        done = call("explain", "--html", name, log, cwd=tmp_path)
+        assert (done.returncode, "would replace" in done.stderr) == (2, True)
+        assert (tmp_path / name).read_bytes() == before
+
+
+def test_an_expiry_that_hangs_on_the_unit_of_time_is_refused(tmp_path):
+    log = write_log(tmp_path / "log", [{"prompt": " day" * 99, "timestamp": time} for time in (0, 3000)])
+    assert "--time-unit" in call("explain", log, cwd=tmp_path).stderr
+
+
 def test_the_page_has_no_text_of_the_log_unless_asked_and_then_escapes_it(tmp_path):
     log = write_log(tmp_path / "log", chat_log("timestamp"))
     log.write_text(log.read_text().replace("It is", "<b>"))
@@ -113,6 +131,7 @@ def test_the_page_has_no_text_of_the_log_unless_asked_and_then_escapes_it(tmp_pa
         assert call("explain", log, "--html", name, *options, cwd=tmp_path).returncode == 0
     hashed, kept = ((tmp_path / name).read_text() for name in ("hashed", "kept"))
     assert (hashed.count("<img"), "&lt;b&gt;" in hashed) == (2, False)
+    assert "sha256" not in hashed  # A short excerpt could be guessed from its hash.
     assert ("&lt;b&gt;" in kept, "<b>" in kept) == (True, False)
 
 
@@ -159,7 +178,7 @@ def test_prompts_go_as_logged_in_order_and_at_their_times_and_a_silent_server_ge
 
     with scripted_server(respond) as url:
         server = ["system=openai", f"system.base_url={url}", "system.stream=false", "repeats=1", "out=out"]
-        timed = ["workload=trace", f"workload.path={log}", "workload.timed=true", "workload.speed=1000"]
+        timed = ["workload=trace", f"workload.path={log}", "workload.timed=true", "workload.time_unit=ms"]
         done = call("run", "-m", *server, *timed, cwd=tmp_path)
     assert "--enable-prompt-tokens-details" in done.stdout
     logged = [record["messages"] for record in records]

@@ -90,7 +90,7 @@ def _take(s: ProgramState, turn: Turn, started_at: float, chat: Chat | None) -> 
     try:
         return s.send(_request(turn, origin, s.backend)).text
     except ValueError as error:
-        if "too long" in str(error) or "context" in str(error):
+        if "context" in str(error):  # Other systems say so only in words.
             error.args = (f"{error}; workload.shrink=N replays a log at 1/N of its lengths",)
         raise
 
@@ -113,8 +113,9 @@ def _request(turn: Turn, origin: Origin, backend: Backend) -> GenerateRequest:
         return request(turn.prompt)
     if isinstance(turn.prompt, MadeUp):
         # Real systems all get words, since some take no ids. The simulator would only wait for the tokenizer.
-        ids = token_ids(*turn.prompt)
-        return request(tuple(ids) if is_simulated else as_words(ids))
+        if is_simulated and (vocabulary := getattr(backend, "vocabulary", None)):
+            return request(token_ids(*turn.prompt, vocabulary))
+        return request(as_words(token_ids(*turn.prompt)))
     tools = tuple(map(parsed_tool, turn.tools))
     prompt = backend.render_chat(ToolLayout().arrange(turn.prompt, tools), add_generation_prompt=True)
     return request(prompt, messages=(*turn.prompt, REPLY), tools=tools)

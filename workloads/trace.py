@@ -54,6 +54,8 @@ def build(
     ]
     trace = Trace(paths, fields or {}, since, until, sample, seed, time_unit, block_size)
     print("\n".join(trace.reading.lines()), file=sys.stderr)
+    if timed or think:
+        trace.reading.require_unit("a replay at the log's pace", "time", "think_time")
 
     is_salted = len({(model, salt) for model, salt, _ in trace.reading.caches}) > 1
     planner = Planner(output_tokens, shrink, speed, think, timed, is_salted)
@@ -128,17 +130,20 @@ class Planner:
 
     def task(self, requests: Sequence[Request]) -> Task:
         agents: dict[int, list[Request]] = {}
+        longest = max(map(self._note, requests))
+        self.longest = max(self.longest, longest)
         for request in requests:
-            self._note(request)
             agents.setdefault(request.agent, []).append(request)
         own, *others = agents.values()
         arguments: dict[str, Any] = {"turns": self._turns(own)}
         if others:
             arguments["sub_agents"] = [self._sub_agent(own, other) for other in others]
-        tenant = requests[0].tenant and f"tenant-{_hashed(requests[0].tenant)}"
-        return Task(f"conversation/{requests[0].conversation}", converse, arguments, tenant=tenant)
+        tenant = requests[0].tenant and f"tenant-{requests[0].tenant}"
+        name = f"conversation/{requests[0].conversation}"
+        return Task(name, converse, arguments, tenant=tenant, longest_call=-(-longest // self.shrink))
 
-    def _note(self, request: Request) -> None:
+    def _note(self, request: Request) -> int:
+        """Returns the tokens of its prompt and its reply."""
         if self.timed and request.time is None:
             raise ValueError(f"{request.place}: workload.timed=true needs each request's time")
         kind = "blocks" if request.blocks else "text" if request.has_prompt else "lengths"
@@ -147,9 +152,9 @@ class Planner:
             kind == "text" and self.shrink == 1 and request.output_tokens is None and bool(request.max_tokens)
         )
         tokens = token_estimate(plain_text(request)) if kind == "text" else as_blocks(request).tokens
-        self.longest = max(self.longest, tokens + (request.output_tokens or 0))
         if kind == "text" and request.input_tokens:
             self._check.add(tokens, request.input_tokens)
+        return tokens + (request.output_tokens or 0)
 
     def _sub_agent(self, parent: Sequence[Request], requests: Sequence[Request]) -> SubAgent:
         """It starts from the last reply that its parent had by then."""
@@ -177,7 +182,7 @@ class Planner:
         if length is None:
             cap = request.max_tokens
             length = min(self.output_tokens, cap or self.output_tokens)
-        salt = _hashed(request.cache) if self.is_salted else None
+        salt = _salt(request) if self.is_salted else None
         next_tool = request.next_tool or (_last_tool(after.messages) if after else None)
         if self.shrink == 1 and (text := request.prompt or request.messages):
             return Turn(text, length or 1, cap or None, request.tools, next_tool, salt)
@@ -191,8 +196,9 @@ def _last_tool(messages: Sequence[Message]) -> str | None:
     return calls[0]["function"]["name"] if calls else None
 
 
-def _hashed(private: object) -> str:
-    return hashlib.sha256(ascii(private).encode()).hexdigest()[:8]
+def _salt(request: Request) -> str:
+    """It goes to the system, and into no result."""
+    return hashlib.sha256(ascii(request.cache).encode()).hexdigest()[:8]
 
 
 def _in_chats(tasks: Sequence[Task]) -> Iterator[Task]:

@@ -28,6 +28,9 @@ WORDS_AMONG = 4000
 
 
 class SimulatedEngine(Engine):
+    vocabulary: int
+    """How many token ids it takes, for a replay that makes up its prompts."""
+
     def __init__(
         self,
         model_path: str | os.PathLike[str] = DEFAULT_MODEL,
@@ -67,6 +70,7 @@ class SimulatedEngine(Engine):
         self, model: OpenedModel, make_scheduler: Callable[..., Scheduler], cleanup: ExitStack
     ) -> tuple[Executor, Placement]:
         options, clock, words = self._options, self._virtual, _words(model)
+        self.vocabulary = model.config.vocabulary
         self._cost, placement = simulate_placement(self._hardware_name, model.config, options)
 
         def start(factory: Callable[..., Scheduler]) -> EngineLoop:

@@ -1,7 +1,7 @@
 """The page of `explain`: its findings, the hit rate against the cache's size, and the prefix tree."""
 
-import hashlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from matplotlib import colormaps
@@ -11,11 +11,18 @@ from matplotlib.ticker import PercentFormatter
 from sglang_repro.analysis.page import Section, as_png, render_page
 from sglang_repro.analysis.traffic_summary import after_all_fixes, money, overview, place
 
+TITLE, TITLE_OF_LENGTHS = "Why these prompts miss the cache", "A log of lengths"
+TITLE_WITHIN = 1024
+
+
+def is_traffic_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        head = file.read(TITLE_WITHIN)
+    titles = (f"<title>{title}</title>".encode() for title in (TITLE, TITLE_OF_LENGTHS))
+    return head.startswith(b"<!doctype html>") and any(title in head for title in titles)
+
 
 def traffic_page(result: dict[str, Any], read: Sequence[str], *, keep_text: bool) -> str:
-    def shown(excerpt: str) -> str:
-        return excerpt if keep_text else "sha256 " + hashlib.sha256(excerpt.encode()).hexdigest()[:12]
-
     findings = [
         {
             "Finding": f"{rank}. {finding['summary']}",
@@ -24,7 +31,7 @@ def traffic_page(result: dict[str, Any], read: Sequence[str], *, keep_text: bool
             "Hit rate if fixed, with those above": f"{finding['hit_rate_if_fixed']:.1%}",
             **({} if result["cost"] is None else {"Saves": money(finding["money_saved"])}),
             "At": place(finding, result),
-            "Excerpt": shown(finding["excerpt"]),
+            **({"Excerpt": finding["excerpt"]} if keep_text else {}),
         }
         for rank, finding in enumerate(result["findings"], 1)
     ]
@@ -33,9 +40,9 @@ def traffic_page(result: dict[str, Any], read: Sequence[str], *, keep_text: bool
         "What was read", rows=[{f"With the tokenizer of {result['model']}": line} for line in lines]
     )
     if result["optimal_hit_rate"] is None:
-        return render_page("A log of lengths", [opening])
+        return render_page(TITLE_OF_LENGTHS, [opening])
     return render_page(
-        "Why these prompts miss the cache",
+        TITLE,
         [
             opening,
             Section("Findings", after_all_fixes(result), rows=findings),

@@ -65,14 +65,14 @@ class DataSource:
         return path if path and path.exists() else None
 
     def csv_rows(self, path: Path, columns: Sequence[str]) -> list[Row]:
-        return _require_rows(parse_csv(read_text(path, self.warnings.append), path, columns), path)
+        return _require_rows(parse_csv(read_text(path), path, columns), path)
 
     def json_rows(self, path: Path) -> list[Row]:
-        return _require_rows(parse_json_lines(read_text(path, self.warnings.append), path), path)
+        return _require_rows(parse_json_lines(read_text(path), path), path)
 
     def leading_json_rows(self, path: Path) -> Iterator[Row]:
         """From the start of a file of any size, for as long as they are asked for."""
-        text = read_text(path, self.warnings.append, first_bytes=LEADING_BYTES)
+        text = read_text(path, LEADING_BYTES)
         return iter_json_rows(text, path, is_cut=path.stat().st_size > LEADING_BYTES)
 
     def hub_file(self, repository: str, name: str) -> Path:

@@ -71,7 +71,8 @@ class Conversations:
     ) -> None:
         """The system prompt is each request's own."""
         opening = request.messages[: request.messages[0]["role"] == "system"]
-        earlier, is_made_up = next((self._histories[n] for n in before if n in self._histories), ((), False))
+        histories = (self._histories[n] for n in before if n in self._histories and request.adds_turns)
+        earlier, is_made_up = next(histories, ((), False))
         if is_made_up or (request.parent and not earlier):
             self._doubts[NO_REPLY if is_made_up else NO_PARENT] += 1
         said = (*earlier, *request.messages[len(opening) :])

@@ -2,6 +2,7 @@
 
 import zlib
 from array import array
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,25 +11,40 @@ from sglang_repro.traffic.filler import WORDS, token_estimate
 from sglang_repro.traffic.requests import Blocks, Request
 
 TEXT_BLOCK = 8
-_SPELLING = [f" {WORDS[number % len(WORDS)]}" for number in range(256)]
+# The 4,096 earliest that are one token after a space in all the tokenizers of GPT-2, Pythia and SmolLM2.
+_SINGLE_TOKENS = Path(__file__).with_name("single_tokens.txt").read_text("ascii").split()
+_SPELLING = [f" {word}" for word in dict.fromkeys([*WORDS, *_SINGLE_TOKENS])]
 
 
-def block_of_each(blocks: Blocks, own: int, places: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The hash at each of these places. Past the last block it is `own`, which no other request may have."""
-    ids = np.append(np.frombuffer(blocks.ids, np.int64), ~own)
-    return ids[np.minimum(places // blocks.size, len(blocks.ids))]
+def block_of_each(blocks: Blocks, places: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The index of the block at each of these places. All past the last block count as one more."""
+    return np.minimum(places // blocks.size, len(blocks.ids))
 
 
-def token_ids(blocks: Blocks, own: int, shrink: int = 1) -> bytes:
-    """Every `shrink`th token. They are below 256, which any vocabulary has, and Python need not allocate."""
+def token_ids(blocks: Blocks, own: int, shrink: int = 1, vocabulary: int = len(_SPELLING)) -> tuple[int, ...]:
+    """Every `shrink`th token. `own` numbers the request, and makes what follows the last block its alone.
+
+    Prompts part only where a block starts, so that token is any of the vocabulary, lest two agree by chance.
+    The rest are among the first few, which are the commonest words.
+    """
+    scope = np.uint64(zlib.crc32(ascii(blocks.scope).encode()))
+    ids = np.append(scope, np.frombuffer(blocks.ids, np.uint64))
+    # Each hash takes in all before it, since `shrink` may step over a block.
+    chained = np.cumsum(_mixed(_mixed(ids) + np.arange(len(ids), dtype=np.uint64)))
+    hashes = np.append(chained[1:], chained[-1] // 2 + np.uint64(own))
     places = np.arange(0, blocks.tokens, shrink)
-    mixed = block_of_each(blocks, own, places).view(np.uint64)
-    for part in (np.uint64(zlib.crc32(ascii(blocks.scope).encode())), places.view(np.uint64) % blocks.size):
-        mixed = (mixed ^ (mixed >> 31)) * np.uint64(0xBF58476D1CE4E5B9) + part
-    return (((mixed ^ (mixed >> 29)) * np.uint64(0x94D049BB133111EB)) >> 56).astype(np.uint8).tobytes()
+    block = block_of_each(blocks, places)
+    common = _mixed(_mixed(hashes)[block] + places.view(np.uint64)) % len(WORDS)
+    return tuple(np.where(np.diff(block, prepend=-1), (hashes % vocabulary)[block], common).tolist())
 
 
-def as_words(ids: bytes) -> str:
+def _mixed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    for shift, odd in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        values = (values ^ (values >> shift)) * np.uint64(odd)
+    return values ^ (values >> 31)
+
+
+def as_words(ids: tuple[int, ...]) -> str:
     return "".join([_SPELLING[number] for number in ids])
 
 

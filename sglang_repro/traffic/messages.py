@@ -22,7 +22,9 @@ as_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def turns_of(messages: Any) -> tuple[Message, ...]:
-    if not isinstance(messages, list) or not messages or not all(isinstance(one, dict) for one in messages):
+    if not messages:
+        raise ValueError("the prompt is empty")
+    if not isinstance(messages, list) or not all(isinstance(one, dict) for one in messages):
         raise ValueError("the messages must be a list of objects, each with 'role' and 'content'")
     turns: list[Turn] = []
     is_open = False  # The Responses API lists one reply's thinking, text and calls as items of their own.
@@ -53,7 +55,7 @@ def text_of(content: Any) -> str:
             return str(content[key])
     if kind == "text":
         raise ValueError("a part of type text has no text")
-    raise ValueError(f"a message's content must be text or parts of text, not {str(kind)[:20]}")
+    raise ValueError(f"a message's content must be text or parts of text, not {ascii(str(kind)[:20])[1:-1]}")
 
 
 def tools_of(tools: Any) -> Iterator[str]:

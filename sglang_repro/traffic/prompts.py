@@ -11,7 +11,7 @@ import numpy as np
 
 from sglang_repro.traffic.made_up import block_of_each
 from sglang_repro.traffic.prefix_tree import Tokens
-from sglang_repro.traffic.requests import Request, parsed_tool
+from sglang_repro.traffic.requests import Blocks, Request, parsed_tool
 
 if TYPE_CHECKING:
     from sglang_repro.inputs.tokenizer import Tokenizer
@@ -44,6 +44,7 @@ class Encoder:
         self._recent: dict[str, Tokens] = {}
         self._older: dict[str, Tokens] = {}
         self._kept = 0
+        self._block_numbers: dict[int, int] = {}
 
     def prompts(self, requests: Iterable[Request]) -> Iterator[Prompt]:
         """The next batch is tokenised, without the GIL, while the caller works on this one."""
@@ -56,10 +57,14 @@ class Encoder:
                 (batch, encoded), ahead = ahead, next(started, None)
                 for (number, request), tokens in zip(batch, encoded.result(), strict=True):
                     if blocks := request.blocks:
-                        ids = block_of_each(blocks, number, np.arange(blocks.tokens))
-                        yield Prompt(request, ids.astype(np.int32))
+                        yield Prompt(request, self._block_tokens(blocks, number))
                     else:
                         yield Prompt(request, tokens)
+
+    def _block_tokens(self, blocks: Blocks, own: int) -> Tokens:
+        """Hashes are numbered, so that they fit in 32 bits. What follows the last block is `own`."""
+        numbers = [self._block_numbers.setdefault(one, len(self._block_numbers)) for one in blocks.ids]
+        return np.array([*numbers, ~own], np.int32)[block_of_each(blocks, np.arange(blocks.tokens))]
 
     def _pieces(self, request: Request) -> list[str]:
         from sglang_repro.inputs.tokenizer import require_unicode

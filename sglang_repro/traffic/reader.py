@@ -1,20 +1,25 @@
 """Turns the records of a log's files into requests, in their order, by the description of each format."""
 
+import re
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from copy import copy
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from sglang_repro.protocol import Message
 from sglang_repro.traffic.filler import token_estimate
-from sglang_repro.traffic.formats import FORMATS
+from sglang_repro.traffic.formats import FORMATS, LAST_RESORTS
 from sglang_repro.traffic.formats.apis import OPENAI
 from sglang_repro.traffic.formats.format import Entry, Format, Record, Skipped, at, parsed
 from sglang_repro.traffic.log_files import records_in
 from sglang_repro.traffic.messages import as_json, text_of, tools_of, turns_of
-from sglang_repro.traffic.reading import Reading
+from sglang_repro.traffic.reading import CUT, Reading
 from sglang_repro.traffic.requests import Request
-from sglang_repro.traffic.values import blocks_of, count, identifier, moment, wait
+from sglang_repro.traffic.text_files import Broken
+from sglang_repro.traffic.values import blocks_of, count, identifier, moment, unit_in, wait
 
 FIELDS = (
     *("messages", "prompt", "system", "tools", "hash_ids", "time", "end_time", "think_time", "conversation"),
@@ -24,7 +29,8 @@ _COUNTS = {"input_tokens", "output_tokens", "cached_tokens", "max_tokens"}
 _NAMES = {"conversation", "model", "cache_salt", "tenant", "id", "parent", "trace_id"}
 BODIES = ("body", "request", "params")
 MOONCAKE_BLOCK, MOST_SHAPES = 512, 1024
-UNIT_IS_GUESSED = "times are taken for seconds; if they are not, give --time-unit, or workload.time_unit"
+_PROMPTS = ("messages", "prompt", "hash_ids", "input_tokens")
+_REDACTED = re.compile(r"[\W_]*(redacted(-by-litellm)?|masked)[\W_]*", re.IGNORECASE)
 
 Lookups = list[tuple[str, str, str | None]]
 """A field, a key, and the path inside its value if there is one."""
@@ -46,6 +52,8 @@ class Reader:
         self.unmatched = {name for name, path in self._fields.items() if path}
         self.replies: dict[str | None, Request] = {}
         """Those that were logged apart from their requests, by id."""
+        self.failed: set[str] = set()
+        """The ids of the requests whose replies are failures."""
         self.tools: dict[str, tuple[str, ...]] = {}
         """Of the files that list tools, by file."""
 
@@ -53,14 +61,20 @@ class Reader:
         file = str(path)
         for line, record in records_in(path, lambda names: self._format(tuple(names)) is not None):
             self._records += 1
-            try:
+            if isinstance(record, Broken):
+                self._reading.pass_over(CUT if record.is_cut else record.cause, f"{file}, line {line}")
+                continue
+            with self._passing_over(file, line):
                 yield from self._requests(record, file, line)
-            except (ValueError, TypeError, OverflowError, RecursionError) as error:
-                raise ValueError(f"{file}, line {line}: {error}") from None
 
-    def _requests(self, record: Any, file: str, line: int) -> Iterator[Request]:
-        if not isinstance(record, dict):
-            raise ValueError("expected a JSON object")
+    @contextmanager
+    def _passing_over(self, file: str, line: int) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError, OverflowError, RecursionError) as error:
+            self._reading.pass_over(str(error), f"{file}, line {line}")
+
+    def _requests(self, record: Record, file: str, line: int) -> Iterator[Request]:
         if record.keys() == {"type", "function"}:
             self.tools[file] = (*self.tools.get(file, ()), *tools_of(record))
             return
@@ -71,29 +85,34 @@ class Reader:
             raise ValueError(
                 "expected messages, prompt, hash_ids or a known format; map a field that has another name"
             )
-        for entry in format.entries(record):
+        respelt = _respellings(format.also_reads, tuple(record))
+        for entry in format.entries({respelt.get(key, key): value for key, value in record.items()}):
             if isinstance(entry, Skipped):
                 self._reading.skipped[entry.what] += 1
+                self.failed.update(filter(None, [entry.id]))
                 continue
-            self._reading.formats[format.name] += 1
-            found = self._found(entry, format)
-            if "doubt" in found:
-                self._reading.doubts[found["doubt"]] += 1
-            for request in self._with_prompts(self._request(found, format, file, line), found, format):
-                if found.get("is_reply"):
-                    self.replies[request.id] = request
-                else:
-                    yield request
+            with self._passing_over(file, line):  # One record may hold many.
+                yield from self._entry_requests(self._found(entry, format), format, file, line)
+
+    def _entry_requests(self, found: Record, format: Format, file: str, line: int) -> list[Request]:
+        request = self._request(found, format, file, line)
+        requests = [_checked(one) for one in self._with_prompts(request, found, format)]
+        self._reading.formats[format.name] += 1
+        if "doubt" in found:
+            self._reading.doubts[found["doubt"]] += 1
+        if found.get("is_reply"):
+            self.replies |= {one.id: one for one in requests}
+            return []
+        return requests
 
     def _format(self, keys: tuple[str, ...]) -> Format | None:
         if keys not in self._formats:
             if len(self._formats) > MOST_SHAPES:
                 self._formats.clear()
-            lowered = {key.lower() for key in keys}
-            is_mapped = any(_steps(path, keys) for path in self._fields.values())
-            self._formats[keys] = next(
-                (f for f in FORMATS if f.matches(lowered)), OPENAI if is_mapped else None
-            )
+            lowered = {re.sub(r"[\s-]+", "_", key.strip().lower()) for key in keys}
+            is_mapped = any(_steps(self._fields.get(name, ""), keys) for name in _PROMPTS)
+            known = (f for f in (*FORMATS, *LAST_RESORTS * (not is_mapped)) if f.matches(lowered))
+            self._formats[keys] = next(known, OPENAI if is_mapped else None)
         return self._formats[keys]
 
     def _found(self, entry: Entry, format: Format) -> Record:
@@ -108,6 +127,8 @@ class Reader:
                 value = entry.values[key] if inner is None else at(entry.values[key], inner)
                 if value is not None:
                     found[name] = value
+                    if name in ("time", "think_time"):
+                        found[f"unit_of_{name}"] = unit_in(inner or key)
         self.unmatched.difference_update(found if self.unmatched else ())
         return found
 
@@ -139,16 +160,18 @@ class Reader:
                 else token_estimate(str(written))
             )
         unit = self._time_unit or format.time_unit
-        request.think_time = wait(found.get("think_time"), unit, "the think time")
+        think_unit = found.get("unit_of_think_time") or unit
+        request.think_time = wait(found.get("think_time"), think_unit, "the think time")
+        if request.think_time and not think_unit:
+            self._reading.unitless.add("think_time")
         request.duration = wait(found.get("duration"), unit, "the duration")
         if "time" in found:
-            request.time, is_guessed = moment(found["time"], format.time_unit, self._time_unit)
-            if is_guessed:
-                self._reading.doubts[UNIT_IS_GUESSED] += 1
+            units = format.time_unit, self._time_unit or found.get("unit_of_time")
+            request.time, is_unitless = moment(found["time"], *units)
+            if is_unitless:
+                self._reading.unitless.add("time")
             if "end_time" in found:
-                request.duration = max(
-                    0, moment(found["end_time"], format.time_unit, self._time_unit)[0] - request.time
-                )
+                request.duration = max(0, moment(found["end_time"], *units)[0] - request.time)
         return request
 
     def _with_prompts(self, request: Request, found: Record, format: Format) -> Iterator[Request]:
@@ -163,7 +186,7 @@ class Reader:
             turns = messages if isinstance(messages, tuple) else turns_of(parsed(messages))
             opening: list[Message] = [{"role": "system", "content": system}] if system else []
             request.messages, request.tools = (*opening, *turns), tools
-            request.adds_turns = found.get("adds_turns", False)
+            request.adds_turns = bool(found.get("adds_turns") or request.parent)
             request.reply = _reply(found.get("reply"))
             yield request
         elif prompt is not None:
@@ -187,12 +210,37 @@ class Reader:
             raise ValueError(f"there is no prompt{mapped}, nor its length; map a field that has another name")
 
 
+def _checked(request: Request) -> Request:
+    """Marks in place of text would be shared by every prompt, so a redacted request has only its lengths."""
+    said = [turn["content"] for turn in request.messages if turn["role"] != "system"] or [request.prompt]
+    if any(said) and all(_REDACTED.fullmatch(text) for text in said if text):
+        if not request.input_tokens:
+            raise ValueError("the prompt is redacted, and its length is not logged")
+        return replace(request, prompt="", messages=(), tools=(), adds_turns=False)
+    for text in (request.prompt, *request.tools, *(turn["content"] for turn in request.messages)):
+        if not text.isascii() and re.search("[\ud800-\udfff]", text):
+            raise ValueError("the text is not valid Unicode")
+    return request
+
+
+def _plain(name: str) -> str:
+    """Alike for `output_tokens`, `outputTokens` and `Output Tokens`."""
+    return re.sub(r"[\s_()-]", "", name.lower())
+
+
+@lru_cache(MOST_SHAPES)
+def _respellings(names: str, keys: tuple[str, ...]) -> dict[str, str]:
+    """For the keys that are one of these names in another spelling."""
+    wanted = {_plain(name): name for name in names.split("|") if name and name not in keys}
+    return {key: wanted[_plain(key)] for key in keys if _plain(key) in wanted}
+
+
 def _steps(path: str, keys: tuple[str, ...]) -> list[tuple[str, str | None]]:
-    """The keys at which a path may start, in any case, each with the rest of the path."""
+    """The keys at which a path may start, in any spelling, each with the rest of the path."""
     return [
-        (key, path[len(key) + 1 :] or None)
+        (key, ".".join(path.split(".")[key.count(".") + 1 :]) or None)
         for key in keys
-        if key and f"{path}.".lower().startswith(f"{key}.".lower())
+        if _plain(key) and _plain(f"{path}.").startswith(_plain(f"{key}."))
     ]
 
 

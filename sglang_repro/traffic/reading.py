@@ -8,6 +8,7 @@ from typing import Any
 from sglang_repro.traffic.requests import Request
 
 MOST_NAMES, LONGEST_NAME = 16, 40
+ONE_ODD_IN, CUT = 10, "the last line is cut short"
 # Ratios of two counts of tokens. Tokenizers and templates account for less.
 MOST_APART, MOST_APART_ESTIMATED = 1.5, 2
 TEMPLATE_TOKENS = 64  # What ours may add to each prompt, such as a default system prompt.
@@ -27,8 +28,35 @@ class Reading:
     without_prompt: int = 0
     ignored_fields: set[str] = field(default_factory=set)
     skipped: Counter[str] = field(default_factory=Counter)
+    odd: Counter[str] = field(default_factory=Counter)
+    """The records that could not be read and were passed over, by cause."""
+    first_odd: dict[str, str] = field(default_factory=dict)
+    """Where each cause is first met."""
+    unitless: set[str] = field(default_factory=set)
+    """The fields whose numbers are times in a unit that nothing states. They are held as if in seconds."""
     doubts: Counter[str] = field(default_factory=Counter)
     """Each with the number of requests that it bears on."""
+
+    def pass_over(self, cause: str, place: str) -> None:
+        self.odd[cause] += 1
+        self.first_odd.setdefault(cause, place)
+
+    def require_few_odd(self) -> None:
+        odd, records = self.odd.total(), self.formats.total() + self.skipped.total() + self.odd.total()
+        if (odd - self.odd[CUT]) * ONE_ODD_IN > records:
+            cause = next(cause for cause, _ in self.odd.most_common() if cause != CUT)
+            raise ValueError(
+                f"{self.first_odd[cause]}: {cause} "
+                f"({odd:,} of {plural(records, 'record')} cannot be read, which is over 1 in {ONE_ODD_IN})"
+            )
+
+    def require_unit(self, answer: str, *fields: str) -> None:
+        if self.unitless.intersection(fields):
+            raise ValueError(
+                f"{answer} depends on the unit of the log's times, which it does not state; give s, ms, us "
+                "or ns with --time-unit or workload.time_unit. If a spreadsheet has turned dates into "
+                "numbers of days, save them as ISO 8601"
+            )
 
     def count(self, request: Request) -> None:
         self.requests += 1
@@ -40,16 +68,21 @@ class Reading:
             self.without_prompt += 1
 
     def warnings(self) -> list[str]:
-        return [f"{plural(n, 'request')}: {doubt}" for doubt, n in self.doubts.items()]
+        """They are stored with results, so they hold nothing of the log."""
+        odd = [f"{plural(self.odd.total(), 'record')} passed over as unreadable"] * bool(self.odd)
+        return [*odd, *(f"{plural(n, 'request')}: {doubt}" for doubt, n in self.doubts.items())]
 
     def lines(self) -> Iterator[str]:
         span = "no times" if self.span_s is None else f"over {duration(self.span_s)}"
+        span = "with times in no stated unit" if "time" in self.unitless else span
         counts = f"{plural(self.requests, 'request')} in {plural(self.conversations, 'conversation')}"
         yield f"Read {plural(self.files, 'file')} as {' and '.join(self.formats)}: {counts}, {span}."
         if self.ignored_fields:
             yield f"  Fields ignored: {names(self.ignored_fields)}."
         if self.skipped:
             yield f"  Skipped: {', '.join(f'{what} ({n:,})' for what, n in self.skipped.items())}."
+        for cause, n in self.odd.most_common(MOST_NAMES):
+            yield f"  Passed over {plural(n, 'record')}, first at {self.first_odd[cause]}: {cause}."
         if len(self.caches) > 1:
             yield f"  {len(self.caches):,} caches, counted apart by model, cache_salt and scope of hashes."
         if self.without_prompt:
@@ -57,7 +90,8 @@ class Reading:
 
     def as_json(self) -> dict[str, Any]:
         kept = {name: value for name, value in vars(self).items() if name != "doubts"}
-        return kept | {"caches": len(self.caches), "ignored_fields": sorted(self.ignored_fields)}
+        sets = {name: sorted(kept[name]) for name in ("ignored_fields", "unitless")}
+        return kept | sets | {"caches": len(self.caches), "odd_records": self.odd.total()}
 
 
 @dataclass

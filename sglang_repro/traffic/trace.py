@@ -78,7 +78,7 @@ class Trace:
             require_integer("the block size", self.block_size, 1)
 
     def __iter__(self) -> Iterator[Request]:
-        """Conversations are numbered in the order that they start, and times count from the first request."""
+        """Conversations and tenants are numbered as they appear, and times count from the first request."""
         kept, _, lasts = self._read
         for index, is_last in enumerate(lasts):
             request = kept[index]
@@ -115,19 +115,20 @@ class Trace:
             narrowed = " in that window or sample" * (
                 (self.since, self.until, self.sample) != (None, None, 1)
             )
-            causes = [*reading.skipped, *reading.warnings()]
+            causes = [*reading.skipped, *reading.odd, *reading.doubts]
             skipped = f"; left out are {'; '.join(causes)}" * bool(causes and not narrowed)
             raise ValueError(f"{', '.join(map(str, self._paths))} has no requests{narrowed}{skipped}")
         reading.conversations = len(conversations)
-        reading.span_s = times[1] - times[0] if times[0] <= times[1] else None
+        if times[0] == times[1]:
+            reading.unitless.discard("time")
+        if times[0] <= times[1] and "time" not in reading.unitless:
+            reading.span_s = times[1] - times[0]
         return kept, reading, lasts
 
     def _in_order(self, reading: Reading) -> Iterator[Request]:
         reader, logged = Reader(self.fields, self.time_unit, self.block_size, reading), _Spool()
         files, others = files_in(self._paths)
         reading.files = len(files)
-        if others:
-            reading.skipped[f"the files {names({one.name for one in others})}"] = len(others)
         order: list[tuple[float, int]] = []
         has_parents, untimed = False, 0
         for file in files:
@@ -139,6 +140,11 @@ class Trace:
             numbered = [(time, len(order) + at) for at, time in enumerate(times[1:])]
             is_newest_first = times[1:2] > times[-1:] and all(a >= b for a, b in pairwise(times[1:]))
             order += numbered[::-1] if is_newest_first else numbered
+        reading.require_few_odd()
+        if others:
+            reading.skipped[f"the files {names({one.name for one in others})}"] = len(others)
+        if self.since or self.until is not None:
+            reading.require_unit("a time window", "time")
         for name in sorted(reader.unmatched):
             raise ValueError(f"no record has {self.fields[name]!r}, which was given for the field {name}")
         if 0 < untimed < len(logged):
@@ -147,7 +153,8 @@ class Trace:
             yield from _placed(iter(reader.replies.values()), Conversations(reading.doubts, False))
             return
         order.sort(key=lambda one: one[0])
-        joined = (_joined(logged[index], reader, reading) for _, index in order)
+        requests = (logged[index] for _, index in order)
+        joined = (_joined(one, reader, reading) for one in requests if one.id not in reader.failed)
         yield from _placed(joined, Conversations(reading.doubts, has_parents))
 
     def _is_in_window(self, request: Request) -> bool:
@@ -178,8 +185,11 @@ def _joined(request: Request, reader: Reader, reading: Reading) -> Request:
 
 def _placed(requests: Iterator[Request], conversations: Conversations) -> Iterator[Request]:
     origin = None
+    tenants: dict[str, str] = {}
     for request in requests:
         conversations.place(request)
+        # Numbered, since a name could be recovered from its hash by guessing.
+        request.tenant = request.tenant and tenants.setdefault(request.tenant, str(len(tenants) + 1))
         origin = request.time if origin is None else origin
         if request.time is not None and origin is not None:
             request.time -= origin

@@ -43,17 +43,27 @@ def wait(value: Any, unit: str | None, what: str) -> float | None:
 
 
 def moment(value: Any, unit: str | None, stated_unit: str | None) -> tuple[float, bool]:
-    """In seconds, and whether the unit was a guess. `unit` is the format's, and `stated_unit` the user's."""
+    """In seconds, and whether the unit is unknown. `unit` is the format's, and `stated_unit` the user's."""
     if (number := _number(value)) is None:
         try:
-            date = datetime.fromisoformat(str(value).strip())
+            date = datetime.fromisoformat(str(value).strip().removesuffix(" UTC").replace("/", "-"))
         except ValueError:
-            raise ValueError("the time must be a number, or a date and time in ISO 8601") from None
+            raise ValueError(
+                "the time must be a number, or a date and time in ISO 8601, as in 2026-01-31 14:05:09"
+            ) from None
         return date.replace(tzinfo=date.tzinfo or UTC).timestamp(), False
+    if isinstance(value, str) and re.fullmatch(r"\d[.]\d{1,6}E\+(09|1\d)", value.strip()):
+        raise ValueError("a spreadsheet has rounded the time to a few digits; save it with all of them")
     # A long trace in a fine unit passes 1e9 too, so only a format in seconds is overruled by that.
     evident = (name for name, least in _EPOCH_FROM if number >= least and (name != "s" or unit is None))
     unit = stated_unit or next(evident, unit)
     return number / UNITS[unit or "s"], unit is None
+
+
+def unit_in(name: str) -> str | None:
+    """As in `offset_ms`, or `Timestamp (s)`."""
+    found = re.search(rf"[\W_]({'|'.join(UNITS)})\W?$", name.lower())
+    return found[1] if found else None
 
 
 def blocks_of(hashes: Any, size: int, tokens: int | None, scope: str) -> Blocks:

@@ -9,9 +9,9 @@ CLEAN = 'Café?,None,A\n"Two\nlines, ""quoted""",007,B\n'
 ROWS = [["Café?", "None", "A"], ['Two\nlines, "quoted"', "007", "B"]]
 
 
-def read(tmp_path, content, warnings=None):
+def read(tmp_path, content):
     (tmp_path / "f.csv").write_bytes(content)
-    text = files.read_text(tmp_path / "f.csv", [].append if warnings is None else warnings.append)
+    text = files.read_text(tmp_path / "f.csv")
     return [list(row.fields.values()) for row in files.parse_csv(text, Path("f.csv"), COLUMNS)]
 
 
@@ -34,12 +34,6 @@ def test_csv_as_people_save_it(tmp_path, content):
     assert read(tmp_path, content) == ROWS
 
 
-def test_windows_1252_is_read_with_a_warning(tmp_path):
-    warnings = []
-    assert read(tmp_path, CLEAN.encode("cp1252"), warnings) == ROWS
-    assert "Windows-1252" in warnings[0]
-
-
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -47,6 +41,7 @@ def test_windows_1252_is_read_with_a_warning(tmp_path):
         (f"{CLEAN}a,b,c,d\n".encode(), "line 4: expected 3 columns"),
         (f'{CLEAN}"open,b,c\n'.encode(), "line 4: not valid CSV"),
         (CLEAN.encode() + b"\xff,b,c", "line 4: this is not UTF-8"),
+        (CLEAN.encode("cp1252"), "line 1: this is not UTF-8"),
         (b"PK\x03\x04\x00\x00", "not a text file"),
     ],
 )

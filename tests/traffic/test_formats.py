@@ -1,5 +1,6 @@
 """One exchange in every format, and the public traces."""
 
+import base64
 import json
 
 import pytest
@@ -125,9 +126,11 @@ def test_what_is_no_request_or_is_not_read_is_named(read):
     assert (reading.requests, reading.skipped.total(), reading.ignored_fields) == (1, 3, {"colour"})
 
 
-def test_a_redacted_log_has_lengths_only(read):
-    (request,) = read([litellm(0) | {"messages": [{"role": "user", "content": "redacted-by-litellm"}]}])
-    assert (request.has_prompt, request.input_tokens) == (False, 50)
+@pytest.mark.parametrize("mark", ["redacted-by-litellm", "[REDACTED]", "__REDACTED__"])
+def test_a_redacted_log_has_lengths_only(read, mark):
+    hidden = {"messages": [{"role": "user", "content": mark}]}
+    trace = read([litellm(0) | hidden, anthropic(0) | hidden, langfuse(0) | {"input": mark}])
+    assert [(one.has_prompt, one.input_tokens) for one in trace] == [(False, 50)] * 3
 
 
 def test_a_chain_of_responses_is_followed_with_each_turns_own_instructions(read):
@@ -202,11 +205,101 @@ def test_numbers_as_data_frames_write_them(read, spelt):
     assert read([{"block_size": 64, "requests": calls}]).reading.span_s == 30
 
 
-def test_a_unit_that_is_a_guess_is_said_and_can_be_given(read):
+def test_times_without_a_unit_are_refused_only_where_they_matter(read):
     records = [{"prompt": "A", "timestamp": time} for time in (0, 3000)]
-    assert "--time-unit" in read(records).reading.warnings()[0]
-    stated = read(records, time_unit="ms").reading
-    assert (stated.span_s, stated.warnings()) == (3, [])
+    assert (read(records).reading.requests, read(records).reading.span_s) == (2, None)
+    with pytest.raises(ValueError, match="--time-unit"):
+        list(read(records, until=5))
+    assert read(records, time_unit="ms").reading.span_s == 3
+    assert read([{"prompt": "A", "Timestamp (ms)": time} for time in (0, 3000)]).reading.span_s == 3
+
+
+@pytest.mark.parametrize(
+    ("date", "cause"),
+    [("46023.41", "spreadsheet"), ("1/2/2026 10:00", "ISO 8601"), ("1.76726E+09", "spreadsheet")],
+)
+def test_dates_that_a_spreadsheet_has_spoilt_are_refused(read, date, cause):
+    with pytest.raises(ValueError, match=cause):
+        list(read([litellm(0) | {"startTime": date}], until=5))
+
+
+@pytest.mark.parametrize(
+    "head", ["Prompt,Output Tokens", "PROMPT,outputTokens", "Input Tokens,Output-Tokens"]
+)
+def test_columns_in_any_spelling(tmp_path, head):
+    (tmp_path / "log").write_text(f"{head}\n60,7\n")
+    (request,) = Trace(tmp_path / "log")
+    assert (request.prompt or str(request.input_tokens), request.output_tokens) == ("60", 7)
+
+
+def span(at):
+    return opentelemetry(at)["resourceSpans"][0]["scopeSpans"][0]["spans"][0]
+
+
+@pytest.mark.parametrize(
+    ("record", "mark"),
+    [
+        *((litellm, {"cache_hit": flag}) for flag in ("True", "true", "t", 1)),
+        (litellm, {"Cache Hit": "TRUE"}),
+        (litellm, {"metadata": '{"status": "failure"}'}),
+        (litellm, {"call_type": "aget_responses"}),
+        (langfuse, {"level": "ERROR"}),
+        (langfuse, {"metadata": {"cache_hit": "true"}}),
+        (span, {"status": {"status_code": "ERROR"}}),
+        (span, {"status": {"code": "2"}}),
+        (openai, {"response": {"error": {"code": "rate_limit_exceeded"}}}),
+        (anthropic, {"status_code": 529}),
+    ],
+)
+def test_a_row_that_reached_no_model_is_skipped(read, record, mark):
+    sound = [record(0) | {"cache_hit": flag, "error": None} for flag in ("False", "None")]
+    reading = read([*sound, record(1) | mark]).reading
+    assert (reading.requests, reading.skipped.total()) == (2, 1)
+
+
+def test_a_request_of_a_batch_that_failed_is_skipped(read):
+    asked = [{"custom_id": name, "body": {"prompt": name}} for name in "ab"]
+    usage = {"prompt_tokens": 1, "completion_tokens": 2}
+    answered = [{"custom_id": "a", "response": None}, {"custom_id": "b", "response": {"usage": usage}}]
+    assert [one.prompt for one in read(asked, answered)] == ["b"]
+
+
+def bare_attributes(at):
+    return {"attributes": {one["key"]: next(iter(one["value"].values())) for one in span(at)["attributes"]}}
+
+
+def flat_attributes(at):
+    return bare_attributes(at)["attributes"]
+
+
+def spend_row(at):
+    body = json.dumps({"messages": MESSAGES, "tools": [TOOL]})
+    return litellm(at) | {"messages": "{}", "model_parameters": None, "proxy_server_request": body}
+
+
+def tools_in_a_column(at):
+    definitions = {"track": json.dumps({"description": "", "parameters": json.dumps(SCHEMA)})}
+    return langfuse(at) | {"input": json.dumps(MESSAGES), "tool_definitions": definitions}
+
+
+@pytest.mark.parametrize("record", [span, bare_attributes, flat_attributes, spend_row, tools_in_a_column])
+def test_other_exports_of_the_same_tools(read, record):
+    (request,) = read([record(0)])
+    assert (list(request.messages), list(map(parsed_tool, request.tools))) == (MESSAGES, [TOOL])
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_litellm_follows_the_previous_response(read, is_wrapped):
+    wrapped = base64.b64encode(b"litellm:custom_llm_provider:openai;model_id:1;response_id:resp_1").decode()
+    reply = [{"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "B"}]}]
+    response = {"id": f"resp_{wrapped}" if is_wrapped else "resp_1", "output": reply}
+    first = {"call_type": "aresponses", "startTime": EPOCH, "messages": "A", "response": response}
+    second = first | {"messages": "C", "response": {}, "model_parameters": {"previous_response_id": "resp_1"}}
+    chats = [litellm(at) | {"id": f"chat{at}", "session_id": "s"} for at in (1, 2)]
+    trace = read([first, second, *chats])
+    _, continued, _, whole = trace
+    assert ([turn["content"] for turn in continued.messages], list(whole.messages)) == ([*"ABC"], MESSAGES)
+    assert (trace.reading.conversations, trace.reading.warnings()) == (2, [])
 
 
 def test_a_mapped_field_may_have_dots_and_must_match(read):

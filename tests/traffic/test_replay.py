@@ -4,10 +4,19 @@ from itertools import pairwise
 
 import pytest
 
+import sglang_repro as sgl
 from sglang_repro.harness.data import DataSource
 from sglang_repro.harness.driver import run_repeat
+from sglang_repro.harness.laps import Marked
+from sglang_repro.harness.workload import Task, Workload
+from sglang_repro.inputs.checkpoint import Checkpoint
+from sglang_repro.inputs.tokenizer import Tokenizer
+from sglang_repro.lang.interpreter import Environment
+from sglang_repro.lang.run import run_all
 from sglang_repro.protocol import Generation, Usage, finished
 from sglang_repro.runtime.simulation.engine import SimulatedEngine
+from sglang_repro.traffic.made_up import as_words
+from sglang_repro.traffic.optimal import optimal_hit_rate
 from sglang_repro.workloads import tool_agent, trace
 from tests.support.checkpoints import SMOLLM2
 from tests.support.logs import agent_log, weka_trace, write_log
@@ -90,6 +99,66 @@ def test_lengths_alone_share_nothing_and_models_do_not_share_a_cache(load, engin
         )
 
 
+def test_no_two_prompts_of_bare_lengths_start_alike(load, engine, sent_to_a_server):
+    workload = load([{"input_length": 8, "output_length": 1}] * 300)
+    assert hit_rate(calls_of(workload, engine)) == 0
+    assert len({request.prompt.split()[0] for request in sent_to_a_server(workload)}) == 300
+
+
+def test_azures_trace_has_no_hits(data_dir):
+    workload = trace.build(
+        DataSource(None), str(data_dir / "azure"), **DEFAULTS | {"size": 600, "shrink": 16}
+    )
+    with SimulatedEngine(SMOLLM2, "a100", kv_tokens=100_000) as engine:
+        assert hit_rate(calls_of(workload, engine)) == 0
+
+
+@pytest.mark.parametrize("shrink", [512, 2048])
+def test_a_scaled_trace_gains_no_hits_by_chance(load, engine, shrink):
+    records = [{"hash_ids": [0, n, *range(7, 17)], "output_length": 1} for n in range(200)]
+    calls = calls_of(load(records, shrink=shrink), engine)
+    assert sum(call.reply.usage.cached_tokens for call in calls) == pytest.approx(199, abs=2)
+
+
+def test_each_made_up_word_is_one_token():
+    ids = tuple(range(4096))
+    assert len(Tokenizer(Checkpoint(SMOLLM2)).encode(as_words(ids))) == len(ids)
+
+
+def test_a_replay_at_the_logs_pace_needs_the_unit_of_its_times(load):
+    records = [{"prompt": "Hi", "timestamp": time} for time in (0, 3000)]
+    with pytest.raises(ValueError, match="time_unit"):
+        load(records, timed=True)
+    assert load(records, timed=True, time_unit="ms").offsets == [0, 3]
+
+
+@pytest.mark.parametrize("workload", ["text", "ids", "select"])
+def test_the_marks_of_laps_are_no_hits(load, engine, workload):
+    @sgl.function
+    def pick(s, text):
+        s += text + sgl.select("choice", choices=[" day", " night"])
+
+    texts = ["time year way", "time year man", "life child"]
+    tasks = {
+        "text": load([{"prompt": text} for text in texts]).tasks,
+        "ids": load([{"input_length": 9}] * 3).tasks,
+        "select": [Task(text, pick, {"text": text}) for text in texts],
+    }[workload]
+    replies = [call.reply for call in calls_of(Workload("one", tasks), engine)]
+    laps = []
+    for lap in (1, 2, 261):
+        for task in tasks:
+            environment = Environment(Marked(engine, lap), calls=[])
+            run_all([task.program.prepare((), task.arguments, environment)], engine.clock, 1, lambda _: None)
+            laps += [call.reply for call in environment.calls]
+    hits = sum(reply.usage.cached_tokens for reply in replies)
+    assert sum(reply.usage.cached_tokens for reply in laps) <= 3 * hits
+    assert sum(reply.usage.cached_tokens for reply in laps[1:3]) == sum(
+        reply.usage.cached_tokens for reply in replies[1:]
+    )
+    assert optimal_hit_rate(laps) == optimal_hit_rate(replies)
+
+
 def test_turns_without_ids_are_one_program_to_the_engine_if_their_blocks_continue(load, engine):
     chains = [[0, 1, 2], [0, 3, 4], [0, 1, 5, 6], [0, 7]]
     records = [
@@ -112,7 +181,7 @@ def test_tools_go_as_tools_and_a_cap_is_not_forced(load, sent_to_a_server):
     first, second, *_ = sent_to_a_server(load(records))
     assert (list(second.tools), second.messages[3]["role"]) == (records[1]["tools"], "tool")
     assert all(tool["function"]["description"] in second.prompt for tool in second.tools)
-    assert (first.origin.hints, first.origin.tenant[:7]) == ({"tool": "tool_0"}, "tenant-")
+    assert (first.origin.hints, first.origin.tenant) == ({"tool": "tool_0"}, "tenant-1")
     assert (first.sampling.max_new_tokens, first.sampling.ignore_eos) == (4096, False)
 
 

@@ -1,14 +1,17 @@
 import gzip
 import json
+import re
 from dataclasses import replace
 
+import pyarrow.parquet
 import pytest
 
 from sglang_repro.protocol import common_prefix_length
-from sglang_repro.traffic import json_values
+from sglang_repro.traffic import json_values, text_files
 from sglang_repro.traffic.made_up import token_ids
+from sglang_repro.traffic.reading import CUT
 from sglang_repro.traffic.trace import Trace
-from tests.support.logs import chat_log, write_log
+from tests.support.logs import agent_log, chat_log, write_log
 
 RECORDS = chat_log(conversations=4, rules=5)
 LINES = [json.dumps(record) for record in RECORDS]
@@ -71,7 +74,7 @@ def test_sharegpt_mooncake_and_mapped_fields(tmp_path):
 
 def test_a_window_and_a_sample_of_whole_conversations(tmp_path):
     log = write_log(tmp_path / "log", chat_log("timestamp", conversations=30, rules=5))
-    assert [request.time for request in requests(log, since=61, until=183)] == [61, 122]
+    assert [request.time for request in requests(log, since=61, until=183, time_unit="s")] == [61, 122]
     sampled = [request.conversation for request in requests(log, sample=0.5)]
     assert 5 < len(set(sampled)) < 25
     assert {sampled.count(conversation) for conversation in sampled} == {3}
@@ -81,7 +84,13 @@ def test_a_window_and_a_sample_of_whole_conversations(tmp_path):
     ("line", "cause"),
     [
         ('{"prompt": "cut', "not valid JSON"),
+        ('{"prompt": ', "not valid JSON"),
+        ("[INFO] started", "not valid JSON"),
+        ("2026-01-01 10:00:00 started", "expected a JSON object"),
         ('{"question": "Hi"}', "map a field"),
+        ('{"model": "m", "input": []}', "empty"),
+        ('{"model": "m", "input": ""}', "empty"),
+        ('{"prompt": "half of a pair \\ud83d"}', "not valid Unicode"),
         ('{"prompt": "Hi", "max_tokens": -1}', "whole number"),
         ('{"prompt": "caf\udce9"}', "not UTF-8"),
         ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "not image_url"),
@@ -89,10 +98,56 @@ def test_a_window_and_a_sample_of_whole_conversations(tmp_path):
         ('{"a": ' + "[" * 100_000, "limit is 100 levels"),
         ('{"prompt": "' + "a" * 2**21 + '"}', "limit of 1 MiB"),
     ],
-    ids=range(8),
+    ids=range(14),
 )
-def test_a_broken_line_is_named(tmp_path, monkeypatch, line, cause):
+def test_an_odd_record_is_counted_and_passed_over_unless_they_are_many(tmp_path, monkeypatch, line, cause):
     monkeypatch.setattr(json_values, "MAX_VALUE_CHARACTERS", 2**20)
     (tmp_path / "log").write_text("\n".join([LINES[0], "", line, LINES[1]]), errors="surrogateescape")
     with pytest.raises(ValueError, match=f"line 3: .*{cause}"):
         requests(tmp_path / "log")
+    (tmp_path / "log").write_text("\n".join([*LINES[:2], line, *LINES[2:9]]), errors="surrogateescape")
+    reading = Trace(tmp_path / "log").reading
+    assert (reading.requests, reading.as_json()["odd_records"]) == (9, 1)
+    assert re.search(f"1 record, first at .*line 3: .*{cause}", "\n".join(reading.lines()))
+    assert reading.warnings() == ["1 record passed over as unreadable"]
+
+
+@pytest.mark.parametrize(
+    ("head", "line"),
+    [("", '{"prompt": "café ☕", "n": [true, 1e5]}'), ("prompt,output_tokens\n", '"café ☕",7')],
+    ids=["json", "csv"],
+)
+def test_a_live_log_may_end_at_any_byte(tmp_path, head, line):
+    for end in range(1, len(line.encode()) - 1):
+        (tmp_path / "log").write_bytes(f"{head}{line}\n".encode() + line.encode()[:end])
+        reading = Trace(tmp_path / "log").reading
+        assert (reading.requests, reading.odd) == (1, {CUT: 1})
+
+
+@pytest.mark.parametrize("piece", [7, 2**18])
+@pytest.mark.parametrize(("margin", "indent"), [("", None), ("  ", None), ("", 2)])
+def test_a_broken_record_takes_no_other_along(tmp_path, monkeypatch, piece, margin, indent):
+    monkeypatch.setattr(text_files, "PIECE", piece)
+    texts = [margin + json.dumps({"prompt": str(n), "tags": [{"a": 1}]}, indent=indent) for n in range(20)]
+    texts[5], texts[6] = texts[5].replace(":", "", 1), texts[6][:-9]
+    (tmp_path / "log").write_text("\n".join(texts))
+    trace = Trace(tmp_path / "log")
+    assert [int(one.prompt) for one in trace] == [*range(5), *range(7, 20)]
+    assert trace.reading.odd.total() == 2
+
+
+def test_the_rows_that_a_stray_quote_takes_along_all_count(tmp_path):
+    (tmp_path / "log").write_text("prompt,output_tokens\n" + "a,1\n" * 20 + '"b,1\n' + "c,1\n" * 5)
+    with pytest.raises(ValueError, match="line 22: not valid CSV"):
+        requests(tmp_path / "log")
+
+
+def test_parquet_reads_like_json(tmp_path):
+    records = agent_log(conversations=2, turns=3)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "log.parquet")
+    assert requests(tmp_path) == requests(write_log(tmp_path / "clean", records))
+
+
+def test_tenants_are_numbered_and_their_names_go_no_further(tmp_path):
+    records = [{"prompt": "Hi", "user": f"{name}@example.com"} for name in ("zoe", "ann", "zoe")]
+    assert [one.tenant for one in requests(write_log(tmp_path / "log", records))] == ["1", "2", "1"]

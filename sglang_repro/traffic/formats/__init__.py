@@ -23,3 +23,5 @@ FORMATS = (
     apis.OPENAI,
     traces.LMCACHE,
 )
+# These are known by so little that a prompt which the user has mapped comes first.
+LAST_RESORTS = (gateways.BARE_SPANS, apis.LENGTHS)

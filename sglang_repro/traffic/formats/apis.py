@@ -3,8 +3,18 @@
 from collections.abc import Iterator
 from typing import Any
 
-from sglang_repro.traffic.formats.format import Entry, Format, Record, Skipped, at, parsed
-from sglang_repro.traffic.values import count
+from sglang_repro.traffic.formats.format import (
+    FAILED,
+    NOT_TEXT,
+    Entry,
+    Format,
+    Record,
+    Skipped,
+    at,
+    parsed,
+    reached_no_model,
+)
+from sglang_repro.traffic.values import count, identifier
 
 USAGE = ("usage", "response.usage", "response.body.usage", "result.message.usage")
 # Up to this, the `max_tokens` of a bare request is taken for the length of its reply.
@@ -15,7 +25,7 @@ PLACES = {
     "prompt": "prompt",
     "system": "system|system_prompt|prefix",
     "tools": "tools|functions",
-    "time": "timestamp|time|created|created_at",
+    "time": "timestamp|time|created|created_at|timestamp_s|timestamp_ms|timestamp_us|timestamp_ns",
     "end_time": "end_time",
     "conversation": "conversation_id|session_id",
     "input_tokens": "input_length|input_tokens|prompt_tokens|prompt_tokens_count|input_tokens_count",
@@ -27,7 +37,7 @@ PLACES = {
     "tenant": "tenant|user|metadata.user_id",
     "id": "custom_id",
 }
-_READS = "usage|response|result|url|method|error"
+_READS = "usage|response|result|url|method|error|status|status_code|cache_hit"
 
 
 def usage_in(record: Record) -> dict[str, Any]:
@@ -46,9 +56,9 @@ def usage_in(record: Record) -> dict[str, Any]:
 
 
 def _with_usage(record: Record, **known: Any) -> list[Entry | Skipped]:
-    if str(record.get("url")).endswith(("embeddings", "moderations")):
-        return [Skipped("calls that generate no text")]
-    return [Entry(record, usage_in(record) | known)]
+    if str(record.get("url")).endswith(("embeddings", "moderations", "count_tokens", "input_tokens")):
+        return [NOT_TEXT]
+    return [reached_no_model(record) or Entry(record, usage_in(record) | known)]
 
 
 def _bare(record: Record) -> list[Entry | Skipped]:
@@ -60,14 +70,15 @@ def _responses(record: Record) -> list[Entry | Skipped]:
     said = record.get("input")
     return _with_usage(
         record,
-        messages=[{"role": "user", "content": said}] if isinstance(said, str) else None,
-        adds_turns=bool(record.get("previous_response_id") or record.get("conversation")),
+        messages=[{"role": "user", "content": said}] if said and isinstance(parsed(said), str) else None,
+        adds_turns=bool(record.get("conversation")),
     )
 
 
 def _batch_output(record: Record) -> Iterator[Entry | Skipped]:
     usage = usage_in(record)
-    yield Entry(record, usage | {"is_reply": True}) if usage else Skipped("failed calls")
+    failed = FAILED._replace(id=identifier(record.get("custom_id")))
+    yield Entry(record, usage | {"is_reply": True}) if usage else failed
 
 
 BATCH_OUTPUT = Format(
@@ -107,4 +118,12 @@ BATCH_INPUT = Format(
 )
 OPENAI = Format(
     "OpenAI requests", lambda keys: keys & {"messages", "prompt"}, PLACES, _bare, also_reads=_READS
+)
+LENGTHS = Format(
+    "Lengths",
+    lambda keys: keys & {"input_tokens", "prompt_tokens"} and keys & {"output_tokens", "completion_tokens"},
+    PLACES,
+    _with_usage,
+    also_reads=_READS,
+    may_lack_prompts=True,
 )

@@ -1,11 +1,14 @@
 """What describes a format: how to know it, where its fields are, and how a record holds requests."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 Record = dict[str, Any]
+_FAILURE = re.compile(r"fail(ure|ed)|error(ed)?|[45]\d\d(\.0)?")
+_TRUE, _FALSE = {"true", "t", "yes", "1", "1.0"}, {"", "false", "f", "no", "0", "none", "null", "nan", "{}"}
 
 
 class Entry(NamedTuple):
@@ -18,6 +21,12 @@ class Entry(NamedTuple):
 
 class Skipped(NamedTuple):
     what: str
+    id: str | None = None
+    """Of a request that is logged apart, and is to be skipped too."""
+
+
+NOT_TEXT, FAILED = Skipped("calls that generate no text"), Skipped("failed calls")
+FROM_CACHE = Skipped("calls that a gateway answered from its own cache")
 
 
 def whole(record: Record) -> Iterable[Entry | Skipped]:
@@ -65,6 +74,20 @@ def parsed(value: Any) -> Any:
         except ValueError:
             pass
     return value
+
+
+def reached_no_model(record: Record) -> Skipped | None:
+    """A database or a table spells a flag in its own way."""
+
+    def said(*paths: str) -> list[str]:
+        found = (at(record, path) for path in paths if path.partition(".")[0] in record)
+        return [str(value).strip().lower() for value in found if value]
+
+    statuses = said("status", "level", "status_code", "metadata.status", "response.status")
+    statuses += said("response.status_code", "status.status_code", "result.type")
+    if any(map(_FAILURE.fullmatch, statuses)) or set(said("error", "response.error")) - _FALSE:
+        return FAILED
+    return FROM_CACHE if set(said("cache_hit", "metadata.cache_hit")) & _TRUE else None
 
 
 def objects(value: Any, what: str) -> list[Record]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import count
 
 from sglang_repro.traffic.formats.apis import PLACES
-from sglang_repro.traffic.formats.format import Entry, Format, Record, Skipped, objects
+from sglang_repro.traffic.formats.format import FAILED, Entry, Format, Record, Skipped, objects
 from sglang_repro.traffic.values import wait
 
 # A sub-agent starts within this many seconds of the reply that asked for it.
@@ -39,8 +39,7 @@ def _weka(record: Record) -> Iterator[Entry]:
 
 
 def _burstgpt(record: Record) -> Iterator[Entry | Skipped]:
-    replies = (value for key, value in record.items() if key.lower() == "response tokens")
-    yield Skipped("failed calls") if str(next(replies, None)).strip() in ("0", "0.0") else Entry(record)
+    yield FAILED if str(record.get("Response tokens")).strip() in ("0", "0.0") else Entry(record)
 
 
 MOONCAKE = Format(
@@ -83,22 +82,23 @@ LMCACHE = Format(
 )
 AZURE = Format(
     "Azure",
-    lambda keys: "contexttokens" in keys,
-    {"time": "TIMESTAMP", "input_tokens": "ContextTokens", "output_tokens": "GeneratedTokens"},
+    lambda keys: keys & {"contexttokens", "context_tokens"},
+    PLACES | {"input_tokens": "ContextTokens", "output_tokens": "GeneratedTokens|" + PLACES["output_tokens"]},
     may_lack_prompts=True,
 )
 BURSTGPT = Format(
     "BurstGPT",
-    lambda keys: "request tokens" in keys,
+    lambda keys: "request_tokens" in keys,
     {
         "time": "Timestamp",
         "conversation": "Session ID",
         "duration": "Elapsed time",
         "model": "Model",
         "input_tokens": "Request tokens",
-        "output_tokens": "Response tokens",
+        "output_tokens": "Response tokens|" + PLACES["output_tokens"],
     },
     _burstgpt,
     time_unit="s",
+    also_reads="Response tokens",
     may_lack_prompts=True,
 )
