@@ -1,7 +1,6 @@
 """Generation under a regex or schema: masks where the model has a choice, and jumps where it has none."""
 
 import codecs
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -28,9 +27,8 @@ class ConstrainedRequest(TextRequest):
 
     def __init__(self, machine: Future[Machine], jumping: Jumping, *generation: Any) -> None:
         super().__init__(*generation)
-        self.compiling = self._compiled = machine
-        if not machine.done():  # However this request is dropped, it stops waiting.
-            weakref.finalize(self, machine.cancel)
+        self._wait_for(machine)
+        self._compiled = machine
         self._jumping = jumping
         self._limit = self._sequence.sampling.max_new_tokens
         self._decoder = codecs.getincrementaldecoder("utf-8")()

@@ -1,9 +1,11 @@
 """Turns one sequence's sampled tokens into text, until a stop or a limit."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from sglang_repro.protocol import GenerateRequest, Generation, TokenLogprob, Usage
 from sglang_repro.runtime.requests.detokenizer import MAX_CONTEXT, Detokenizer
@@ -24,13 +26,15 @@ class TextRequest(Request[Generation]):
         prompt: list[int],
         eos_ids: frozenset[int],
         decode: Decode,
+        marks: Mapping[int, str],
     ) -> None:
+        """`marks` are special tokens that the text keeps."""
         first = len(prompt) if request.prompt_logprobs_from is None else request.prompt_logprobs_from
         targets: dict[int, tuple[int, ...]] = {at: (prompt[at + 1],) for at in range(first, len(prompt) - 1)}
         alternatives = request.alternatives if request.logprobs else None
         self._sequence = TokenSequence(prompt, request.sampling, targets, alternatives)
         super().__init__([self._sequence])
-        self._prompt = tuple(prompt)
+        self._prompt, self._marks = tuple(prompt), marks
         sampling = request.sampling
         self._end_tokens = (frozenset() if sampling.ignore_eos else eos_ids).union(sampling.stop_token_ids)
         self._sequence.end_tokens = tuple(self._end_tokens)
@@ -45,6 +49,11 @@ class TextRequest(Request[Generation]):
         self._first_token_at: float | None = None
         self._finish_reason: Literal["stop", "length"] | None = None
         self._matched: str | int | None = None
+
+    def _wait_for(self, machine: Future[Any]) -> None:
+        self.compiling = machine
+        if not machine.done():  # However this request is dropped, it stops waiting.
+            weakref.finalize(self, machine.cancel)
 
     def process_output(
         self, sequence: TokenSequence, chunk: Chunk, outputs: list[SamplerOutput], now: float
@@ -70,7 +79,7 @@ class TextRequest(Request[Generation]):
         at_eos = token in self._end_tokens
         at_end = at_eos or not self._sequence.outputs_left
         others = {} if entry is None else _alternative_texts(self._detokenizer, entry)
-        text = "" if at_eos else self._text_of(token)
+        text = "" if at_eos else self._detokenizer.add(token) or self._marks.get(token, "")
         text += self._detokenizer.rest() if at_end else ""
         if entry is not None:
             self._output_logprobs.append(spelled(entry, text, others.__getitem__))
@@ -85,9 +94,6 @@ class TextRequest(Request[Generation]):
             self._finish("stop", token)
         elif at_end:
             self._finish("length")
-
-    def _text_of(self, token: int) -> str:
-        return self._detokenizer.add(token)
 
     @property
     def _is_long_enough(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -9,7 +10,9 @@ from sglang_repro.inputs.model_config import ModelConfig
 from sglang_repro.inputs.tokenizer import Tokenizer
 from sglang_repro.protocol import (
     MAX_FRAMES,
+    ContextLengthExceeded,
     GenerateRequest,
+    SamplingParams,
     ScoreRequest,
     Unsupported,
     Visual,
@@ -20,10 +23,16 @@ from sglang_repro.runtime.constrained.compiler import ConstraintCompiler
 from sglang_repro.runtime.requests.constrained import ConstrainedRequest, Jumping
 from sglang_repro.runtime.requests.generate import TextRequest
 from sglang_repro.runtime.requests.pictures import Picture, Prepared, VisualPrompts
-from sglang_repro.runtime.requests.reasoning import ReasoningRequest, Thinking, ThinkingFirst
+from sglang_repro.runtime.requests.reasoning import (
+    ReasoningRequest,
+    ReasoningWithStrictCalls,
+    Thinking,
+    ThinkingFirst,
+)
 from sglang_repro.runtime.requests.request import HintRequest, Request
 from sglang_repro.runtime.requests.score import OptionTokens, SelectRequest
 from sglang_repro.runtime.requests.splices import token_splices
+from sglang_repro.runtime.requests.tool_calls import StrictCallsRequest
 from sglang_repro.runtime.scheduling.sequence import TokenSplice
 
 R = TypeVar("R", bound=Request[Any])
@@ -46,7 +55,9 @@ class InputProcessor:
         self._require_vocabulary(request.sampling.stop_token_ids, " in stop_token_ids")
         self._require_vocabulary([token for token, _ in request.sampling.logit_bias], " in logit_bias")
         if isinstance(request.prompt, str):
-            prompt, pictures = self._with_pictures(request.prompt, request.visuals, {})
+            prompt, pictures = self._with_pictures(
+                request.prompt, request.visuals, {}, request.add_special_tokens
+            )
         elif request.visuals:
             raise ValueError("images and video need a prompt of text, not input_ids")
         else:
@@ -68,23 +79,42 @@ class InputProcessor:
         return _keyed(_complete(self._text_request(request, prompt), request, pictures, streams), splices)
 
     def _text_request(self, request: GenerateRequest, prompt: list[int]) -> TextRequest:
-        generation = (request, prompt, self.model.eos_ids, self.tokenizer.decode)
-        name = request.reasoning_parser
-        thinking = name and Thinking(reasoning_parser(name), self.tokenizer, prompt)
-        if not request.sampling.is_constrained:
-            return ReasoningRequest(thinking, *generation) if thinking else TextRequest(*generation)
-        constrained = (self.compiler.compile(request.sampling), self.jumping, *generation)
-        return ThinkingFirst(thinking, *constrained) if thinking else ConstrainedRequest(*constrained)
+        calls, thinking = request.tool_calls, self._thinking(request)
+        tags = ([calls.tag] if calls else []) + (
+            [thinking.parser.start, thinking.parser.end] if thinking else []
+        )
+        generation = (request, prompt, self.model.eos_ids, self.tokenizer.decode, self.tokenizer.marks(tags))
+        if request.sampling.is_constrained:
+            constrained = (self.compiler.compile(request.sampling), self.jumping, *generation)
+            return ThinkingFirst(thinking, *constrained) if thinking else ConstrainedRequest(*constrained)
+        if calls and calls.json_schema:
+            strict = (
+                calls,
+                self.compiler.compile(SamplingParams(json_schema=calls.json_schema)),
+                *generation,
+            )
+            return ReasoningWithStrictCalls(thinking, *strict) if thinking else StrictCallsRequest(*strict)
+        return ReasoningRequest(thinking, *generation) if thinking else TextRequest(*generation)
 
-    def hint(self, prefix: str, visuals: Sequence[Visual]) -> HintRequest:
-        tokens, pictures = self._with_pictures(prefix, visuals, {})
+    def _thinking(self, request: GenerateRequest) -> Thinking | None:
+        if request.reasoning_parser is None:
+            return None
+        prompt = request.prompt
+        text = prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt, specials=True)
+        header = self.tokenizer.chat_template.reply_layout.header
+        return Thinking(reasoning_parser(request.reasoning_parser), text, header)
+
+    def hint(self, prefix: str, visuals: Sequence[Visual], add_special_tokens: bool = True) -> HintRequest:
+        tokens, pictures = self._with_pictures(prefix, visuals, {}, add_special_tokens)
         self._require_context(len(tokens), room_for_output=False)
         self._require_pool(len(tokens), 0)
-        return _complete(HintRequest(tokens), (prefix, visuals), pictures)
+        return _complete(HintRequest(tokens), (prefix, visuals, add_special_tokens), pictures)
 
     def score(self, request: ScoreRequest) -> SelectRequest:
         prepared: Prepared = {}
-        context, pictures = self._with_pictures(request.context, request.visuals, prepared)
+        context, pictures = self._with_pictures(
+            request.context, request.visuals, prepared, request.add_special_tokens
+        )
         self._require_context(len(context), room_for_output=True)
         options = [self._option(request, context, option, prepared) for option in request.options]
         longest = max(option.context_tokens + len(option.ids) for option in options)
@@ -104,7 +134,9 @@ class InputProcessor:
             raise Unsupported("splice_kv needs a model whose only positions are RoPE's, as Llama's are")
         if request.visuals or not isinstance(text, str):
             raise Unsupported("splice_kv needs a prompt of text alone")
-        return token_splices(request, text, tokens, self._encode)
+        return token_splices(
+            request, text, tokens, partial(self._encode, add_special_tokens=request.add_special_tokens)
+        )
 
     def _require_adapter(self, name: str | None) -> None:
         if name is not None and name not in self.lora_names:
@@ -115,7 +147,9 @@ class InputProcessor:
         self, request: ScoreRequest, context: list[int], option: str, prepared: Prepared
     ) -> OptionTokens:
         """An option's tokens are those in which context plus option departs from the context alone."""
-        whole, _ = self._with_pictures(request.context + option, request.visuals, prepared)
+        whole, _ = self._with_pictures(
+            request.context + option, request.visuals, prepared, request.add_special_tokens
+        )
         shared = common_prefix_length(context, whole)
         if shared == 0:  # The merged token would have nothing before it to be scored on.
             shared, whole = len(context), context + self._ids(self.tokenizer.encode_piece(option))
@@ -124,23 +158,23 @@ class InputProcessor:
         return OptionTokens(shared, whole[shared:])
 
     def _with_pictures(
-        self, text: str, visuals: Sequence[Visual], prepared: Prepared
+        self, text: str, visuals: Sequence[Visual], prepared: Prepared, add_special_tokens: bool
     ) -> tuple[list[int], list[Picture]]:
         if not visuals:
-            return self._encode(text), []
+            return self._encode(text, add_special_tokens), []
         if self.vision is None:
             raise Unsupported("the model takes text only, not images or video")
         if sum(len(visual.frames) for visual in visuals) > MAX_FRAMES:
             raise ValueError(f"a prompt takes at most {MAX_FRAMES} images and frames")
         return self.vision.encode(text, visuals, self._encode, prepared)
 
-    def _encode(self, text: str) -> list[int]:
+    def _encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if len(text) > self.model.context_length * self.tokenizer.longest_token:  # No need to tokenise it.
-            raise ValueError(
+            raise ContextLengthExceeded(
                 f"the prompt has {len(text)} characters, far more than fit in the model's context "
                 f"of {self.model.context_length} tokens"
             )
-        ids = self.tokenizer.encode(text)
+        ids = self.tokenizer.encode(text, add_special_tokens)
         self._require_vocabulary(ids)
         return ids
 
@@ -161,7 +195,7 @@ class InputProcessor:
         if tokens == 0:
             raise ValueError("the prompt is empty")
         if tokens + room_for_output > self.model.context_length:
-            raise ValueError(
+            raise ContextLengthExceeded(
                 f"the prompt has {tokens} tokens, "
                 f"too long for the model's context of {self.model.context_length}"
             )
@@ -169,7 +203,7 @@ class InputProcessor:
     def _require_pool(self, prompt_tokens: int, output_tokens: int) -> None:
         if prompt_tokens + max(output_tokens - 1, 0) > self.kv_tokens:
             output = f" and up to {output_tokens} new ones" if output_tokens > 1 else ""
-            raise ValueError(
+            raise ContextLengthExceeded(
                 f"the prompt has {prompt_tokens} tokens{output}, too long for the KV pool "
                 f"(kv_tokens={self.kv_tokens})"
             )

@@ -4,26 +4,22 @@ import codecs
 from collections import deque
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from sglang_repro.inputs.tokenizer import Tokenizer
 from sglang_repro.protocol import Generation, ReasoningParser, TokenLogprob
 from sglang_repro.runtime.constrained.machine import Machine
 from sglang_repro.runtime.requests.constrained import ConstrainedRequest, Jumping, with_tokens
-from sglang_repro.runtime.requests.generate import TextRequest, spelled, text_tokens
+from sglang_repro.runtime.requests.generate import TextRequest, spelled
+from sglang_repro.runtime.requests.tool_calls import StrictCallsRequest
 
 
-class Thinking:
-    """A parser, for one tokenizer and one prompt."""
-
-    def __init__(self, parser: ReasoningParser, tokenizer: Tokenizer, prompt: list[int]) -> None:
-        self.parser = parser
-        self.prompt_end = tokenizer.decode(text_tokens(prompt), specials=True)
-        spellings = {tag: tokenizer.encode_piece(tag) for tag in (parser.start, parser.end)}
-        self.tags = {ids[0]: tag for tag, ids in spellings.items() if len(ids) == 1}
-        """Those that are one token. It may be a special one, which decodes to nothing."""
+class Thinking(NamedTuple):
+    parser: ReasoningParser
+    prompt: str
+    header: str
+    """What opens an assistant's turn in that prompt."""
 
 
 class ReasoningRequest(TextRequest):
@@ -31,15 +27,16 @@ class ReasoningRequest(TextRequest):
         super().__init__(*generation)
         self._thinking = thinking
 
-    def _text_of(self, token: int) -> str:
-        return super()._text_of(token) or self._thinking.tags.get(token, "")
-
     def reply(self) -> Generation:
-        whole = super().reply()
-        reasoning, text = self._thinking.parser.split(
-            whole.text, prompt=self._thinking.prompt_end, is_final=whole.finish_reason is not None
-        )
-        return replace(whole, text=text, reasoning=reasoning)
+        whole, (parser, prompt, header) = super().reply(), self._thinking
+        is_final = whole.finish_reason is not None
+        reasoning, text = parser.split(whole.text, prompt=prompt, header=header, is_final=is_final)
+        is_thinking = not text and parser.end not in whole.text
+        return replace(whole, text=text, reasoning=reasoning, is_thinking=is_thinking)
+
+
+class ReasoningWithStrictCalls(ReasoningRequest, StrictCallsRequest):
+    pass
 
 
 class ThinkingFirst(ConstrainedRequest):
@@ -53,11 +50,12 @@ class ThinkingFirst(ConstrainedRequest):
     ) -> None:
         # Retokenising would take in the thinking too.
         super().__init__(machine, replace(jumping, retokenises=False), *generation)
-        self._parser, self._tags = replace(thinking.parser, always_thinks=True), thinking.tags
-        self._is_thinking = thinking.parser.is_thinking_after(thinking.prompt_end)
-        self._is_undecided = not (
-            self._is_thinking or thinking.prompt_end.rstrip().endswith(self._parser.end)
-        )
+        self._thinking, self._parser = thinking, thinking.parser
+        self._tags = {
+            token: tag for token, tag in self._marks.items() if tag in (self._parser.start, self._parser.end)
+        }
+        stage = self._parser.stage_after(thinking.prompt, thinking.header)
+        self._is_thinking, self._is_undecided = stage in ("opened", "thinking"), stage == "undecided"
         self._opening: deque[int] = deque()
         """The tokens of the opening tag that are still to come."""
         self._thought, self._thought_decoder = "", codecs.getincrementaldecoder("utf-8")("replace")
@@ -105,5 +103,6 @@ class ThinkingFirst(ConstrainedRequest):
             self._sequence.allowed = self._free
 
     def reply(self) -> Generation:
-        reasoning, _ = self._parser.split(self._thought, is_final=self._finish_reason is not None)
+        (parser, prompt, header), is_final = self._thinking, self._finish_reason is not None
+        reasoning, _ = parser.split(self._thought, prompt=prompt, header=header, is_final=is_final)
         return replace(super().reply(), reasoning=reasoning)

@@ -49,6 +49,8 @@ class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Any = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
+    refusal: str | None = None
     tool_calls: list[Call] | None = Field(None, fail_fast=True)
     tool_call_id: str | None = None
 
@@ -60,14 +62,15 @@ class ChatMessage(Body):
             raise ValueError(f"messages.{min(unknown)} is not implemented")
         if self.tool_calls and self.role != "assistant":
             raise ValueError(f"a {self.role} message cannot have tool_calls")
-        own = self.model_dump(include={"reasoning_content", "tool_calls", "tool_call_id"})
+        own = self.model_dump(include={"tool_calls", "tool_call_id"})
+        own["reasoning_content"] = self.reasoning_content or self.reasoning
         extra |= {name: value for name, value in own.items() if value}
-        content = "" if self.content is None and self.role == "assistant" else self.content
+        content = (self.content or self.refusal or "") if self.role == "assistant" else self.content
         parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
         pieces, after_text = [], False
         for part in parts:
             match part:
-                case {"type": "text", "text": str(text)}:
+                case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
                     pieces.append("\n" * after_text + text)
                     after_text = True
                 case {"type": "image_url", "image_url": {"url": str(url)}} | {
@@ -102,6 +105,15 @@ class ChatBody(OpenAIBody):
     tool_choice: Any = "auto"
     parallel_tool_calls: bool | None = None
     separate_reasoning: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+
+    @property
+    def opens_turn(self) -> bool:
+        return (
+            not self.continue_final_message
+            if self.add_generation_prompt is None
+            else self.add_generation_prompt
+        )
 
     def has_visuals(self) -> bool:
         lists = (message.content for message in self.messages if isinstance(message.content, list))

@@ -1,37 +1,19 @@
 """Reads a growing output as an assistant's message: its thinking, its text, and its calls of tools."""
 
-import re
-import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import regex  # It can match the start of a pattern.
-
-from sglang_repro.inputs.tool_layout import CALL_TAG
-from sglang_repro.protocol import Generation
-from sglang_repro.runtime.serving.chat_body import TOOL_NAME
-from sglang_repro.runtime.serving.tool_choice import ToolChoice
-
-# A call, up to its arguments. A space here stands for a little white space, or none.
-_HEAD = (
-    rf'\{{ (?:"type" : "function" , )?"name" : "(?P<name>{TOOL_NAME})" '
-    r'(?:, "(?:arguments|parameters)" : (?=\{)|(?P<no_arguments>\}))'
-)
-# The first call follows a tag or starts the output, since a tag that is a special token leaves no text.
-_FIRST, _LATER = (
-    regex.compile(pattern.replace(" ", r"\s{0,16}"))
-    for pattern in (rf"(?:\A| {CALL_TAG}) (?:\[ )?{_HEAD}", _HEAD)
-)
-_JSON_MARK = re.compile(r'\\.?|["{}]', re.DOTALL)
+from sglang_repro.protocol import Generation, ReasoningParser
+from sglang_repro.runtime.serving.call_reader import CallForm, CallPart, CallReader
 
 
 @dataclass(frozen=True)
-class CallPart:
-    index: int
-    arguments: str
-    """The next piece of their JSON."""
-    name: str | None = None
-    """In a call's first part only, like the id."""
-    id: str | None = None
+class MessageForm:
+    calls: CallForm = field(default_factory=CallForm)
+    space: str = ""
+    """What the output may start with that is no part of the message."""
+    tags: ReasoningParser | None = None
+    """Of thinking that is left in the text."""
+    starts_thinking: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,53 +24,46 @@ class News:
 
 
 class MessageReader:
-    """However the output is cut into updates, the news add up to the same. Text after a call is left out."""
+    """A call inside a thought is only a plan, unless the model ends its turn without closing that thought."""
 
-    def __init__(self, choice: ToolChoice) -> None:
-        self.calls = 0
-        self._choice = choice
-        self._thought = self._at = 0
-        self._depth, self._in_string = 0, False
-        """Within a call's arguments."""
+    def __init__(self, form: MessageForm) -> None:
+        self._form, self._answer = form, CallReader(form.calls)
+        self._in_thought = CallReader(form.calls)
+        self._thought_before_calls = self._thought_sent = 0
+
+    @property
+    def calls(self) -> int:
+        """How many the client can run: none, while the arguments of one are not whole JSON."""
+        return 0 if self.has_broken_call else self._answer.calls
+
+    @property
+    def has_broken_call(self) -> bool:
+        return self._answer.whole_calls < self._answer.calls
 
     def read(self, generation: Generation) -> News:
-        text, is_final = generation.text, generation.finish_reason is not None
-        reasoning = (generation.reasoning or "")[self._thought :]
-        self._thought += len(reasoning)
-        content, parts = "", []
-        if self._depth and (arguments := self._arguments(text, is_final)):
-            parts.append(CallPart(self.calls - 1, arguments))
-        while not self._depth:
-            head = self._next_head(text, is_final)
-            start = head.start() if head else len(text)
-            content += "" if self.calls else text[self._at : start]
-            self._at = start
-            if not head or head.partial:
-                break
-            self._at = head.end()
-            arguments = "{}" if head["no_arguments"] else self._arguments(text, is_final)
-            parts.append(CallPart(self.calls, arguments, head["name"], f"call_{uuid.uuid4().hex[:24]}"))
-            self.calls += 1
-        return News(reasoning, content, parts)
+        is_final = generation.finish_reason is not None
+        thought, answer, is_open = self._parts(generation)
+        if is_open:
+            self._thought_before_calls += len(self._in_thought.read(thought, is_final)[0])
+            is_acted_on = generation.finish_reason == "stop" and self._in_thought.calls > 0
+            if is_acted_on:
+                answer = thought[self._thought_before_calls :]
+            if is_acted_on or not is_final:
+                thought = thought[: self._thought_before_calls]
+        news = thought[self._thought_sent :]
+        self._thought_sent += len(news)
+        content, calls = self._answer.read(answer, is_final)
+        return News("", news + content, calls) if generation.reasoning is None else News(news, content, calls)
 
-    def _next_head(self, text: str, is_final: bool) -> "regex.Match[str] | None":
-        """Partial, if the text ends in what may yet become one."""
-        if not self._choice.functions or (self.calls and self._choice.parallel is False):
-            return None
-        heads = (_LATER if self.calls else _FIRST).finditer(text, self._at, partial=not is_final)
-        return next((head for head in heads if head.partial or head["name"] in self._choice.functions), None)
-
-    def _arguments(self, text: str, is_final: bool) -> str:
-        """As the model wrote them, up to the brace that closes them."""
-        start, self._at = self._at, len(text)
-        for mark in _JSON_MARK.finditer(text, start):
-            if mark[0] == "\\" and not is_final:  # What it escapes is still to come.
-                self._at = mark.start()
-            elif mark[0] == '"':
-                self._in_string = not self._in_string
-            elif mark[0] in "{}" and not self._in_string:
-                self._depth += 1 if mark[0] == "{" else -1
-                if not self._depth:
-                    self._at = mark.end()
-                    break
-        return text[start : self._at]
+    def _parts(self, generation: Generation) -> tuple[str, str, bool]:
+        """The thought, the answer, and whether the thought is still open."""
+        text, tags = generation.text.removeprefix(self._form.space), self._form.tags
+        if generation.reasoning is not None:
+            return generation.reasoning, text, generation.is_thinking
+        if tags is None:
+            return "", text, False
+        if self._form.starts_thinking or text.lstrip().startswith(tags.start):
+            thought, end, answer = text.partition(tags.end)
+            return thought + end, answer, not end
+        may_open = generation.finish_reason is None and tags.start.startswith(text.lstrip())
+        return "", "" if may_open else text, False

@@ -1,4 +1,4 @@
-"""Which tools a reply may call, and the schema that makes it call one."""
+"""Which tools a reply may call, and the schema that makes a call fit its tool."""
 
 import json
 import reprlib
@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from sglang_repro.inputs.tool_layout import ToolLayout
-from sglang_repro.protocol import GenerateRequest
+from sglang_repro.protocol import GenerateRequest, ToolCalls
+from sglang_repro.runtime.serving.call_reader import CallForm
 from sglang_repro.runtime.serving.chat_body import ChatBody, Function
 
 # Beside one of these, `properties` may not be the whole list of a function's parameters.
@@ -49,22 +50,39 @@ class ToolChoice:
             raise ValueError("tool_choice requires a call, but there are no tools")
         return cls({name: offered[name] for name in names}, mode == "required", body.parallel_tool_calls)
 
-    def constrain(self, request: GenerateRequest, layout: ToolLayout) -> GenerateRequest:
+    def apply(self, request: GenerateRequest, layout: ToolLayout) -> tuple[GenerateRequest, CallForm]:
         """A required call must fit its tool. Under a client's schema, a call may replace the answer."""
         sampling, prompt = request.sampling, request.prompt
         if sampling.regex is not None:
             raise ValueError("regex leaves no room for a call of a tool; set tool_choice to none")
+        is_single = self.parallel is False or not layout.takes_parallel_calls
+        form = CallForm(self.functions.keys(), layout.tag, is_single=is_single)
         if not self.is_required and sampling.json_schema is None:
-            return request
-        calls = [_call_schema(function, layout.arguments_key) for function in self.functions.values()]
+            return replace(request, tool_calls=self._when_begun(form, layout.arguments_key)), form
+        calls = [
+            _call_schema(one.name, _parameters(one), layout.arguments_key) for one in self.functions.values()
+        ]
         schema: dict[str, Any] = {"anyOf": calls}
-        if self.parallel:
+        if is_list := self.parallel and not is_single:
             schema = {"type": "array", "items": schema, "minItems": 1}
         if not self.is_required:
             schema = {"anyOf": [_embedded(json.loads(sampling.json_schema or ""), "answer"), schema]}
         elif request.reasoning_parser is None:  # Otherwise the thinking comes first.
-            prompt = f"{prompt}{layout.opening.removesuffix('[' if self.parallel else '')}"
-        return replace(request, prompt=prompt, sampling=replace(sampling, json_schema=json.dumps(schema)))
+            prompt = f"{prompt}{layout.opening.removesuffix('[' if is_list else '')}"
+        sampling = replace(sampling, json_schema=json.dumps(schema))
+        return replace(request, prompt=prompt, sampling=sampling), replace(form, starts_untagged=True)
+
+    def _when_begun(self, form: CallForm, key: str) -> ToolCalls:
+        """A call that starts with its arguments may turn out to be of any tool, and then fits that one."""
+        strict = {name: _parameters(one) for name, one in self.functions.items() if one.strict}
+        if not strict:
+            return ToolCalls(form.tag)
+        calls = [_call_schema(name, parameters, key) for name, parameters in strict.items()]
+        calls += [
+            _call_schema(name, strict.get(name, {"type": "object"}), key, is_name_last=True)
+            for name in self.functions
+        ]
+        return ToolCalls(form.tag, json.dumps({"anyOf": calls}), form.triggers(strict, key))
 
 
 def _name(choice: Any) -> str:
@@ -74,7 +92,7 @@ def _name(choice: Any) -> str:
     raise ValueError(f"tool_choice must name a function, not {reprlib.repr(choice)}")
 
 
-def _call_schema(function: Function, arguments_key: str) -> dict[str, Any]:
+def _parameters(function: Function) -> dict[str, Any]:
     parameters = {"type": "object", **(function.parameters or {})}
     if parameters["type"] != "object":
         raise ValueError(f"the parameters of the tool {function.name} must be of type object")
@@ -84,10 +102,14 @@ def _call_schema(function: Function, arguments_key: str) -> dict[str, Any]:
     )
     if is_whole and not _MORE_PROPERTIES & parameters.keys():  # A function takes only what it lists.
         parameters.setdefault("additionalProperties", False)
-    properties = {
-        "name": {"const": function.name},
-        arguments_key: _embedded(parameters, f"tool-{function.name}"),
-    }
+    return parameters
+
+
+def _call_schema(
+    name: str, parameters: dict[str, Any], key: str, is_name_last: bool = False
+) -> dict[str, Any]:
+    members = [("name", {"const": name}), (key, _embedded(parameters, f"tool-{name}" + "/2" * is_name_last))]
+    properties = dict(reversed(members) if is_name_last else members)
     return {
         "type": "object",
         "properties": properties,

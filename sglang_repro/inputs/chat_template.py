@@ -2,12 +2,20 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from sglang_repro.inputs.reply_layout import ReplyLayout
 from sglang_repro.inputs.tool_layout import Tool, ToolLayout
-from sglang_repro.protocol import IMAGE_MARK, VIDEO_MARK, Message, Unsupported
+from sglang_repro.protocol import (
+    IMAGE_MARK,
+    REASONING_PARSERS,
+    VIDEO_MARK,
+    Message,
+    ReasoningParser,
+    Unsupported,
+)
 
 # Names that mean something to the renderer itself, and so cannot be a template's variables.
 _RESERVED = {"add_generation_prompt", "chat_template", "continue_final_message", "conversations", "messages"}
@@ -20,13 +28,14 @@ class ChatTemplate:
     special_tokens: dict[str, str]
     takes_parts: bool = False
     """As a vision model's does: a turn is a list of texts and images."""
+    tool_use_source: str | None = None
+    """A second template, for conversations that offer tools."""
 
     @classmethod
     def of_tokenizer(cls, tokenizer: Any) -> "ChatTemplate":
         source = tokenizer.chat_template
-        return cls(
-            source.get("default") if isinstance(source, dict) else source, tokenizer.special_tokens_map
-        )
+        named = source if isinstance(source, dict) else {"default": source}
+        return cls(named.get("default"), tokenizer.special_tokens_map, tool_use_source=named.get("tool_use"))
 
     def render(
         self,
@@ -37,15 +46,50 @@ class ChatTemplate:
         tools: Sequence[Tool] = (),
     ) -> str:
         """`tools`, and messages that call them or answer a call, have the shapes of OpenAI's chat API."""
+        if tools and self.tool_use_source:
+            return self._for_tools.render(
+                messages, add_generation_prompt, arguments, continue_final_message, tools
+            )
         offered = None
         if tools or any(message["role"] == "tool" or message.get("tool_calls") for message in messages):
-            messages = self.tool_layout.arrange(messages, tools)
-            offered = list(tools) if tools and self.tool_layout.lists_tools else None
+            messages = self._own_tool_layout.arrange(messages, tools)
+            offered = list(tools) if tools and self._own_tool_layout.lists_tools else None
         return self._render(messages, offered, add_generation_prompt, arguments, continue_final_message)
 
-    @cached_property
+    @property
     def tool_layout(self) -> ToolLayout:
+        """Of a conversation that offers tools."""
+        return self._for_tools._own_tool_layout
+
+    @cached_property
+    def _own_tool_layout(self) -> ToolLayout:
         return ToolLayout.probe(self._render)
+
+    @cached_property
+    def reply_layout(self) -> ReplyLayout:
+        return ReplyLayout.probe(self.render)
+
+    @cached_property
+    def thought_tags(self) -> ReasoningParser | None:
+        """Those that it writes or looks for."""
+        return next((one for one in REASONING_PARSERS.values() if one.end in (self.source or "")), None)
+
+    @cached_property
+    def takes_later_system(self) -> bool:
+        """Many refuse a system message other than the first, or drop one."""
+        roles = ("system", "system", "user", "assistant", "system", "user")
+        turns = [{"role": role, "content": f"probe_{number}"} for number, role in enumerate(roles)]
+        try:
+            text = self.render(turns, True)
+        except ValueError:
+            return False
+        return all(turn["content"] in text for turn in turns)
+
+    @cached_property
+    def _for_tools(self) -> "ChatTemplate":
+        return (
+            replace(self, source=self.tool_use_source, tool_use_source=None) if self.tool_use_source else self
+        )
 
     def _render(
         self,

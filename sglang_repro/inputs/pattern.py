@@ -44,6 +44,41 @@ def translate(regex: str) -> Pattern:
         raise ValueError("the regex is nested too deeply") from None
 
 
+def with_optional_space(regex: str) -> str:
+    """Flags and an anchor have to stay in front."""
+    _, front, rest = re.split(r"\A((?:\(\?[a-zA-Z]+\))*(?:\^|\\A)?)", regex, maxsplit=1)
+    translate(spaced := f"{front}[ ]?(?:{rest})")
+    return spaced
+
+
+def first_characters(regex: str) -> Ranges:
+    """Those that a match can start with."""
+    translate(regex)
+    tree = _parser.parse(regex)
+    return _first(tree, tree.state.flags)[0]
+
+
+def _first(tree: Any, flags: int) -> tuple[Ranges, bool]:
+    """Also whether it matches the empty text."""
+    found: Ranges = []
+    for kind, value in tree:
+        match kind.name:
+            case "BRANCH":
+                ways = [_first(way, flags) for way in value[1]]
+            case "SUBPATTERN":
+                ways = [_first(value[3], flags)]
+            case "MAX_REPEAT" | "MIN_REPEAT":
+                ways = [_first(value[2], flags), ([], value[0] == 0)]
+            case "AT":
+                continue
+            case _:
+                ways = [(characters((kind, value), flags), False)]
+        found += [one for ranges, _ in ways for one in ranges]
+        if not any(is_empty for _, is_empty in ways):
+            return found, False
+    return found, True
+
+
 def require_short_runs(part: Any) -> None:
     """Of `re`'s parse tree. Forced text is worked out in one go, on the engine's thread."""
     if isinstance(part, _parser.SubPattern) and part.getwidth()[0] > MAX_REQUIRED_CHARACTERS:

@@ -42,15 +42,19 @@ class Tokenizer:
         self.longest_token = max(map(len, self._tokenizer.get_vocab()))
         """In characters: no token stands for more text than this."""
 
-    def encode(self, text: str) -> list[int]:
-        return self.encode_all([text])[0]
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self.encode_all([text], add_special_tokens)[0]
 
-    def encode_all(self, texts: list[str]) -> list[list[int]]:
+    def encode_all(self, texts: list[str], add_special_tokens: bool = True) -> list[list[int]]:
         for text in texts:
             require_unicode(text)
+        # A vision model's processor adds BOS even to a chat, unless the template has written it.
+        add_special_tokens |= self.chat_template.takes_parts
         # The batch call lets go of the GIL, and skips the offsets.
-        encoded = (one.ids for one in self._tokenizer.encode_batch_fast(texts))
-        # Text from a chat template may start with BOS itself.
+        encoded = (one.ids for one in self._tokenizer.encode_batch_fast(texts, False, add_special_tokens))
+        if not add_special_tokens:
+            return list(encoded)
+        # A client that has applied the chat template itself may not say so.
         return [ids[1:] if self.adds_bos and ids[:2] == [self._bos, self._bos] else ids for ids in encoded]
 
     def spelling(self) -> list[str]:
@@ -70,6 +74,10 @@ class Tokenizer:
         """Tokens for text that does not start a prompt."""
         ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
         return ids
+
+    def marks(self, tags: Sequence[str]) -> dict[int, str]:
+        """Those that are one token, by its id. It may be a special one, which decodes to nothing."""
+        return {token: tag for tag in tags if (token := self._tokenizer.token_to_id(tag)) is not None}
 
     def to_json(self) -> str:
         description: str = self._tokenizer.to_str()

@@ -4,12 +4,13 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 Turn = Mapping[str, Any]
 Tool = Mapping[str, Any]
 
-CALL_TAG = r"(?i:[<\[]\|?(?:tool|function)_calls?\|?[>\]])"
+_CALL_TAG = r"(?i:[<\[]\|?(?:tool|function)_calls?\|?[>\]])"
 _OPEN, _CLOSE = "<tool_call>\n", "\n</tool_call>"
 _USAGE = (
     "To use one, write its name and its arguments in this form, and wait for the response:\n"
@@ -29,6 +30,13 @@ class ToolLayout:
     opening: str = _OPEN
     """What comes before a call's JSON."""
     arguments_key: str = "arguments"
+    takes_parallel_calls: bool = True
+    """Whether one turn can hold several."""
+
+    @property
+    def tag(self) -> str:
+        """What marks a call. Empty if the JSON stands alone."""
+        return self.opening.removesuffix("[").strip()
 
     @classmethod
     def probe(cls, render: Callable[[list[Turn], list[Tool] | None], str]) -> "ToolLayout":
@@ -49,9 +57,11 @@ class ToolLayout:
         answer = {"role": "tool", "content": "x", "tool_call_id": call["id"], "name": "probe_call"}
         offer, used = shown(user, tools=tools), shown(user, asking, answer, tools=tools)
         if "probe_tool" in offer:
-            head = rf'({CALL_TAG}\s*\[?)?\{{"name": "probe_call", "(arguments|parameters)": \{{'
+            head = rf'({_CALL_TAG}\s*\[?)?\{{"name": "probe_call", "(arguments|parameters)": \{{'
             if found := re.search(head, used):
-                return cls(True, True, opening=found[1] or "", arguments_key=found[2])
+                twice = shown(user, asking | {"tool_calls": [call, call]}, answer, answer, tools=tools)
+                is_parallel = len(re.findall('"name": "probe_call", "', twice)) > 1
+                return cls(True, True, True, found[1] or "", found[2], is_parallel)
             if "probe_call" not in used and _OPEN.strip() in offer:  # It expects calls as a turn's text.
                 return cls(lists_tools=True)
         return cls(takes_system="probe_rule" in shown({"role": "system", "content": "probe_rule"}, user))
@@ -59,7 +69,7 @@ class ToolLayout:
     def arrange(self, messages: Sequence[Turn], tools: Sequence[Tool]) -> list[Turn]:
         """OpenAI's messages, as the template needs them."""
         if self.writes_calls:
-            return list(map(self._for_template, messages))
+            return list(map(self._for_template, messages if self.takes_parallel_calls else _singly(messages)))
         turns: list[Turn] = []
         after_result = False
         for message in messages:
@@ -90,6 +100,23 @@ class ToolLayout:
         if "tool_call_id" in turn:
             turn["tool_call_id"] = turn["tool_call_id"][start:]
         return turn | {"content": turn.get("content") or ""}
+
+
+def _singly(messages: Sequence[Turn]) -> list[Turn]:
+    """Each call in a turn of its own, and then its result. Results may have come in any order."""
+    turns: list[Turn] = []
+    for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
+        if not is_result or not turns or len(calls := turns[-1].get("tool_calls") or ()) < 2:
+            turns += group
+            continue
+        asking, results = turns.pop(), list(group)
+        places = {call.get("id"): place for place, call in enumerate(calls)}
+        results.sort(key=lambda result: places.get(result.get("tool_call_id"), len(calls)))
+        for place, call in enumerate(calls):
+            turns += [{**asking, "tool_calls": [call]}, *results[place : place + 1]]
+            asking = {"role": "assistant"}
+        turns += results[len(calls) :]
+    return turns
 
 
 def _as_text(message: Turn) -> dict[str, Any]:

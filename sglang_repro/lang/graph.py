@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, Literal
 
+from sglang_repro.inputs.reply_layout import Render
 from sglang_repro.lang.ir import Gen, KeepReasoning, Pause, RoleBegin, RoleEnd, ScopeEnd, Select, Text
-from sglang_repro.lang.transcript import Render, Transcript
+from sglang_repro.lang.transcript import Template, Transcript
 
 Kind = Literal[
     "start",
@@ -70,11 +71,14 @@ class Graph:
     @property
     def constant_prefix(self) -> str:
         """The text that every run starts with. Roles need a back end, for its chat template."""
-        transcript = Transcript(self.render)
+        return self.constant_start().text()
+
+    def constant_start(self) -> Transcript:
+        transcript = Transcript(Template(self.render))
         own = (node for node in self.nodes if node.state == 0 and node.kind not in ("start", "scope", "set"))
         for node in takewhile(lambda node: node.kind in ("constant", "role"), own):
             transcript.apply(node.content)
-        return transcript.text()
+        return transcript
 
     def edges(self) -> Iterator[tuple[Node, Node]]:
         latest: dict[int, Node] = {}

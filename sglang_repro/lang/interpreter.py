@@ -1,5 +1,6 @@
 """What each statement does to a state's text and variables."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -12,7 +13,7 @@ from sglang_repro.lang import choices
 from sglang_repro.lang.ir import Expression, Gen, Pause, ScopeBegin, ScopeEnd, Select, Text
 from sglang_repro.lang.settings import Frontend, handling, request_with
 from sglang_repro.lang.stream import Steps, settled
-from sglang_repro.lang.transcript import Edit, Transcript, added_text
+from sglang_repro.lang.transcript import Edit, Generated, Template, Transcript
 from sglang_repro.protocol import (
     Backend,
     CallRecord,
@@ -22,6 +23,7 @@ from sglang_repro.protocol import (
     ScoreRequest,
     Scores,
     Surplus,
+    finished,
     generation_meta,
     off_engine_thread,
     reasoning_parser,
@@ -60,6 +62,23 @@ class Environment:
     turns: Iterator[int] = field(default_factory=count)
 
     @cached_property
+    def template(self) -> Template:
+        arguments, render = self.settings.get("chat_template_kwargs"), self.backend.render_chat
+        return Template(partial(render, chat_template_kwargs=arguments) if arguments else render)
+
+    def submit_hint(self, transcript: Transcript) -> Future[Any]:
+        if not (prefix := transcript.text()):
+            return finished()
+        submit: Callable[..., Future[Any]] = self.backend.submit_hint
+        # A back end need take only the prefix.
+        if (
+            not transcript.adds_special_tokens
+            and "add_special_tokens" in inspect.signature(submit).parameters
+        ):
+            submit = partial(submit, add_special_tokens=False)
+        return submit(prefix, transcript.visuals)
+
+    @cached_property
     def has_users_backend(self) -> bool:
         """A wrapper, a subclass, or one of ours with a method replaced."""
         methods = ("submit_generate", "submit_score", "submit_hint", "render_chat")
@@ -74,12 +93,11 @@ class Environment:
 class Interpreter:
     def __init__(self, environment: Environment) -> None:
         self.environment = environment
-        self.transcript = Transcript(environment.backend.render_chat)
+        self.transcript = Transcript(environment.template)
         self._backend = environment.backend
         self._own_edits: list[Edit] = []
-        self._scopes: list[str] = []
+        self._scopes: list[Transcript] = []
         self._surplus: Surplus | None = None
-        self._fork = self.transcript
 
     def execute(
         self, statement: Expression, origin: Origin, watcher: Watcher | None
@@ -90,11 +108,11 @@ class Interpreter:
         yield from self._leave_engine()
         match statement:
             case ScopeBegin():
-                self._scopes.append(self.transcript.text())
+                self._scopes.append(replace(self.transcript))
             case ScopeEnd():
-                return Variable(added_text(self._scopes.pop(), self.transcript.text()))
+                return Variable(self.transcript.added_since(self._scopes.pop()))
             case Gen():
-                return self._keep((yield from self._gen(statement, origin, watcher)))
+                return self._keep((yield from self._gen(statement, origin, watcher)), text_of(statement))
             case Select():
                 return self._keep((yield from self._select(statement, origin, watcher)))
             case Pause(seconds) if seconds:
@@ -105,9 +123,8 @@ class Interpreter:
         """Have the text so far cached. It is only a hint: what goes wrong here, the calls will report."""
         yield from self._leave_engine()
         with suppress(ValueError):
-            transcript = self.transcript
-            if self.environment.frontend.hint and not transcript.splices() and (prefix := transcript.text()):
-                yield settled(self._backend.submit_hint(prefix, transcript.visuals))
+            if self.environment.frontend.hint and not self.transcript.splices():
+                yield settled(self.environment.submit_hint(self.transcript))
 
     def fork(self, with_hint: bool) -> Steps[Transcript]:
         if with_hint:
@@ -115,8 +132,7 @@ class Interpreter:
         return replace(self.transcript)
 
     def start_from(self, fork: Future[Transcript]) -> Steps[None]:
-        self._fork = yield fork
-        self.transcript = replace(self._fork)
+        self.transcript = replace((yield fork))
 
     def join(self, finished: Future[None], continued: Sequence["Interpreter"], splices: bool) -> Steps[None]:
         """The first branch's text follows the same prefix as before, so the cache has it. The others' KV
@@ -130,10 +146,10 @@ class Interpreter:
             for edit in list(branch._own_edits):
                 self._apply(edit)
             if splices:
-                self.transcript.note_splice(branch._fork.text(), branch.transcript.text(), before)
+                self.transcript.note_splice(branch.transcript.text(), before)
 
-    def quote(self, source: Future[Variable]) -> Steps[None]:
-        self._apply(Text(format((yield source).value)))
+    def quote(self, source: Future[Variable], kind: type[Text] = Text) -> Steps[None]:
+        self._apply(kind(format((yield source).value)))
 
     def send(self, request: GenerateRequest) -> Steps[Generation]:
         return (yield from self._record(self._backend.submit_generate, request))
@@ -145,8 +161,8 @@ class Interpreter:
         if self.environment.has_users_backend and (left := off_engine_thread()) is not None:
             yield left
 
-    def _keep(self, output: Variable) -> Variable:
-        self._apply(Text(output.value))
+    def _keep(self, output: Variable, kind: type[Text] = Text) -> Variable:
+        self._apply(kind(output.value))
         return output
 
     def _apply(self, edit: Edit) -> None:
@@ -156,10 +172,13 @@ class Interpreter:
             self._surplus = None
 
     def _gen(self, gen: Gen, origin: Origin, watcher: Watcher | None) -> Steps[Variable]:
-        environment, prompt = self.environment, self.transcript.text()
+        environment, request = self.environment, request_with(gen.settings)
+        is_answer = self.transcript.is_at_reply and request.sampling.is_constrained and not gen.reasons
+        prompt = self.transcript.answer_prompt() if is_answer else self.transcript.text()
         request = replace(
-            request_with(gen.settings),
+            request,
             prompt=prompt,
+            add_special_tokens=self.transcript.adds_special_tokens,
             messages=self.transcript.turns(),
             lookahead=environment.lookahead * environment.frontend.speculate,
             surplus=self._surplus,
@@ -178,6 +197,10 @@ class Interpreter:
             output = yield from self._generate(_healed(request, prompt, gen.dtype), prompt, " ", watcher)
             if output.value:  # Else it ended at the space, which some servers take for a number's stop.
                 return output
+        elif is_answer:
+            prompt, sampling, space = environment.template.layout.healed(prompt, request.sampling)
+            request = replace(request, prompt=prompt, sampling=sampling)
+            return (yield from self._generate(request, prompt + space, space, watcher))
         return (yield from self._generate(request, prompt, "", watcher))
 
     def _generate(
@@ -188,7 +211,7 @@ class Interpreter:
         def output(generation: Generation) -> Variable:
             answer, meta_info = generation.text, generation_meta(request, generation)
             if request.reasoning_parser is not None:
-                meta_info[REASONING], answer = _parted(request.reasoning_parser, text, generation)
+                meta_info[REASONING], answer = self._parted(request.reasoning_parser, text, generation)
             return Variable(answer.removeprefix(repeated), meta_info)
 
         on_progress = None
@@ -199,14 +222,28 @@ class Interpreter:
         self._surplus = generation.surplus
         return output(generation)
 
+    def _parted(self, parser: str, prompt: str, reply: Generation) -> tuple[str, str]:
+        """The thinking and the answer. Not every back end parts them itself."""
+        if reply.reasoning is not None:
+            return reply.reasoning, reply.text
+        header = self.environment.template.layout.header if self.transcript.role == "assistant" else ""
+        is_final = reply.finish_reason is not None
+        return reasoning_parser(parser).split(reply.text, prompt=prompt, header=header, is_final=is_final)
+
     def _select(self, select: Select, origin: Origin, watcher: Watcher | None) -> Steps[Variable]:
         self._surplus = None  # It shows what the model would write, not what the scores will pick.
         transcript = self.transcript
         bare = ScoreRequest(choices.NO_CONTEXT, select.choices, origin=origin, **handling(select.settings))
+        context, options = transcript.with_choices(select.choices)
         request = replace(
-            bare, context=transcript.text(), messages=transcript.turns(), visuals=transcript.visuals
+            bare,
+            context=context,
+            options=options,
+            messages=transcript.turns(),
+            visuals=transcript.visuals,
+            splices=transcript.splices(),
+            add_special_tokens=transcript.adds_special_tokens,
         )
-        request = replace(request, splices=transcript.splices())
         if watcher is not None:
             watcher(request.context, Variable(""))
         scores = yield from self._record(self._backend.submit_score, request)
@@ -239,11 +276,9 @@ def _lists_only_output(request: GenerateRequest) -> bool:
     return request.logprobs and request.prompt_logprobs_from is None
 
 
-def _parted(parser: str, prompt: str, reply: Generation) -> tuple[str, str]:
-    """The thinking and the answer. Not every back end parts them itself."""
-    if reply.reasoning is not None:
-        return reply.reasoning, reply.text
-    return reasoning_parser(parser).split(reply.text, prompt=prompt, is_final=reply.finish_reason is not None)
+def text_of(gen: Gen) -> type[Text]:
+    """An output that was parted from its thinking, or kept to a pattern, is an answer and nothing else."""
+    return Text if gen.reasons or gen.settings.keys() & {"regex", "json_schema"} else Generated
 
 
 def _healed(request: GenerateRequest, prompt: str, dtype: str) -> GenerateRequest:

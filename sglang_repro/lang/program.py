@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, cast, overload
 
+from sglang_repro.inputs.reply_layout import Render
 from sglang_repro.lang.compiler import run_graph
 from sglang_repro.lang.defaults import global_config
 from sglang_repro.lang.graph import Graph
@@ -104,7 +105,7 @@ class Program:
         runs = [self.prepare(args, kwargs, environment) for args, kwargs in calls]
         may_warm = environment.frontend.hint and global_config.enable_precache_with_tracing
         if len(runs) > 1 and may_warm and shares_plain_cache(environment.settings):
-            self._warm(environment.backend, [self._named(args, kwargs) for args, kwargs in calls])
+            self._warm(environment, [self._named(args, kwargs) for args, kwargs in calls])
         progress = program_progress(self.__name__, len(runs), enabled=progress_bar)
         if generator_style:
             return states_in_order(runs, environment.backend.clock, threads, progress)
@@ -114,7 +115,13 @@ class Program:
 
     def trace(self, *, backend: Backend | None = None, **constants: Any) -> Graph:
         """The dataflow graph. The arguments that are not given stand in it as placeholders."""
-        return self._trace(backend, constants, prefix_only=False)
+
+        def render(messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
+            return _require_backend(backend).render_chat(
+                messages, add_generation_prompt=add_generation_prompt
+            )
+
+        return self._trace(render, constants, prefix_only=False)
 
     def compile(self, *, backend: Backend | None = None, **constants: Any) -> Program:
         """A program that runs this one's graph, and takes the arguments that stayed placeholders."""
@@ -172,22 +179,16 @@ class Program:
             and (parameter.default is parameter.empty or isinstance(parameter.default, str))
         ]
 
-    def _trace(self, backend: Backend | None, constants: Mapping[str, Any], *, prefix_only: bool) -> Graph:
+    def _trace(self, render: Render, constants: Mapping[str, Any], *, prefix_only: bool) -> Graph:
         if self.graph is not None:
-            return self.graph
-
-        def render(messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
-            return _require_backend(backend).render_chat(
-                messages, add_generation_prompt=add_generation_prompt
-            )
-
+            return replace(self.graph, render=render) if prefix_only else self.graph
         tracer = Tracer(self.__name__, render, prefix_only=prefix_only)
         placeholders = {
             open_.name: tracer.placeholder(open_.name) for open_ in self._open_parameters(constants)
         }
         return tracer.trace(self._with_arguments((), {**placeholders, **constants}))
 
-    def _warm(self, backend: Backend, batch: Sequence[Mapping[str, Any]]) -> None:
+    def _warm(self, environment: Environment, batch: Sequence[Mapping[str, Any]]) -> None:
         """Have the prefix cached that the whole batch shares. Arguments count only if they cannot change."""
         constants = {
             name: value
@@ -196,8 +197,8 @@ class Program:
             and all(type(other.get(name)) is type(value) and other[name] == value for other in batch)
         }
         with suppress(ValueError, TypeError):  # The runs will report it, if it matters.
-            if prefix := self._trace(backend, constants, prefix_only=True).constant_prefix:
-                backend.clock.wait(backend.submit_hint(prefix))
+            graph = self._trace(environment.template.render, constants, prefix_only=True)
+            environment.backend.clock.wait(environment.submit_hint(graph.constant_start()))
 
 
 @overload

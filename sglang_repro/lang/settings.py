@@ -15,7 +15,9 @@ from sglang_repro.protocol import (
 
 MAX_SAMPLES = 1024
 _REPORTING = ("return_logprob", "logprob_start_len", "top_logprobs_num", "return_text_in_logprobs")
-_BESIDE_SAMPLING = frozenset([*_REPORTING, "n", "priority", "tenant", "hints", "lora_path", "cache_salt"])
+# These decide what the text so far is, and whose: one that came in mid-run would be too late for that.
+_OF_A_RUN = ("cache_salt", "chat_template_kwargs")
+_BESIDE_SAMPLING = frozenset([*_REPORTING, *_OF_A_RUN, "n", "priority", "tenant", "hints", "lora_path"])
 _SAMPLING = frozenset(setting.name for setting in fields(SamplingParams))
 CALL_SETTINGS = frozenset([*_SAMPLING, "min_tokens", *NEUTRAL_SAMPLING, *_BESIDE_SAMPLING])
 
@@ -27,22 +29,21 @@ def given(settings: Mapping[str, Any]) -> dict[str, Any]:
         settings["min_new_tokens"] = settings.pop("min_tokens")
     if not isinstance(settings.get("tenant", ""), str):
         raise ValueError(f"tenant must be a string, not {settings['tenant']!r}")
-    if not isinstance(settings.get("hints", {}), Mapping):
-        raise ValueError(f"hints must be a dict, not {settings['hints']!r}")
+    for name in settings.keys() & {"hints", "chat_template_kwargs"}:
+        if not isinstance(settings[name], Mapping):
+            raise ValueError(f"{name} must be a dict, not {settings[name]!r}")
+        settings[name] = deepcopy(dict(settings[name]))  # The call may be made later, on another thread.
     require_integer("n", settings.get("n", 1), 1)
     if settings.get("n", 1) > MAX_SAMPLES:
         raise ValueError(f"n must be at most {MAX_SAMPLES}, not {settings['n']}")
     sampling = request_with(settings).sampling
-    # As they are now: the call may be made later, on another thread.
-    if "hints" in settings:
-        settings["hints"] = deepcopy(dict(settings["hints"]))
     return settings | {name: getattr(sampling, name) for name in _SAMPLING & settings.keys()}
 
 
 def given_to_call(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A salt that came in mid-run would be too late for the prefixes that were sent ahead as hints."""
-    if settings.get("cache_salt") is not None:
-        raise ValueError("cache_salt holds for a whole run: give it to run or run_batch")
+    for name in _OF_A_RUN:
+        if settings.get(name) is not None:
+            raise ValueError(f"{name} holds for a whole run: give it to run or run_batch")
     return given(settings)
 
 
@@ -56,6 +57,7 @@ def request_with(settings: Mapping[str, Any]) -> GenerateRequest:
         logprobs=logprobs,
         prompt_logprobs_from=start if logprobs and start != -1 else None,
         alternatives=settings.get("top_logprobs_num", 0),
+        chat_template_kwargs=settings.get("chat_template_kwargs", {}),
         **handling(settings),
     )
 

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from sglang_repro.lang.feed import Feed, Slot, follow, thinking
-from sglang_repro.lang.interpreter import Environment, Interpreter, Variable
+from sglang_repro.lang.interpreter import Environment, Interpreter, Variable, text_of
 from sglang_repro.lang.ir import Expression, Gen, KeepReasoning, Select, variable_name
 from sglang_repro.lang.seeds import Seeds
 from sglang_repro.lang.settings import handling, shares_plain_cache
@@ -160,7 +160,7 @@ class ProgramState(State):
         """A branch for each sample. The variable lists them, and the text goes on with the first."""
         one = replace(gen, settings={**gen.settings, "n": 1})
         samples = [branch._execute(one).result for branch in self._fork(gen.settings["n"])]
-        self._push(self._interpreter.quote(samples[0]))
+        self._push(self._interpreter.quote(samples[0], text_of(gen)))
         return Slot(self._push(_gather(samples)))
 
     def _next_origin(self, settings: Mapping[str, Any]) -> Origin:

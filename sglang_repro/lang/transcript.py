@@ -1,21 +1,33 @@
 """A state's text: plain text, and turns that the model's own chat template lays out."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from os.path import commonprefix
-from typing import Protocol
 
+from sglang_repro.inputs.reply_layout import Render, ReplyLayout, open_turn
 from sglang_repro.lang.ir import RoleBegin, RoleEnd, Show, Text
 from sglang_repro.protocol import NO_ROLE, Message, Splice, Visual
 
 Edit = Text | Show | RoleBegin | RoleEnd
 
-_CONTENT_HERE = "\ue000content\ue000"
 _ANCHOR_LENGTH = 64
 
 
-class Render(Protocol):
-    def __call__(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str: ...
+class Generated(Text):
+    """All that the model wrote, so it may hold a thought, and follows the generation prompt as it is."""
+
+
+@dataclass
+class Template:
+    """A back end's, which is asked only once a program needs it."""
+
+    render: Render
+
+    @cached_property
+    def layout(self) -> ReplyLayout:
+        return ReplyLayout.probe(self.render)
 
 
 @dataclass
@@ -24,18 +36,31 @@ class Transcript:
     changed. That waits until the text is needed: some templates refuse half a conversation.
     """
 
-    render: Render
+    template: Template
     ended: tuple[Message, ...] = ()
     role: str = NO_ROLE
     content: str = ""
     visuals: tuple[Visual, ...] = ()
     _before_content: str | None = ""
+    _is_generated: bool = False
+    """The model began the open turn."""
     _splices: tuple[Splice, ...] = ()
     _spliced_text: str = ""
+
+    @property
+    def is_at_reply(self) -> bool:
+        return self.role == "assistant" and not self.content
+
+    @property
+    def adds_special_tokens(self) -> bool:
+        """A text that a chat template starts has the BOS that it should have."""
+        return (self.ended[0]["role"] if self.ended else self.role) == NO_ROLE
 
     def apply(self, edit: Edit) -> None:
         match edit:
             case Text(text):
+                if not self.content:
+                    self._is_generated = isinstance(edit, Generated)
                 self.content += text
             case Show(visual):
                 self.content += visual.mark
@@ -50,29 +75,48 @@ class Transcript:
                 self._turn_to(NO_ROLE)
 
     def text(self) -> str:
+        if self.role == "assistant" and self.content and not self._is_generated:
+            with suppress(ValueError):  # It may still have a generation prompt for this conversation.
+                return self._begun(self.content)
         if self._before_content is None:
             self._before_content = self._with_plain_text(self._conversation())
         return self._before_content + self.content
 
+    def answer_prompt(self) -> str:
+        """For a reply that cannot hold a thought."""
+        template = self.template
+        return self._with_plain_text(template.layout.answer_prompt(template.render, self._messages()))
+
+    def with_choices(self, choices: Sequence[str]) -> tuple[str, tuple[str, ...]]:
+        """The text that they all follow, and what each adds to it."""
+        if self.is_at_reply:
+            with suppress(ValueError):
+                context = self._begun("").removesuffix(self.template.layout.space)
+                added = (self._begun(choice).removeprefix(context) for choice in choices)
+                return context, tuple(one or choice for one, choice in zip(added, choices, strict=True))
+        return self.text(), tuple(choices)
+
     def turns(self) -> tuple[Message, ...]:
         """All of them, the open one last; or none, if the text has no roles."""
         is_plain = not self.ended and self.role == NO_ROLE
-        return () if is_plain else (*self.ended, {"role": self.role, "content": self.content})
+        last = {"role": self.role, "content": self.content}
+        return () if is_plain else tuple(map(self._as_content, (*self.ended, last)))
+
+    def added_since(self, old: "Transcript") -> str:
+        if (old.ended, old.role) == (self.ended, self.role):
+            return self.content[len(old.content) :]
+        return added_text(old.text(), self.text())
 
     def splices(self) -> tuple[Splice, ...]:
         """None, once a template has rewritten the text that they point into."""
         return self._splices if self._splices and self.text().startswith(self._spliced_text) else ()
 
-    def note_splice(self, fork: str, branch: str, before: str) -> None:
-        """A branch took the text from `fork` to `branch`, and its edits were just applied to `before`."""
-        text, own = self.text(), branch.removeprefix(fork)
-        if (
-            own
-            and before != fork
-            and branch.startswith(fork)
-            and before.startswith(fork)
-            and text == before + own
-        ):
+    def note_splice(self, branch: str, before: str) -> None:
+        """A branch ended with the text `branch`, and its edits were just applied to `before`."""
+        text = self.text()
+        own = text[len(before) :] if text.startswith(before) else ""
+        fork = branch.removesuffix(own)
+        if fork not in (branch, before) and before.startswith(fork):
             self._splices = (*self.splices(), Splice(len(fork), len(before), len(text)))
             self._spliced_text = text
 
@@ -81,19 +125,27 @@ class Transcript:
             self.ended += ({"role": self.role, "content": self.content},)
         self.role, self.content, self._before_content = role, "", None
 
+    def _as_content(self, turn: Message) -> Message:
+        return self.template.layout.as_content(turn) if turn["content"][:1].isspace() else turn
+
+    def _messages(self, count: int | None = None) -> list[dict[str, str]]:
+        return spoken(list(map(self._as_content, self.ended[:count])))
+
+    def _begun(self, reply: str) -> str:
+        content = self._as_content({"role": "assistant", "content": reply})["content"]
+        return self._with_plain_text(open_turn(self.template.render, self._messages(), "assistant", content))
+
     def _conversation(self) -> str:
-        messages = spoken(self.ended)
         if self.role in ("assistant", NO_ROLE):
-            return self.render(messages, add_generation_prompt=self.role == "assistant")
-        messages.append({"role": self.role, "content": _CONTENT_HERE})
-        return self.render(messages, add_generation_prompt=False).rsplit(_CONTENT_HERE, 1)[0]
+            return self.template.render(self._messages(), add_generation_prompt=self.role == "assistant")
+        return open_turn(self.template.render, self._messages(), self.role, "")
 
     def _with_plain_text(self, conversation: str) -> str:
         """Put what was written between turns back where it stood."""
         for index, turn in reversed(list(enumerate(self.ended))):
             if turn["role"] == NO_ROLE:
-                before = spoken(self.ended[:index])
-                rendered = self.render(before, add_generation_prompt=False) if before else ""
+                before = self._messages(index)
+                rendered = self.template.render(before, add_generation_prompt=False) if before else ""
                 at = len(commonprefix([rendered, conversation]))  # noqa: RUF071 (not paths)
                 conversation = conversation[:at] + turn["content"] + conversation[at:]
         return conversation

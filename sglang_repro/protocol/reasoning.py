@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
+
+Stage = Literal["undecided", "opened", "thinking", "answering"]
+"""Where a prompt leaves a reply. A thought that is `opened` has no words yet."""
 
 
 @dataclass(frozen=True)
@@ -13,22 +17,33 @@ class ReasoningParser:
     always_thinks: bool = False
     """Its output is thinking from the first token, with or without `start`."""
 
-    def is_thinking_after(self, prompt: str) -> bool:
-        """A chat template may open the thinking itself, or close it to turn it off."""
-        tail = prompt.rstrip()
-        return tail.endswith(self.start) or (self.always_thinks and not tail.endswith(self.end))
+    def stage_after(self, prompt: str, header: str = "") -> Stage:
+        """In a chat only the open turn counts, which starts at the last `header`; elsewhere the last tag."""
+        turn = prompt.rfind(header) if header else -1
+        _, closed, rest = prompt[max(turn, 0) :].rpartition(self.end)
+        before, opened, thought = rest.partition(self.start)
+        # An answer may mention the tag.
+        if opened and (turn < 0 or header.startswith(before.strip())):
+            return "thinking" if thought.strip() else "opened"
+        if (closed and not rest.strip()) if turn < 0 else (closed or rest.strip() != header):
+            return "answering"
+        return "opened" if self.always_thinks else "undecided"
 
-    def split(self, output: str, *, prompt: str = "", is_final: bool = True) -> tuple[str, str]:
+    def split(
+        self, output: str, *, prompt: str = "", header: str = "", is_final: bool = True
+    ) -> tuple[str, str]:
         """The thinking and the answer, without the tags and the white space beside them.
 
         Until `is_final`, what may still become a tag is held back, so both parts only grow.
         """
-        text = output.lstrip()
-        if text.startswith(self.start):
+        text, stage = output.lstrip(), self.stage_after(prompt, header)
+        if stage == "thinking":
+            text = output
+        elif text.startswith(self.start):
             text = text.removeprefix(self.start).lstrip()
         elif not is_final and self.start.startswith(text):
             return "", ""
-        elif not self.is_thinking_after(prompt):
+        elif stage != "opened":
             return "", output
         thinking, ended, answer = text.partition(self.end)
         if not (ended or is_final):
@@ -38,8 +53,8 @@ class ReasoningParser:
 
 
 REASONING_PARSERS: Mapping[str, ReasoningParser] = {
-    "deepseek-r1": ReasoningParser(always_thinks=True),
     "qwen3": ReasoningParser(),
+    "deepseek-r1": ReasoningParser(always_thinks=True),
     "qwen3-thinking": ReasoningParser(always_thinks=True),
     "glm45": ReasoningParser(),
     "kimi": ReasoningParser("◁think▷", "◁/think▷"),

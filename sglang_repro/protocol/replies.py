@@ -85,6 +85,8 @@ class Generation:
     """A later turn of its session can branch from it by this."""
     reasoning: str | None = None
     """The thinking, if the back end has parted it from the text."""
+    is_thinking: bool = False
+    """That thinking has not been closed."""
 
 
 OnProgress = Callable[[Generation], None] | None

@@ -91,6 +91,18 @@ class SessionTurn:
 
 
 @dataclass(frozen=True)
+class ToolCalls:
+    """What the engine must know of the calls that an output may hold."""
+
+    tag: str
+    """It stays in the text, even if it is a special token."""
+    json_schema: str | None = None
+    """Of a call."""
+    triggers: tuple[tuple[str, str], ...] = ()
+    """Regexes, each ending in a quote. After a match, the output completes a call that starts as stated."""
+
+
+@dataclass(frozen=True)
 class GenerateRequest:
     prompt: str | tuple[int, ...]
     sampling: SamplingParams = field(default_factory=SamplingParams)
@@ -126,6 +138,7 @@ class GenerateRequest:
     """For chat APIs, likewise."""
     add_special_tokens: bool = True
     """False for a text from a chat template, which has written all that belong there, such as BOS."""
+    tool_calls: ToolCalls | None = None
 
     def __post_init__(self) -> None:
         _check_names(self)

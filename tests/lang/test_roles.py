@@ -1,8 +1,10 @@
 import pytest
+from PIL import Image
 from transformers import AutoTokenizer
 
 import sglang_repro as sgl
 from sglang_repro.inputs.chat_template import ChatTemplate
+from sglang_repro.inputs.checkpoint import DEFAULT_VISION_MODEL
 from tests.support.backends import ScriptedBackend, generation
 from tests.support.checkpoints import sentencepiece_tokenizer, write_checkpoint
 
@@ -80,6 +82,61 @@ def test_one_bos_though_template_and_tokenizer_both_add_it(tmp_path):
     for meta in (state.get_meta_info("first"), *state.get_meta_info("second")):
         ids = [token for _, token, _ in meta["input_token_logprobs"]]
         assert (ids[0], ids.count(1)) == (1, 1)
+
+
+def test_a_chat_has_no_bos_unless_its_template_writes_one(tmp_path):
+    model = write_checkpoint(tmp_path, make_tokenizer=sentencepiece_tokenizer)
+    (model / "chat_template.jinja").write_text(TEMPLATES["trims"])
+
+    @sgl.function
+    def chat(s):
+        s += sgl.user("The fox")
+        forks = s.fork(2)
+        forks += sgl.assistant(sgl.gen("reply", 1, return_logprob=True, logprob_start_len=0))
+        s += sgl.assistant(sgl.select("choice", ["the", "dog"]))
+        forks.join()
+
+    judge, asked = AutoTokenizer.from_pretrained(model), [{"role": "user", "content": "The fox"}]
+    expected = judge.apply_chat_template(asked, add_generation_prompt=True, return_dict=False)
+    with sgl.Engine(model) as engine:
+        state = chat.run_batch([{}, {}], backend=engine)[0]
+        assert [token for _, token, _ in state.get_meta_info("reply")[0]["input_token_logprobs"]] == expected
+        # Nor had the hints or the select one: a plain prompt, which has, finds nothing.
+        assert engine.generate("The fox", {"max_new_tokens": 1})["meta_info"]["cached_tokens"] == 0
+
+
+def test_a_scope_holds_no_text_of_the_template():
+    @sgl.function
+    def scoped(s):
+        s += sgl.user("Which?")
+        with s.assistant(), s.var_scope("all"):
+            s += "It is" + sgl.gen()
+
+    backend = ScriptedBackend(lambda _: generation(" red"))
+    backend.render_chat = ChatTemplate(
+        "{% for m in messages %}[{{ m.role }}] {{ m.content }}{% endfor %}"
+        "{% if add_generation_prompt %}[assistant]{% endif %}",
+        {},
+    ).render
+    assert scoped.run(backend=backend)["all"] == "It is red"
+
+
+def test_a_real_vision_model_names_a_colour(tmp_path):
+    colours = ["Red", "Green", "Blue", "Yellow", "Purple"]
+    Image.new("RGB", (64, 64), "red").save(tmp_path / "square.png")
+
+    @sgl.function
+    def name(s):
+        s += sgl.user(sgl.image(tmp_path / "square.png") + "What color is this image? Answer with one word.")
+        forks = s.fork(2)
+        forks += [
+            sgl.assistant(sgl.select("colour", colours)),
+            sgl.assistant(sgl.gen("colour", regex="|".join(colours))),
+        ]
+        forks.join()
+
+    with sgl.Engine(DEFAULT_VISION_MODEL, split_images=False, kv_tokens=512) as engine:
+        assert name.run(backend=engine, temperature=0)["colour"] == ["Red", "Red"]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """This project's own server, as a back end."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import asdict, astuple, replace
@@ -38,7 +38,9 @@ class RuntimeEndpoint(RemoteBackend):
         super().__init__(self._http.close)
         about = self._submit(self._http.json("/get_model_info")).result()
         if "system" not in about:
-            raise BackendError(f"{base_url} is not a server of this project; reach it through OpenAI(...)")
+            raise BackendError(
+                f"{self._http.base_url} is not a server of this project; reach it through OpenAI(...)"
+            )
         self._info = replace(SystemInfo(**about["system"]), in_process=False)
         self._chat_template = ChatTemplate(**about["chat_template"])
         self.reasoning_parser: str | None = about.get("reasoning_parser")
@@ -50,17 +52,24 @@ class RuntimeEndpoint(RemoteBackend):
     def submit_score(self, request: ScoreRequest) -> Future[Scores]:
         return self._submit(self._score(request))
 
-    def submit_hint(self, prefix: str, visuals: Sequence[Visual] = ()) -> Future[str]:
-        return self._submit(
-            self._http.text("/generate", {"text": prefix, "hint": True, **wire_fields(visuals)})
-        )
+    def submit_hint(
+        self, prefix: str, visuals: Sequence[Visual] = (), add_special_tokens: bool = True
+    ) -> Future[str]:
+        body = {"text": prefix, "hint": True, "add_special_tokens": add_special_tokens}
+        return self._submit(self._http.text("/generate", body | wire_fields(visuals)))
 
     def end_program(self, program: str) -> None:
         with suppress(RuntimeError):  # It has been shut down.
             self._submit(self._http.text("/end_program", {"program": f"{self._client}/{program}"}))
 
-    def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
-        return self._chat_template.render(messages, add_generation_prompt)
+    def render_chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        add_generation_prompt: bool,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> str:
+        return self._chat_template.render(messages, add_generation_prompt, chat_template_kwargs)
 
     def info(self) -> SystemInfo:
         return self._info
@@ -90,6 +99,7 @@ class RuntimeEndpoint(RemoteBackend):
             "priority": request.priority,
             "lora_path": request.lora_path,
             "cache_salt": request.cache_salt,
+            "add_special_tokens": request.add_special_tokens,
             "splices": list(map(astuple, request.splices)),
             **wire_fields(request.visuals),
         }

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_repro.protocol import Generation, Usage
-from sglang_repro.runtime.serving.message_reader import MessageReader
-from sglang_repro.runtime.serving.tool_choice import ToolChoice
+from sglang_repro.protocol import Generation, ReasoningParser, Usage
+from sglang_repro.runtime.serving.call_reader import CallForm
+from sglang_repro.runtime.serving.message_reader import MessageForm, MessageReader
 
 ARGUMENTS = r'{"a": {"b": "}\"\\"}, "c": 0.99999999999999999}'
 CALL = f'{{"name": "add", "arguments": {ARGUMENTS}}}'
@@ -16,8 +16,12 @@ TAGGED = f"<tool_call>\n{CALL}\n</tool_call>"
 ADD = ("add", ARGUMENTS)
 
 
-def read(text, cuts=(), parallel=None):
-    reader, content, calls = MessageReader(ToolChoice({"add": None, "now": None}, parallel=parallel)), "", []
+def reader_for(tag="<tool_call>", **form):
+    return MessageReader(MessageForm(CallForm({"add", "now"}, tag, **form), tags=ReasoningParser()))
+
+
+def read(text, cuts=(), **form):
+    reader, content, calls = reader_for(**form), "", []
     for end, reason in [*((cut, None) for cut in cuts), (len(text), "stop")]:
         news = reader.read(Generation(text[:end], reason, Usage()))
         content += news.content
@@ -27,53 +31,107 @@ def read(text, cuts=(), parallel=None):
     return content, calls
 
 
+def assert_reads(text, content, calls, **form):
+    assert read(text, **form) == read(text, range(len(text) + 1), **form) == (content, calls)
+
+
 @pytest.mark.parametrize(
     ("text", "content", "calls"),
     [
         (TAGGED, "", [ADD]),
-        (f"Let me see.\n{TAGGED}\n{TAGGED}\nIt is 4.", "Let me see.", [ADD, ADD]),
-        (f"<tool_call>[{CALL}, {CALL}]</tool_call>", "", [ADD, ADD]),
-        (f'[TOOL_CALLS] [{CALL[:-1]}, "id": "123456789"}}]', "", [ADD]),
-        (f' [{CALL}, {{"name": "now"}}]', "", [ADD, ("now", "{}")]),
-        (f'{{"type": "function", "name":"add","parameters":{ARGUMENTS}}}', "", [ADD]),
-        ('<tool_call>\n{"name": "add", "arguments": {"a": "\\', "", [("add", '{"a": "\\')]),
+        (f"Let me see.\n{TAGGED}\nAnd:\n{TAGGED}\nIt is 4.", "Let me see.", [ADD, ADD]),
+        (f"{TAGGED}\nI could also write {CALL}", "", [ADD]),
+        (f'<tool_call>[{CALL}, {{"name": "now"}}, {CALL}]</tool_call>', "", [ADD, ("now", "{}"), ADD]),
+        ('<tool_call>{"arguments": {"a": "é}"}, "name": "add"}</tool_call>', "", [("add", '{"a": "é}"}')]),
+        (r'<tool_call>{"name": "add", "arguments": "{\"a\": 1}"}', "", [("add", '{"a": 1}')]),
+        (f"<think>Maybe {TAGGED}</think>No.", f"<think>Maybe {TAGGED}</think>No.", []),
+        (f"<think>Maybe {TAGGED}</think>{TAGGED}", f"<think>Maybe {TAGGED}</think>", [ADD]),
+        (f"<think>I will.\n{TAGGED}", "<think>I will.", [ADD]),
         *[
             (text, text, [])
             for text in (
+                CALL,
                 f"You could write {CALL} <tool",
                 TAGGED.replace("add", "other"),
-                '{"name": "add", "age": 3}',
+                '<tool_call>{"name": "add", "age": 3}',
                 '<tool_call>\n{"name": "ad',
                 "[1] a < b \n",
             )
         ],
     ],
 )
-def test_the_common_formats_whole_and_a_character_at_a_time(text, content, calls):
-    assert read(text) == read(text, range(len(text) + 1)) == (content, calls)
+def test_calls_after_a_tag(text, content, calls):
+    assert_reads(text, content, calls)
+
+
+def test_other_models_forms():
+    listed = f'[{CALL[:-1]}, "id": "123456789"}}, {CALL}]'
+    assert_reads(f"So. [TOOL_CALLS] {listed} or {CALL}", "So.", [ADD, ADD], tag="[TOOL_CALLS]")
+    assert_reads(TAGGED, TAGGED, [], tag="[TOOL_CALLS]")
+    alone = f'{{"type": "function", "name":"add","parameters":{ARGUMENTS}}}'
+    assert_reads(f"I will add. {alone}; {CALL}", "I will add.", [ADD, ADD], tag="")
+    assert_reads('Use {x} or {"name": "Bo"}', 'Use {x} or {"name": "Bo"}', [], tag="")
+
+
+def test_under_a_schema_only_the_whole_reply_can_be_a_call():
+    assert_reads(f" [{CALL}, {CALL}]", "", [ADD, ADD], starts_untagged=True)
+    assert_reads(f'{{"tip": {CALL}}}', f'{{"tip": {CALL}}}', [], starts_untagged=True, tag="")
+
+
+@pytest.mark.parametrize("arguments", ['{"a": "cut', "{'a': 1}}", '{"a": NaN}}'])
+def test_a_call_whose_arguments_are_not_json_does_not_count(arguments):
+    reader = reader_for()
+    reader.read(Generation(f'{TAGGED}<tool_call>{{"name": "add", "arguments": {arguments}', "stop", Usage()))
+    assert (reader.calls, reader.has_broken_call) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("reason", "is_thinking", "calls"), [("stop", True, 1), ("stop", False, 0), ("length", True, 0)]
+)
+def test_a_call_in_parted_thinking_counts_if_the_turn_ends_inside_it(reason, is_thinking, calls):
+    reader, thought = reader_for(), f"Hm.\n{TAGGED}"
+    first = reader.read(Generation("", None, Usage(), reasoning=thought, is_thinking=True))
+    last = reader.read(Generation("", reason, Usage(), reasoning=thought, is_thinking=is_thinking))
+    assert (first.reasoning, first.calls, len(last.calls)) == ("Hm.", [], calls)
+    assert first.reasoning + last.reasoning == ("Hm." if calls else thought)
 
 
 def test_text_and_arguments_are_passed_on_as_they_come():
-    reader = MessageReader(ToolChoice({"add": None}))
+    reader = reader_for()
     assert reader.read(Generation("So <tool_", None, Usage())).content == "So"
     (part,) = reader.read(Generation('So <tool_call>{"name": "add", "arguments": {"a', None, Usage())).calls
     assert (part.name, part.arguments) == ("add", '{"a')
 
 
 def test_without_parallel_calls_only_the_first_counts():
-    assert read(TAGGED * 2, parallel=False) == ("", [ADD])
+    assert read(TAGGED * 2, is_single=True) == ("", [ADD])
 
 
 TRICKY = st.text('{}"\\ a<', max_size=6)
-PIECES = (
-    st.sampled_from([TAGGED, CALL, "<tool_call>", '{"name": "', "add", '"}', "[", " ", "\n" * 20]) | TRICKY
+PIECES = TRICKY | st.sampled_from(
+    [
+        TAGGED,
+        CALL,
+        "<tool_call>",
+        '{"name": "',
+        '{"arguments": {}',
+        "add",
+        '"}',
+        "[",
+        ",",
+        " ",
+        "\n" * 20,
+        "<think>",
+        "</think>",
+    ]
 )
 
 
-@settings(max_examples=150, derandomize=True, deadline=None)
+@settings(max_examples=200, derandomize=True, deadline=None)
 @given(st.lists(PIECES, max_size=6), st.dictionaries(TRICKY, TRICKY, max_size=3), st.integers(1, 9))
 def test_any_output_reads_the_same_in_pieces(pieces, arguments, step):
     text = "".join(pieces)
-    assert read(text) == read(text, range(0, len(text), step))
+    for tag in ("<tool_call>", ""):
+        assert read(text, tag=tag) == read(text, range(0, len(text), step), tag=tag)
     call = json.dumps({"name": "add", "arguments": arguments})
-    assert read(call, range(0, len(call), step)) == ("", [("add", json.dumps(arguments))])
+    assert read(call, range(0, len(call), step), tag="") == ("", [("add", json.dumps(arguments))])
