@@ -5,8 +5,10 @@ to the server.
 """
 
 import asyncio
+import base64
 import errno
 import json
+import re
 import time
 import urllib.request
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -14,13 +16,14 @@ from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from email.utils import parsedate_to_datetime
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote_to_bytes, urlsplit
 from weakref import WeakSet
 
 import aiohttp
 
 from sglang_repro.lang.backends.streams import EventParser, parse_reply
 from sglang_repro.protocol import BackendError, require_integer
+from sglang_repro.protocol.urls import without_credentials
 
 BAD_INPUT = (400, 413, 422)
 WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
@@ -53,11 +56,15 @@ class Http:
     """For one event loop. A call may go `timeout` seconds without getting further, whatever else is sent."""
 
     def __init__(self, base_url: str, headers: Mapping[str, str], timeout: float, max_retries: int) -> None:
-        require_url("base_url", base_url := str(base_url).rstrip("/"))
+        require_url("base_url", base_url)
         require_integer("max_retries", max_retries, 0)
-        self.base_url, self._timeout, self._max_retries = base_url, timeout, max_retries
-        self._headers = {"Content-Type": "application/json", **headers}
-        self._proxy = _proxy(base_url)
+        self._url, self._query, login = _take_apart(str(base_url))
+        self._url = self._url.rstrip("/")
+        self.base_url = without_credentials(str(base_url)).rstrip("/")
+        """For messages."""
+        self._timeout, self._max_retries = timeout, max_retries
+        self._headers = {"Content-Type": "application/json", **headers, **login}
+        self._proxy = _proxy(self._url)
         self._session: aiohttp.ClientSession | None = None
         self.retries, self.retries_s = 0, 0.0
 
@@ -69,19 +76,27 @@ class Http:
     async def json(self, path: str, body: object = None) -> dict[str, Any]:
         return parse_reply(await self.text(path, body))
 
+    def url(self, path: str) -> str:
+        return self._url + path + self._query
+
+    def is_refusal(self, error: Exception) -> bool:
+        """Whether the server answered, with the status of an error."""
+        return str(error).startswith(self.base_url)
+
     async def once(self, method: str, url: str, patience_s: float) -> str:
         """For what is no call, and so is neither retried nor counted. Only the server itself gets the key."""
-        is_own = urlsplit(url)[:2] == urlsplit(self.base_url)[:2]
-        headers, timeout = self._headers if is_own else {}, aiohttp.ClientTimeout(patience_s)
+        (bare, query, login), shown = _take_apart(url), without_credentials(url)
+        is_own = urlsplit(bare)[:2] == urlsplit(self._url)[:2]
+        headers, timeout = (self._headers if is_own else {}) | login, aiohttp.ClientTimeout(patience_s)
         try:
             async with aiohttp.request(
-                method, url, headers=headers, timeout=timeout, proxy=_proxy(url)
+                method, bare + query, headers=headers, timeout=timeout, proxy=_proxy(bare)
             ) as got:
                 text = await got.text(errors="replace")
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise BackendError(f"no answer from {url}: {type(error).__name__}: {error}") from error
+            raise _no_answer(shown, error) from None
         if not got.ok:
-            raise BackendError(refusal(got.status, text, url))
+            raise BackendError(refusal(got.status, text, shown))
         return text
 
     async def stream(
@@ -112,21 +127,21 @@ class Http:
         try:
             async with (
                 asyncio.timeout(None) as deadline,
-                await self._accepted(self.base_url + path, body, deadline) as response,
+                await self._accepted(path, body, deadline) as response,
             ):
                 yield response, deadline
         except (aiohttp.ClientError, TimeoutError) as error:
-            cause = f"no progress for {self._timeout:g} s (timeout)" if deadline.expired() else error
-            raise BackendError(f"no answer from {self.base_url}: {type(error).__name__}: {cause}") from error
+            cause = f"no progress for {self._timeout:g} s (timeout)" if deadline.expired() else ""
+            raise _no_answer(self.base_url, error, cause) from None
 
-    async def _accepted(self, url: str, body: object, deadline: asyncio.Timeout) -> aiohttp.ClientResponse:
+    async def _accepted(self, path: str, body: object, deadline: asyncio.Timeout) -> aiohttp.ClientResponse:
         self._session = self._session or aiohttp.ClientSession(
             connector=_Connector(),
             headers=self._headers,
             timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S),
         )
         method, content = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
-        attempt = 0
+        url, attempt = self.url(path), 0
         while True:
             asked, started_at = None, time.perf_counter()
             deadline.reschedule(self._deadline())
@@ -144,7 +159,9 @@ class Http:
                 if response.ok:
                     return response
                 async with response:
-                    reason = refusal(response.status, await response.text(errors="replace"), url)
+                    reason = refusal(
+                        response.status, await response.text(errors="replace"), self.base_url + path
+                    )
                 if response.status not in WORTH_RETRYING or attempt == self._max_retries:
                     raise (ValueError if response.status in BAD_INPUT else BackendError)(reason)
                 asked = _seconds(response.headers.get("Retry-After", ""))
@@ -157,9 +174,29 @@ class Http:
 
 
 def require_url(name: str, url: str) -> None:
-    address = urlsplit(str(url))
-    if address.scheme not in ("http", "https") or not address.hostname:
-        raise ValueError(f"{name} must start with http:// or https://, not {url!r}")
+    with suppress(ValueError):  # Its message may quote a part of the password.
+        address = urlsplit(str(url))
+        if address.scheme in ("http", "https") and address.hostname and address.port != 0:
+            return
+    raise ValueError(
+        f"{name} must start with http:// or https:// and a host, with any password percent-encoded, "
+        f"not {without_credentials(str(url))!r}"
+    )
+
+
+def _take_apart(url: str) -> tuple[str, str, dict[str, str]]:
+    """The URL up to its query, the query, and its user and password as a header."""
+    address = urlsplit(url)
+    login, _, host = address.netloc.rpartition("@")
+    secret = base64.b64encode(unquote_to_bytes(f"{address.username}:{address.password or ''}")).decode()
+    header = {"Authorization": f"Basic {secret}"} if login else {}
+    return f"{address.scheme}://{host}{address.path}", address.query and f"?{address.query}", header
+
+
+def _no_answer(url: str, error: Exception, cause: str = "") -> BackendError:
+    """aiohttp's errors quote whole URLs, so they are not chained."""
+    cause = cause or re.sub(r"\w+://\S+", lambda quoted: without_credentials(quoted[0]), str(error))
+    return BackendError(f"no answer from {url}: {type(error).__name__}: {cause}")
 
 
 def _proxy(url: str) -> str | None:

@@ -1,21 +1,31 @@
 """Any server that speaks OpenAI's API, as a back end."""
 
+import asyncio
 import os
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from typing import Any, TypeVar
 
-from sglang_repro.inputs.chat_template import ChatTemplate
-from sglang_repro.lang.backends.constraints import IGNORED_CONSTRAINT, breaks_constraint
+from sglang_repro.lang.backends.constraints import require_honoured
 from sglang_repro.lang.backends.http import Http, bearer, require_url
-from sglang_repro.lang.backends.openai_dialect import RUNNING_COUNTS, Body, blamed, refusable, spelled
+from sglang_repro.lang.backends.openai_dialect import (
+    NEUTRAL,
+    RUNNING_COUNTS,
+    Body,
+    blamed,
+    refusable,
+    spelled,
+)
+from sglang_repro.lang.backends.openai_owners import doubtful_fields, for_owner, model_cards, owner_of
+from sglang_repro.lang.backends.openai_select import NO_ECHO, Prompt, echoed_tokens, score_ids, score_texts
+from sglang_repro.lang.backends.openai_tokenizer import ServerTokenizer
 from sglang_repro.lang.backends.openai_wire import (
     ReplyReader,
     conversation,
-    option_score,
     read_usage,
     routing_fields,
     sampling_fields,
@@ -33,6 +43,7 @@ from sglang_repro.protocol import (
     Scores,
     Surplus,
     SystemInfo,
+    TokenLogprob,
     Unsupported,
     Usage,
     refuse_extras,
@@ -87,10 +98,7 @@ class OpenAI(RemoteBackend):
         self._flush_url = flush_url
         self._answered_as: str | None = None
         self._model, self._is_chat_model, self._always_streams = model_name, is_chat_model, stream
-        self._chat_template: ChatTemplate | None = None
-        self._added_bos = ""
-        if tokenizer is not None:
-            self._chat_template, self._added_bos = _load_template(tokenizer)
+        self._tokenizer = None if tokenizer is None else ServerTokenizer(tokenizer)
         base_url, api_key = (
             base_url or os.environ.get("OPENAI_BASE_URL"),
             api_key or os.environ.get("OPENAI_API_KEY"),
@@ -104,14 +112,21 @@ class OpenAI(RemoteBackend):
         self._refused: frozenset[str] = frozenset()
         self._accepted: set[tuple[str, str]] = set()
         self._refusals_s = 0.0
+        self._owner: str | None = None
+        self._asking_owner = asyncio.Lock()
+        self._reports_hits = self._has_priorities = False
         super().__init__(self._http.close)
 
     def submit_generate(self, request: GenerateRequest, on_progress: OnProgress = None) -> Future[Generation]:
         refuse_extras(request, "OpenAI's API", HONOURED)
         if request.prompt_logprobs_from is not None:
             raise Unsupported("logprob_start_len is not implemented for OpenAI's API")
-        is_chat = bool(request.visuals) or self._is_chat(request.messages)
-        return self._submit((self._chat if is_chat else self._complete)(request, on_progress))
+        if request.visuals or self._is_chat(request.messages):
+            return self._submit(self._chat(request, on_progress))
+        prompt = request.prompt if isinstance(request.prompt, str) else list(request.prompt)
+        if self._tokenizer is not None and isinstance(prompt, str):
+            prompt = self._tokenizer.prompt(prompt, request.add_special_tokens)
+        return self._submit(self._complete(request, prompt, on_progress))
 
     def submit_score(self, request: ScoreRequest) -> Future[Scores]:
         refuse_extras(request, "OpenAI's API", HONOURED)
@@ -120,17 +135,35 @@ class OpenAI(RemoteBackend):
                 "a chat API cannot score the choices of a select; if the server has a completions route, "
                 "pass tokenizer= so that roles can go there"
             )
-        return self._submit(self._score(request))
+        echo = partial(self._echo, request)
+        if self._tokenizer is None:
+            return self._submit(score_texts(request, echo))
+        context, *wholes = (
+            self._tokenizer.encode(request.context + option, request.add_special_tokens)
+            for option in ("", *request.options)
+        )
+        return self._submit(score_ids(context, wholes, echo))
 
-    def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
+    def render_chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        add_generation_prompt: bool,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> str:
         """An API keeps its template to itself, so without a tokenizer this is only for people to read."""
-        if self._chat_template is not None:
-            return self._chat_template.render(messages, add_generation_prompt)
+        if self._tokenizer is not None:
+            return self._tokenizer.chat_template.render(
+                messages, add_generation_prompt, arguments=chat_template_kwargs
+            )
         turns = "".join(f"{message['role'].upper()}: {message['content']}\n" for message in messages)
         return turns + "ASSISTANT: " * add_generation_prompt
 
     def info(self) -> SystemInfo:
-        warnings = (NEVER_FLUSHED,) * (not self._flush_url) + (TOOLS_AS_TEXT,) * ("tools" in self._refused)
+        warnings: tuple[str, ...] = () if self._flush_url else (NEVER_FLUSHED,)
+        if unsent := [name for name in NEUTRAL if name in self._refused]:
+            warnings += (f"The server refuses {', '.join(unsent)}, so any default of its own applies.",)
+        warnings += (TOOLS_AS_TEXT,) * ("tools" in self._refused)
         details = {"cache": "flushed" if self._flush_url else "warm"}
         return SystemInfo(None, None, None, {"path": self._model}, details, warnings, in_process=False)
 
@@ -150,17 +183,16 @@ class OpenAI(RemoteBackend):
             self._submit(self._http.once("POST", self._flush_url, FLUSH_TIMEOUT_S)).result()
 
     def _is_chat(self, messages: Sequence[Message]) -> bool:
-        needs_chat = bool(messages) and self._chat_template is None
+        needs_chat = bool(messages) and self._tokenizer is None
         if needs_chat and self._is_chat_model is False:
             raise Unsupported(
                 "roles on the completions route need the model's chat template: pass tokenizer="
             )
         return bool(self._is_chat_model) or needs_chat
 
-    async def _complete(self, request: GenerateRequest, on_progress: OnProgress) -> Generation:
+    async def _complete(self, request: GenerateRequest, sent: Prompt, on_progress: OnProgress) -> Generation:
         prompt, sampling = request.prompt, request.sampling
-        text = prompt.removeprefix(self._added_bos) if isinstance(prompt, str) else prompt
-        body = {"prompt": text, **routing_fields(request)}
+        body = {"prompt": sent, **routing_fields(request)}
         if isinstance(prompt, str) and speculation.applies_to(request):
             if request.surplus is not None:
                 answer = speculation.answer_from(request.surplus, prompt, sampling)
@@ -226,27 +258,22 @@ class OpenAI(RemoteBackend):
                 await self._http.stream(path, body, on_event)
             else:
                 reader.add(await self._http.json(path, body))
-            self._bill(reader.usage)
-            self._answered_as = reader.model
-            if breaks_constraint(generation := reader.generation(), sampling):
-                raise Unsupported(f"{IGNORED_CONSTRAINT}, and wrote {generation.text[:200]!r}")
+            reader.usage, self._answered_as = self._bill(reader.usage), reader.model
+            require_honoured(generation := reader.generation(), sampling)
             return generation
 
         return await self._in_its_dialect(body, send)
 
-    async def _score(self, request: ScoreRequest) -> Scores:
-        prompts = [request.context.removeprefix(self._added_bos) + option for option in request.options]
-
-        async def send(path: str, body: Body) -> Scores:
+    async def _echo(
+        self, request: ScoreRequest, prompts: Sequence[Prompt]
+    ) -> tuple[list[list[TokenLogprob]], Usage]:
+        async def send(path: str, body: Body) -> tuple[list[list[TokenLogprob]], Usage]:
             reply, wrote_one = await self._http.json(path, body), body["max_tokens"] == 1
-            self._bill(usage := read_usage(reply))
+            usage = self._bill(read_usage(reply))
             choices = sorted(reply.get("choices") or [], key=lambda choice: choice.get("index", 0))
-            texts = [choice.get("text") or "" for choice in choices]
-            echoes = str.startswith if wrote_one else str.__eq__
-            if len(texts) != len(prompts) or not all(map(echoes, texts, prompts)):
-                raise Unsupported("select needs an API that echoes a list of prompts, and this one does not")
-            scored = zip(choices, prompts, request.options, strict=True)
-            return Scores(tuple(option_score(*one, wrote_one=wrote_one) for one in scored), usage)
+            if len(choices) != len(prompts):
+                raise Unsupported(NO_ECHO)
+            return list(map(partial(echoed_tokens, wrote_one=wrote_one), choices, prompts)), usage
 
         # With `logprobs` at 0, SGLang lists none of the prompt's.
         body = {"prompt": prompts, "max_tokens": 0, "echo": True, "logprobs": 1, "temperature": 0}
@@ -254,6 +281,7 @@ class OpenAI(RemoteBackend):
 
     async def _in_its_dialect(self, body: Body, send: Callable[[str, Body], Awaitable[T]]) -> T:
         """A spelling is kept only once it has worked, since a refusal may be of the call itself."""
+        body = await self._for_its_owner(body)
         path, refused = "/chat/completions" if "messages" in body else "/completions", self._refused
         lost_s, started_at = 0.0, self.clock.now()
         while True:
@@ -262,7 +290,7 @@ class OpenAI(RemoteBackend):
             try:
                 reply = await send(path, sent)
             except (ValueError, BackendError) as error:
-                is_refusal = str(error).startswith(self._http.base_url)
+                is_refusal = self._http.is_refusal(error)
                 if isinstance(error, BackendError):  # llama.cpp without --jinja refuses tools with a 500.
                     is_refusal &= "HTTP 500" in str(error) and blamed(suspects, str(error)) == ["tools"]
                 if not is_refusal or not (names := blamed(suspects, str(error))):
@@ -274,22 +302,37 @@ class OpenAI(RemoteBackend):
                 self._refusals_s += lost_s
                 return reply
 
-    def _bill(self, usage: Usage) -> None:
+    async def _for_its_owner(self, body: Body) -> Body:
+        """The server is asked what it is only once a call depends on that."""
+        if doubtful_fields(body):
+            async with self._asking_owner:
+                self._owner = await self._ask_owner() if self._owner is None else self._owner
+            body = for_owner(body, self._owner)
+            self._has_priorities |= "priority" in body
+        return (
+            {"priority": 0} | body if self._has_priorities else body
+        )  # SGLang puts a call without one last.
+
+    async def _ask_owner(self) -> str:
+        try:
+            return owner_of(model_cards(await self._http.text("/models")))
+        except (ValueError, BackendError) as error:
+            if self._http.is_refusal(error):
+                return ""
+            raise
+
+    def _bill(self, usage: Usage) -> Usage:
+        """A server that has counted cached tokens once leaves them out only where there are none."""
+        self._reports_hits |= usage.cached_tokens is not None
+        if self._reports_hits and usage.prompt_tokens is not None:
+            usage = replace(usage, cached_tokens=usage.cached_tokens or 0)
         self._reports_usage &= usage.prompt_tokens is not None
         self.token_usage.prompt_tokens += usage.prompt_tokens or 0
         self.token_usage.completion_tokens += usage.output_tokens or 0
         self._counts.update(
             calls=1, prompt_tokens=usage.prompt_tokens or 0, output_tokens=usage.output_tokens or 0
         )
-
-
-def _load_template(name: str) -> tuple[ChatTemplate, str]:
-    """Also the BOS that the server's tokenizer will add, and that a prompt must therefore not have."""
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    adds_bos = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
-    return ChatTemplate.of_tokenizer(tokenizer), tokenizer.bos_token if adds_bos else ""
+        return usage
 
 
 def _surplus(prompt: str, reply: Generation, sampling: SamplingParams) -> Surplus:

@@ -6,7 +6,7 @@ from typing import Any
 
 from sglang_repro.inputs.checkpoint import DEFAULT_MODEL
 from sglang_repro.lang.backends.openai import OpenAI
-from sglang_repro.lang.backends.streams import parse_reply
+from sglang_repro.lang.backends.openai_owners import model_cards, owner_of
 from sglang_repro.protocol import BackendError, SystemInfo
 
 LIST_TIMEOUT_S = 5
@@ -18,7 +18,11 @@ class MeasuredServer(OpenAI):
 
     def __init__(self, model_name: str, **settings: Any) -> None:
         super().__init__(model_name, **settings)
-        self._is_chosen, self._listed = model_name != DEFAULT_MODEL, self._list_models()
+        self._is_chosen, self._listed = model_name != DEFAULT_MODEL, list[str]()
+        with suppress(BackendError):
+            listing = self._submit(self._http.once("GET", self._http.url("/models"), LIST_TIMEOUT_S))
+            cards = model_cards(listing.result())
+            self._listed, self._owner = [str(card["id"]) for card in cards], owner_of(cards)
         if not self._is_chosen and len(self._listed) == 1:
             self._model = self._listed[0]
 
@@ -32,10 +36,3 @@ class MeasuredServer(OpenAI):
         else:
             name = self._model if self._is_chosen else UNNAMED
         return replace(super().info(), model={"path": name})
-
-    def _list_models(self) -> list[str]:
-        """Without adapters, which have a parent."""
-        asked = self._submit(self._http.once("GET", f"{self._http.base_url}/models", LIST_TIMEOUT_S))
-        with suppress(BackendError, LookupError, TypeError, AttributeError):
-            return [str(one["id"]) for one in parse_reply(asked.result())["data"] if not one.get("parent")]
-        return []

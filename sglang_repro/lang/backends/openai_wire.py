@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from sglang_repro.inputs.images import data_url
+from sglang_repro.lang.backends.openai_dialect import NEUTRAL
 from sglang_repro.lang.backends.streams import TokenTimer
 from sglang_repro.protocol import (
     IMAGE_MARK,
@@ -15,7 +16,6 @@ from sglang_repro.protocol import (
     BackendError,
     GenerateRequest,
     Generation,
-    OptionScore,
     SamplingParams,
     ScoreRequest,
     TokenLogprob,
@@ -34,9 +34,9 @@ FINISHES: dict[str | None, Literal["stop", "length"]] = {
 
 
 def sampling_fields(sampling: SamplingParams) -> dict[str, Any]:
-    """Defaults are left out, since a strict server refuses the fields that OpenAI's own API lacks."""
-    fields: dict[str, Any] = {"max_tokens": sampling.max_new_tokens, "temperature": sampling.temperature}
-    for name in ("top_p", "top_k", "seed", "stop", "ignore_eos", "regex"):
+    fields: dict[str, Any] = {name: getattr(sampling, name) for name in ("temperature", *NEUTRAL)}
+    fields["max_tokens"] = sampling.max_new_tokens
+    for name in ("seed", "stop", "ignore_eos", "regex"):
         if getattr(sampling, name) != getattr(SamplingParams, name):
             fields[name] = getattr(sampling, name)
     fields |= sampling.extras()
@@ -47,7 +47,7 @@ def sampling_fields(sampling: SamplingParams) -> dict[str, Any]:
     if sampling.regex is not None:  # `regex` is SGLang's field. These are vLLM's, now and before 0.12.
         fields |= {"structured_outputs": {"regex": sampling.regex}, "guided_regex": sampling.regex}
     if sampling.json_schema is not None:
-        schema = {"name": "output", "schema": json.loads(sampling.json_schema)}
+        schema = {"name": "output", "schema": json.loads(sampling.json_schema), "strict": True}
         fields["response_format"] = {"type": "json_schema", "json_schema": schema}
     return fields
 
@@ -68,7 +68,10 @@ def conversation(request: GenerateRequest) -> tuple[dict[str, Any], str]:
         visuals = iter(request.visuals)
         messages = [message | {"content": list(_parts(message["content"], visuals))} for message in messages]
     tools = {"tools": list(map(dict, request.tools))} if request.tools else {}
-    return {"messages": messages, **tools}, request.messages[-1]["content"]
+    variables = (
+        {"chat_template_kwargs": dict(request.chat_template_kwargs)} if request.chat_template_kwargs else {}
+    )
+    return {"messages": messages, **tools, **variables}, request.messages[-1]["content"]
 
 
 def _parts(text: str, visuals: Iterator[Visual]) -> Iterator[dict[str, Any]]:
@@ -134,9 +137,12 @@ class ReplyReader:
 
 
 def read_usage(reply: dict[str, Any]) -> Usage:
+    """Some servers leave out a count of 0, which the total gives away."""
     usage = reply.get("usage") or {}
-    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-    return Usage(usage.get("prompt_tokens"), cached, usage.get("completion_tokens"))
+    prompt, output = usage.get("prompt_tokens"), usage.get("completion_tokens")
+    if output is None and prompt is not None and usage.get("total_tokens") == prompt:
+        output = 0
+    return Usage(prompt, (usage.get("prompt_tokens_details") or {}).get("cached_tokens"), output)
 
 
 def read_logprobs(choice: dict[str, Any]) -> list[TokenLogprob]:
@@ -159,23 +165,3 @@ def read_logprobs(choice: dict[str, Any]) -> list[TokenLogprob]:
 def _chat_entry(entry: dict[str, Any]) -> TokenLogprob:
     alternatives = tuple(map(_chat_entry, entry.get("top_logprobs") or []))
     return TokenLogprob(None, entry["logprob"], alternatives, entry["token"], entry.get("forced", False))
-
-
-def option_score(choice: dict[str, Any], prompt: str, option: str, *, wrote_one: bool) -> OptionScore:
-    """The option's tokens are the last ones of the echoed prompt, back to the one in which it starts."""
-    tokens = read_logprobs(choice)
-    if wrote_one and tokens:
-        last = tokens[-1].text
-        if choice["text"] != prompt or not last or not prompt.endswith(last):  # Else it ended, unlisted.
-            tokens.pop()
-    start, spelled = len(tokens), ""
-    while start and (len(spelled) < len(option) or not tokens[start - 1].text):
-        if len(spelled) >= len(option) and option[0].isascii():
-            break  # A token without text is the start of a character, which this one cannot be.
-        start -= 1
-        spelled = (tokens[start].text or "") + spelled
-    if len(spelled) < len(option) or any(token.logprob is None for token in tokens[start:]):
-        raise Unsupported(
-            "select needs the log-probabilities of an echoed prompt, which this API does not give"
-        )
-    return OptionScore(start, tuple(tokens[start:]))

@@ -1,8 +1,9 @@
 """The least that it takes to measure a system of one's own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 from sglang_repro.protocol import (
     Backend,
@@ -32,7 +33,13 @@ class SimpleBackend(Backend, ABC):
     def score(self, request: ScoreRequest) -> Scores:
         raise Unsupported(f"{type(self).__name__} does not define score, which select needs")
 
-    def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
+    def render_chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        add_generation_prompt: bool,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> str:
         raise Unsupported(f"{type(self).__name__} does not define render_chat, which roles need")
 
     def flush_cache(self) -> None:

@@ -35,15 +35,15 @@ async def forever():
 
 
 @contextmanager
-def scripted_api(respond):
+def scripted_api(respond, owner=None):
     """`respond(body)`, or its coroutine, gives a response, a dict, a list of events, or an async iterator of
-    text. Yields the address, and the list of the bodies that came.
+    text. Yields the address, and the list of the bodies that came. With an `owner`, it lists a model.
     """
     bodies = []
 
     async def handle(request):
         if request.method == "GET":
-            return web.Response(status=404)
+            return web.json_response({"data": [{"id": "m", "owned_by": owner}]}, status=200 if owner else 404)
         bodies.append(body := await request.json())
         reply = respond(body)
         reply = await reply if asyncio.iscoroutine(reply) else reply

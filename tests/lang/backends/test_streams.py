@@ -93,7 +93,7 @@ def timed(events, last):
     asked = [(SamplingParams(reply.usage.output_tokens), finished(reply))]
     repeat = Repeat([Outcome(None, {}, [CallRecord(reply, 0, 99)], 0, 99, None)], 0, False, {}, asked=asked)
     metrics = measure(repeat, None, None)["metrics"]
-    warnings = [warning for _, warning in doubts(repeat, 1, is_foreign=True)]
+    warnings = [doubt.text for _, doubt in doubts(repeat, 1, is_foreign=True)]
     return metrics["ttft_s"]["mean"], metrics["tpot_s"]["mean"], warnings
 
 
