@@ -46,7 +46,10 @@ class Model:
         chosen, checkpoint = devices.choose_device(device), Checkpoint(path)
         if chosen != devices.CPU:
             devices.release_gpu_memory()  # Our engine may have run here before.
-        self.config, self.tokenizer = ModelConfig.of(checkpoint), Tokenizer(checkpoint)
+        self.tokenizer = Tokenizer(checkpoint)
+        self.config = ModelConfig.of(checkpoint).with_eos_of(self.tokenizer)
+        self.eos_ids = sorted(self.config.eos_ids)
+        """Where our engine ends a text. A peer left to itself reads only some of the files that name them."""
         self.description = checkpoint.describe() | {"context_length": self.config.context_length}
         self._weight_bytes = sum(file.stat().st_size for file in checkpoint.weight_files())
         if dtype == "auto" and chosen == devices.CPU:
@@ -69,7 +72,12 @@ class Model:
         return int(room // self.kv_bytes_per_token)
 
     def worker_settings(self) -> dict[str, Any]:
-        return {"model": str(self.folder), "device": self.device, "dtype": self.dtype}
+        return {
+            "model": str(self.folder),
+            "device": self.device,
+            "dtype": self.dtype,
+            "eos_ids": self.eos_ids,
+        }
 
 
 class Baseline(Backend):
@@ -103,8 +111,10 @@ class Baseline(Backend):
         *,
         add_generation_prompt: bool,
         tools: Sequence[Mapping[str, Any]] = (),
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> str:
-        return self.model.tokenizer.chat_template.render(messages, add_generation_prompt, tools=tools)
+        template = self.model.tokenizer.chat_template
+        return template.render(messages, add_generation_prompt, arguments=chat_template_kwargs, tools=tools)
 
     def set_paused(self, paused: bool) -> None:
         self.child.set_paused(paused)
@@ -116,12 +126,13 @@ class Baseline(Backend):
         return self.child.peak_memory_mb()
 
     def require_able(self, request: GenerateRequest) -> None:
-        refuse_extras(request, type(self).__name__, self.honours)
+        self._refuse_extras(request)
         sampling = request.sampling
         asked = {
             "min_new_tokens and stop": bool(
                 sampling.min_new_tokens and (sampling.stop or sampling.stop_regex)
             ),
+            "ignore_eos and stop_token_ids": sampling.ignore_eos and bool(sampling.stop_token_ids),
             "images": bool(request.visuals),
             "regex": sampling.regex is not None,
             "json_schema": sampling.json_schema is not None,
@@ -141,10 +152,15 @@ class Baseline(Backend):
         self.require_fitting(request.prompt)
 
     def require_able_to_score(self, request: ScoreRequest) -> None:
-        refuse_extras(request, type(self).__name__, self.honours)
+        self._refuse_extras(request)
         if request.visuals:
             raise Unsupported("a baseline cannot select after an image")
         self.require_fitting(request.context)
+
+    def _refuse_extras(self, request: GenerateRequest | ScoreRequest) -> None:
+        refuse_extras(request, type(self).__name__, self.honours)
+        if request.priority:
+            raise Unsupported("a baseline takes calls in its own order, and does not support priority")
 
     def require_fitting(self, prompt: str) -> None:
         """Some would cut a long prompt, or crash. Every token has a byte, so short ones need no count."""

@@ -9,7 +9,15 @@ from sglang_repro.baselines.piped import PipedBaseline
 from sglang_repro.protocol import Unsupported, require_integer
 
 
-class Guidance(PipedBaseline):
+class TextBaseline(PipedBaseline):
+    """A library that takes no token ids, and puts BOS in front of a text by itself."""
+
+    def for_worker(self, text: str, add_special_tokens: bool) -> tuple[str, bool]:
+        bare = self.model.tokenizer.without_bos(text)
+        return bare, self.model.tokenizer.adds_bos and (add_special_tokens or bare != text)
+
+
+class Guidance(TextBaseline):
     lacks: ClassVar[Mapping[str, str]] = {
         "images": "Guidance's Transformers model takes no images",
         "json_schema": "this adapter does not pass JSON Schemas to Guidance",
@@ -20,7 +28,7 @@ class Guidance(PipedBaseline):
     choices: ClassVar[Mapping[str, str]] = {
         "order": "It keeps only the last call's KV, so the call that shares most with that one goes next.",
         "select": "Its own, which is greedy token by token and not a score.",
-        "prompts": "Its own BOS token is turned off where the model's tokenizer adds none.",
+        "prompts": "Its own BOS token is turned off where our engine has none.",
         "usage": "Its counts take in the prompt tokens that it heals, so they are left out.",
         "ignore_eos": "It has no such setting, so it may write less than the others.",
     }
@@ -36,12 +44,11 @@ class Guidance(PipedBaseline):
     ) -> None:
         require_choice("system.version", version, list(recipes.GUIDANCE))
         own, weights = own_program(python, "python"), _unquantised(model, dtype, quantization)
-        settings = weights.worker_settings() | {"adds_bos": weights.tokenizer.adds_bos}
         self.honours = () if version == "0.1.8" else ("repetition_penalty", "min_p")
-        self.start("guidance", own or recipes.guidance(version), weights, timeout, settings)
+        self.start("guidance", own or recipes.guidance(version), weights, timeout, weights.worker_settings())
 
 
-class Lmql(PipedBaseline):
+class Lmql(TextBaseline):
     lacks: ClassVar[Mapping[str, str]] = {
         "images": "LMQL takes no images",
         "json_schema": "LMQL has no JSON Schemas",
@@ -75,6 +82,12 @@ class Lmql(PipedBaseline):
             "batch_size": batch_size,
         }
         self.start("lmql", own or recipes.lmql(), weights, timeout, settings)
+
+    def for_worker(self, text: str, add_special_tokens: bool) -> tuple[str, bool]:
+        text, has_bos = super().for_worker(text, add_special_tokens)
+        if has_bos != self.model.tokenizer.adds_bos:
+            raise Unsupported("LMQL would put a BOS token in front, and this model's chat template has none")
+        return text, has_bos
 
 
 class Transformers(PipedBaseline):

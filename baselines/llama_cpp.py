@@ -121,9 +121,15 @@ class LlamaCpp(Baseline, RemoteBackend):
         raise BackendError(f"llama-server did not start: {self.child.last_words()}", self.child.log())
 
     async def _generate(self, request: GenerateRequest) -> Generation:
-        sampling = request.sampling
+        sampling, tokenizer = request.sampling, self.model.tokenizer
+        # It finds the ends of text by their names, and may miss one. Kept in the text, that can be a stop.
+        ends = (
+            []
+            if sampling.ignore_eos
+            else [tokenizer.decode([end], specials=True) for end in self.model.eos_ids]
+        )
         body: dict[str, Any] = {
-            "prompt": self.model.tokenizer.encode(str(request.prompt)),
+            "prompt": tokenizer.encode(str(request.prompt), request.add_special_tokens),
             "n_predict": sampling.max_new_tokens,
             "temperature": sampling.temperature,
             "top_k": max(sampling.top_k, 0),
@@ -132,7 +138,8 @@ class LlamaCpp(Baseline, RemoteBackend):
             "min_p": sampling.min_p,
             "logit_bias": sampling.logit_bias,
             "seed": -1 if sampling.seed is None else sampling.seed,
-            "stop": sampling.stop,
+            "stop": [*sampling.stop, *ends],
+            "preserved_tokens": ends,
             "ignore_eos": sampling.ignore_eos,
         }
         if sampling.temperature == 0:

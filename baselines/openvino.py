@@ -53,10 +53,13 @@ class OpenVino(PipedBaseline):
         settings = {
             "model": str(weights.folder),
             "exported": str(exported),
+            "eos_ids": weights.eos_ids,
             "kv_tokens": weights.kv_tokens,
             "options": properties | dict(options or {}),
         }
         self.start("openvino", interpreter, weights, timeout, settings, kv_tokens=weights.kv_tokens)
 
-    def submit_hint(self, prefix: str, visuals: Sequence[Visual] = ()) -> Future[None]:
-        return self.send_hint(prefix)
+    def submit_hint(
+        self, prefix: str, visuals: Sequence[Visual] = (), add_special_tokens: bool = True
+    ) -> Future[None]:
+        return self.send_hint(prefix, add_special_tokens)

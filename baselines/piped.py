@@ -72,18 +72,25 @@ class PipedBaseline(Baseline):
     def submit_generate(self, request: GenerateRequest, on_progress: OnProgress = None) -> Future[Generation]:
         self.require_able(request)
         if isinstance(request.prompt, str):
-            request = replace(request, prompt=self.model.tokenizer.without_bos(request.prompt), messages=())
+            text, adds = self.for_worker(request.prompt, request.add_special_tokens)
+            request = replace(request, prompt=text, add_special_tokens=adds, messages=())
         return self._submit(request)
 
     def submit_score(self, request: ScoreRequest) -> Future[Scores]:
         self.require_able_to_score(request)
-        context = self.model.tokenizer.without_bos(request.context)
-        return self._submit(ScoreRequest(context, request.options, cache_salt=request.cache_salt))
+        text, adds = self.for_worker(request.context, request.add_special_tokens)
+        return self._submit(
+            ScoreRequest(text, request.options, cache_salt=request.cache_salt, add_special_tokens=adds)
+        )
 
-    def send_hint(self, prefix: str) -> Future[None]:
+    def send_hint(self, prefix: str, add_special_tokens: bool) -> Future[None]:
         """For the workers that take one."""
         self.require_fitting(prefix)
-        return self._submit((HINT, self.model.tokenizer.without_bos(prefix)))
+        return self._submit((HINT, self.model.tokenizer.encode(prefix, add_special_tokens)))
+
+    def for_worker(self, text: str, add_special_tokens: bool) -> tuple[str, bool]:
+        """The text, and whether the worker is to add special tokens. One that has its BOS gets no second."""
+        return text, add_special_tokens and self.model.tokenizer.without_bos(text) == text
 
     def flush_cache(self) -> None:
         self._submit(FLUSH).result()

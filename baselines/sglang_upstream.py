@@ -13,7 +13,9 @@ from sglang_repro.protocol import Unsupported, Visual, finished
 
 
 class SglangUpstream(PipedBaseline):
-    lacks: ClassVar[Mapping[str, str]] = STOPS_EARLY
+    lacks: ClassVar[Mapping[str, str]] = STOPS_EARLY | {
+        "ignore_eos and stop_token_ids": "under ignore_eos, SGLang ignores stop_token_ids too"
+    }
     # Its repetition penalty leaves out the prompt.
     honours = (
         *("frequency_penalty", "presence_penalty", "min_p", "min_new_tokens"),
@@ -52,8 +54,10 @@ class SglangUpstream(PipedBaseline):
         super().shutdown()
         self._folder.cleanup()
 
-    def submit_hint(self, prefix: str, visuals: Sequence[Visual] = ()) -> Future[None]:
-        return finished() if visuals else self.send_hint(prefix)
+    def submit_hint(
+        self, prefix: str, visuals: Sequence[Visual] = (), add_special_tokens: bool = True
+    ) -> Future[None]:
+        return finished() if visuals else self.send_hint(prefix, add_special_tokens)
 
 
 def engine_arguments(weights: Model) -> dict[str, Any]:

@@ -44,6 +44,7 @@ class Vllm(PipedBaseline):
         settings: dict[str, Any] = {
             "model": str(recipes.w8a8(weights.folder) if quantization == "int8" else weights.folder),
             "dtype": weights.dtype,
+            "eos_ids": weights.eos_ids,
             "enable_prefix_caching": prefix_cache,
             "generation_config": "vllm",  # Not the checkpoint's own sampling defaults.
             "structured_outputs_config": {"backend": "guidance"},

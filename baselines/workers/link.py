@@ -105,10 +105,12 @@ def load_tokenizer(folder: str, **settings: Any) -> Any:
     return loader.from_pretrained(folder, model_input_names=["input_ids", "attention_mask"], **settings)
 
 
-def option_tokens(request: ScoreRequest, encode: Callable[[str], list[int]]) -> list[tuple[list[int], int]]:
+def option_tokens(request: ScoreRequest, encode: Callable[..., list[int]]) -> list[tuple[list[int], int]]:
     """For each option: the tokens of context plus option, and where they depart from the context's."""
-    context = encode(request.context)
-    wholes = [encode(request.context + option) for option in request.options]
+    context, *wholes = (
+        encode(request.context + option, add_special_tokens=request.add_special_tokens)
+        for option in ("", *request.options)
+    )
     return [(whole, max(1, common_prefix_length(context, whole))) for whole in wholes]
 
 

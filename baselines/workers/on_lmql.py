@@ -23,19 +23,25 @@ from sglang_repro.protocol import (
 )
 
 
-def serve(link: Link, model: str, device: str, dtype: str, adds_bos: bool, batch_size: int) -> None:
+def serve(
+    link: Link, model: str, device: str, dtype: str, eos_ids: list[int], adds_bos: bool, batch_size: int
+) -> None:
     options: dict[str, Any] = {"cuda": device == "cuda", "dtype": dtype}
     local = lmql.model(f"local:{model}", batch_size=batch_size, **options)
+    tokenizer = local.get_tokenizer()
     if not adds_bos:  # It would put one in front of every prompt, and so answer otherwise than the rest.
-        type(local.get_tokenizer()).bos_token_id = None
-    asyncio.run(_serve(link, local, dtype))
+        type(tokenizer).bos_token_id = None
+    other_ends = tuple(tokenizer.decode([end]) for end in eos_ids if end != tokenizer.eos_token_id)
+    asyncio.run(_serve(link, local, dtype, other_ends))
 
 
-async def _serve(link: Link, model: Any, dtype: str) -> None:
+async def _serve(link: Link, model: Any, dtype: str, other_ends: tuple[str, ...]) -> None:
     async def answer(content: Any) -> Any:
         if content == FLUSH:  # It keeps nothing between queries.
             return None
-        return await (_score if isinstance(content, ScoreRequest) else _generate)(model, content)
+        if isinstance(content, ScoreRequest):
+            return await _score(model, content)
+        return await _generate(model, content, other_ends)
 
     await model.generate("One", max_tokens=1)  # The model loads with the first query.
     threading.Thread(target=_exit_with_the_model, daemon=True).start()
@@ -54,13 +60,17 @@ def _exit_with_the_model() -> None:
     os._exit(1)
 
 
-async def _generate(model: Any, request: GenerateRequest) -> Generation:
+async def _generate(model: Any, request: GenerateRequest, other_ends: tuple[str, ...]) -> Generation:
+    """It calls Transformers, which takes what is not stated from the checkpoint, or else a `top_k` of 50."""
     sampling = request.sampling
-    drawing = {"decoder": "sample", "temperature": sampling.temperature} if sampling.temperature else {}
-    query = _query(sampling.max_new_tokens, sampling.regex, sampling.stop)
+    drawing: dict[str, Any] = {"repetition_penalty": float(sampling.repetition_penalty)}
+    if sampling.temperature:
+        drawing |= {"decoder": "sample", "temperature": sampling.temperature, "top_k": 0, "top_p": 1.0}
+    stops = sampling.stop if sampling.is_constrained else sampling.stop + other_ends
+    query = _query(sampling.max_new_tokens, sampling.regex, stops)
     # It sends a chunk's last token twice. So where chunks follow each other, its token cache must be off.
     steps = {"chunksize": 1, "cache": sampling.regex is None}
-    text = await query(request.prompt, model=model, max_len=2**20, **steps, **drawing, **sampling.extras())
+    text = await query(request.prompt, model=model, max_len=2**20, **steps, **drawing)
     return Generation(*cut_at_stop(text[0] if isinstance(text, list) else text, (), at_limit=False), Usage())
 
 

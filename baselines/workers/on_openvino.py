@@ -50,18 +50,27 @@ class Call:
         )
 
 
-def serve(link: Link, model: str, exported: str, kv_tokens: int, options: dict[str, Any]) -> None:
-    worker = Worker(link, model, exported, kv_tokens, options)
+def serve(
+    link: Link, model: str, exported: str, eos_ids: list[int], kv_tokens: int, options: dict[str, Any]
+) -> None:
+    worker = Worker(link, model, exported, eos_ids, kv_tokens, options)
     link.ready(genai.__version__, DTYPES[options["INFERENCE_PRECISION_HINT"]])
     worker.run()
 
 
 class Worker:
     def __init__(
-        self, link: Link, model: str, exported: str, kv_tokens: int, options: dict[str, Any]
+        self,
+        link: Link,
+        model: str,
+        exported: str,
+        eos_ids: list[int],
+        kv_tokens: int,
+        options: dict[str, Any],
     ) -> None:
         """Options in capitals are the device's properties; the others are the scheduler's."""
         self._link, self._exported, self._tokenizer = link, exported, load_tokenizer(model)
+        self._eos_ids = set(eos_ids)
         self._properties = {name: value for name, value in options.items() if name.isupper()}
         self._scheduling = {"num_kv_blocks": kv_tokens // BLOCK, "max_num_batched_tokens": STEP_TOKENS} | {
             name: value for name, value in options.items() if not name.isupper()
@@ -97,13 +106,14 @@ class Worker:
             if (call := self._calls.pop(number, None)) and call.handle is not None:
                 call.handle.cancel()
         elif isinstance(content, tuple):
-            self._calls[number] = Call(self._tokenizer.encode(content[1]), SamplingParams(1, 0), is_hint=True)
+            self._calls[number] = Call(content[1], SamplingParams(1, 0), is_hint=True)
         elif isinstance(content, ScoreRequest):
             self._link.reply(number, self._score(content))
         elif reads_prompt(content):
             self._link.reply(number, self._read(content))
         else:
-            self._calls[number] = Call(self._tokenizer.encode(content.prompt), content.sampling)
+            prompt = self._tokenizer.encode(content.prompt, add_special_tokens=content.add_special_tokens)
+            self._calls[number] = Call(prompt, content.sampling)
 
     def _flush(self) -> Any:
         """A new pipeline builds its kernels in its first steps, which must not fall in a timed repeat."""
@@ -131,9 +141,9 @@ class Worker:
                     coming |= call.prefixes - self._computed
 
     def _settings(self, sampling: SamplingParams) -> Any:
-        settings = self._pipeline.get_config()
+        settings = genai.GenerationConfig()  # The pipeline's has the checkpoint's own settings.
         settings.max_new_tokens, settings.ignore_eos = sampling.max_new_tokens, sampling.ignore_eos
-        settings.do_sample, settings.repetition_penalty = sampling.temperature > 0, 1.0
+        settings.do_sample, settings.stop_token_ids = sampling.temperature > 0, self._eos_ids
         for name, value in sampling.extras().items():  # It has the same names.
             setattr(settings, name, value)
         if settings.do_sample:
@@ -159,12 +169,14 @@ class Worker:
             raise ValueError("the call does not fit in the KV cache; raise system.kv_tokens")
         has_ended = status != genai.GenerationStatus.RUNNING
         if has_ended or (sampling.stop and call.output):
+            at_end = not sampling.ignore_eos and not self._eos_ids.isdisjoint(call.output[-1:])
+            shown = call.output[:-1] if at_end else call.output
             # Behind the prompt's end, or SentencePiece would drop a leading space.
             whole, known = self._tokenizer.batch_decode(
-                [call.prompt[-4:] + call.output, call.prompt[-4:]], skip_special_tokens=True
+                [call.prompt[-4:] + shown, call.prompt[-4:]], skip_special_tokens=True
             )
             text = whole[len(known) :]
-            kept, reason = cut_at_stop(text, sampling.stop, len(call.output) >= sampling.max_new_tokens)
+            kept, reason = cut_at_stop(text, sampling.stop, len(shown) >= sampling.max_new_tokens)
             if has_ended or kept != text:
                 self._calls.pop(number).handle.stop()
                 usage = Usage(len(call.prompt), None, len(call.output))

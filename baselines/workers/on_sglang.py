@@ -1,6 +1,7 @@
 """SGLang's offline engine. Each call is a task on its event loop, as on its server."""
 
 import asyncio
+import re
 import time
 from collections.abc import Callable
 from typing import Any
@@ -31,7 +32,7 @@ def serve(link: Link, **engine_arguments: Any) -> None:
 
 
 class Worker:
-    def __init__(self, engine: Any, encode: Callable[[str], list[int]]) -> None:
+    def __init__(self, engine: Any, encode: Callable[..., list[int]]) -> None:
         self._engine, self._encode = engine, encode
 
     async def answer(self, content: Any) -> Any:
@@ -39,7 +40,7 @@ class Worker:
             if not (await self._engine.tokenizer_manager.flush_cache(timeout_s=FLUSH_WAIT_S)).success:
                 raise RuntimeError("SGLang did not flush its cache")
         elif isinstance(content, tuple):
-            await self._compute(self._encode(content[1]))
+            await self._compute(content[1])
         elif isinstance(content, ScoreRequest):
             return await self._score(content)
         else:
@@ -60,11 +61,12 @@ class Worker:
 
     async def _generate(self, request: GenerateRequest) -> Generation:
         text, images = as_images(request)
-        prompt: dict[str, Any] = (
-            {"prompt": text, "image_data": images} if images else {"input_ids": self._encode(text)}
-        )
         outputs = await self._engine.async_generate(
-            **prompt, sampling_params=sampling_params(request), cache_salt=request.cache_salt, stream=True
+            input_ids=self._encode(text, add_special_tokens=request.add_special_tokens),
+            image_data=images or None,
+            sampling_params=sampling_params(request),
+            cache_salt=request.cache_salt,
+            stream=True,
         )
         arrivals = [(time.perf_counter(), output) async for output in outputs]
         (first_token_at, _), (_, output) = arrivals[0], arrivals[-1]
@@ -72,12 +74,17 @@ class Worker:
         if (reason := meta["finish_reason"])["type"] == "abort":  # A stream does not raise it.
             raise ValueError(reason["message"])
         usage = Usage(meta["prompt_tokens"], meta["cached_tokens"], meta["completion_tokens"])
-        return Generation(output["text"], reason["type"], usage, first_token_at=first_token_at)
+        matches = (
+            re.search(stop, output["text"]) for stop in request.sampling.stop_regex
+        )  # It leaves them in.
+        end = min((match.start() for match in matches if match), default=None)
+        return Generation(output["text"][:end], reason["type"], usage, first_token_at=first_token_at)
 
     async def _score(self, request: ScoreRequest) -> Scores:
         """It gives no log-probability at `logprob_start_len` itself, and reads the cache up to there."""
         options, salt = option_tokens(request, self._encode), request.cache_salt
-        context = await self._compute(self._encode(request.context), cache_salt=salt)
+        tokens = self._encode(request.context, add_special_tokens=request.add_special_tokens)
+        context = await self._compute(tokens, cache_salt=salt)
         metas = await asyncio.gather(
             *(
                 self._compute(whole, return_logprob=True, logprob_start_len=start - 1, cache_salt=salt)

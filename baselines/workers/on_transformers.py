@@ -26,8 +26,10 @@ from sglang_repro.baselines.workers.link import (
 from sglang_repro.protocol import GenerateRequest, Generation, SamplingParams, ScoreRequest, Scores, Usage
 
 
-def serve(link: Link, model: str, device: str, dtype: str, batch_size: int, split_images: bool) -> None:
-    worker = Worker(model, device, dtype, split_images)
+def serve(
+    link: Link, model: str, device: str, dtype: str, eos_ids: list[int], batch_size: int, split_images: bool
+) -> None:
+    worker = Worker(model, device, dtype, eos_ids, split_images)
     link.ready(transformers.__version__, dtype)
     for waiting in link.backlog(flush=lambda: None):
         oldest = next(iter(waiting))
@@ -49,7 +51,11 @@ def _batches_with(first: Request, other: Request) -> bool:
         return False
     own = {"max_new_tokens": 0, "seed": None, "stop": ()}
     same_settings = replace(first.sampling, **own) == replace(other.sampling, **own)  # type: ignore[arg-type]
-    return same_settings and bool(first.visuals) == bool(other.visuals)
+    same_kind = (bool(first.visuals), first.add_special_tokens) == (
+        bool(other.visuals),
+        other.add_special_tokens,
+    )
+    return same_settings and same_kind
 
 
 def _processors(sampling: SamplingParams, is_real: torch.Tensor, ends: list[int]) -> Iterator[Any]:
@@ -73,10 +79,11 @@ def _processors(sampling: SamplingParams, is_real: torch.Tensor, ends: list[int]
 
 
 class Worker:
-    def __init__(self, folder: str, device: str, dtype: str, split_images: bool) -> None:
+    def __init__(self, folder: str, device: str, dtype: str, eos_ids: list[int], split_images: bool) -> None:
         sees = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
         kind: Any = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
         self._model = kind.from_pretrained(folder, dtype=getattr(torch, dtype)).to(device).eval()
+        self._model.generation_config = transformers.GenerationConfig()  # Not the checkpoint's own settings.
         self._tokenizer = load_tokenizer(folder, padding_side="left")
         self._tokenizer.pad_token = self._tokenizer.pad_token or self._tokenizer.eos_token
         self._processor: Any = None
@@ -84,7 +91,7 @@ class Worker:
             self._processor = transformers.AutoProcessor.from_pretrained(folder, padding_side="left")
             if not split_images and hasattr(self._processor.image_processor, "do_image_splitting"):
                 self._processor.image_processor.do_image_splitting = False
-        self._ends = np.atleast_1d(self._model.generation_config.eos_token_id).tolist()
+        self._ends = eos_ids
         vocabulary = self._model.config.get_text_config().vocab_size
         self._grammar_tokens = llguidance.hf.from_tokenizer(self._tokenizer, vocabulary, self._ends)
 
@@ -120,7 +127,6 @@ class Worker:
             **inputs,
             **(drawing if sampling.temperature else {}),
             do_sample=sampling.temperature > 0,
-            repetition_penalty=1.0,
             max_new_tokens=max(request.sampling.max_new_tokens for request in requests),
             eos_token_id=None,
             pad_token_id=self._tokenizer.pad_token_id,
@@ -157,10 +163,15 @@ class Worker:
 
     def _inputs(self, requests: list[GenerateRequest]) -> Any:
         texts, files = map(list, zip(*map(as_images, requests), strict=True))
+        settings = {
+            "padding": True,
+            "add_special_tokens": requests[0].add_special_tokens,
+            "return_tensors": "pt",
+        }
         if not requests[0].visuals:
-            return self._tokenizer(texts, padding=True, return_tensors="pt")
+            return self._tokenizer(texts, **settings)
         images = [[Image.open(io.BytesIO(file)) for file in own] for own in files]
-        return self._processor(text=texts, images=images, padding=True, return_tensors="pt")
+        return self._processor(text=texts, images=images, **settings)
 
     def _continuation(self, before: list[int], output: list[int]) -> str:
         """Behind the prompt's end, or SentencePiece would drop a leading space."""

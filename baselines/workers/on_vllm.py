@@ -28,16 +28,18 @@ Job = Generator[list[tuple[Any, Any]], list[Any], Any]
 """Yields prompts with their settings, is sent their outputs, and returns the reply."""
 
 
-def serve(link: Link, **engine_arguments: Any) -> None:
+def serve(link: Link, eos_ids: list[int], **engine_arguments: Any) -> None:
     llm = vllm.LLM(**engine_arguments)
     link.ready(vllm.__version__, engine_arguments["dtype"])
-    Worker(link, llm, engine_arguments["model"], caches=engine_arguments["enable_prefix_caching"]).run()
+    Worker(
+        link, llm, engine_arguments["model"], eos_ids, caches=engine_arguments["enable_prefix_caching"]
+    ).run()
 
 
 class Worker:
-    def __init__(self, link: Link, llm: Any, folder: str, caches: bool) -> None:
+    def __init__(self, link: Link, llm: Any, folder: str, eos_ids: list[int], caches: bool) -> None:
         self._link, self._llm, self._engine, self._caches = link, llm, llm.llm_engine, caches
-        self._encode = load_tokenizer(folder).encode
+        self._encode, self._eos_ids = load_tokenizer(folder).encode, eos_ids
         self._names = map(str, itertools.count())
         self._jobs: dict[int, tuple[Job, dict[str, Any]]] = {}
         self._owners: dict[str, int] = {}
@@ -112,7 +114,7 @@ class Worker:
             repetition_penalty=sampling.repetition_penalty,
             min_p=sampling.min_p,
             min_tokens=min(sampling.min_new_tokens, sampling.max_new_tokens),
-            stop_token_ids=list(sampling.stop_token_ids),
+            stop_token_ids=[*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._eos_ids)],
             logit_bias=dict(sampling.logit_bias) or None,
             structured_outputs=StructuredOutputsParams(**constraint) if sampling.is_constrained else None,
             output_kind=RequestOutputKind.CUMULATIVE,
@@ -126,10 +128,9 @@ class Worker:
 
     def _prompt(self, request: GenerateRequest) -> dict[str, Any]:
         text, files = as_images(request)
-        if not files:
-            return {"prompt_token_ids": self._encode(text)}
+        prompt = {"prompt_token_ids": self._encode(text, add_special_tokens=request.add_special_tokens)}
         images = [Image.open(io.BytesIO(file)).convert("RGB") for file in files]
-        return {"prompt": text, "multi_modal_data": {"image": images}}
+        return prompt | ({"multi_modal_data": {"image": images}} if images else {})
 
     def _score(self, request: ScoreRequest) -> Job:
         """By default a request for the prompt's log-probabilities bypasses the cache. Told to read it, vLLM
