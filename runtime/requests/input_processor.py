@@ -55,9 +55,7 @@ class InputProcessor:
         self._require_vocabulary(request.sampling.stop_token_ids, " in stop_token_ids")
         self._require_vocabulary([token for token, _ in request.sampling.logit_bias], " in logit_bias")
         if isinstance(request.prompt, str):
-            prompt, pictures = self._with_pictures(
-                request.prompt, request.visuals, {}, request.add_special_tokens
-            )
+            prompt, pictures = self._with_pictures(request.prompt, request, {})
         elif request.visuals:
             raise ValueError("images and video need a prompt of text, not input_ids")
         else:
@@ -80,19 +78,15 @@ class InputProcessor:
 
     def _text_request(self, request: GenerateRequest, prompt: list[int]) -> TextRequest:
         calls, thinking = request.tool_calls, self._thinking(request)
-        tags = ([calls.tag] if calls else []) + (
-            [thinking.parser.start, thinking.parser.end] if thinking else []
-        )
-        generation = (request, prompt, self.model.eos_ids, self.tokenizer.decode, self.tokenizer.marks(tags))
+        tags = [thinking.parser.start, thinking.parser.end] if thinking else []
+        marks = self.tokenizer.marks([*tags, calls.tag] if calls else tags)
+        generation = (request, prompt, self.model.eos_ids, self.tokenizer.decode, marks)
+        compiled = partial(self.compiler.compile, cache_salt=request.cache_salt)
         if request.sampling.is_constrained:
-            constrained = (self.compiler.compile(request.sampling), self.jumping, *generation)
+            constrained = (compiled(request.sampling), self.jumping, *generation)
             return ThinkingFirst(thinking, *constrained) if thinking else ConstrainedRequest(*constrained)
         if calls and calls.json_schema:
-            strict = (
-                calls,
-                self.compiler.compile(SamplingParams(json_schema=calls.json_schema)),
-                *generation,
-            )
+            strict = (calls, compiled(SamplingParams(json_schema=calls.json_schema)), *generation)
             return ReasoningWithStrictCalls(thinking, *strict) if thinking else StrictCallsRequest(*strict)
         return ReasoningRequest(thinking, *generation) if thinking else TextRequest(*generation)
 
@@ -105,16 +99,15 @@ class InputProcessor:
         return Thinking(reasoning_parser(request.reasoning_parser), text, header)
 
     def hint(self, prefix: str, visuals: Sequence[Visual], add_special_tokens: bool = True) -> HintRequest:
-        tokens, pictures = self._with_pictures(prefix, visuals, {}, add_special_tokens)
+        request = GenerateRequest(prefix, visuals=tuple(visuals), add_special_tokens=add_special_tokens)
+        tokens, pictures = self._with_pictures(prefix, request, {})
         self._require_context(len(tokens), room_for_output=False)
         self._require_pool(len(tokens), 0)
         return _complete(HintRequest(tokens), (prefix, visuals, add_special_tokens), pictures)
 
     def score(self, request: ScoreRequest) -> SelectRequest:
         prepared: Prepared = {}
-        context, pictures = self._with_pictures(
-            request.context, request.visuals, prepared, request.add_special_tokens
-        )
+        context, pictures = self._with_pictures(request.context, request, prepared)
         self._require_context(len(context), room_for_output=True)
         options = [self._option(request, context, option, prepared) for option in request.options]
         longest = max(option.context_tokens + len(option.ids) for option in options)
@@ -147,9 +140,7 @@ class InputProcessor:
         self, request: ScoreRequest, context: list[int], option: str, prepared: Prepared
     ) -> OptionTokens:
         """An option's tokens are those in which context plus option departs from the context alone."""
-        whole, _ = self._with_pictures(
-            request.context + option, request.visuals, prepared, request.add_special_tokens
-        )
+        whole, _ = self._with_pictures(request.context + option, request, prepared)
         shared = common_prefix_length(context, whole)
         if shared == 0:  # The merged token would have nothing before it to be scored on.
             shared, whole = len(context), context + self._ids(self.tokenizer.encode_piece(option))
@@ -158,15 +149,15 @@ class InputProcessor:
         return OptionTokens(shared, whole[shared:])
 
     def _with_pictures(
-        self, text: str, visuals: Sequence[Visual], prepared: Prepared, add_special_tokens: bool
+        self, text: str, request: GenerateRequest | ScoreRequest, prepared: Prepared
     ) -> tuple[list[int], list[Picture]]:
-        if not visuals:
-            return self._encode(text, add_special_tokens), []
+        if not (visuals := request.visuals):
+            return self._encode(text, request.add_special_tokens), []
         if self.vision is None:
             raise Unsupported("the model takes text only, not images or video")
         if sum(len(visual.frames) for visual in visuals) > MAX_FRAMES:
             raise ValueError(f"a prompt takes at most {MAX_FRAMES} images and frames")
-        return self.vision.encode(text, visuals, self._encode, prepared)
+        return self.vision.encode(text, visuals, self._encode, prepared, request.cache_salt)
 
     def _encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if len(text) > self.model.context_length * self.tokenizer.longest_token:  # No need to tokenise it.
@@ -205,7 +196,8 @@ class InputProcessor:
             output = f" and up to {output_tokens} new ones" if output_tokens > 1 else ""
             raise ContextLengthExceeded(
                 f"the prompt has {prompt_tokens} tokens{output}, too long for the KV pool "
-                f"(kv_tokens={self.kv_tokens})"
+                f"(kv_tokens={self.kv_tokens}); a larger pool takes a higher kv_tokens if that is set, "
+                "and else more ranks (tp) or a larger card"
             )
 
 

@@ -71,9 +71,12 @@ class Tokenizer:
         )
 
     def encode_piece(self, text: str) -> list[int]:
-        """Tokens for text that does not start a prompt."""
-        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
-        return ids
+        """For text that does not start a prompt, and so lacks the space that SentencePiece puts there."""
+        require_unicode(text)
+        lead, led, alone = (
+            self._tokenizer.encode(one, add_special_tokens=False).ids for one in ("\n", "\n" + text, text)
+        )
+        return list(led[len(lead) :] if led[: len(lead)] == lead else alone)
 
     def marks(self, tags: Sequence[str]) -> dict[int, str]:
         """Those that are one token, by its id. It may be a special one, which decodes to nothing."""

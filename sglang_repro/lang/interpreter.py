@@ -63,7 +63,8 @@ class Environment:
 
     @cached_property
     def template(self) -> Template:
-        arguments, render = self.settings.get("chat_template_kwargs"), self.backend.render_chat
+        arguments = self.settings.get("chat_template_kwargs")
+        render: Callable[..., str] = self.backend.render_chat
         return Template(partial(render, chat_template_kwargs=arguments) if arguments else render)
 
     def submit_hint(self, transcript: Transcript) -> Future[Any]:

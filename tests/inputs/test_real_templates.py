@@ -57,8 +57,7 @@ class Model:
         return self.ids([*ASK, reply(content)], continue_final_message=True)
 
     def will_write(self, text, ends=True):
-        """Spelt as it goes on from other text, so that a space is there only if it is given."""
-        self.script = self.engine.tokenizer.encode_piece("</s>" + text)[1:] + [2] * ends
+        self.script = self.engine.tokenizer.encode_piece(text) + [2] * ends
 
     def chat(self, messages=ASK, **fields):
         fields = {"max_tokens": 200, "seed": 0} | fields
