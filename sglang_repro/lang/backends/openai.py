@@ -309,9 +309,8 @@ class OpenAI(RemoteBackend):
                 self._owner = await self._ask_owner() if self._owner is None else self._owner
             body = for_owner(body, self._owner)
             self._has_priorities |= "priority" in body
-        return (
-            {"priority": 0} | body if self._has_priorities else body
-        )  # SGLang puts a call without one last.
+        # SGLang would put a call without a priority behind even the negative ones.
+        return {"priority": 0} | body if self._has_priorities else body
 
     async def _ask_owner(self) -> str:
         try:
