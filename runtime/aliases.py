@@ -39,6 +39,8 @@ def in_our_names(settings: Mapping[str, Any]) -> dict[str, Any]:
         name, ours[name] = setting
         if spelled.setdefault(name, theirs) != theirs:
             raise ValueError(f"give only one of {spelled[name]} and {theirs}")
+    if spelled.get("seed") == "random_seed":  # Theirs seeds the sampling too.
+        ours.setdefault("sampling_seed", ours["seed"])
     return ours
 
 
@@ -48,8 +50,10 @@ def _translated(name: str, value: Any) -> tuple[str, Any] | None:
         require_flag(name, value)
         return FLAGS[name] if value else None
     match name, value:
-        case ("quantization", None) | ("chunked_prefill_size", -1) | ("load_format", "auto"):
+        case ("quantization", None) | ("load_format", "auto"):
             return None
+        case "chunked_prefill_size", -1:
+            return "chunked_prefill", False
         case "load_format", "dummy":
             return "random_weights", True
         case "load_format", _:

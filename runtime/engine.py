@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import random
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -32,6 +33,7 @@ from sglang_repro.runtime.core.assembly import describe, load_vision, make_core,
 from sglang_repro.runtime.core.lockstep import LockstepClock
 from sglang_repro.runtime.core.loop import SHUT_DOWN, Call, EngineLoop, Executor
 from sglang_repro.runtime.core.output_stream import OutputStream
+from sglang_repro.runtime.features.sessions import Sessions
 from sglang_repro.runtime.kernels.cpu import release_threads
 from sglang_repro.runtime.models.registry import OpenedModel
 from sglang_repro.runtime.models.shard import Shard
@@ -40,7 +42,6 @@ from sglang_repro.runtime.parallel.ranks import Ranks
 from sglang_repro.runtime.profiling.roofline import Demand, measure_ceilings
 from sglang_repro.runtime.profiling.stopwatch import Stopwatch
 from sglang_repro.runtime.requests.arguments import GenerateArguments, Settings, parse_arguments
-from sglang_repro.runtime.requests.sessions import Sessions
 from sglang_repro.runtime.scheduling.schedule_batch import Runner
 from sglang_repro.runtime.scheduling.scheduler import Scheduler
 from sglang_repro.runtime.worker.placement import Placement, place
@@ -63,6 +64,7 @@ class Engine(Backend):
         self.clock = self._make_clock()
         self.lora_names, self.reasoning_parser = tuple(options.lora_paths or ()), options.reasoning_parser
         self._sessions = Sessions(self.tokenizer, self.clock.now)
+        self._seeds = None if options.sampling_seed is None else random.Random(int(options.sampling_seed))
         self._tree_time = Stopwatch()
         self._process_failure: Callable[[], str | None] = lambda: None
         with ExitStack() as cleanup:
@@ -124,7 +126,9 @@ class Engine(Backend):
         arguments = self._parse(prompt, sampling_params, options)
         outputs = self.prepare(arguments.requests, stream=stream)
         outputs.check()
-        return self._updates(arguments, outputs) if stream else arguments.results(outputs.results())
+        if stream:
+            return outputs.ending_with(self._updates(arguments, outputs))
+        return arguments.results(outputs.results())
 
     async def async_generate(
         self,
@@ -139,7 +143,7 @@ class Engine(Backend):
         outputs = await asyncio.to_thread(self.prepare, arguments.requests, stream=stream)
         await outputs.async_check()
         if stream:
-            return self._async_updates(arguments, outputs)
+            return outputs.ending_with(self._async_updates(arguments, outputs))
         return arguments.results(await outputs.async_results())
 
     def _parse(self, prompt: Any, sampling_params: Any, options: dict[str, Any]) -> GenerateArguments:
@@ -150,8 +154,8 @@ class Engine(Backend):
         """Returns the id for `session_params`. The capacity is unused: the context is the limit."""
         return self._sessions.open(session_id)
 
-    def close_session(self, session_id: str) -> None:
-        self._sessions.close(session_id)
+    def close_session(self, session_id: str, cache_salt: str | None = None) -> None:
+        self._sessions.close(session_id, cache_salt)
         self.end_program(session_id)
 
     # Methods, so that an iterator keeps its engine alive.
@@ -192,10 +196,16 @@ class Engine(Backend):
 
     def _call(self, request: GenerateRequest, on_progress: OnProgress) -> Call:
         future: Future[Generation] = Future()
+        if self._seeds and request.sampling.seed is None:
+            request = replace(request, sampling=replace(request.sampling, seed=self._seeds.getrandbits(63)))
         if request.session is not None:
             request, reply = self._sessions.continued(request, request.session)
             future, on_progress = reply, reply.naming(on_progress)
-        return Call(self._inputs.generate(request, streams=on_progress is not None), future, on_progress)
+        try:
+            return Call(self._inputs.generate(request, streams=on_progress is not None), future, on_progress)
+        except BaseException:
+            future.cancel()  # Its session is free again.
+            raise
 
     def _submit(self, call: Call) -> Future[Any]:
         self._loop.submit([call])

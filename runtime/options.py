@@ -79,6 +79,7 @@ class EngineOptions:
     kernels: str = "auto"
     kv_tokens: int | None = None
     step_tokens: int | None = None
+    chunked_prefill: bool = True
     tree_attention: bool = True
     jump_forward: bool = True
     jump_tokens: str = "append"
@@ -89,6 +90,7 @@ class EngineOptions:
     lockstep: bool = False
     device: str = "auto"
     seed: int = 0
+    sampling_seed: int | None = None
     dtype: str = "auto"
     cuda_graphs: bool = True
     overlap: bool = True
@@ -130,6 +132,8 @@ class EngineOptions:
         require_integer("tp", self.tp, 1)
         require_integer("replicas", self.replicas, 1)
         require_integer("seed", self.seed)
+        if self.sampling_seed is not None:
+            require_integer("sampling_seed", self.sampling_seed)
         for option in fields(self):
             if option.type is bool:
                 require_flag(option.name, getattr(self, option.name))
@@ -177,7 +181,13 @@ class EngineOptions:
                     lambda leaf: report(leaf.prefix()[: leaf.depth - len(leaf.keys) + 1])
                 )
             return Scheduler(
-                index, schedule, step_tokens, clock or Clock(), self.starvation_steps, self.host_kv_tokens
+                index,
+                schedule,
+                step_tokens,
+                clock or Clock(),
+                self.starvation_steps,
+                self.host_kv_tokens,
+                self.chunked_prefill,
             )
 
         return make

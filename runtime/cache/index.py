@@ -89,6 +89,22 @@ class PrefixIndex(ABC):
             node.unclaimed = False
         return tokens
 
+    def prove(self, held: Node) -> None:
+        for node in itertools.takewhile(lambda node: not node.is_proven, held.lineage()):
+            node.is_proven = True
+
+    def hide_unproven(self, held: Node) -> int:
+        """Let nothing match this prefix past its proven part, whose length is returned. Pins stay valid."""
+        unproven = [node for node in held.lineage() if not node.is_proven]
+        if not unproven:
+            return held.depth
+        first = unproven[-1]
+        assert first.parent is not None
+        del first.parent.children[self._label(first.keys, 0)]
+        first.keys = [-(2**63) + next(self._ticks), *first.keys[1:]]
+        self._attach(first)
+        return first.parent.depth
+
     def slots_of(self, node: Node, above: Node | None = None) -> array[int]:
         slots = slot_array()
         for part in reversed(list(node.lineage(above))):

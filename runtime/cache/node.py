@@ -38,6 +38,8 @@ class Node:
     """The eviction policy's own. When a node splits, both parts have it."""
     unclaimed: bool = False
     """A hint computed it, and no call has been charged for it yet."""
+    is_proven: bool = False
+    """Finite logits have come from it, so its KV is finite."""
     pins: int = 0
     """Running sequences whose prefix passes through this node."""
     children: dict[Hashable, Node] = field(default_factory=dict)

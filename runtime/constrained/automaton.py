@@ -16,8 +16,6 @@ KEPT_STATES = 512
 
 
 class AutomatonMachine:
-    is_spent = False
-
     def __init__(self, regex: str, vocabulary: Vocabulary, worker: Worker) -> None:
         self.fsm = CompressedFSM(regex, alphabet=vocabulary.byte_tokens, _worker=worker)
         self.vocabulary = vocabulary

@@ -76,11 +76,11 @@ class ConstraintCompiler:
         with self._vocabulary_lock:
             return self._vocabulary
 
-    def compile(self, sampling: SamplingParams) -> Future[Machine]:
-        """Requests with the same constraint share one compilation, which ends if they all cancel."""
-        key = (sampling.regex, sampling.json_schema) if self._caches else object()
+    def compile(self, sampling: SamplingParams, cache_salt: str | None = None) -> Future[Machine]:
+        """Requests with the same constraint and salt share one compilation, which ends if they all cancel."""
+        key = (sampling.regex, sampling.json_schema, cache_salt) if self._caches else object()
         with self._lock:
-            if key in self._machines and not self._machines[key].result().is_spent:
+            if key in self._machines:
                 return self._machines[key]
             job = _Job(key, sampling.regex or sampling.json_schema or "", sampling.regex is not None)
             machine: Future[Machine] = Future()

@@ -1,10 +1,14 @@
 """JSON Schemas, and patterns too large for a whole automaton, through llguidance."""
 
+from collections.abc import Callable
+from functools import partial
+from operator import methodcaller
 from typing import TypeVar
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
+from sglang_repro.protocol import Unsupported
 from sglang_repro.runtime.constrained.keys import Keys
 from sglang_repro.runtime.constrained.trial import Grammar, start_matcher
 from sglang_repro.runtime.constrained.vocabulary import Vocabulary
@@ -33,9 +37,15 @@ def grammar_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
 
 class GrammarMachine:
     def __init__(self, grammar: Grammar, vocabulary: Vocabulary, tokenizer: LLTokenizer) -> None:
-        self.vocabulary, self.is_spent = vocabulary, False
-        self._guards_keys, self._start = grammar.guards_keys, start_matcher(tokenizer, grammar.text)
+        self.vocabulary, self._guards_keys = vocabulary, grammar.guards_keys
+        self._new_matcher = partial(start_matcher, tokenizer, grammar.text)
+        self._start = self._new_matcher()
         self.matcher().allowed()  # Some grammars prove too complex only here.
+
+    def restart(self) -> LLMatcher:
+        """Copies share one lexer, whose errors last. Later ones get a new one, and the caller its own."""
+        self._start = self._new_matcher()
+        return self._new_matcher()
 
     def matcher(self) -> "GrammarMatcher":
         return (KeyGuardingMatcher if self._guards_keys else GrammarMatcher)(self, self._start.deep_copy())
@@ -51,29 +61,37 @@ class GrammarMatcher:
 
     def __init__(self, machine: GrammarMachine, matcher: LLMatcher) -> None:
         self._machine, self._matcher = machine, matcher
+        self._asked: list[Callable[[LLMatcher], object]] = []
+        self._is_alone = False
 
     def advance(self, tokens: list[int]) -> None:
-        self._sound(self._matcher.consume_tokens(tokens))
+        self._ask(methodcaller("consume_tokens", tokens[:]))
 
     def allowed(self) -> bytes:
-        return self._sound(self._matcher.compute_bitmask())
+        return self._ask(LLMatcher.compute_bitmask)
 
     def may_end(self) -> bool:
-        return self._sound(self._matcher.is_accepting())
+        return self._ask(LLMatcher.is_accepting)
 
     def must_end(self) -> bool:
-        return self._sound(self._matcher.is_stopped())
+        return self._ask(LLMatcher.is_stopped)
 
     def forced_bytes(self) -> bytes:
-        return self._sound(self._matcher.compute_ff_bytes())
+        return self._ask(LLMatcher.compute_ff_bytes)
 
     def forced_tokens(self) -> list[int]:
-        return self._sound(self._matcher.compute_ff_tokens())
+        return self._ask(LLMatcher.compute_ff_tokens)
 
-    def _sound(self, answer: T) -> T:
+    def _ask(self, question: Callable[[LLMatcher], T]) -> T:
+        answer = question(self._matcher)
+        if self._matcher.is_error() and not self._is_alone:  # It may be another request's: so try alone.
+            self._matcher, self._is_alone = self._machine.restart(), True
+            for earlier in self._asked:
+                earlier(self._matcher)
+            answer = question(self._matcher)
+        self._asked.append(question)
         if self._matcher.is_error():
-            self._machine.is_spent = True  # Its copies share one lexer, whose errors last.
-            raise ValueError(
+            raise Unsupported(
                 f"the constraint cannot be followed: {self._matcher.get_error().splitlines()[0]}"
             )
         return answer
@@ -87,7 +105,7 @@ class KeyGuardingMatcher(GrammarMatcher):
     def advance(self, tokens: list[int]) -> None:
         super().advance(tokens)
         if (keys := self._keys.after(self._vocabulary.spell(tokens))) is None:
-            raise ValueError(_NO_KEY)
+            raise Unsupported(_NO_KEY)
         self._keys = keys
 
     def allowed(self) -> bytes:
@@ -98,5 +116,5 @@ class KeyGuardingMatcher(GrammarMatcher):
         for token in np.flatnonzero(suspects).tolist():
             mask[token] = self._keys.after(self._vocabulary.tokens[token]) is not None
         if not mask.any():
-            raise ValueError(_NO_KEY)
+            raise Unsupported(_NO_KEY)
         return np.packbits(mask, bitorder="little").tobytes()

@@ -26,8 +26,6 @@ class Matcher(Protocol):
 
 class Machine(Protocol):
     vocabulary: Vocabulary
-    is_spent: bool
-    """Whether it has reached a limit, after which it may fail every output."""
 
     def matcher(self) -> Matcher: ...
 

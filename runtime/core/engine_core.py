@@ -1,15 +1,27 @@
 """The engine without its thread: add requests, step, and take their outputs."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from sglang_repro.protocol import Clock
+from sglang_repro.protocol import Clock, Unsupported
 from sglang_repro.runtime.profiling.recorder import Recorder
 from sglang_repro.runtime.requests.request import Request
-from sglang_repro.runtime.scheduling.schedule_batch import BatchOutput, Runner
+from sglang_repro.runtime.scheduling.schedule_batch import BatchOutput, Chunk, Runner, SamplerOutput
 from sglang_repro.runtime.scheduling.scheduler import ScheduleBatch, Scheduler
 from sglang_repro.runtime.scheduling.sequence import TokenSequence
+
+NOT_FINITE = "the model's logits are not finite; its weights may be damaged, or overflow in float16"
+
+
+def as_fault(error: BaseException) -> Exception:
+    """A ValueError would blame the caller's input, and a SystemExit would end the caller."""
+    if isinstance(error, Exception) and not isinstance(error, ValueError):
+        return error
+    fault = RuntimeError(f"the engine failed with {type(error).__name__}: {error}")
+    fault.__cause__ = error
+    return fault
 
 
 class RequestOutput(NamedTuple):
@@ -43,12 +55,11 @@ class EngineCore:
             raise failure
         try:
             request.start(self._scheduler)
-        except Exception as error:  # From its constraint: the other requests go on.
-            self._refused.append(RequestOutput(request, True, error=error))
-            return
-        for sequence in request.sequences:
-            self._requests[sequence] = request
-            self._scheduler.add(sequence)
+            for sequence in request.sequences:
+                self._scheduler.add(sequence)
+                self._requests[sequence] = request
+        except BaseException as error:  # A panic in a constraint's Rust is no Exception.
+            self._refused.append(self._fail(request, error))
 
     def step(self) -> list[RequestOutput]:
         """One forward pass. A request gives an output when it ends, and with each token if it streams."""
@@ -100,21 +111,56 @@ class EngineCore:
 
     def _process_outputs(self, batch: ScheduleBatch, sampled: BatchOutput) -> list[RequestOutput]:
         now, outputs, self._refused = self._clock.now(), self._refused, []
+        not_finite = []
         for (sequence, chunk), own in zip(batch.items(), sampled, strict=True):
-            if (request := self._requests.get(sequence)) is None:
+            if sequence not in self._requests:
                 continue
-            try:
-                has_ended = request.process_output(sequence, chunk, own, now)
-            except Exception as error:  # As in `add_request`.
-                self.abort(request)
-                outputs.append(RequestOutput(request, True, error=error))
-                continue
-            if has_ended:
-                self._retire(sequence)
-            is_finished = has_ended and not any(other in self._requests for other in request.sequences)
-            if is_finished or (request.streams and own and own[-1].token is not None):
-                outputs.append(RequestOutput(request, is_finished, request.reply()))
+            if not all(one.is_finite for one in own):
+                not_finite.append(sequence)
+            elif output := self._process_output(sequence, chunk, own, now):
+                outputs.append(output)
+        for sequence in not_finite:  # Last, since the others have now proven what they share with it.
+            if (request := self._requests.get(sequence)) and not self._try_again(sequence, batch[sequence]):
+                outputs.append(self._fail(request, RuntimeError(NOT_FINITE)))
         return outputs
+
+    def _process_output(
+        self, sequence: TokenSequence, chunk: Chunk, own: list[SamplerOutput], now: float
+    ) -> RequestOutput | None:
+        request, node = self._requests[sequence], sequence.node
+        if (
+            own
+            and node
+            and not node.is_proven
+            and node.depth <= chunk.sampler_inputs[len(own) - 1].position + 1
+        ):
+            self._scheduler.index.prove(node)
+        try:
+            has_ended = request.process_output(sequence, chunk, own, now)
+            is_last = has_ended and all(
+                one is sequence or one not in self._requests for one in request.sequences
+            )
+            has_news = is_last or (request.streams and own and own[-1].token is not None)
+            output = RequestOutput(request, is_last, request.reply()) if has_news else None
+        except BaseException as error:
+            return self._fail(request, error)
+        if has_ended:
+            self._retire(sequence)
+        return output
+
+    def _try_again(self, sequence: TokenSequence, chunk: Chunk) -> bool:
+        sequence.put_back(chunk.sampler_inputs)
+        return self._scheduler.distrust(sequence)
+
+    def _fail(self, request: Request[Any], error: BaseException) -> RequestOutput:
+        """The others go on. It is itself to blame only for a constraint or a stop that cannot be followed."""
+        if isinstance(error, KeyboardInterrupt):
+            raise error
+        self.abort(request)
+        if isinstance(error, Unsupported) or (isinstance(error, ValueError) and request.is_refusal(error)):
+            return RequestOutput(request, True, error=error)
+        logging.getLogger(__name__).error("A request failed.", exc_info=error)
+        return RequestOutput(request, True, error=as_fault(error))
 
     def _retire(self, sequence: TokenSequence) -> None:
         self._scheduler.remove(sequence)

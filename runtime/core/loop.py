@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from sglang_repro.protocol import Clock, Generation
-from sglang_repro.runtime.core.engine_core import EngineCore
+from sglang_repro.runtime.core.engine_core import EngineCore, as_fault
 from sglang_repro.runtime.requests.request import Request
 
 T = TypeVar("T")
@@ -25,8 +25,13 @@ class Call(NamedTuple):
     on_progress: Callable[[Generation], None] | None = None
 
     def settle(self, reply: Any = None, error: BaseException | None = None) -> None:
-        if self.future.set_running_or_notify_cancel():
+        if not self.future.set_running_or_notify_cancel():
+            return
+        try:
             self.future.set_result(reply) if error is None else self.future.set_exception(error)
+        except BaseException as failure:  # From a callback, or from a session: the other calls go on.
+            if not self.future.done():
+                self.future.set_exception(as_fault(failure))
 
 
 class Executor(Protocol):
@@ -78,7 +83,7 @@ class EngineLoop:
             try:
                 answer.set_result(question(self._core))
             except BaseException as error:
-                answer.set_exception(error)
+                answer.set_exception(as_fault(error))
                 raise
 
         if not self._send(respond):
@@ -138,7 +143,7 @@ class EngineLoop:
                         command()
                     except BaseException as error:  # Even a policy's SystemExit must not end the thread.
                         self._log(error)
-                        self._fail_all(error)
+                        self._fail_all(as_fault(error))
                 with self._lock:
                     is_idle = self._core.is_idle and self._commands.empty()
                     self._booking = None if is_idle else self._clock.book_engine_turn()
@@ -156,8 +161,8 @@ class EngineLoop:
             elif (call := self._calls.get(request)) and call.on_progress:
                 try:
                     call.on_progress(reply)
-                except Exception as failure:  # The other calls go on.
-                    self._abort(request, failure)
+                except BaseException as failure:  # The other calls go on.
+                    self._abort(request, failure if isinstance(failure, Exception) else as_fault(failure))
 
     def _abort(self, request: Request[Any], error: Exception | None = None) -> None:
         self._core.abort(request)

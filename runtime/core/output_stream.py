@@ -2,13 +2,17 @@
 
 import asyncio
 import threading
+import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
 from functools import partial
+from typing import TypeVar
 
 from sglang_repro.protocol import Clock, GenerateRequest, Generation, OnProgress
 from sglang_repro.runtime.core.loop import Call, Executor
+
+T = TypeVar("T")
 
 Update = tuple[int, Generation]
 
@@ -26,10 +30,10 @@ class OutputStream:
         clock: Clock,
         stream: bool,
     ) -> None:
-        self._calls = [
-            make_call(request, partial(self._post, index) if stream else None)
-            for index, request in enumerate(requests)
-        ]
+        self._calls: list[Call] = []
+        with self._cancelled_on_error():
+            for index, request in enumerate(requests):
+                self._calls.append(make_call(request, partial(self._post, index) if stream else None))
         self._loop, self._clock = loop, clock
         self._lock = threading.RLock()
         self._unread: dict[int, Generation | Future[Generation]] = {}
@@ -74,6 +78,11 @@ class OutputStream:
     async def async_results(self) -> list[Generation]:
         latest = {index: generation async for index, generation in self}
         return [generation for _, generation in sorted(latest.items())]
+
+    def ending_with(self, reader: T) -> T:
+        """A generator that is dropped before it has started runs no `finally`."""
+        weakref.finalize(reader, self.cancel)
+        return reader
 
     def cancel(self) -> None:
         for call in self._calls:

@@ -34,6 +34,7 @@ class OverlapCore(EngineCore):
         self._in_flight: tuple[ScheduleBatch, Pending] | None = None
         self._blanks: set[TokenSequence] = set()
         """Those whose latest row is for a token that the host has not seen yet."""
+        self._restarted: set[TokenSequence] = set()
 
     @property
     def is_idle(self) -> bool:
@@ -50,6 +51,11 @@ class OverlapCore(EngineCore):
             sampled = wait()
         with self.recorder.span("absorb"):
             outputs = self._process_outputs(current, sampled)
+        restarted, self._restarted = self._restarted & batch.keys(), set()
+        for sequence in restarted:
+            sequence.put_back(batch[sequence].sampler_inputs)
+        if restarted:  # Their rows have run already, and are now nobody's.
+            batch = {TokenSequence([]) if one in restarted else one: chunk for one, chunk in batch.items()}
         if batch:
             with self.recorder.span("model"):
                 self._in_flight = batch, self._sample(batch)
@@ -88,7 +94,16 @@ class OverlapCore(EngineCore):
         self._blanks = set()
         return self._runner.sample([chunk.sampler_inputs for chunk in batch.values()])
 
+    def _try_again(self, sequence: TokenSequence, chunk: Chunk) -> bool:
+        self._drop_blank(sequence)
+        self._blanks.discard(sequence)
+        self._restarted.add(sequence)
+        return super()._try_again(sequence, chunk)
+
     def _retire(self, sequence: TokenSequence) -> None:
+        self._drop_blank(sequence)
+        super()._retire(sequence)
+
+    def _drop_blank(self, sequence: TokenSequence) -> None:
         if sequence in self._blanks:  # The row that was computed in vain is not cached.
             self._scheduler.rewrite(sequence, len(sequence.tokens), [])
-        super()._retire(sequence)

@@ -63,15 +63,21 @@ class VisualPrompts:
         self._tower, self._image_token_text = tower, image_token_text
         self.image_token = tower.image_token
         self.encoded_pictures = 0
-        kept: LRUCache[str, list[Picture]] = LRUCache(
+        kept: LRUCache[tuple[str, str | None], list[Picture]] = LRUCache(
             KEPT_BYTES * caches, lambda row: sum(p.size for p in row)
         )
-        self._pictures = cached(kept, lambda visual: visual.digest, condition=threading.Condition())(
-            self._process
-        )
+        # By salt too, or one tenant could time whether another has sent a picture.
+        self._pictures = cached(
+            kept, lambda visual, salt: (visual.digest, salt), condition=threading.Condition()
+        )(lambda visual, salt: self._process(visual))
 
     def encode(
-        self, text: str, visuals: Sequence[Visual], tokenise: Callable[[str], list[int]], prepared: Prepared
+        self,
+        text: str,
+        visuals: Sequence[Visual],
+        tokenise: Callable[[str], list[int]],
+        prepared: Prepared,
+        cache_salt: str | None = None,
     ) -> tuple[list[int], list[Picture]]:
         """Images and videos each fill their own kind of mark, in order: a template may regroup the kinds."""
         marks = _MARKS.findall(text)
@@ -87,7 +93,9 @@ class VisualPrompts:
         if tokens.count(self.image_token) != len(marks):
             raise ValueError(f"the model's token {self._image_token_text} does not match the prompt's marks")
         prepared |= {
-            visual.digest: self._pictures(visual) for visual in visuals if visual.digest not in prepared
+            visual.digest: self._pictures(visual, cache_salt)
+            for visual in visuals
+            if visual.digest not in prepared
         }
         rows = [prepared[queues[mark].pop(0).digest] for mark in marks]
         spellings = ([key for picture in row for key in picture.keys] for row in rows)

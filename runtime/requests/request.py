@@ -25,6 +25,13 @@ class Request(ABC, Generic[Reply]):
     def start(self, scheduler: Scheduler) -> None:
         """Runs on the engine's thread, just before the sequences are added."""
 
+    def is_refusal(self, error: BaseException) -> bool:
+        """Whether that is what compiling its constraint raised."""
+        compiling = self.compiling
+        return bool(
+            compiling and compiling.done() and not compiling.cancelled() and compiling.exception() is error
+        )
+
     @abstractmethod
     def process_output(
         self, sequence: TokenSequence, chunk: Chunk, outputs: list[SamplerOutput], now: float

@@ -1,30 +1,53 @@
 """Finds stop strings and patterns in text that arrives in pieces."""
 
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import compress
+from typing import Any
 
 import regex
+from regex import _regex_core
+
+from sglang_repro.protocol import Unsupported
 
 # Searches run on the engine's thread, where a pattern that backtracks would hold up everybody. So an output
 # has this much CPU time for them, and a little more for each token.
 SEARCH_S, SEARCH_S_PER_TOKEN = 0.25, 0.001
-# The library unrolls a counted repeat, which takes a second for a million.
-MAX_REPEATS = 100_000
+# The library unrolls what a repeat requires, at about a microsecond and 400 bytes for each part.
+MAX_PARTS = 10_000
 
 
 def compile_stop(pattern: str) -> regex.Pattern[str]:
-    if math.prod(max(int(count), 1) for count in regex.findall(r"\{(\d+)", pattern)) > MAX_REPEATS:
-        raise ValueError(f"the counted repeats of stop_regex {pattern!r} multiply to over {MAX_REPEATS}")
     try:
+        if _parts(_parse(pattern)) > MAX_PARTS:
+            raise ValueError(f"the repeats of stop_regex {pattern!r} multiply to over {MAX_PARTS:,} parts")
         compiled = regex.compile(pattern)
     except (regex.error, RecursionError, OverflowError) as error:
         raise ValueError(f"stop_regex {pattern!r} is not a regular expression: {error}") from None
     if _search(compiled, "", 0, SEARCH_S) is not None:
         raise ValueError(f"stop_regex {pattern!r} matches the empty text, so nothing could be written")
     return compiled
+
+
+def _parse(pattern: str, flags: int = 0) -> Any:
+    """By the library's own parser, since only it knows all of its syntax."""
+    source = _regex_core.Source(pattern)
+    info = _regex_core.Info(flags, source.char_type, {})
+    info.guess_encoding, source.ignore_space = regex.UNICODE, bool(flags & regex.VERBOSE)
+    try:
+        return _regex_core._parse_pattern(source, info)
+    except _regex_core._UnscopedFlagSet:  # One such as (?V1), which holds from the start.
+        return _parse(pattern, info.global_flags)
+
+
+def _parts(tree: Any) -> int:
+    if isinstance(tree, list | tuple):
+        return sum(map(_parts, tree))
+    if not isinstance(tree, _regex_core.RegexBase):
+        return 0
+    inner = _parts([value for name, value in vars(tree).items() if name != "_key"])
+    return 1 + inner * (1 + int(getattr(tree, "min_count", 0)))
 
 
 class StopScanner:
@@ -100,7 +123,7 @@ def _search(
         with suppress(TimeoutError):
             found = pattern.search(text, at, partial=partial, timeout=seconds)
             return None if found is None else max(found.start(), at)
-    raise ValueError(f"stop_regex {pattern.pattern!r} backtracks too much on this output")
+    raise Unsupported(f"stop_regex {pattern.pattern!r} backtracks too much on this output")
 
 
 def _places(stop: str, text: str) -> Iterator[int]:

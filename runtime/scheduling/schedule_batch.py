@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from sglang_repro.protocol import SamplingParams, TokenLogprob
+from sglang_repro.runtime.scheduling.tally import Tally
 
 
 @dataclass(slots=True)
@@ -25,10 +26,8 @@ class SamplerInput:
     """What a constraint lets it be: a bit for each token, lowest first."""
     alternatives: int | None = None
     """How many likeliest tokens to list with each log-probability; None if the pick needs none."""
-    history: Sequence[int] = ()
-    """Every token up to this position, if `sampling` has a penalty. Negative ones stand for pictures."""
-    prompt_length: int = 0
-    """How much of `history` is the prompt."""
+    tally: Tally | None = None
+    """Of every token up to this position, if `sampling` has a penalty."""
     banned: Sequence[int] = ()
     """Tokens that would end the output before `min_new_tokens`."""
 
@@ -39,6 +38,8 @@ class SamplerOutput:
 
     token: int | None = None
     logprobs: tuple[TokenLogprob, ...] = ()
+    is_finite: bool = True
+    """Whether the row's logits were. If not, the rest means nothing."""
 
 
 @dataclass(slots=True)

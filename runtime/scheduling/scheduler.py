@@ -14,6 +14,7 @@ from __future__ import annotations
 import itertools
 import math
 from array import array
+from contextlib import suppress
 from dataclasses import dataclass
 
 from sglang_repro.protocol import Clock
@@ -60,6 +61,7 @@ class Scheduler:
         clock: Clock,
         starvation_steps: int | None,
         host_tokens: int,
+        chunked_prefill: bool = True,
     ) -> None:
         self.index, self.clock = index, clock
         self.counts = WorkCounts()
@@ -68,7 +70,7 @@ class Scheduler:
         self.holds = Holds(index)
         self.mover = Mover(index, self._allocate, host_tokens)
         self.policies = Policies(self, policy, index.policy)
-        self._step_tokens = step_tokens
+        self._step_tokens, self._chunked_prefill = step_tokens, chunked_prefill
         self._arrivals = itertools.count(1)
         self._free_rows: list[int] = []
 
@@ -76,8 +78,13 @@ class Scheduler:
         sequence.arrival, sequence.arrival_time = next(self._arrivals), self.clock.now()
         sequence.arrival_step = self.counts.forward_passes
         sequence.use = Use(sequence.origin, sequence.priority)
-        self.policies.tell("on_arrival", sequence)
-        self.waiting.add(sequence)
+        try:
+            self.policies.tell("on_arrival", sequence)
+            self.waiting.add(sequence)
+        except BaseException:  # It is not taken in, and a policy that has heard of it must forget it.
+            with suppress(Exception):
+                self.policies.tell("on_finish", sequence)
+            raise
 
     def remove(self, sequence: TokenSequence) -> None:
         """Take out a finished or cancelled sequence, between steps. What it computed stays cached."""
@@ -89,6 +96,23 @@ class Scheduler:
         elif sequence in self.waiting:
             self.waiting.discard(sequence)
             self.policies.tell("on_finish", sequence)
+
+    def distrust(self, sequence: TokenSequence) -> bool:
+        """Its logits were not finite, so nobody else may find its KV. Returns whether it gets another try.
+
+        It does if the fault may be in KV that it borrowed: a NaN spreads even to the earlier rows of a chunk,
+        since a masked weight of 0 does not cancel it. Then it computes all by itself.
+        """
+        borrowed = sequence.borrowed
+        self._publish(sequence)
+        assert sequence.node is not None
+        proven = self.index.hide_unproven(sequence.node)
+        if sequence.is_apart or (borrowed <= proven and not sequence.spliced_tokens):
+            return False
+        self._vacate(sequence)
+        sequence.set_apart()
+        self.waiting.add(sequence)
+        return True
 
     def flush(self) -> None:
         """Drop what no running sequence is using, from both tiers. Between steps."""
@@ -106,7 +130,7 @@ class Scheduler:
         The KV before that stays, but for the last token's if nothing follows: its logits are needed again.
         """
         assert sequence.node is not None
-        sequence.tokens[keep:] = replacement
+        sequence.replace_from(keep, replacement)
         sequence.spelling = sequence.spelling[: keep * KEY_BYTES]
         valid = min(keep, len(sequence.tokens) - 1)
         held = sequence.node
@@ -139,8 +163,8 @@ class Scheduler:
         budget = self._step_tokens - sum(shares.values())
         if self.waiting and (self.counts.preemptions == preemptions_before or not batch):
             reserved = sum(map(self._outstanding, self.running))
-            while budget and self.waiting and (admitted := self._admit_next(reserved)):
-                count = min(admitted.ready, budget)
+            while budget > 0 and self.waiting and (admitted := self._admit_next(reserved)):
+                count = min(admitted.ready, budget) if self._chunked_prefill else admitted.ready
                 batch[admitted] = self._advance(admitted, count)
                 budget -= count
                 reserved += self._outstanding(admitted)
@@ -209,6 +233,7 @@ class Scheduler:
         self.index.record_hit(node, sequence.use)
         sequence.node, sequence.slots = node, self.index.slots_of(node)
         restored = self.mover.restore(sequence)
+        sequence.borrowed = sequence.computed
         lost = sequence.preempted_at - max(sequence.computed, sequence.cached_tokens)
         self.counts.preempted_tokens += max(lost, 0)
         if not sequence.is_hint:
@@ -268,7 +293,7 @@ class Scheduler:
         use.time = self.clock.now()
         sequence.node, known = self.index.insert(held, keys, sequence.slots, hint=sequence.is_hint, use=use)
         if known > held.depth:  # It takes the index's slots for those.
-            sequence.unchanged = min(sequence.unchanged, held.depth)
+            sequence.unchanged, sequence.borrowed = min(sequence.unchanged, held.depth), known
         if not sequence.is_hint:
             self.index.claim(sequence.node)  # It has paid for these, or computed them itself.
         if sequence.node.depth > known:

@@ -12,6 +12,7 @@ from sglang_repro.protocol import Origin, SamplingParams
 from sglang_repro.runtime.cache.node import Node, Use
 from sglang_repro.runtime.cache.pool import slot_array
 from sglang_repro.runtime.scheduling.schedule_batch import SamplerInput
+from sglang_repro.runtime.scheduling.tally import Tally
 
 NO_OUTPUT = SamplingParams(max_new_tokens=0)
 
@@ -71,7 +72,12 @@ class TokenSequence:
         self.slots: array[int] = slot_array()
         self.node: Node | None = None
         """While it runs, the end of its prefix in the index. Slots past that are its own."""
+        self.borrowed = 0
+        """Up to here, its KV may have been computed by another sequence."""
+        self.is_apart = False
+        """It shares no KV any more."""
         self._targets = dict(targets or {})
+        self._tally = Tally(len(prompt))
         self.seed = random.SystemRandom().getrandbits(64) if sampling.seed is None else sampling.seed
 
     @property
@@ -94,6 +100,15 @@ class TokenSequence:
         """Spliced KV is not what these tokens would compute, so it is cached apart."""
         self.splices.append(splice)
         self._rename(splice.position, splice)
+
+    def set_apart(self) -> None:
+        self.is_apart, self.splices = True, []
+        self._rename(0, self.arrival)
+
+    def replace_from(self, keep: int, replacement: list[int]) -> None:
+        self.tokens[keep:] = replacement
+        if self._tally.length > min(keep, len(self.tokens) - 1):
+            self._tally = Tally(self.prompt_length)
 
     def _rename(self, position: int, reason: object) -> None:
         digest = hashlib.blake2b(repr((self.keys[position], reason)).encode(), digest_size=8).digest()
@@ -136,11 +151,20 @@ class TokenSequence:
             inputs.append(self.sampler_input(end - 1, self.allowed))
         return inputs
 
+    def put_back(self, inputs: Sequence[SamplerInput]) -> None:
+        """Their outputs were of no use, so they will be asked for again."""
+        self._targets |= {one.position: one.targets for one in inputs if one.targets}
+
     def sampler_input(
         self, position: int, allowed: bytes | None, guessed: Sequence[int] = ()
     ) -> SamplerInput:
         """For the token after this one, which may follow guessed ones."""
         sampling, prompt, seed = self.sampling, self.prompt_length, self.seed
-        history = [*self.tokens, *guessed][: position + 1] if sampling.has_penalties else ()
+        tally = self._tally_up_to(position, guessed) if sampling.has_penalties else None
         banned = self.end_tokens if position + 1 - prompt < sampling.min_new_tokens else ()
-        return SamplerInput(position, (), sampling, seed, allowed, self.alternatives, history, prompt, banned)
+        return SamplerInput(position, (), sampling, seed, allowed, self.alternatives, tally, banned)
+
+    def _tally_up_to(self, position: int, guessed: Sequence[int]) -> Tally:
+        """The last token may be a blank, so it is counted for good only once another follows."""
+        self._tally.extend(self.tokens[self._tally.length : -1])
+        return self._tally.plus([self.tokens[-1], *guessed][: position + 1 - self._tally.length])

@@ -1,6 +1,6 @@
 """Changes the logits of single tokens before one is picked: bias, penalties, and the ban on ending early.
 
-The host lists the tokens, so the device touches only those, and a batch without these settings costs nothing.
+A batch without these settings costs nothing, and no cost grows with the prompt.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,11 +16,13 @@ from sglang_repro.runtime.scheduling.schedule_batch import SamplerInput
 Changes = dict[int, tuple[ArrayLike, ArrayLike]]
 """By row: distinct tokens, and a number for each or one for all."""
 
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little").astype(bool)
+
 
 def apply_penalties(logits: Tensor, inputs: Sequence[SamplerInput]) -> None:
     """In place, and in the order of Transformers and vLLM."""
     biases: Changes = {}
-    repeated: Changes = {}
+    repeated: dict[int, tuple[bytearray, float]] = {}
     counted: Changes = {}
     banned: Changes = {}
     for row, one in enumerate(inputs):
@@ -28,16 +30,16 @@ def apply_penalties(logits: Tensor, inputs: Sequence[SamplerInput]) -> None:
             continue
         if sampling.logit_bias:
             biases[row] = [token for token, _ in sampling.logit_bias], [by for _, by in sampling.logit_bias]
-        if sampling.repetition_penalty != 1:
-            seen = np.unique(np.asarray(one.history))
-            repeated[row] = seen[seen >= 0], sampling.repetition_penalty
-        if sampling.frequency_penalty or sampling.presence_penalty:
-            tokens, counts = np.unique(np.asarray(one.history[one.prompt_length :]), return_counts=True)
+        if one.tally and sampling.repetition_penalty != 1:
+            repeated[row] = one.tally.seen, sampling.repetition_penalty
+        if one.tally and (sampling.frequency_penalty or sampling.presence_penalty):
+            tokens, counts = np.asarray(one.tally.outputs), np.asarray(one.tally.counts)
             counted[row] = tokens, counts * sampling.frequency_penalty + sampling.presence_penalty
         if one.banned and _leaves_a_choice(one, logits.shape[1]):
             banned[row] = list(one.banned), np.inf
     _change(logits, biases, torch.add)
-    _change(logits, repeated, _scaled)
+    for row, (seen, penalty) in repeated.items():
+        _scale(logits[row], seen, penalty)
     _change(logits, counted, torch.sub)
     _change(logits, banned, torch.sub)
 
@@ -51,10 +53,13 @@ def _change(logits: Tensor, changes: Changes, change: Callable[[Tensor, Tensor],
     flat[at] = change(flat[at], upload(np.concatenate(numbers).astype(np.float32), logits.device))
 
 
-def _scaled(logits: Tensor, penalty: Tensor) -> Tensor:
-    """A penalty near 0 must not overflow a logit, nor turn one that is masked into NaN."""
-    penalty = penalty.clamp(min=1e-30)
-    return torch.where(logits < 0, logits * penalty, logits / penalty)
+def _scale(logits: Tensor, seen: bytearray, penalty: float) -> None:
+    """The whole row, by 1 where a token is unseen, which costs the same however many are seen."""
+    # A penalty near 0 must not overflow a logit, nor turn one that is masked into NaN.
+    by_byte = np.where(_BITS, np.float32(max(penalty, 1e-30)), np.float32(1))
+    factors = by_byte.take(np.frombuffer(seen.ljust(len(logits) // 8 + 1, b"\0"), np.uint8), axis=0)
+    by = upload(factors.ravel()[: len(logits)], logits.device)
+    (torch.minimum if penalty > 1 else torch.maximum)(logits * by, logits / by, out=logits)
 
 
 def _leaves_a_choice(one: SamplerInput, vocabulary: int) -> bool:

@@ -37,7 +37,7 @@ class Sampler:
 
     def __init__(self, logits: Tensor, inputs: Sequence[SamplerInput], kernels: Kernels) -> None:
         self._inputs, device = inputs, logits.device
-        results = {"is_finite": kernels.are_finite(logits)}
+        results = {"is_finite": _highest(logits).isfinite()}
         kernels.mask(logits, {row: one.allowed for row, one in enumerate(inputs) if one.allowed is not None})
         wants_logprobs = any(one.targets or one.alternatives is not None for one in inputs)
         logprobs = logits.log_softmax(dim=1) if wants_logprobs else None
@@ -70,10 +70,6 @@ class Sampler:
         if self._arrived is not None:
             self._arrived.synchronize()
         results = {name: tensor.tolist() for name, tensor in self._results.items()}
-        if not results["is_finite"]:
-            raise RuntimeError(
-                "the model's logits are not finite; its weights may be damaged, or overflow in float16"
-            )
         of_targets, outputs = iter(results.get("of_targets", ())), []
         for row, one in enumerate(self._inputs):
             token = results["tokens"][row] if one.sampling else None
@@ -84,8 +80,14 @@ class Sampler:
             if one.alternatives:
                 likeliest = list(map(TokenLogprob, results["top_tokens"][row], results["top_values"][row]))
                 top = tuple(entry for entry in likeliest[: one.alternatives] if entry.logprob != -np.inf)
-            outputs.append(SamplerOutput(token, tuple(TokenLogprob(*entry, top) for entry in entries)))
+            logprobs = tuple(TokenLogprob(*entry, top) for entry in entries)
+            outputs.append(SamplerOutput(token, logprobs, results["is_finite"][row]))
         return outputs
+
+
+def _highest(logits: Tensor) -> Tensor:
+    """Of each row; NaN if it has one. NumPy's is vectorised."""
+    return torch.from_numpy(logits.numpy().max(axis=1)) if logits.device == CPU else logits.amax(dim=1)
 
 
 def sample(logits: Tensor, draws: Sequence[Draw], kernels: Kernels) -> Tensor:

@@ -6,10 +6,15 @@ from typing import Any
 
 from sglang_repro.protocol.errors import Unsupported
 
+# A longer integer overflows a float, and a much longer one cannot even be printed.
+_MAX_DIGITS = 300
+
 
 def require_integer(name: str, value: object, minimum: int | None = None) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise ValueError(f"{name} must be an integer, not {value!r}")
+    if abs(int(value)) >= 10**_MAX_DIGITS:
+        raise ValueError(f"{name} must have at most {_MAX_DIGITS} digits")
     if minimum is not None and int(value) < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {value}")
 

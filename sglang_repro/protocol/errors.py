@@ -9,6 +9,10 @@ class ContextLengthExceeded(ValueError):
     """The prompt is too long for the model."""
 
 
+class Busy(RuntimeError):
+    """There is no room for the request now. There may be later."""
+
+
 class BackendError(RuntimeError):
     """A remote back end failed, or could not be reached."""
 

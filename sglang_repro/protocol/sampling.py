@@ -40,6 +40,7 @@ class SamplingParams:
     temperature: float = 1.0
     """0 is greedy."""
     top_p: float = 1.0
+    """0 is greedy too."""
     top_k: int = -1
     """-1 is no limit."""
     seed: int | None = None
@@ -67,8 +68,11 @@ class SamplingParams:
         require_integer("max_new_tokens", self.max_new_tokens, 0)
         if not _is_number(self.temperature) or self.temperature < 0:
             raise ValueError(f"temperature must be a number of at least 0, not {self.temperature!r}")
-        if not _is_number(self.top_p) or not 0 < self.top_p <= 1:
-            raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p!r}")
+        if not _is_number(self.top_p) or not 0 <= self.top_p <= 1:
+            raise ValueError(f"top_p must be a number from 0 to 1, not {self.top_p!r}")
+        if self.top_p == 0:  # Spelled as every back end takes it.
+            object.__setattr__(self, "temperature", 0.0)
+            object.__setattr__(self, "top_p", 1.0)
         require_integer("top_k", self.top_k)
         if self.top_k < 1 and self.top_k != -1:
             raise ValueError(f"top_k must be at least 1, or -1 for no limit, not {self.top_k}")

@@ -21,7 +21,7 @@ ENDLESS = SamplingParams(4000, temperature=0, ignore_eos=True)
         ({"sampling_params": {"max_new_tokens": 1.5}}, "max_new_tokens must be an integer"),
         ({"sampling_params": {"temperature": -1}}, "temperature"),
         ({"sampling_params": {"temperature": float("nan")}}, "temperature"),
-        ({"sampling_params": {"top_p": 0}}, "top_p"),
+        ({"sampling_params": {"top_p": -0.1}}, "top_p"),
         ({"sampling_params": {"top_k": -2}}, "top_k"),
         ({"sampling_params": {"stop": [""]}}, "stop"),
         ({"sampling_params": {"stop": 3}}, "stop"),
@@ -224,3 +224,18 @@ def test_a_users_schedule_is_a_class_an_object_or_a_dotted_path(tiny_model, poli
     with sgl.Engine(tiny_model, schedule=policy, step_tokens=4) as engine:
         updates = engine.generate(["~~~~", "^^^^", "||||"], greedy(1), stream=True)
         assert [update["index"] for update in updates] == [2, 1, 0]
+
+
+def test_a_top_p_of_0_is_greedy(tiny_engine):
+    narrowest, plain = tiny_engine.generate(["The fox"] * 2, [greedy(8, temperature=5, top_p=0), greedy(8)])
+    assert narrowest["output_ids"] == plain["output_ids"]
+
+
+def test_sglangs_keywords_turn_chunking_off_and_seed_the_sampling(tiny_model):
+    samples = []
+    for _ in range(2):
+        with sgl.Engine(tiny_model, chunked_prefill_size=-1, random_seed=1) as engine:
+            engine.generate(input_ids=[[5] * 1500, [6] * 600], sampling_params=greedy(1))
+            assert (engine.stats()["forward_passes"], engine.stats()["computed_tokens"]) == (2, 2100)
+            samples.append([one["text"] for one in engine.generate(["a"] * 2, greedy(9, temperature=2))])
+    assert samples[0] == samples[1] != samples[0][::-1]

@@ -99,15 +99,18 @@ def test_a_constraint_that_fails_midway_is_an_error_not_a_finished_output(tiny_m
         engine.generate("a", {"json_schema": schema})
 
 
-def test_one_output_that_exhausts_a_machine_does_not_spoil_it_for_later_ones(tiny_engine):
+def test_one_output_that_exhausts_a_machine_does_not_spoil_it_for_others(tiny_engine):
     endless = {"type": "string", "pattern": "^a*$", "minLength": 10**9}
     schema = SamplingParams.from_dict({"json_schema": {"anyOf": [{"type": "null"}, endless]}})
     machine = tiny_engine._inputs.compiler.compile(schema).result()
-    matcher = machine.matcher()
+    matcher, bystander = machine.matcher(), machine.matcher()
+    bystander.advance(machine.vocabulary.encode(b"n"))
     matcher.advance(machine.vocabulary.encode(b'"'))
     with pytest.raises(ValueError, match="cannot be followed"):
         matcher.advance(matcher.forced_tokens())
     assert tiny_engine._inputs.compiler.compile(schema).result().matches("null")
+    bystander.advance(machine.vocabulary.encode(b"ull"))
+    assert bystander.may_end()
 
 
 def test_a_worker_that_dies_is_an_error_and_is_replaced(tiny_engine, runs):

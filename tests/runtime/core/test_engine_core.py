@@ -65,6 +65,6 @@ def test_a_cost_model_on_virtual_time_can_stand_in_for_the_model():
     world = SecondPerToken()
     core = EngineCore(lambda: EngineOptions().scheduler_factory()(100), runner=world, clock=world)
     asked = GenerateRequest(tuple(range(10)), SamplingParams(3))
-    core.add_request(TextRequest(asked, list(asked.prompt), frozenset(), decode=lambda ids: "x" * len(ids)))
+    core.add_request(TextRequest(asked, list(asked.prompt), frozenset(), lambda ids: "x" * len(ids), {}))
     (output,) = drain(core)
     assert (output.reply.first_token_at, world.now()) == (10, 12)

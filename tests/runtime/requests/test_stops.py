@@ -87,7 +87,10 @@ def test_drafting_changes_no_output(tiny_model, tiny_engine):
     [
         ({"stop_regex": "("}, "not a regular expression"),
         ({"stop_regex": "a*"}, "matches the empty text"),
-        ({"stop_regex": "(a{9999}){9999}"}, "counted repeats"),
+        ({"stop_regex": "(a{9999}){9999}"}, "multiply to over"),
+        ({"stop_regex": "(?:" + "[ab]c" * 20 + "){99999}"}, "multiply to over"),
+        ({"stop_regex": "(?x)a{9 9 9 9 9 9}"}, "multiply to over"),
+        ({"stop_regex": "(?V1)" + "(" * 24 + "a" + ")+" * 24}, "multiply to over"),
         ({"stop_regex": [1]}, "stop_regex must be"),
         ({"stop_token_ids": [10**6]}, "in stop_token_ids is outside"),
         ({"stop_token_ids": 3}, "stop_token_ids must be a list"),

@@ -14,6 +14,7 @@ from sglang_repro.protocol import SamplingParams
 from sglang_repro.runtime.kernels.reference import Kernels
 from sglang_repro.runtime.scheduling.schedule_batch import SamplerInput
 from sglang_repro.runtime.scheduling.sequence import TokenSequence
+from sglang_repro.runtime.scheduling.tally import Tally
 from sglang_repro.runtime.worker import placement
 from sglang_repro.runtime.worker.penalties import apply_penalties
 from sglang_repro.runtime.worker.sampler import Sampler
@@ -67,7 +68,19 @@ def test_the_ban_gives_way_only_to_a_constraint_that_allows_nothing_else():
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_no_bias_or_penalty_lets_a_barred_token_through(temperature):
     sampling = SamplingParams(temperature=temperature, repetition_penalty=1e-300, logit_bias=((0, 100),))
-    assert picked(sampling, allowed=bytes([0b1100]), history=[0, 1, 3]).token == 3
+    assert picked(sampling, allowed=bytes([0b1100]), tally=Tally(3).plus([0, 1, 3])).token == 3
+
+
+def test_a_step_reads_no_more_tokens_of_a_long_context_than_of_a_short_one(monkeypatch):
+    read, extend = [], Tally.extend
+    monkeypatch.setattr(
+        Tally, "extend", lambda self, tokens: read.append(len(tokens)) or extend(self, tokens)
+    )
+    sequence = TokenSequence(list(range(8000)), SamplingParams(repetition_penalty=1.1, presence_penalty=1))
+    for position in range(7999, 8009):
+        sequence.sampler_input(position, None)
+        sequence.tokens.append(5)
+    assert sum(read) == 8000 + 9 * 2
 
 
 def test_log_probabilities_are_the_models_own():
