@@ -1,5 +1,8 @@
 """`python -m sglang_repro.serve port=30000`: the engine over HTTP."""
 
+import os
+import re
+import sys
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -9,6 +12,8 @@ from omegaconf import MISSING, DictConfig
 
 from sglang_repro.command import exit_on_bad_input, run_command
 from sglang_repro.harness.config import ModelConfig, system_factory
+
+KEY_VARIABLE = "SGLANG_REPRO_API_KEY"
 
 
 @dataclass
@@ -28,15 +33,33 @@ class ServeConfig:
 ConfigStore.instance().store(name="serve_schema", node=ServeConfig)
 
 
-@hydra.main(config_path="pkg://sglang_repro.configs", config_name="serve", version_base="1.3")
-def listen(config: DictConfig) -> None:
-    from sglang_repro.runtime.serving.server import ServerOptions, serve  # Loads torch; --help need not.
+def take_texts(arguments: list[str]) -> tuple[list[str], dict[str, str]]:
+    """Hydra would read `007` as a number and `null` as none, and would print the key in its reports."""
+    rest, texts = [], {}
+    for argument in arguments:
+        if found := re.fullmatch(r"""\+*(api_key|served_model)=(["']?)(.*)\2""", argument, re.DOTALL):
+            texts[found[1]] = found[3]
+        else:
+            rest.append(argument)
+    return rest, texts
 
-    with exit_on_bad_input():
-        if config.system.name != "sglang":
-            raise ValueError(f"system={config.system.name} cannot be served; only system=sglang can")
-        options = ServerOptions(**{option.name: config[option.name] for option in fields(ServerOptions)})
-        serve(system_factory(config.system), options)
+
+def listen() -> None:
+    sys.argv[1:], texts = take_texts(sys.argv[1:])
+    if KEY_VARIABLE in os.environ:  # The engine's other processes have no need of it either.
+        texts.setdefault("api_key", os.environ.pop(KEY_VARIABLE))
+
+    @hydra.main(config_path="pkg://sglang_repro.configs", config_name="serve", version_base="1.3")
+    def configured(config: DictConfig) -> None:
+        from sglang_repro.runtime.serving.server import ServerOptions, serve  # Loads torch; --help need not.
+
+        with exit_on_bad_input():
+            if config.system.name != "sglang":
+                raise ValueError(f"system={config.system.name} cannot be served; only system=sglang can")
+            settings = {option.name: config[option.name] for option in fields(ServerOptions)}
+            serve(system_factory(config.system), ServerOptions(**settings | texts))
+
+    configured()
 
 
 if __name__ == "__main__":

@@ -218,6 +218,7 @@ class OpenSessionBody(ControlBody):
 
 class CloseSessionBody(ControlBody):
     session_id: str
+    cache_salt: Name | None = None
 
 
 class EndProgramBody(ControlBody):

@@ -1,7 +1,7 @@
 """Replies as bytes, made a part at a time."""
 
 import json
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 
 from fastapi.responses import Response, StreamingResponse
@@ -20,7 +20,8 @@ async def collect(updates: AsyncIterator[Update]) -> list[Generation]:
 
 
 def encode(content: Any) -> bytes:
-    return json.dumps(content, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
+    text = json.dumps(content, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    return text.encode(errors="backslashreplace")  # Which is JSON's own escape for a client's lone surrogate.
 
 
 def array(items: Iterable[bytes]) -> bytes:
@@ -43,13 +44,15 @@ def error_events(error: Exception) -> bytes:
     return event(describe(error)[1]) + DONE
 
 
-def event_stream(events: AsyncIterator[bytes], end: bytes = DONE) -> StreamingResponse:
+def event_stream(
+    events: AsyncIterator[bytes], end: bytes = DONE, failed: Callable[[Exception], bytes] = error_events
+) -> StreamingResponse:
     async def ended() -> AsyncIterator[bytes]:
         try:
             async for one in events:
                 yield one
         except Exception as error:
-            yield error_events(error)
+            yield failed(error)
         else:
             yield end
 

@@ -10,6 +10,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from sglang_repro.protocol import Busy
 from sglang_repro.runtime.serving import limits
 from sglang_repro.runtime.serving.encoding import EVENT_STREAM, error_events
 from sglang_repro.runtime.serving.errors import error_response
@@ -19,10 +20,12 @@ OPEN_PATHS = ("/health",)
 
 @dataclass
 class Gate:
-    """Routes find an ExitStack at `request.state.cleanup`, which unwinds however the request ends."""
+    """In `request.state`, routes find `cleanup`, an ExitStack that unwinds however the request ends. They may
+    set `is_checking`, and the `error_events` that end their stream.
+    """
 
     app: ASGIApp
-    api_key: str | None
+    api_key: str | None = field(repr=False)
     max_body_bytes: int
     closing: asyncio.Event = field(default_factory=asyncio.Event)
     """Set it to end every request with an error."""
@@ -40,13 +43,14 @@ class Gate:
 
         try:
             with ExitStack() as cleanup:
-                scope["state"] = {**scope.get("state", {}), "cleanup": cleanup}
+                scope["state"] = {**scope.get("state", {}), "cleanup": cleanup, "is_checking": False}
+                scope["state"]["error_events"] = error_events
                 await _first([self._handle(scope, receive, send_and_note, cleanup), self._close()], cleanup)
-        except HTTPException as error:
+        except Exception as error:  # Else uvicorn would close the connection under its next request.
             if sent_headers is None:
                 await error_response(error)(scope, receive, send)
             elif sent_headers.get("content-type", "").startswith(EVENT_STREAM):
-                await send({"type": "http.response.body", "body": error_events(error)})
+                await send({"type": "http.response.body", "body": scope["state"]["error_events"](error)})
         return None
 
     async def _close(self) -> None:
@@ -94,9 +98,7 @@ class Gate:
             if len(body) > limits.SMALL_BYTES:
                 hold(len(body))
                 if self._held_bytes > limits.HELD_BODIES * self.max_body_bytes:
-                    raise limits.busy(
-                        f"the bodies in hand are over {limits.HELD_BODIES} times max_body_bytes"
-                    )
+                    raise Busy(f"the bodies in hand are over {limits.HELD_BODIES} times max_body_bytes")
             if not message.get("more_body") and len(body) <= self.max_body_bytes:
                 return bytes(body)
         raise HTTPException(413, f"the body is larger than the limit of {self.max_body_bytes} bytes")

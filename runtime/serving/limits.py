@@ -1,7 +1,5 @@
 """The limits that are not settings. docs/server.md states each."""
 
-from starlette.exceptions import HTTPException
-
 # In a body's JSON. Only token ids come in millions, and other values cost far more than their bytes.
 MAX_VALUES, MAX_NON_INTEGERS, MAX_FIELDS = 2**22, 2**18, 256
 MAX_LOGPROBS = 2**20
@@ -14,7 +12,3 @@ HELD_BODIES = 16
 SMALL_BYTES, LARGE_BYTES = 2**16, 2**22
 # A client that sends none of its body, or reads none of its reply, for this long is dropped.
 STALL_S: float = 20
-
-
-def busy(reason: str) -> HTTPException:
-    return HTTPException(429, reason, {"Retry-After": "1"})

@@ -81,12 +81,12 @@ def native_routes(service: Service) -> APIRouter:
     @router.post("/open_session")
     async def open_session(http: Request) -> Response:
         body, job = await service.admit(http, OpenSessionBody)
-        return JSONResponse(await job.run(partial(engine.open_session, session_id=body.session_id)))
+        return json_response(encode(await job.run(partial(engine.open_session, session_id=body.session_id))))
 
     @router.post("/close_session")
     async def close_session(http: Request) -> Response:
         body, job = await service.admit(http, CloseSessionBody)
-        await job.run(partial(engine.close_session, body.session_id))
+        await job.run(partial(engine.close_session, body.session_id, body.cache_salt))
         return JSONResponse({})
 
     @router.post("/end_program")

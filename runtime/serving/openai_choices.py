@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from sglang_repro.protocol import GenerateRequest, Generation, TokenLogprob
-from sglang_repro.runtime.serving.message_reader import CallPart, MessageReader
+from sglang_repro.runtime.serving.call_reader import CallPart
+from sglang_repro.runtime.serving.message_reader import MessageReader
 
 
 class Choice(ABC):
@@ -95,6 +96,8 @@ class ChatChoice(Choice):
             return None
         message: dict[str, Any] = {} if self._started else {"role": "assistant"}
         message["content"] = news.content or (None if news.calls else "")
+        if not self._streams:
+            message["refusal"] = None
         if news.reasoning:
             message["reasoning_content"] = news.reasoning
         if news.calls:
@@ -106,7 +109,7 @@ class ChatChoice(Choice):
         has_called = generation.finish_reason == "stop" and self._reader.calls > 0
         return {
             "delta" if self._streams else "message": message,
-            "logprobs": {"content": content} if self._request.logprobs else None,
+            "logprobs": {"content": content, "refusal": None} if self._request.logprobs else None,
             "finish_reason": "tool_calls" if has_called else generation.finish_reason,
         }
 

@@ -17,6 +17,7 @@ from sglang_repro.runtime.serving.bodies import CompletionBody, OpenAIBody, is_b
 from sglang_repro.runtime.serving.chat import chat_requests
 from sglang_repro.runtime.serving.chat_body import ChatBody
 from sglang_repro.runtime.serving.encoding import array, collect, encode, event, event_stream, json_response
+from sglang_repro.runtime.serving.errors import ModelNotFound
 from sglang_repro.runtime.serving.message_reader import MessageReader
 from sglang_repro.runtime.serving.openai_choices import ChatChoice, Choice, CompletionChoice
 from sglang_repro.runtime.serving.responses_body import ResponsesBody
@@ -29,14 +30,20 @@ DEFAULT_COMPLETION_TOKENS = 16
 def openai_routes(service: Service) -> APIRouter:
     router = APIRouter(prefix="/v1")
     engine = service.engine
-    started = int(time.time())
+    card = {"id": service.served_model, "object": "model", "created": int(time.time())}
+    card |= {"owned_by": "sglang-repro", "max_model_len": service.context_length}
+    adapters = {name: card | {"id": name, "parent": service.served_model} for name in engine.lora_names}
+    cards = {service.served_model: card} | adapters
 
     @router.get("/models")
     async def models() -> Response:
-        card = {"id": service.served_model, "object": "model", "created": started, "owned_by": "sglang-repro"}
-        card["max_model_len"] = service.context_length
-        adapters = [card | {"id": name, "parent": service.served_model} for name in engine.lora_names]
-        return JSONResponse({"object": "list", "data": [card, *adapters]})
+        return JSONResponse({"object": "list", "data": list(cards.values())})
+
+    @router.get("/models/{name:path}")
+    async def model(name: str) -> Response:
+        if name not in cards:
+            raise ModelNotFound(name, cards)
+        return JSONResponse(cards[name])
 
     @router.post("/completions")
     async def completions(http: Request) -> Response:
@@ -57,11 +64,11 @@ def openai_routes(service: Service) -> APIRouter:
     @router.post("/chat/completions")
     async def chat_completions(http: Request) -> Response:
         body, job = await service.admit(http, ChatBody)
-        requests, tools = await job.run(partial(chat_requests, service, job, body))
+        requests, form = await job.run(partial(chat_requests, service, job, body))
         spelling = await job.run(engine.token_bytes) if body.logprobs else ()
         updates = await job.generate(requests, stream=body.stream)
         choices = [
-            ChatChoice(i, r, MessageReader(tools), body.stream, spelling) for i, r in enumerate(requests)
+            ChatChoice(i, r, MessageReader(form), body.stream, spelling) for i, r in enumerate(requests)
         ]
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         return await _respond(service, _head(service, body, "chatcmpl", kind), body, choices, updates)
@@ -69,11 +76,12 @@ def openai_routes(service: Service) -> APIRouter:
     @router.post("/responses")
     async def responses(http: Request) -> Response:
         body, job = await service.admit(http, ResponsesBody)
-        requests, tools = await job.run(partial(chat_requests, service, job, body))
+        requests, form = await job.run(partial(chat_requests, service, job, body))
+        await job.run(partial(encode, echoed := body.echoed()))  # A NaN in a tool is the client's.
         updates = await job.generate(requests, stream=body.stream)
         head = _head(service, body, "resp", "response")
         head["created_at"] = head.pop("created")
-        output = ResponseOutput(head | body.echoed(), MessageReader(tools), engine.tokenizer.encode_piece)
+        output = ResponseOutput(head | echoed, MessageReader(form), engine.tokenizer.encode_piece)
 
         async def events() -> AsyncIterator[bytes]:
             yield output.begin()
@@ -83,7 +91,8 @@ def openai_routes(service: Service) -> APIRouter:
 
         chunks = events()
         if body.stream:
-            return event_stream(chunks, end=b"")
+            http.state.error_events = output.fail
+            return event_stream(chunks, end=b"", failed=output.fail)
         async for _ in chunks:
             pass
         return json_response(encode(output.response))
@@ -130,7 +139,9 @@ async def _respond(
         part = choice.next_part(generation)
         if not body.stream:
             return encode(part)
-        usage = {"usage": _usage({0: generation}, 1)} if body.stream_options.continuous_usage_stats else {}
+        usage: dict[str, Any] = {"usage": None} if body.stream_options.include_usage else {}
+        if body.stream_options.continuous_usage_stats:
+            usage = {"usage": _usage({0: generation}, 1)}
         return event(head | {"choices": [part]} | usage) if part else b""
 
     async def write(index: int, generation: Generation) -> bytes:

@@ -1,7 +1,7 @@
 """The body of a request to /v1/responses, which is read as the chat request that asks for the same."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any, ClassVar, Self
 
 from pydantic import Field
@@ -19,7 +19,9 @@ class ResponsesBody(ChatBody):
         **{"background": False, "include": [], "truncation": "disabled"},
         **{"n": 1, "logprobs": False, "top_logprobs": 0},
     }
+    ignored: ClassVar[Set[str]] = ChatBody.ignored - {"metadata"}
 
+    metadata: dict[str, Any] = Field(default_factory=dict)
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=0)
 
@@ -59,7 +61,8 @@ class ResponsesBody(ChatBody):
 
     def echoed(self) -> dict[str, Any]:
         """The settings that a response repeats."""
-        return self.model_dump(include={"instructions", "max_output_tokens", "temperature", "top_p"}) | {
+        names = ("instructions", "max_output_tokens", "metadata", "temperature", "top_p")
+        return {name: getattr(self, name) for name in names} | {
             "tools": [
                 {"type": "function", **one.function.model_dump(), "strict": one.function.strict}
                 for one in self.tools
@@ -119,8 +122,10 @@ def _messages(items: Any) -> list[dict[str, Any]]:
                 turn().setdefault("tool_calls", []).append(call)
             case {"type": "function_call_output", "call_id": call_id, "output": output}:
                 messages.append({"role": "tool", "tool_call_id": call_id, "content": _content(output)})
-            case {"type": "reasoning", "content": [{"text": thinking}]}:
-                turn(without=("content", "tool_calls"))["reasoning_content"] = thinking
+            case {"type": "reasoning", "content": [_, *_] as parts}:
+                message = turn(without=("content", "tool_calls"))
+                earlier = [message["reasoning_content"]] if "reasoning_content" in message else []
+                message["reasoning_content"] = "\n\n".join([*earlier, *map(_thinking, parts)])
             case {"type": "reasoning"}:  # Another server's: a summary, or encrypted.
                 pass
             case {"role": "assistant", "content": content}:
@@ -135,10 +140,17 @@ def _messages(items: Any) -> list[dict[str, Any]]:
     return messages
 
 
+def _thinking(part: Any) -> str:
+    match part:
+        case {"text": str(text)}:
+            return text
+    raise ValueError(f"a part of a reasoning item must have a text, and is {reprlib.repr(part)}")
+
+
 def _content(content: Any) -> Any:
     def part(one: Any) -> Any:
         match one:
-            case {"type": "input_text" | "output_text", "text": text}:
+            case {"type": "input_text" | "output_text", "text": text} | {"type": "refusal", "refusal": text}:
                 return {"type": "text", "text": text}
             case {"type": "input_image", "image_url": url}:
                 return {"type": "image_url", "image_url": {"url": url}}

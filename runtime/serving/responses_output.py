@@ -7,6 +7,7 @@ from typing import Any
 
 from sglang_repro.protocol import Generation
 from sglang_repro.runtime.serving.encoding import event
+from sglang_repro.runtime.serving.errors import describe
 from sglang_repro.runtime.serving.message_reader import MessageReader
 
 # For each type of item: its id's prefix, what its events call its text, and what it starts with.
@@ -25,7 +26,7 @@ class ResponseOutput:
     ) -> None:
         self._items: list[dict[str, Any]] = []
         self.response = head | {"status": "in_progress", "output": self._items}
-        self.response |= dict.fromkeys(("error", "incomplete_details", "usage"))
+        self.response |= dict.fromkeys(("error", "incomplete_details"))
         self._reader, self._tokenise, self._numbers = reader, tokenise, count()
         self._text = ""
 
@@ -45,7 +46,8 @@ class ResponseOutput:
         return events
 
     def end(self, generation: Generation) -> bytes:
-        status = "completed" if generation.finish_reason == "stop" else "incomplete"
+        is_cut = generation.finish_reason == "length"
+        status = "incomplete" if is_cut or self._reader.has_broken_call else "completed"
         events = (b"" if self._items else self._open("message")) + self._close(status)
         usage = generation.usage
         prompt, cached, output = (
@@ -54,7 +56,7 @@ class ResponseOutput:
         thought = min(len(self._tokenise(generation.reasoning or "")), output)
         self.response |= {
             "status": status,
-            "incomplete_details": None if status == "completed" else {"reason": "max_output_tokens"},
+            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "usage": {
                 "input_tokens": prompt,
                 "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": prompt - cached},
@@ -64,6 +66,12 @@ class ResponseOutput:
             },
         }
         return events + self._event(status, response=self.response)
+
+    def fail(self, error: Exception) -> bytes:
+        """The event has the fields itself, and again under `error`, which is where clients look to raise."""
+        body = describe(error)[1]
+        numbered = {"type": "error", "sequence_number": next(self._numbers)}
+        return b"event: error\n" + event(body["error"] | numbered | body)
 
     def _open(self, kind: str, **fields: Any) -> bytes:
         events = self._close("completed") if self._items else b""
@@ -100,7 +108,7 @@ class ResponseOutput:
     def _part(self) -> dict[str, Any]:
         kind = self._items[-1]["type"]
         return {"type": _ITEMS[kind][1], "text": self._text} | (
-            {"annotations": []} if kind == "message" else {}
+            {"annotations": [], "logprobs": []} if kind == "message" else {}
         )
 
     def _of_text(self, change: str, **fields: Any) -> bytes:

@@ -5,13 +5,13 @@ import ipaddress
 import socket
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from sglang_repro.protocol import BackendError, require_integer
+from sglang_repro.protocol import BackendError, Busy, require_integer
 from sglang_repro.runtime.engine import Engine
 from sglang_repro.runtime.serving.connection import Connection
 from sglang_repro.runtime.serving.errors import error_response
@@ -31,7 +31,7 @@ KEEP_ALIVE_S = 75
 class ServerOptions:
     host: str
     port: int
-    api_key: str | None
+    api_key: str | None = field(repr=False)
     served_model: str | None
     max_body_bytes: int
     max_queue: int
@@ -52,9 +52,9 @@ def build_app(engine: Engine, options: ServerOptions) -> Gate:
     app.include_router(openai_routes(service))
 
     async def respond(request: Request, error: Exception) -> Response:
-        return error_response(error)
+        return error_response(error, is_checking=request.state.is_checking)
 
-    for kind in (HTTPException, ValueError, BackendError, Exception):
+    for kind in (HTTPException, ValueError, Busy, BackendError, Exception):
         app.add_exception_handler(kind, respond)
     return Gate(app, options.api_key, options.max_body_bytes)
 

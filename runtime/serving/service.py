@@ -1,22 +1,31 @@
 """What the routes share: places in the queue, and threads for whatever grows with a request."""
 
 import asyncio
+import logging
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import ExitStack
 from itertools import accumulate
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fastapi import Request
+from starlette.datastructures import State
 from starlette.exceptions import HTTPException
 
 from sglang_repro.inputs.images import VisualReader
-from sglang_repro.protocol import GenerateRequest, Generation, Unsupported
+from sglang_repro.protocol import (
+    Busy,
+    ContextLengthExceeded,
+    GenerateRequest,
+    Generation,
+    SamplingParams,
+    Unsupported,
+)
 from sglang_repro.runtime.core.output_stream import OutputStream, Update
 from sglang_repro.runtime.engine import Engine
 from sglang_repro.runtime.serving.bodies import OpenAIBody, WorkBody
-from sglang_repro.runtime.serving.limits import LARGE_BYTES, MAX_LOGPROBS, MAX_PIXELS, SMALL_BYTES, busy
+from sglang_repro.runtime.serving.errors import ModelNotFound
+from sglang_repro.runtime.serving.limits import LARGE_BYTES, MAX_LOGPROBS, MAX_PIXELS, SMALL_BYTES
 from sglang_repro.runtime.serving.metrics import Metrics
 
 T = TypeVar("T")
@@ -27,6 +36,8 @@ FEW_LOGPROBS = 1024
 TURN_S = 0.005
 # Work waits only behind work of its own size.
 LANES = {"small": 4, "medium": 2, "large": 1, "visual": 4, "reply": 1}
+# What vLLM and SGLang both take from a model's generation_config.json.
+MODELS_OWN = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 class Service:
@@ -41,14 +52,20 @@ class Service:
         self.metrics = Metrics()
         self.queued = 0
         self._max_queue = max_queue
+        self._defaults = _sampling_defaults(engine.generation_config)
+        self._base_names = ("", served_model, engine.info().model["path"])
         self._turn_ends = 0.0
         self._lanes = {name: ThreadPoolExecutor(threads, name) for name, threads in LANES.items()}
 
     def adapter(self, body: OpenAIBody) -> str | None:
         """It is named as `lora_path`, or as the model: alone, or after the base's name and a colon."""
         names, model = self.engine.lora_names, body.model or ""
+        if not names or model in self._base_names:
+            return body.lora_path
         base, _, named = ("", "", model) if model in names else model.rpartition(":")
-        if model == self.served_model or not (named in names or (names and base == self.served_model)):
+        if named not in names:
+            if body.lora_path is None or base == self.served_model:  # The base must not answer in its place.
+                raise ModelNotFound(model, (self.served_model, *names))
             return body.lora_path
         if body.lora_path not in (None, named):
             raise ValueError(f"model names the adapter {named!r}, and lora_path {body.lora_path!r}")
@@ -61,10 +78,14 @@ class Service:
     async def admit(self, http: Request, kind: type[B]) -> tuple[B, "Job"]:
         """Parse the body, and take its places before any other work is done for it."""
         self.require_health()
+        http.state.is_checking = True
         raw = await http.body() or b"{}"
 
         def parse() -> tuple[B, int, bool]:
             body = kind.parse(raw)
+            if isinstance(body, OpenAIBody):
+                for name in self._defaults.keys() - body.model_fields_set:
+                    setattr(body, name, self._defaults[name])
             return body, body.places(), body.has_visuals()
 
         body, places, has_visuals = (
@@ -75,9 +96,9 @@ class Service:
         if has_visuals and not self.engine.chat_template.takes_parts:
             raise Unsupported("the model takes text only, not images or video")
         if self.queued + places > self._max_queue:
-            raise busy(f"the queue is full (max_queue={self._max_queue})")
+            raise Busy(f"the queue is full (max_queue={self._max_queue})")
         lane = "visual" if has_visuals else _lane(len(raw) * places * body.readings())
-        return body, Job(self, http.state.cleanup, places, lane)
+        return body, Job(self, http.state, places, lane)
 
     async def run(self, lane: str, work: Callable[[], T]) -> T:
         """If the client goes before the work has begun, it never begins."""
@@ -93,6 +114,21 @@ class Service:
         return work()
 
 
+def _sampling_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A bad one would be blamed on every client."""
+    defaults = {}
+    for name in MODELS_OWN:
+        if config.get(name) is not None and (name, config[name]) != ("top_k", 0):
+            try:
+                SamplingParams.from_dict({name: config[name]})
+                defaults[name] = config[name]
+            except ValueError as error:
+                logging.getLogger(__name__).warning(
+                    "A default in generation_config.json is unused: %s", error
+                )
+    return defaults
+
+
 def _lane(size: int) -> str:
     return "small" if size <= SMALL_BYTES else "medium" if size <= LARGE_BYTES else "large"
 
@@ -100,14 +136,14 @@ def _lane(size: int) -> str:
 class Job:
     """An admitted request. Whatever it has started ends when its client goes."""
 
-    def __init__(self, service: Service, cleanup: ExitStack, places: int, lane: str) -> None:
-        self._service, self._cleanup, self._places, self._lane = service, cleanup, places, lane
+    def __init__(self, service: Service, state: State, places: int, lane: str) -> None:
+        self._service, self._state, self._places, self._lane = service, state, places, lane
         self._gone: Future[None] = Future()
         self._pixels = 0
         self.reader = VisualReader(allow_paths=False, charge=self._charge)
         service.queued += places
-        cleanup.callback(self._gone.cancel)
-        cleanup.callback(lambda: self._leave(self._places))
+        state.cleanup.callback(self._gone.cancel)
+        state.cleanup.callback(lambda: self._leave(self._places))
 
     async def run(self, work: Callable[[], T]) -> T:
         return await self._service.run(self._lane, work)
@@ -118,12 +154,15 @@ class Job:
             self._gone.add_done_callback(lambda _: future.cancel())
             return future
 
-        return await asyncio.wrap_future(await self.run(start))
+        future = await self.run(start)
+        self._state.is_checking = False
+        return await asyncio.wrap_future(future)
 
     async def generate(self, requests: Sequence[GenerateRequest], *, stream: bool) -> AsyncIterator[Update]:
         """Bad input raises here, before any of a response is sent."""
         outputs = await self.run(lambda: self._prepare(requests, stream))
         await outputs.async_check()
+        self._state.is_checking = False
         unread: dict[int, Generation] = {}
         news = asyncio.Event()
 
@@ -148,7 +187,7 @@ class Job:
             following.result()
 
         following = asyncio.ensure_future(follow())
-        self._cleanup.callback(following.cancel)
+        self._state.cleanup.callback(following.cancel)
         return updates()
 
     def _leave(self, places: int) -> None:
@@ -174,7 +213,7 @@ class Job:
         context = self._service.context_length
         for request in requests:  # Before the engine looks at each id.
             if not isinstance(request.prompt, str) and (tokens := len(request.prompt)) > context:
-                raise ValueError(
+                raise ContextLengthExceeded(
                     f"the prompt has {tokens} tokens, too long for the model's context of {context}"
                 )
         require_logprobs(self._most_logprobs(request) for request in requests if request.logprobs)

@@ -119,7 +119,11 @@ def test_an_adapter_is_a_field_or_a_models_name(tiny_model, tmp_path):
             engine.generate("The fox", greedy(12), lora_path=one)["text"] for one in (None, "sql")
         )
         assert plain != adapted == post(http, NATIVE, lora_path="sql")["text"]
-        assert post(http, TEXT, model="other")["choices"][0]["text"] == plain
+        for path in (TEXT, CHAT, RESPONSES):
+            for misspelt in ("sqll", "base:sqll"):
+                refusal = http.post(path, json=PLAIN[path] | {"model": misspelt})
+                assert (refusal.status_code, refusal.json()["error"]["code"]) == (404, "model_not_found")
+        assert http.get("/v1/models/sql").json()["parent"] == "base"
         for fields in ({"lora_path": "sql"}, {"model": "sql"}, {"model": "base:sql"}):
             reply = post(http, TEXT, **fields)
             assert (reply["model"], reply["choices"][0]["text"]) == ("sql", adapted)
@@ -127,7 +131,7 @@ def test_an_adapter_is_a_field_or_a_models_name(tiny_model, tmp_path):
         scores = [post(http, "/score", lora_path=one)["input_token_logprobs"] for one in (None, "sql")]
         assert scores[0] != scores[1]
         for fields in ({"model": "base:other"}, {"model": "sql", "lora_path": "other"}):
-            assert "'other'" in http.post(TEXT, json=PLAIN[TEXT] | fields).json()["error"]["message"]
+            assert "other'" in http.post(TEXT, json=PLAIN[TEXT] | fields).json()["error"]["message"]
 
 
 def test_a_session_is_opened_continued_branched_and_closed(http):
