@@ -143,7 +143,7 @@ def explained(options: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     prices = options.prices and Prices(*options.prices)
     explanation = Explanation(Tokenizer(checkpoint), options.page_sizes, options.cache_ttl, prices)
     if trace:
-        explanation.read(trace)
+        explanation.read(trace, reading)
     else:
         for prompt in program_prompts(options.trace[0], options.model):
             explanation.add(prompt)

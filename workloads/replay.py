@@ -118,4 +118,4 @@ def _request(turn: Turn, origin: Origin, backend: Backend) -> GenerateRequest:
         return request(as_words(token_ids(*turn.prompt)))
     tools = tuple(map(parsed_tool, turn.tools))
     prompt = backend.render_chat(ToolLayout().arrange(turn.prompt, tools), add_generation_prompt=True)
-    return request(prompt, messages=(*turn.prompt, REPLY), tools=tools)
+    return request(prompt, messages=(*turn.prompt, REPLY), tools=tools, add_special_tokens=False)

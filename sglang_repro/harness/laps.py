@@ -1,8 +1,9 @@
 """A looped workload would find all of its last lap in the cache. So each lap's prompts start differently."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import wraps
 from string import ascii_lowercase, digits
 from typing import Any, TypeVar
 
@@ -16,7 +17,6 @@ from sglang_repro.protocol import (
     Scores,
     Splice,
     Usage,
-    Visual,
     resolve,
 )
 
@@ -54,8 +54,11 @@ class Marked:
         marked = self._shifted(replace(request, context=self._mark + request.context))
         return self._unmarked(self._backend.submit_score(marked))
 
-    def submit_hint(self, prefix: str, visuals: Sequence[Visual] = (), **settings: Any) -> Future[Any]:
-        return self._backend.submit_hint(self._mark + prefix, visuals, **settings)
+    @property
+    def submit_hint(self) -> Callable[..., Future[Any]]:
+        """With the system's own signature, from which a program learns what a hint may say."""
+        submit = self._backend.submit_hint
+        return wraps(submit)(lambda prefix, *rest, **named: submit(self._mark + prefix, *rest, **named))
 
     def _shifted(self, request: Request) -> Request:
         first: list[Message] = [

@@ -20,7 +20,7 @@ from sglang_repro.traffic.hit_curve import HitCurve
 from sglang_repro.traffic.outline import Outline
 from sglang_repro.traffic.prefix_tree import PrefixTree
 from sglang_repro.traffic.prompts import Encoder, Prompt
-from sglang_repro.traffic.reading import TokenCheck, duration, plural
+from sglang_repro.traffic.reading import Reading, TokenCheck, duration, plural
 from sglang_repro.traffic.requests import Request
 
 if TYPE_CHECKING:
@@ -75,6 +75,7 @@ class Explanation:
         self._curves = list(map(HitCurve, page_sizes))
         self._studies = History(), Tools(), Passages()
         self._requests: Iterable[Request] = ()
+        self._refused: set[int] = set()
         # A little of each request that has a prompt. A log's text is not kept.
         self._files: list[str] = []
         self._lines, self._is_text = array("q"), bytearray()
@@ -83,11 +84,22 @@ class Explanation:
         self.check = TokenCheck()
         self.lengths = {"prompt": array("q"), "output": array("q")}
 
-    def read(self, requests: Iterable[Request]) -> None:
-        """They are gone through again for each fix that is tried."""
+    def read(self, requests: Iterable[Request], reading: Reading | None = None) -> None:
+        """They are gone through again for each fix that is tried. `reading` counts those that are odd."""
+
+        def pass_over(number: int, request: Request, cause: str) -> None:
+            assert reading is not None
+            self._refused.add(number)
+            reading.pass_over(cause, request.place)
+
         self._requests = requests
-        for prompt in self._encoder.prompts(self._studied(counting(requests, "Counting"))):
+        measured = self._measured(counting(requests, "Counting"))
+        for prompt in self._encoder.prompts(measured, pass_over if reading else None):
+            for study in self._studies:
+                study.see(prompt.request)
             self.add(prompt)
+        if reading:
+            reading.require_few_odd(len(self._refused), reading.requests)
 
     def add(self, prompt: Prompt) -> None:
         (request, tokens, outputs), number = prompt, len(self._tree)
@@ -165,19 +177,18 @@ class Explanation:
     def _outline(self) -> Outline:
         return Outline(self._tree)
 
-    def _studied(self, requests: Iterable[Request]) -> Iterator[Request]:
+    def _measured(self, requests: Iterable[Request]) -> Iterator[Request]:
         for request in requests:
             if request.output_tokens is not None:
                 self.lengths["output"].append(request.output_tokens)
             if not request.has_prompt:
                 self.lengths["prompt"].append(request.input_tokens or 0)
-                continue
-            for study in self._studies:
-                study.see(request)
-            yield request
+            else:
+                yield request
 
     def _with_prompts(self) -> Iterator[Request]:
-        return (request for request in self._requests if request.has_prompt)
+        with_prompts = enumerate(request for request in self._requests if request.has_prompt)
+        return (request for number, request in with_prompts if number not in self._refused)
 
     def _finding(
         self, kind: str, summary: str, fix: str, example: Example, requests: int, before: Count, after: Count

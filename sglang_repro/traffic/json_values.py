@@ -12,6 +12,7 @@ MAX_VALUE_CHARACTERS, MAX_NESTING = 32 * 2**20, 100
 TOO_DEEP = Broken(f"the JSON is nested too deeply; the limit is {MAX_NESTING} levels")
 _BLANK = re.compile(r"[\s\ufeff]*")  # Joined files keep their byte order marks.
 _ARRAY = re.compile(r'\[\s*([][{"]|\Z)')  # Unlike "[INFO] started".
+_ANOTHER_LINE, _LAST_TOKEN = re.compile(r"\n\s*\S"), re.compile(r"[\w.+\\-]*\s*")
 _DECODER = json.JSONDecoder()
 
 
@@ -31,15 +32,15 @@ def iter_json_values(
             in_array = text.held[text.at] != "]"
             text.move_to(text.at + 1)
         else:
-            line, (value, end) = text.line, _decoded(text, kinds)
+            line, (value, end) = text.line, _decoded(text, kinds, in_array)
             if end is not None:
                 text.move_to(end)
             elif is_cut and value.is_cut:
                 return
             elif in_array:
                 raise ValueError(f"{path}, line {line}: {value.cause}")
-            else:
-                value = value._replace(is_cut=not text.skip_value(indent))
+            elif text.skip_value(indent):
+                value = value._replace(is_cut=False)
             yield line, value
     if in_array and not is_cut:
         raise ValueError(f"{path}, line {text.line}: not valid JSON (the array never ends)")
@@ -75,7 +76,7 @@ class _Text:
         return True
 
 
-def _decoded(text: _Text, kinds: tuple[type, ...]) -> tuple[Any, int | None]:
+def _decoded(text: _Text, kinds: tuple[type, ...], in_array: bool) -> tuple[Any, int | None]:
     """The value here, and its end if that is known."""
     too_long = Broken(f"longer than the limit of {MAX_VALUE_CHARACTERS // 2**20} MiB")
     while True:
@@ -84,11 +85,12 @@ def _decoded(text: _Text, kinds: tuple[type, ...]) -> tuple[Any, int | None]:
             break
         except json.JSONDecodeError as error:
             # No token spans lines, so a fault with more lines after it is not just the end of a piece.
-            is_last = not re.compile(r"\n\s*\S").search(text.held, error.pos)
+            is_last = not _ANOTHER_LINE.search(text.held, error.pos)
             if is_last and len(text.held) - text.at > MAX_VALUE_CHARACTERS:
                 return too_long, None
+            is_cut = error.msg.startswith("Unterminated") or _LAST_TOKEN.fullmatch(text.held, error.pos)
             if not (is_last and text.read_more()):
-                return Broken(f"not valid JSON ({error.msg})", is_last), None
+                return Broken(f"not valid JSON ({error.msg})", bool(is_cut)), None
         except RecursionError:
             return TOO_DEEP, None
         except ValueError as error:  # A number of thousands of digits.
@@ -99,7 +101,7 @@ def _decoded(text: _Text, kinds: tuple[type, ...]) -> tuple[Any, int | None]:
     if source.count("[") + source.count("{") > MAX_NESTING and _depth(value) > MAX_NESTING:
         return TOO_DEEP, end
     if not isinstance(value, kinds):  # A line of prose may start with a number.
-        return Broken("expected a JSON object"), end if value is None or isinstance(value, list) else None
+        return Broken("expected a JSON object"), end if in_array else None
     return NOT_UTF_8 if has_bad_bytes(source) else value, end
 
 

@@ -45,7 +45,7 @@ def records_in(
         return _parquet_rows(path)
     if first.lstrip()[:1] in "{[":
         return iter_json_values(pieces, path)
-    if "\0" in first:
+    if "\0" in first[:16]:
         raise ValueError(f"{path} is neither Parquet nor text in UTF-8; save it as CSV or JSON, in UTF-8")
     if header := find_header(first, is_header):
         return (

@@ -3,6 +3,7 @@
 import zlib
 from array import array
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +29,7 @@ def token_ids(blocks: Blocks, own: int, shrink: int = 1, vocabulary: int = len(_
     The rest are among the first few, which are the commonest words.
     """
     scope = np.uint64(zlib.crc32(ascii(blocks.scope).encode()))
-    ids = np.append(scope, np.frombuffer(blocks.ids, np.uint64))
+    ids = np.append(scope, np.asarray(blocks.ids).view(np.uint64))
     # Each hash takes in all before it, since `shrink` may step over a block.
     chained = np.cumsum(_mixed(_mixed(ids) + np.arange(len(ids), dtype=np.uint64)))
     hashes = np.append(chained[1:], chained[-1] // 2 + np.uint64(own))
@@ -38,7 +39,8 @@ def token_ids(blocks: Blocks, own: int, shrink: int = 1, vocabulary: int = len(_
     return tuple(np.where(np.diff(block, prepend=-1), (hashes % vocabulary)[block], common).tolist())
 
 
-def _mixed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _mixed(values: NDArray[Any]) -> NDArray[Any]:
+    """SplitMix64's last step."""
     for shift, odd in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         values = (values ^ (values >> shift)) * np.uint64(odd)
     return values ^ (values >> 31)

@@ -17,7 +17,7 @@ from sglang_repro.traffic.formats.format import Entry, Format, Record, Skipped, 
 from sglang_repro.traffic.log_files import records_in
 from sglang_repro.traffic.messages import as_json, text_of, tools_of, turns_of
 from sglang_repro.traffic.reading import CUT, Reading
-from sglang_repro.traffic.requests import Request
+from sglang_repro.traffic.requests import Blocks, Request
 from sglang_repro.traffic.text_files import Broken
 from sglang_repro.traffic.values import blocks_of, count, identifier, moment, unit_in, wait
 
@@ -30,6 +30,7 @@ _NAMES = {"conversation", "model", "cache_salt", "tenant", "id", "parent", "trac
 BODIES = ("body", "request", "params")
 MOONCAKE_BLOCK, MOST_SHAPES = 512, 1024
 _PROMPTS = ("messages", "prompt", "hash_ids", "input_tokens")
+ABRIDGED = "(litellm_truncated"
 _REDACTED = re.compile(r"[\W_]*(redacted(-by-litellm)?|masked)[\W_]*", re.IGNORECASE)
 
 Lookups = list[tuple[str, str, str | None]]
@@ -48,7 +49,8 @@ class Reader:
         self._time_unit, self._block_size, self._reading = time_unit, block_size, reading
         self._formats: dict[tuple[str, ...], Format | None] = {}
         self._lookups: dict[tuple[object, ...], Lookups] = {}
-        self._records = 0
+        self._records = self._traces = 0
+        self._hashed_file: str | None = None
         self.unmatched = {name for name, path in self._fields.items() if path}
         self.replies: dict[str | None, Request] = {}
         """Those that were logged apart from their requests, by id."""
@@ -125,7 +127,7 @@ class Reader:
         for name, key, inner in self._lookups[shape]:
             if name not in found:
                 value = entry.values[key] if inner is None else at(entry.values[key], inner)
-                if value is not None:
+                if value is not None and value == value:  # A data frame writes NaN for a gap.
                     found[name] = value
                     if name in ("time", "think_time"):
                         found[f"unit_of_{name}"] = unit_in(inner or key)
@@ -198,8 +200,9 @@ class Reader:
                 yield one
         elif found.get("hash_ids"):
             size = self._block_size or count(found.get("block_size"), "block_size") or MOONCAKE_BLOCK
-            scope = str(request.conversation) if found.get("has_own_hashes") else ""
-            request.blocks = blocks_of(parsed(found["hash_ids"]), size, request.input_tokens, scope)
+            blocks = blocks_of(parsed(found["hash_ids"]), size, request.input_tokens)
+            scope = str(request.conversation) if found.get("has_own_hashes") else self._scope(request, blocks)
+            request.blocks = replace(blocks, scope=scope)
             yield request
         elif request.input_tokens and (format.may_lack_prompts or "input_tokens" in self._fields):
             yield request
@@ -209,11 +212,19 @@ class Reader:
             mapped = "".join(f" at {self._fields[n]}" for n in ("messages", "prompt") if self._fields.get(n))
             raise ValueError(f"there is no prompt{mapped}, nor its length; map a field that has another name")
 
+    def _scope(self, request: Request, blocks: Blocks) -> str:
+        """A file that counts both its times and its hashes from 0 starts a trace of its own."""
+        if self._hashed_file not in (None, request.file):
+            self._traces += request.time == 0 and list(blocks.ids) == list(range(len(blocks.ids)))
+        self._hashed_file = request.file
+        return f"trace {self._traces}" if self._traces else ""
+
 
 def _checked(request: Request) -> Request:
     """Marks in place of text would be shared by every prompt, so a redacted request has only its lengths."""
     said = [turn["content"] for turn in request.messages if turn["role"] != "system"] or [request.prompt]
-    if any(said) and all(_REDACTED.fullmatch(text) for text in said if text):
+    is_abridged = any(ABRIDGED in turn["content"] for turn in request.messages)
+    if is_abridged or (any(said) and all(_REDACTED.fullmatch(text) for text in said if text)):
         if not request.input_tokens:
             raise ValueError("the prompt is redacted, and its length is not logged")
         return replace(request, prompt="", messages=(), tools=(), adds_turns=False)
@@ -225,7 +236,7 @@ def _checked(request: Request) -> Request:
 
 def _plain(name: str) -> str:
     """Alike for `output_tokens`, `outputTokens` and `Output Tokens`."""
-    return re.sub(r"[\s_()-]", "", name.lower())
+    return re.sub(r"(?<=.)[\s_()-]", "", name.lower())
 
 
 @lru_cache(MOST_SHAPES)

@@ -41,10 +41,9 @@ class Reading:
         self.odd[cause] += 1
         self.first_odd.setdefault(cause, place)
 
-    def require_few_odd(self) -> None:
-        odd, records = self.odd.total(), self.formats.total() + self.skipped.total() + self.odd.total()
-        if (odd - self.odd[CUT]) * ONE_ODD_IN > records:
-            cause = next(cause for cause, _ in self.odd.most_common() if cause != CUT)
+    def require_few_odd(self, odd: int, records: int) -> None:
+        if odd * ONE_ODD_IN > records:
+            cause = max(self.odd, key=lambda cause: (cause != CUT, self.odd[cause]))
             raise ValueError(
                 f"{self.first_odd[cause]}: {cause} "
                 f"({odd:,} of {plural(records, 'record')} cannot be read, which is over 1 in {ONE_ODD_IN})"

@@ -19,7 +19,7 @@ from sglang_repro.traffic.counting import counting
 from sglang_repro.traffic.formats.benchmarks import TAU_BENCH
 from sglang_repro.traffic.log_files import files_in
 from sglang_repro.traffic.reader import FIELDS, Reader
-from sglang_repro.traffic.reading import Reading, names
+from sglang_repro.traffic.reading import CUT, Reading, names
 from sglang_repro.traffic.requests import Request
 from sglang_repro.traffic.values import UNITS
 
@@ -140,7 +140,8 @@ class Trace:
             numbered = [(time, len(order) + at) for at, time in enumerate(times[1:])]
             is_newest_first = times[1:2] > times[-1:] and all(a >= b for a, b in pairwise(times[1:]))
             order += numbered[::-1] if is_newest_first else numbered
-        reading.require_few_odd()
+        records = reading.formats.total() + reading.skipped.total() + reading.odd.total()
+        reading.require_few_odd(reading.odd.total() - reading.odd[CUT] * bool(logged), records)
         if others:
             reading.skipped[f"the files {names({one.name for one in others})}"] = len(others)
         if self.since or self.until is not None:

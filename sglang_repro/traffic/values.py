@@ -18,11 +18,10 @@ MAX_PROMPT_TOKENS = 2**22
 def count(value: Any, what: str) -> int | None:
     if value is None or (type(value) is int and 0 <= value <= MAX_PROMPT_TOKENS):
         return value
+    if re.fullmatch(r"\d{1,3}([,\s]\d{3})+", text := str(value).strip()):
+        text = re.sub(r"\D", "", text)
     # 1.000 may be a thousand.
-    if (
-        not re.fullmatch(r"\d+(\.00?)?|\d(\.\d+)?[eE]\+?\d+", text := str(value).strip())
-        or float(text) % 1 > 0
-    ):
+    if not re.fullmatch(r"\d+(\.00?)?|\d(\.\d+)?[eE]\+?\d+", text) or float(text) % 1 > 0:
         raise ValueError(f"{what} must be a whole number")
     if float(text) > MAX_PROMPT_TOKENS:
         raise ValueError(f"{what} is over the limit of {MAX_PROMPT_TOKENS:,} tokens")
@@ -66,7 +65,7 @@ def unit_in(name: str) -> str | None:
     return found[1] if found else None
 
 
-def blocks_of(hashes: Any, size: int, tokens: int | None, scope: str) -> Blocks:
+def blocks_of(hashes: Any, size: int, tokens: int | None) -> Blocks:
     if not isinstance(hashes, list) or not size or len(hashes) * size > MAX_PROMPT_TOKENS:
         raise ValueError(f"hash_ids must be a list of hashes, for at most {MAX_PROMPT_TOKENS:,} tokens")
     tokens = size * len(hashes) if tokens is None else tokens
@@ -76,9 +75,9 @@ def blocks_of(hashes: Any, size: int, tokens: int | None, scope: str) -> Blocks:
             "give their size with --block-size, or workload.block_size"
         )
     try:
-        return Blocks(array("q", hashes), size, tokens, scope)
+        return Blocks(array("q", hashes), size, tokens)
     except (TypeError, OverflowError):
-        return Blocks(array("q", map(_as_id, hashes)), size, tokens, scope)
+        return Blocks(array("q", map(_as_id, hashes)), size, tokens)
 
 
 def _as_id(name: Any) -> int:

@@ -1,6 +1,8 @@
 """Each cause is named, and its promise is held against a log that never had it."""
 
+import copy
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -12,7 +14,7 @@ from sglang_repro.traffic.prompts import Encoder
 from sglang_repro.traffic.requests import parsed_tool
 from sglang_repro.traffic.trace import Trace
 from tests.support.checkpoints import SMOLLM2
-from tests.support.logs import agent_log, weka_trace, write_log
+from tests.support.logs import agent_log, chat_log, weka_trace, write_log
 
 
 @pytest.fixture(scope="module")
@@ -161,3 +163,19 @@ def test_turns_that_are_tokenised_apart_give_the_tokens_of_the_whole(tmp_path, t
             request.messages, True, tools=list(map(parsed_tool, request.tools))
         )
         assert tokens.tolist() == tokenizer.encode(text)
+
+
+def test_a_request_that_the_template_refuses_is_odd(tmp_path, tokenizer):
+    strict, template = copy.copy(tokenizer), tokenizer.chat_template
+    guard = "{% if messages[0].role == 'assistant' %}{{ raise_exception('a user goes first') }}{% endif %}"
+    strict.chat_template = replace(template, source=guard + template.source)
+    sound, odd = chat_log("reordered_tools", 4), [{"messages": [{"role": "assistant", "content": "Hi"}]}]
+
+    def explained(records):
+        trace, explanation = Trace(write_log(tmp_path / "log", records)), Explanation(strict)
+        explanation.read(trace, trace.reading)
+        return explanation.result()["hit_rate_after_all_fixes"], trace.reading.odd.total()
+
+    assert explained(odd + sound) == (explained(sound)[0], 1)
+    with pytest.raises(ValueError, match=r"line 1: .*a user goes first"):
+        explained(odd * 2 + sound)

@@ -184,6 +184,11 @@ def test_tables_of_lengths(tmp_path, table):
     ]
 
 
+def test_traces_that_each_count_from_zero_share_no_blocks_but_the_parts_of_one_do(read):
+    first, later = ([{"timestamp": time, "hash_ids": [0, 1]}] for time in (0, 9))
+    assert [len(read(first, other).reading.caches) for other in (first, later)] == [2, 1]
+
+
 def test_bailian_has_blocks_of_16_seconds_and_parents(read):
     records = [
         {"chat_id": n, "parent_chat_id": parent, "timestamp": 2 * n, "input_length": 20, "hash_ids": [1, n]}
@@ -230,6 +235,11 @@ def test_columns_in_any_spelling(tmp_path, head):
     (tmp_path / "log").write_text(f"{head}\n60,7\n")
     (request,) = Trace(tmp_path / "log")
     assert (request.prompt or str(request.input_tokens), request.output_tokens) == ("60", 7)
+
+
+def test_counts_with_thousands_separators_and_gaps(read):
+    records = [{"prompt": "A", "output_tokens": count} for count in ("1,200", "1 200", float("nan"))]
+    assert [one.output_tokens for one in read(records)] == [1200, 1200, None]
 
 
 def span(at):

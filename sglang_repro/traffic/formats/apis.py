@@ -11,8 +11,8 @@ from sglang_repro.traffic.formats.format import (
     Record,
     Skipped,
     at,
+    has_failed,
     parsed,
-    reached_no_model,
 )
 from sglang_repro.traffic.values import count, identifier
 
@@ -25,7 +25,7 @@ PLACES = {
     "prompt": "prompt",
     "system": "system|system_prompt|prefix",
     "tools": "tools|functions",
-    "time": "timestamp|time|created|created_at|timestamp_s|timestamp_ms|timestamp_us|timestamp_ns",
+    "time": "timestamp|time|created|created_at|timestamp_ms|timestamp_us|timestamp_ns",
     "end_time": "end_time",
     "conversation": "conversation_id|session_id",
     "input_tokens": "input_length|input_tokens|prompt_tokens|prompt_tokens_count|input_tokens_count",
@@ -37,7 +37,7 @@ PLACES = {
     "tenant": "tenant|user|metadata.user_id",
     "id": "custom_id",
 }
-_READS = "usage|response|result|url|method|error|status|status_code|cache_hit"
+_READS = "usage|response|result|url|method|error|status|status_code"
 
 
 def usage_in(record: Record) -> dict[str, Any]:
@@ -58,7 +58,7 @@ def usage_in(record: Record) -> dict[str, Any]:
 def _with_usage(record: Record, **known: Any) -> list[Entry | Skipped]:
     if str(record.get("url")).endswith(("embeddings", "moderations", "count_tokens", "input_tokens")):
         return [NOT_TEXT]
-    return [reached_no_model(record) or Entry(record, usage_in(record) | known)]
+    return [FAILED if has_failed(record) else Entry(record, usage_in(record) | known)]
 
 
 def _bare(record: Record) -> list[Entry | Skipped]:

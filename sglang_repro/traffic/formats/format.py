@@ -76,18 +76,23 @@ def parsed(value: Any) -> Any:
     return value
 
 
+def has_failed(record: Record) -> bool:
+    statuses = _said(record, "status|level|status_code|metadata.status|status.status_code")
+    statuses |= _said(record, "response.status|response.status_code|result.type")
+    return any(map(_FAILURE.fullmatch, statuses)) or bool(_said(record, "error|response.error") - _FALSE)
+
+
 def reached_no_model(record: Record) -> Skipped | None:
-    """A database or a table spells a flag in its own way."""
-
-    def said(*paths: str) -> list[str]:
-        found = (at(record, path) for path in paths if path.partition(".")[0] in record)
-        return [str(value).strip().lower() for value in found if value]
-
-    statuses = said("status", "level", "status_code", "metadata.status", "response.status")
-    statuses += said("response.status_code", "status.status_code", "result.type")
-    if any(map(_FAILURE.fullmatch, statuses)) or set(said("error", "response.error")) - _FALSE:
+    """For a gateway's record, whose `cache_hit` speaks of whole replies and not of prefixes."""
+    if has_failed(record):
         return FAILED
-    return FROM_CACHE if set(said("cache_hit", "metadata.cache_hit")) & _TRUE else None
+    return FROM_CACHE if _said(record, "cache_hit|metadata.cache_hit") & _TRUE else None
+
+
+def _said(record: Record, paths: str) -> set[str]:
+    """As text, since each database and table spells a flag in its own way."""
+    found = (at(record, path) for path in paths.split("|") if path.partition(".")[0] in record)
+    return {str(value).strip().lower() for value in found if value}
 
 
 def objects(value: Any, what: str) -> list[Record]:
