@@ -7,7 +7,7 @@ defaults:
 
 host: 127.0.0.1
 port: 30000  # 0 takes a free one
-api_key: ${oc.env:SGLANG_REPRO_API_KEY,null}
+api_key: null  # or SGLANG_REPRO_API_KEY
 served_model: null
 max_body_bytes: 33554432
 max_queue: 1024

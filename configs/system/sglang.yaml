@@ -10,6 +10,7 @@ random_weights: ${model.random_weights}
 shape: ${model.shape}
 device: ${device}
 seed: ${seed}
+sampling_seed: null
 cache: radix
 cache_depth: null
 schedule: lpm
@@ -22,6 +23,7 @@ kv_tokens: null
 host_kv_tokens: 0
 mem_fraction_static: null
 step_tokens: null
+chunked_prefill: true
 tree_attention: true
 jump_forward: true
 jump_tokens: append
