@@ -32,7 +32,7 @@ target:
   seconds: null   # a limit on `metric`
   metric: latency_s.p95
   rate: null      # programs a second that you need to serve, to count replicas
-steady:           # under a target, a rate is kept up for at least this long, and this many programs
+steady:           # under a target, a rate is kept up for at least this long, and this many programs; ten times that to confirm it
   seconds: 10
   programs: 100
 price_per_hour: null

@@ -5,13 +5,16 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from hydra.errors import HydraException, MissingConfigException
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from sglang_repro.harness.interrupts import raise_on_stop_signals
 from sglang_repro.hydra_shim import accept_lazy_help
 from sglang_repro.protocol import BackendError
+from sglang_repro.results.secrets import without_secrets
 
 EXIT_INTERRUPTED = 130
 
@@ -23,7 +26,7 @@ def run_command(command: Callable[[], None], bad_input_status: int = 1) -> None:
     accept_lazy_help()
     raise_on_stop_signals()
     try:
-        with exit_on_bad_input(bad_input_status):
+        with exit_on_bad_input(bad_input_status), _configs_without_secrets():
             command()
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
@@ -38,8 +41,24 @@ def exit_on_bad_input(status: int = 1) -> Iterator[None]:
     except (ValueError, OSError, BackendError, HydraException, OmegaConfBaseException) as error:
         if os.environ.get("SGLANG_REPRO_TRACEBACK") == "1":
             raise
-        print(f"error: {_one_line(error)}", file=sys.stderr)
+        print(f"error: {without_secrets(_one_line(error))}", file=sys.stderr)
         raise SystemExit(status) from None
+
+
+@contextmanager
+def _configs_without_secrets() -> Iterator[None]:
+    """Hydra has no hook for what it saves or prints of a config, but all of that goes through `to_yaml`."""
+    to_yaml = OmegaConf.to_yaml
+
+    def cleaned(config: Any, *, resolve: bool = False, sort_keys: bool = False) -> str:
+        settings = OmegaConf.to_container(config, resolve=resolve, enum_to_str=True)
+        return to_yaml(without_secrets(settings), sort_keys=sort_keys)
+
+    OmegaConf.to_yaml = staticmethod(cleaned)  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        OmegaConf.to_yaml = staticmethod(to_yaml)  # type: ignore[method-assign]
 
 
 def _one_line(error: BaseException) -> str:

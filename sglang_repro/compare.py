@@ -1,6 +1,7 @@
 """`python -m sglang_repro.compare OLD NEW`: exits with 1 if NEW is worse, and 2 if it cannot tell."""
 
 import argparse
+from collections import Counter
 from datetime import datetime
 from pathlib import Path
 
@@ -96,9 +97,10 @@ def main() -> None:
         folders = [options.out / side for side in SIDES] if options.revisions else map(Path, sides)
         checks = judge(paired(*map(whole, folders)), tolerances, alternated=options.revisions)
 
-    worse = sum(check.is_regression for check in checks)
-    rows = [{name.title(): value for name, value in check._asdict().items()} for check in checks]
+    outcomes, rows = Counter(check.row.outcome for check in checks), [check.columns for check in checks]
+    worse, unjudged = outcomes["WORSE"], outcomes["not judged"]
     title = f"{worse} of {len(checks)} checks are worse" if worse else "No regression"
+    title += f"; {unjudged} of {len(checks)} could not be judged" * bool(unjudged)
     summary = f"### {title}\n\n{markdown_table(rows)}"
     print(summary, end="")
     if options.markdown:

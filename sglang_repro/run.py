@@ -24,7 +24,9 @@ from sglang_repro.harness.launcher import open_home, reserve_whole_machines, run
 from sglang_repro.harness.plan import describe_duration, plan_experiment
 from sglang_repro.harness.sweep import Cell, Sweep
 from sglang_repro.results.cells import load_cells
-from sglang_repro.results.folder import locked, require_unused
+from sglang_repro.results.folder import locked, require_resumable, require_unused
+from sglang_repro.results.own_files import write_own
+from sglang_repro.results.secrets import without_secrets
 
 UNWRAPPED = 600
 
@@ -38,8 +40,8 @@ class PrepareSweep(Callback):
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         with exit_on_bad_input(), ExitStack() as lock:  # Hydra would turn the error itself into a warning.
-            if not config.resume:
-                require_unused(Path(config.hydra.sweep.dir))
+            _require_no_secret_in_names(config.hydra)
+            (require_resumable if config.resume else require_unused)(Path(config.hydra.sweep.dir))
             lock.enter_context(locked(Path(config.hydra.sweep.dir)))  # Before Hydra writes anything there.
             if uses_ray(config.hydra):
                 from sglang_repro.runtime.parallel.cluster import connect
@@ -97,6 +99,12 @@ def main() -> None:
     _require_no_failure([failure for sweep in sweeps.values() for failure in sweep.failures])
 
 
+def _require_no_secret_in_names(settings: DictConfig) -> None:
+    given = list(settings.overrides.task)
+    if "override_dirname" in str(settings.sweep) and without_secrets(given) != given:
+        raise ValueError("override_dirname would put a password or a key in the name of a folder")
+
+
 def _plan(config: RunConfig, settings: Any) -> list[list[Cell]]:
     if settings.mode != RunMode.MULTIRUN or uses_ray(settings):
         raise ValueError("an experiment needs -m, and runs on one machine")
@@ -114,8 +122,8 @@ def _show_comparison(folder: Path) -> list[str]:
     """Returns the cells that failed."""
     cells, problems = load_cells(folder)
     tables = [rows for rows in (comparison_rows(cells), capacity_rows(cells)) if rows]
-    (folder / "comparison.md").write_text("\n".join(map(markdown_table, tables)), encoding="utf-8")
     _show(tables)
+    write_own(folder, {"comparison.md": "\n".join(map(markdown_table, tables)).encode()}, was_ours=True)
     print(f"Results: {folder}")
     return problems + [f"{cell.path.name}: {cell.failure}" for cell in cells if cell.failure]
 

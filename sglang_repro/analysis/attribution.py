@@ -43,7 +43,7 @@ class Ladder(NamedTuple):
 
 def ladders(cells: Sequence[Cell]) -> list[Ladder]:
     found = []
-    for group in groups_of([cell for cell in cells if cell.is_measured]):
+    for group in groups_of([cell for cell in cells if cell.is_measured and cell.judged_by == "throughput"]):
         if (plain := next(filter(is_plain, group), None)) is None:
             continue
         alike = [one for one in on_the_same_programs(plain, group) if bits_of(one) == bits_of(plain)]

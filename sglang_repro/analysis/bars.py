@@ -41,7 +41,9 @@ def speeds(cells: list[Cell]) -> Figure:
     axes.axvline(1, color=COLOURS["sglang"], linewidth=1)
     precisions = {precision_of(one.reference.result) for one in found} - {None}
     reference = display_name(found[0].reference) + (f" in {precisions.pop()}" if len(precisions) == 1 else "")
-    axes.set_xlabel(plain(f"{'Latency' if is_latency else 'Speed'}, with\n{reference} as 1"))
+    measures = {"throughput": "Speed", "capacity": "Capacity", "mean latency": "Speed by mean latency"}
+    measure = " or ".join(dict.fromkeys(measures[one.cell.judged_by] for one in found))
+    axes.set_xlabel(plain(f"{'Latency' if is_latency else measure}, with\n{reference} as 1"))
     return figure
 
 

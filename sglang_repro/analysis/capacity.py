@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 
 from sglang_repro.analysis.comparison import differences, of_workload, system_name
 from sglang_repro.results.cells import Cell
-from sglang_repro.results.record import Metrics, RepeatRecord, Settings, Step
+from sglang_repro.results.record import Metrics, RepeatRecord, Settings, Step, deciding
 
 LIMITS = {"ttft": "first token", "tpot": "each later token"}
 WHY_NOT_MORE = {
@@ -69,7 +69,7 @@ def capacity_rows(cells: list[Cell]) -> list[dict[str, str]]:
 
 
 def _figures(series: Series, everyone: list[Series]) -> tuple[dict[str, str], list[str]]:
-    rounds, none = series.rounds, {"Highest rate": "none"}
+    rounds, none = list(map(deciding, series.rounds)), {"Highest rate": "none"}
     notes = [f"not measured: {one.reason}"[:200] for one in series.cells if not one.result.get("repeats")]
     if not rounds:
         return none, notes
@@ -77,8 +77,15 @@ def _figures(series: Series, everyone: list[Series]) -> tuple[dict[str, str], li
     if any(step["verdict"] == "unequal work" for step in steps) or _writes_less(series, everyone):
         return none, ["UNEQUAL WORK: its outputs are not as long as they should be", *notes]
     lows, missed = zip(*map(_bracket, rounds), strict=True)
+    tops = list(map(_first_sure_miss, rounds))
+    highest = "more" if None in tops else f"{max(filter(None, tops), default=0):g}"
+    notes += ["cut short before it was sure"] * any(step["verdict"] == "cut short" for step in steps)
+    if is_erratic := any(_highest_kept(one) > low for one, low in zip(rounds, lows, strict=True)):
+        notes.append("ERRATIC: it kept a higher rate than one that it missed")
     notes[:0] = [_why(step) for step in [min(filter(None, missed), key=_rate, default=None)] if step]
     if not (rate := median_low(lows)):
+        if is_erratic:
+            return {"Highest rate": "not known", "Interval": f"0 to {highest}"}, notes
         lowest = min(filter(None, missed), key=_rate, default=None)
         if lowest and lowest["verdict"] == "backlog":
             most = max(step["programs_per_s"] or 0 for step in steps if step["verdict"] == "backlog")
@@ -86,7 +93,6 @@ def _figures(series: Series, everyone: list[Series]) -> tuple[dict[str, str], li
         is_slow = lowest and lowest["rate"] and lowest["verdict"] == "target"
         return {"Highest rate": f"below {lowest['rate']:g}"} if lowest and is_slow else none, notes
     is_open = any(step is None or step["verdict"] in ("client", "cut short") for step in missed)
-    highest = "more" if is_open else f"{max(step['rate'] for step in missed):g}"
     metrics = _metrics_at(series, rate, lows.index(rate))
     figures = {
         "Highest rate": f"{rate:g}" + " or more" * is_open,
@@ -113,8 +119,20 @@ def _of_money(series: Series, rate: float, metrics: Metrics) -> dict[str, str]:
 
 def _bracket(steps: list[Step]) -> tuple[float, Step | None]:
     """The highest rate that was kept, as were all below it; and the step above."""
+    steps = sorted(steps, key=lambda step: step["verdict"] == "cut short")  # That says nothing of its rate.
     kept = list(takewhile(lambda step: step["verdict"] == "ok", steps))
     return kept[-1]["rate"] if kept else 0, next(iter(steps[len(kept) :]), None)
+
+
+def _highest_kept(steps: list[Step]) -> float:
+    return max((step["rate"] for step in steps if step["verdict"] == "ok"), default=-1)
+
+
+def _first_sure_miss(steps: list[Step]) -> float | None:
+    """The lowest rate that the system missed, above all that it kept."""
+    kept = _highest_kept(steps)
+    above = next((one for one in steps if one["rate"] > kept and one["verdict"] != "cut short"), None)
+    return above["rate"] if above and above["verdict"] != "client" else None
 
 
 def _why(step: Step) -> str:
@@ -143,7 +161,9 @@ def _steps(cell: Cell, repeat: RepeatRecord) -> list[Step]:
         return repeat["steps"]
     metrics: Any = repeat["metrics"]
     name, _, statistic = cell.config["target"]["metric"].partition(".")
-    is_kept = (metrics[name][statistic] or math.inf) <= cell.config["target"]["seconds"]
+    counts = repeat["counts"]
+    has_none = name == "tpot_s" and (counts["output_tokens"] or math.inf) <= counts.get("calls", 0)
+    is_kept = has_none or (metrics[name][statistic] or math.inf) <= cell.config["target"]["seconds"]
     verdict = "failures" if repeat["counts"]["failed"] else "ok" if is_kept else "target"
     verdict = verdict if repeat["complete"] else "cut short"
     return [cast(Step, {**metrics, "rate": cell.config["rate"], "verdict": verdict})]

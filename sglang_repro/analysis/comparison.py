@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from rich import box
@@ -15,6 +16,7 @@ from sglang_repro.analysis.markdown import printable
 from sglang_repro.analysis.ratio import Ratio
 from sglang_repro.protocol import NO_CACHED_TOKENS
 from sglang_repro.results.cells import Cell, precision_of, quality_of, tokens_of
+from sglang_repro.results.migrations import warning_kinds
 from sglang_repro.results.record import Settings
 
 # Near-ties part few greedy outputs. Below this share, something else is at work.
@@ -27,6 +29,7 @@ PAST_THE_LIMIT = 1.25  # The ceilings themselves are this uncertain.
 OUR_NAMES = {"sglang": "sglang-repro", "sglang_plain": "sglang-repro, plain"}
 LABELS = ("_target_", "name", "label", "program_share")
 OWN_SETTINGS = ("system", "frontend", "out", "resume")
+NOTE_BY_WARNING = {"unequal work": "replies NOT AS LONG as asked", "client": "the client was the limit"}
 FIGURES = ("Programs/s", "Ours is faster by", "Of the limit", "Answers agree", "Prompt", "Cached", "Output")
 
 
@@ -76,19 +79,37 @@ def speed_ups(cells: list[Cell], *, on_one_scale: bool = False) -> list[SpeedUp]
     found = []
     for cell, group, _ in _in_groups(cells):
         reference = reference_of(cell, group, on_one_scale=on_one_scale)
-        if cell.is_measured and reference and reference is not cell:
-            ratio = Ratio(reference.speeds, cell.speeds)
+        if cell.is_measured and reference and reference is not cell and (ratio := _ratio(reference, cell)):
             found.append(SpeedUp(cell, _variant(cell, reference), ratio.factor, ratio.interval, reference))
     return found
+
+
+def _ratio(reference: Cell, cell: Cell) -> Ratio | None:
+    """There is none over a capacity of 0, or one that is not known."""
+    sides = reference.speeds, cell.speeds
+    return Ratio.of_rounds(*sides) if all(side and all(side.values()) for side in sides) else None
+
+
+def _lead(reference: Cell, cell: Cell) -> str:
+    if ratio := _ratio(reference, cell):
+        interval = "{:.2f} to {:.2f}".format(*ratio.interval) if ratio.interval else "one round"
+        return f"{ratio.factor:.2f}x ({interval})" + f" in {cell.judged_by}" * (
+            cell.judged_by != "throughput"
+        )
+    if not (reference.speeds and cell.speeds):
+        return "n/a"
+    ours, theirs = (median(one.speeds.values()) for one in (reference, cell))
+    outcome = "wins" if ours > theirs else "loses" if ours < theirs else "ties"
+    return f"{outcome} in capacity: {ours:g} against {theirs:g}"
 
 
 def _variant(cell: Cell, reference: Cell) -> str:
     if cell.label != reference.label:
         return display_name(cell)
-    settings = " ".join(differences(cell, [reference], _system_settings))
-    if settings == "dtype=auto":
+    settings = _differing(cell, [reference], _system_settings)
+    if settings == {"dtype": "auto"}:
         return f"{display_name(cell)} in {precision_of(cell.result)}"
-    return settings or display_name(cell)
+    return " ".join(differences(cell, [reference], _system_settings)) or display_name(cell)
 
 
 def reference_of(cell: Cell, group: list[Cell], *, on_one_scale: bool = False) -> Cell | None:
@@ -120,9 +141,7 @@ def _figures(cell: Cell, reference: Cell | None) -> list[str]:
         return [*[""] * len(FIGURES), f"{'unsupported' if cell.is_unsupported else 'failed'}: {reason[:200]}"]
     notes, ratio, agreement = list(_own_notes(cell)), "", ""
     if reference is not None and reference is not cell:
-        found = Ratio(reference.speeds, cell.speeds)
-        interval = "{:.2f} to {:.2f}".format(*found.interval) if found.interval else "one round"
-        ratio = f"{found.factor:.2f}x ({interval})"
+        ratio = _lead(reference, cell)
         agreement, doubts = _agreement(cell, reference)
         notes += [*doubts, *_inequalities(cell, reference)]
     shown = ["n/a" if count is None else f"{count:,.0f}" for count in tokens_of(result).values()]
@@ -131,12 +150,14 @@ def _figures(cell: Cell, reference: Cell | None) -> list[str]:
     if limit and limit > PAST_THE_LIMIT * result["metrics"]["duration_s"]:
         notes.append("PAST THE LIMIT: it did less work, or on other hardware")
     share = f"{limit / result['metrics']['duration_s']:.0%}" if limit else "n/a"
-    return [f"{result['metrics']['programs_per_s']:.3g}", ratio, share, agreement, *shown, "; ".join(notes)]
+    # A search's own throughput is that of whichever run it kept.
+    rate = cell.figure("capacity" if cell.judged_by == "capacity" else "programs_per_s")
+    return ["n/a" if rate is None else f"{rate:.3g}", ratio, share, agreement, *shown, "; ".join(notes)]
 
 
 def _limit(cell: Cell) -> float | None:
     """The strictest of its rounds': ceilings that were measured in a slow spell would flatter."""
-    return min(filter(None, (one.get("roofline", {}).get("limit_s") for one in cell.rounds)), default=None)
+    return min(filter(None, cell.by_round("roofline.limit_s").values()), default=None)
 
 
 def _agreement(cell: Cell, reference: Cell) -> tuple[str, list[str]]:
@@ -173,6 +194,7 @@ def _own_notes(cell: Cell) -> Iterator[str]:
         yield NO_CACHED_TOKENS
     if warm := result.get("warm"):
         yield f"its first, cold round; later ones hit {warm['metrics']['hit_rate']:.1%}"
+    yield from (note for kind, note in NOTE_BY_WARNING.items() if kind in warning_kinds(result))
     if retried := sum(cell.tally("retried_calls")):
         yield f"{retried} calls RETRIED"
     if lost := sum(cell.tally("lost_replicas")):
@@ -245,5 +267,9 @@ def of_workload(cell: Cell, cells: Sequence[Cell]) -> list[Cell]:
 
 
 def differences(cell: Cell, others: list[Cell], settings: Callable[[Settings], Settings]) -> list[str]:
+    return [f"{key}={value}" for key, value in _differing(cell, others, settings).items()]
+
+
+def _differing(cell: Cell, others: list[Cell], settings: Callable[[Settings], Settings]) -> Settings:
     own, rest = settings(cell.config), [settings(other.config) for other in others]
-    return [f"{key}={value}" for key, value in own.items() if any(other.get(key) != value for other in rest)]
+    return {key: value for key, value in own.items() if any(other.get(key) != value for other in rest)}

@@ -17,7 +17,7 @@ from sglang_repro.analysis.comparison import (
 )
 from sglang_repro.analysis.ideas import OUR_ADDITION, has_papers_ideas, ideas_of
 from sglang_repro.analysis.ratio import CONFIDENCE, Ratio
-from sglang_repro.results.cells import Cell, flattened
+from sglang_repro.results.cells import Cell
 
 LEAST_ROUNDS = 3
 
@@ -34,7 +34,7 @@ class Estimate(NamedTuple):
 
     @classmethod
     def of_rounds(cls, cell: Cell, metric: str) -> "Estimate":
-        return cls.of_mean([dict(flattened(one))[metric] for one in cell.rounds])
+        return cls.of_mean(list(cell.by_round(metric).values()))
 
     @classmethod
     def of_mean(cls, values: Sequence[float]) -> "Estimate":
@@ -92,7 +92,7 @@ class Gain(NamedTuple):
 
     @property
     def estimate(self) -> Estimate:
-        return Estimate.of_ratio(Ratio(self.ours.speeds, self.baseline.speeds))
+        return Estimate.of_ratio(Ratio.of_rounds(self.ours.speeds, self.baseline.speeds))
 
     @property
     def doubts(self) -> list[str]:

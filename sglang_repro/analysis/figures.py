@@ -57,7 +57,8 @@ def _fitting(cells: list[Cell]) -> Figure:
         return curves.against(cells, "system.kv_tokens", "hit_rate", "system.eviction")
     if varied == {"speculate"}:
         return bars.tokens(cells)
-    return bars.speeds(cells) if speed_ups(cells) and not OF_HITS >= varied > set() else bars.hit_rates(cells)
+    has_speeds = speed_ups(cells, on_one_scale=True) and not OF_HITS >= varied > set()
+    return bars.speeds(cells) if has_speeds else bars.hit_rates(cells)
 
 
 def _varied(cells: Sequence[Cell]) -> set[str]:

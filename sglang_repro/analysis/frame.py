@@ -58,7 +58,7 @@ def column_named(frame: pd.DataFrame, name: str) -> str:
     raise ValueError(f"the results have no column {name!r}" + f"; there are {', '.join(near)}" * bool(near))
 
 
-def write_csv(frame: pd.DataFrame, path: Path) -> None:
+def as_csv(frame: pd.DataFrame) -> str:
     """A spreadsheet would run a label that starts like a formula."""
 
     def as_text(value: Any) -> Any:
@@ -66,4 +66,4 @@ def write_csv(frame: pd.DataFrame, path: Path) -> None:
             return value
         return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
 
-    frame.map(as_text).to_csv(path, index=False, float_format="%.6g")
+    return str(frame.map(as_text).to_csv(index=False, float_format="%.6g"))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sglang_repro.analysis.comparison import of_workload, system_name
-from sglang_repro.analysis.gate_counts import Side, count_checks
+from sglang_repro.analysis.gate_counts import Row, Side, count_checks
 from sglang_repro.analysis.gate_times import TIMES, time_checks
 from sglang_repro.results.cells import Cell
 
@@ -23,14 +23,12 @@ ALPHA = 0.01
 
 class Check(NamedTuple):
     cell: str
-    measure: str
-    old: str
-    new: str
-    verdict: str
+    row: Row
 
     @property
-    def is_regression(self) -> bool:
-        return self.verdict.startswith("WORSE")
+    def columns(self) -> dict[str, str]:
+        measure, old, new, outcome, remark = self.row
+        return {"Cell": self.cell, "Measure": measure, "Old": old, "New": new, "Verdict": outcome + remark}
 
 
 def paired(old: list[Cell], new: list[Cell]) -> list[tuple[Side, Side]]:
@@ -53,15 +51,17 @@ def judge(
     for old, new in pairs:
         name = f"{old[0].workload} on {system_name(old[0], [side[0] for side, _ in pairs])}"
         if broken := [cell for cell in new if not cell.is_measured]:
-            checks.append(Check(name, "status", "ok", broken[0].result["status"], "WORSE"))
+            checks.append(Check(name, Row("status", "ok", broken[0].result["status"], "WORSE")))
             continue
         for cell in new:
             _require_alike(old[0], cell)
         took_turns = alternated or (old[0].result.get("sweep") or 0) == new[0].result.get("sweep")
         times = time_checks(old, new, tolerances, took_turns, ALPHA / len(pairs))
-        checks += [Check(name, *check) for check in (*count_checks(old, new, tolerances), *times)]
+        checks += [Check(name, row) for row in (*count_checks(old, new, tolerances), *times)]
     if not checks:
         raise ValueError("there is nothing to compare: none of the chosen checks applies to these runs")
+    if all(check.row.outcome == "not judged" for check in checks):
+        raise ValueError(f"no check could be judged; {checks[0].row.measure} was not{checks[0].row.remark}")
     return checks
 
 

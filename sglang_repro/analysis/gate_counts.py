@@ -3,13 +3,14 @@
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from sglang_repro.results.cells import Cell
+from sglang_repro.results.cells import Cell, flattened
 
 # One round is noisier than a median. It also gets this many times the spread of the old rounds, and where
 # the answers may differ, so that the work does too, this many times the slack.
 SPREADS, SAMPLED_SLACK = 3, 10
+UNREPORTED = ": the new run does not report it"
 FAULTS = {
     "failed": ("failed", "failed programs"),
     "retries": ("retried_calls", "retried calls"),
@@ -18,8 +19,15 @@ FAULTS = {
 
 Side = Sequence[Cell]
 """One measurement: a cell, or a cell for each of its rounds."""
-Row = tuple[str, str, str, str]
-"""What was measured, its old and new values, and the verdict."""
+
+
+class Row(NamedTuple):
+    measure: str
+    old: str
+    new: str
+    outcome: Literal["ok", "WORSE", "not judged"]
+    remark: str = ""
+    """What follows the outcome, with its punctuation."""
 
 
 def count_checks(old: Side, new: Side, tolerances: Mapping[str, float]) -> Iterator[Row]:
@@ -37,24 +45,26 @@ def count_checks(old: Side, new: Side, tolerances: Mapping[str, float]) -> Itera
         if check in tolerances and (row := _work(name, old, new, tolerances[check], may_differ)):
             yield row
     if "hit_rate" in tolerances and (row := _work("hit_rate", old, new, tolerances["hit_rate"], may_differ)):
-        yield row if row[3] == "ok" else (*row[:3], _of_lost_hits(old, new, row[3], may_differ))
+        yield _of_lost_hits(old, new, row, may_differ) if row.outcome == "WORSE" else row
     if "answers" in tolerances and not may_differ and not new[0].is_simulated:  # Those are made up.
         yield from _answers(old, new, tolerances["answers"])
 
 
-def _of_lost_hits(old: Side, new: Side, verdict: str, may_differ: bool) -> str:
+def _of_lost_hits(old: Side, new: Side, row: Row, may_differ: bool) -> Row:
     """A shorter shared prompt lowers the hit rate, and the work too."""
 
     def change(name: str) -> tuple[float, float]:
         was, now = (statistics.median(_rounds(side, name) or [0]) for side in (old, new))
         return was, now
 
+    if _is_unreported(new, "hit_rate"):
+        return row
     prompts, attainable, evicted = map(change, ("prompt_tokens", "optimal_hit_rate", "evicted_tokens"))
     uncached = _work("uncached_tokens", old, new, 0, may_differ)
     if any(count for cell in new for count in cell.tally("failed")):
-        return f"{verdict}: failed programs are left out of it"
-    if prompts[1] < prompts[0] and uncached and uncached[3] == "ok":
-        return "ok: the prompts are shorter, and no more of them is computed"
+        return row._replace(remark=f"{row.remark}: failed programs are left out of it")
+    if prompts[1] < prompts[0] and uncached and uncached.outcome == "ok":
+        return row._replace(outcome="ok", remark=": the prompts are shorter, and no more of them is computed")
     before, after = (side[0].result for side in (old, new))
     known = {cause["kind"] for cause in before.get("causes", ())}
     was, now = (one["config"]["system"] | one["system"] for one in (before, after))
@@ -75,10 +85,10 @@ def _of_lost_hits(old: Side, new: Side, verdict: str, may_differ: bool) -> str:
         cause = "the prompts changed ({:,.0f} tokens, now {:,.0f})".format(*prompts)
     else:
         cause = "the prompts are as long as before, so look at the system's cache, order or routing"
-    return f"{verdict}: {cause}"
+    return row._replace(remark=f"{row.remark}: {cause}")
 
 
-def _verdict(is_worse: bool) -> str:
+def outcome(is_worse: bool) -> Literal["ok", "WORSE"]:
     return "WORSE" if is_worse else "ok"
 
 
@@ -88,18 +98,23 @@ def _faults(count: str, measure: str, old: Side, new: Side, tolerance: float) ->
     if before and after:
         ranks = zip_longest(before[: len(after)], after, fillvalue=before[-1])
         was, now = next((pair for pair in ranks if pair[1] > pair[0] + tolerance), (before[0], after[0]))
-        yield measure, str(was), str(now), _verdict(now > was + tolerance)
+        yield Row(measure, str(was), str(now), outcome(now > was + tolerance))
     elif any(after):
-        yield measure, "n/a", str(after[0]), "not judged: the old run does not report it"
+        yield Row(measure, "n/a", str(after[0]), "not judged", ": the old run does not report it")
 
 
 def _work(name: str, old: Side, new: Side, tolerance: float, may_differ: bool) -> Row | None:
     """First the medians, and then each new round against the worst old one."""
     figures = [_rounds(side, name) for side in (old, new)]
+    measure = name.replace("_", " ")
+    sign, form = (-1, ".2%") if name == "hit_rate" else (1, ",.0f")  # Signed, a higher figure is worse.
+    if any(figures[0]) and _is_unreported(new, name) and not (figures[1] and _is_unreported(old, name)):
+        # A server that finds nothing in its cache may say nothing of it.
+        known = format(statistics.median(figures[0]), form)
+        return Row(measure, known, "n/a", "WORSE" if name == "hit_rate" else "not judged", UNREPORTED)
     if not all(figures):
         return None
     was, now = map(statistics.median, figures)
-    sign, form = (-1, ".2%") if name == "hit_rate" else (1, ",.0f")  # Signed, a higher figure is worse.
     slack = tolerance if name == "hit_rate" else tolerance * was
     before, after = ([sign * one for one in side] for side in figures)
     first = later = before
@@ -108,14 +123,20 @@ def _work(name: str, old: Side, new: Side, tolerance: float, may_differ: bool) -
         later = before[1:] or before
         first = before[:1] if before[0] > max(later) + slack else []
     # Where the answers are random so is the work, and even its median moves.
-    verdict = _verdict(sign * (now - was) > slack + may_differ * _noise(later))
+    if sign * (now - was) > slack + may_differ * _noise(later):
+        return Row(measure, format(was, form), format(now, form), "WORSE")
     slack *= SAMPLED_SLACK if may_differ else 1
-    for number, figure in enumerate(after if verdict == "ok" else (), 1):
+    for number, figure in enumerate(after, 1):
         alike = first if number == 1 else later
         if alike and figure - max(alike) > slack + _noise(alike):
-            was, now, verdict = abs(max(alike)), abs(figure), f"WORSE in round {number}"
-            break
-    return name.replace("_", " "), format(was, form), format(now, form), verdict
+            worst = format(abs(max(alike)), form), format(abs(figure), form)
+            return Row(measure, *worst, "WORSE", f" in round {number}")
+    return Row(measure, format(was, form), format(now, form), "ok")
+
+
+def _is_unreported(side: Side, name: str) -> bool:
+    """In a round that has other figures."""
+    return len(_rounds(side, name)) < len(_rounds(side, "latency_s.mean"))
 
 
 def _noise(rounds: list[float]) -> float:
@@ -124,7 +145,7 @@ def _noise(rounds: list[float]) -> float:
 
 def _rounds(side: Side, name: str) -> list[float]:
     repeats = [one for cell in side for one in cell.result["repeats"] if one["complete"]]
-    figures: list[dict[str, Any]] = [{**one["metrics"], **one["counts"]} for one in repeats]
+    figures: list[dict[str, Any]] = [dict(flattened({**one["metrics"], **one["counts"]})) for one in repeats]
     for one in figures:
         if one["hit_rate"] is not None:
             one["uncached_tokens"] = round(one["prompt_tokens"] * (1 - one["hit_rate"]))
@@ -144,9 +165,6 @@ def _answers(old: Side, new: Side, tolerance: float) -> Iterator[Row]:
         steady = given_in_all(before[0], before)
         kept, varying = len(given_in_all(steady, after)), len(before[0]) - len(steady)
         note = f"; {varying} not judged, since the old rounds differ" * bool(varying)
-        yield (
-            "answers kept",
-            str(len(steady)),
-            str(kept),
-            _verdict(kept < (1 - tolerance) * len(steady)) + note,
+        yield Row(
+            "answers kept", str(len(steady)), str(kept), outcome(kept < (1 - tolerance) * len(steady)), note
         )

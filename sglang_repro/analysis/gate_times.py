@@ -1,11 +1,11 @@
 """The gate's checks of time. They count only if the sides ran in alternating rounds, or on virtual time."""
 
-import statistics
 from collections.abc import Iterator, Mapping
+from functools import partial
+from statistics import median
 
-from sglang_repro.analysis.gate_counts import Row, Side
+from sglang_repro.analysis.gate_counts import UNREPORTED, Row, Side, outcome
 from sglang_repro.analysis.ratio import Ratio
-from sglang_repro.results.cells import flattened
 
 LEAST_ROUNDS = 3
 TIMES = {
@@ -28,35 +28,55 @@ def time_checks(
     is_search = new[0].config["mode"] == "search"  # Its other figures are at whatever rate it found.
     chosen = [check for check in TIMES if check in tolerances and (check == "capacity") == is_search]
     rounds = {check: [_rounds(side, TIMES[check]) for side in (old, new)] for check in chosen}
-    rounds = {check: sides for check, sides in rounds.items() if all(sides)}
+    rounds = {check: sides for check, sides in rounds.items() if sides[0]}
     is_exact = _repeats_exactly(old, new)
     for check, (before, after) in rounds.items():
-        ratio = Ratio(before, after) if check in RATES else Ratio(after, before)
-        change, is_large = f"time {ratio.factor - 1:+.1%}", ratio.factor - 1 >= max(tolerances[check], 1e-6)
-        if is_exact:
-            verdict = f"{'WORSE' if is_large else 'ok'}: simulated {change}"
-        elif old[0].is_simulated:
-            verdict = "not judged: simulated, on this machine's speed or by another version"
-        elif not took_turns:
-            verdict = "not judged: the two did not run in alternating rounds"
-        elif ratio.rounds < LEAST_ROUNDS:
-            verdict = f"not judged: it takes {LEAST_ROUNDS} rounds"
+        is_latency = check == "speed" and new[0].judged_by == "mean latency"
+        measure = "mean latency" if is_latency else check.replace("_", " ")
+        row = partial(Row, measure, *(_shown(one, check in RATES, is_latency) for one in (before, after)))
+        ratio = _slowdown(*((before, after) if check in RATES else (after, before))) if after else None
+        if old[0].is_simulated and not is_exact:
+            yield row("not judged", ": simulated, on this machine's speed or by another version")
+        elif not (took_turns or is_exact):
+            yield row("not judged", ": the two did not run in alternating rounds")
+        elif ratio is None:
+            yield row("WORSE", UNREPORTED)
+        elif median(before.values()) and not median(after.values()) and check in RATES:
+            yield row("WORSE", ": nothing kept to the target")
+        elif not is_exact and ratio.rounds < LEAST_ROUNDS:
+            yield row("not judged", f": it takes {LEAST_ROUNDS} rounds")
         else:
+            change, is_large = (
+                f"time {ratio.factor - 1:+.1%}",
+                ratio.factor - 1 >= max(tolerances[check], 1e-6),
+            )
+            change = change if all(before.values()) and all(after.values()) else "a round had 0"
+            if is_exact:
+                yield row(outcome(is_large), f": simulated {change}")
+                continue
             is_clear = ratio.p_value < (alpha if check == "speed" else alpha / len(rounds.keys() - {"speed"}))
-            verdict = f"{'WORSE' if is_clear and is_large else 'ok'}: {change}, p = {ratio.p_value:.2g}"
-        was, now = (
-            f"{statistics.median(one):.3g}{'/s' if check in RATES else ' s'}" for one in (before, after)
-        )
-        yield check.replace("_", " "), was, now, verdict
+            yield row(outcome(is_clear and is_large), f": {change}, p = {ratio.p_value:.2g}")
 
 
-def _rounds(side: Side, name: str) -> list[float]:
-    if name == "speed":
-        return [speed for cell in side for speed in cell.speeds]
-    figures = [dict(flattened(metrics)).get(name) for cell in side for metrics in cell.rounds]
-    if name == "capacity":  # A search that found none must not pass for want of a figure.
-        figures = [figure or 0 for figure in figures]
-    return [max(figure, NEXT_TO_NOTHING) for figure in figures if figure is not None]
+def _rounds(side: Side, name: str) -> dict[int, float]:
+    """Under their numbers, counted through all of the side's cells."""
+    figures, first = {}, 0
+    for cell in side:
+        own = cell.speeds if name == "speed" else cell.by_round(name)
+        figures |= {first + number: figure for number, figure in own.items()}
+        first += len(cell.result["repeats"])
+    return figures
+
+
+def _slowdown(*sides: dict[int, float]) -> Ratio:
+    return Ratio.of_rounds(*({n: max(one, NEXT_TO_NOTHING) for n, one in side.items()} for side in sides))
+
+
+def _shown(rounds: dict[int, float], is_rate: bool, is_latency: bool) -> str:
+    if not rounds:
+        return "n/a"
+    figure = median(rounds.values())
+    return f"{1 / figure:.3g} s" if is_latency else f"{figure:.3g}{'/s' if is_rate else ' s'}"
 
 
 def _repeats_exactly(old: Side, new: Side) -> bool:

@@ -10,6 +10,7 @@ from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 from sglang_repro.analysis.capacity import Series, all_series
 from sglang_repro.analysis.style import MARKERS, colours, new_figure, plain, styled
 from sglang_repro.results.cells import Cell
+from sglang_repro.results.record import deciding
 
 NAMES = {"ttft_s": "First token", "tpot_s": "Each later token", "latency_s": "Program"}
 
@@ -17,7 +18,7 @@ NAMES = {"ttft_s": "First token", "tpot_s": "Each later token", "latency_s": "Pr
 def load_figure(cells: list[Cell]) -> Figure | None:
     """A panel for each latency that a target limits. None unless some system was tried at two rates."""
     everyone = [one for one in all_series(cells) if len({s["rate"] for r in one.rounds for s in r} - {0}) > 1]
-    panels = list(dict.fromkeys(metric for series in everyone for metric in _limits(series)))
+    panels = list(dict.fromkeys(name for one in everyone for name in _limits(one) if _points(one, name)))
     if not panels:
         return None
     has_workloads = len({series.workload for series in everyone}) > 1
@@ -64,7 +65,7 @@ def _points(series: Series, metric: str) -> list[tuple[float, float, bool]]:
     for step in (step for steps in series.rounds for step in steps if step["rate"]):
         by_rate[step["rate"]].append(step)
     return [
-        (rate, median(seconds), all(step["verdict"] == "ok" for step in steps))
+        (rate, median(seconds), all(step["verdict"] == "ok" for step in deciding(steps) or steps))
         for rate, steps in sorted(by_rate.items())
         if (seconds := [one for step in steps if (one := step[quantity][statistic])])
     ]

@@ -1,5 +1,6 @@
 """Writes a report's files."""
 
+import io
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,12 +12,13 @@ from sglang_repro.analysis.claims import claim_rows
 from sglang_repro.analysis.comparison import comparison_rows
 from sglang_repro.analysis.fidelity import fidelity_rows
 from sglang_repro.analysis.figures import draw, draw_attribution, draw_history
-from sglang_repro.analysis.frame import tidy, write_csv
+from sglang_repro.analysis.frame import as_csv, tidy
 from sglang_repro.analysis.latex import latex_table
 from sglang_repro.analysis.load_figure import load_figure
 from sglang_repro.analysis.markdown import escaped, markdown_table
 from sglang_repro.analysis.page import Section, as_png, render_page
 from sglang_repro.results.cells import Cell
+from sglang_repro.results.own_files import write_own
 
 Rows = list[dict[str, str]]
 Part = tuple[str, str, Figure | None, Rows]
@@ -37,14 +39,15 @@ def write_report(
     parts = [*_judgements(cells), *(part for one in sweeps.items() for part in _of_sweep(*one, columns))]
     parts.append(("history", f"{metric} across commits: {DRIFTING}", draw_history(measured, metric), []))
 
-    folder.mkdir(exist_ok=True)
-    sections = [_saved(part, folder) for part in parts if part[2] or part[3]]
+    files: dict[str, bytes] = {}
+    sections = [_added(part, files) for part in parts if part[2] or part[3]]
     tables = [f"## {escaped(one.title)}\n\n{markdown_table(one.rows)}" for one in sections if one.rows]
-    (folder / "tables.md").write_text("\n".join(tables), encoding="utf-8")
-    write_csv(tidy(cells), folder / "results.csv")
+    files |= {"tables.md": "\n".join(tables).encode(), "results.csv": as_csv(tidy(cells)).encode()}
     if warnings := problems + [warning for own in sweeps.values() for warning in _idle_policies(own)]:
         sections.insert(0, Section("Warnings", rows=[{"Warning": warning} for warning in warnings]))
-    (folder / "index.html").write_text(render_page("Results", sections), encoding="utf-8")
+    files["index.html"] = render_page("Results", sections).encode()
+    page, head = folder / "index.html", files["index.html"].partition(b"</title>")[0]
+    write_own(folder, files, was_ours=page.is_file() and page.read_bytes().startswith(head))
     return warnings
 
 
@@ -79,13 +82,13 @@ def _idle_policies(cells: list[Cell]) -> list[str]:
     ]
 
 
-def _saved(part: Part, folder: Path) -> Section:
+def _added(part: Part, files: dict[str, bytes]) -> Section:
     name, title, figure, rows = part
     png = None
     if figure:
         png = as_png(figure)
-        (folder / f"{name}.png").write_bytes(png)
-        figure.savefig(folder / f"{name}.pdf", metadata={"CreationDate": None})
+        figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
+        files |= {f"{name}.png": png, f"{name}.pdf": pdf.getvalue()}
     if rows:
-        (folder / f"{name}.tex").write_text(latex_table(rows), encoding="utf-8")
+        files[f"{name}.tex"] = latex_table(rows).encode()
     return Section(title, png=png, rows=rows)

@@ -132,10 +132,12 @@ def more_hits(cells: list[Cell]) -> Finding | None:
     if not (cells := max(dialled, key=foundation, default=[])):
         return None
     names, rounds = ["hit_rate", "batch_size", "output_tokens_per_s", "ttft_s.mean"], []
-    for metrics in zip(*(cell.rounds for cell in cells), strict=False):
-        table = pd.DataFrame(dict(flattened(one)) for one in metrics)[names].astype(float)
+    for number in sorted(set.intersection(*(set(cell.rounds) for cell in cells))):
+        table = pd.DataFrame(dict(flattened(cell.rounds[number])) for cell in cells)[names].astype(float)
         table["ttft_s.mean"] *= -1  # Sooner is better.
         rounds.append(list(table.corr("spearman")["hit_rate"].fillna(0))[1:])
+    if not rounds:
+        return None
     ranks = [
         Estimate(statistics.median(each), (min(each), max(each)) if len(each) > 1 else None)
         for each in zip(*rounds, strict=True)
@@ -195,12 +197,12 @@ def speculation(cells: list[Cell]) -> Finding | None:
     """Holds at 80% of the paper's gain, and partly from 1.1x."""
     by_setting = ({cell.config["frontend"]["speculate"]: cell for cell in one} for one in groups_of(cells))
     pairs = [(one[True], one[False]) for one in by_setting if len(one) == 2]
-    billed = [pair for pair in pairs if all(any(cell.tally("prompt_tokens")) for cell in pair)]
+    billed = [pair for pair in pairs if all(any(cell.by_round("prompt_tokens").values()) for cell in pair)]
     if not billed:
         return None
     speculating, plain = max(billed, key=foundation)
-    tokens = ([float(count) for count in cell.tally("prompt_tokens")] for cell in (plain, speculating))
-    saving = Estimate.of_ratio(Ratio(*tokens))
+    tokens = (cell.by_round("prompt_tokens") for cell in (plain, speculating))
+    saving = Estimate.of_ratio(Ratio.of_rounds(*tokens))
     doubts = ["the answers differ"] * (speculating.answers() != plain.answers())
     return Finding(f"{saving.spelled()} fewer input tokens", _near(3, saving), [speculating, plain], doubts)
 
@@ -217,8 +219,8 @@ def router(cells: list[Cell]) -> Finding | None:
     if not whole:
         return None
     used = max(whole, key=foundation)
-    alone, routed, dealt = ([known(one["hit_rate"]) for one in cell.rounds] for cell in used)
-    kept, control = (Estimate.of_ratio(Ratio(rates, alone)) for rates in (routed, dealt))
+    alone, routed, dealt = (cell.by_round("hit_rate") for cell in used)
+    kept, control = (Estimate.of_ratio(Ratio.of_rounds(rates, alone)) for rates in (routed, dealt))
     ours = f"{kept.spelled('{:.1%}', '')} of one engine's hit rate, and round robin {control.value:.1%}"
     found = judged(lambda share: grade(False, share >= 0.95), kept)
     return Finding(ours, found, used, [NO_CONTRAST] * (control.value >= 0.95))

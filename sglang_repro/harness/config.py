@@ -14,6 +14,7 @@ from omegaconf import MISSING, OmegaConf
 from sglang_repro.harness.target import Target
 from sglang_repro.lang.settings import Frontend
 from sglang_repro.protocol import require_integer
+from sglang_repro.results.secrets import without_secrets
 
 MODES = ("throughput", "latency", "arrivals", "search")
 # An open loop needs a thread for each program in flight. Past this many, one waits, and its latency shows it.
@@ -157,7 +158,7 @@ class RunConfig:
 
     @property
     def label(self) -> str:
-        return str(self.system.get("label") or self.system["name"])
+        return without_secrets(str(self.system.get("label") or self.system["name"]))
 
     @property
     def programs_in_flight(self) -> int:

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from sglang_repro.harness.config import RunConfig
 from sglang_repro.harness.experiment import CUT_AT
-from sglang_repro.results.folder import is_finished
+from sglang_repro.results.folder import finished_result
 
 
 class Countdown:
@@ -15,7 +15,7 @@ class Countdown:
 
     def __init__(self, cells: Mapping[Path, RunConfig]) -> None:
         self._numbers, self._total = {path: n for n, path in enumerate(cells, 1)}, len(cells)
-        self._open = {path: config for path, config in cells.items() if not is_finished(path)}
+        self._open = {path: config for path, config in cells.items() if not finished_result(path)}
         self._rounds_s: dict[Path, list[float]] = {}
         self._by_system: dict[str, list[float]] = {}
 

@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from sglang_repro.harness.driver import Repeat
-from sglang_repro.lang.backends.constraints import IGNORED_CONSTRAINT, breaks_constraint
+from sglang_repro.lang.backends.constraints import IgnoredConstraint, breaks_constraint
 from sglang_repro.protocol import Generation, SamplingParams
+from sglang_repro.results.record import WarningKind
 
 # The end of text and a stop are tokens that no chunk shows, and a character may take several.
 UNSEEN_TOKENS, LEAST_CHUNKS_A_TOKEN = 3, 0.85
@@ -19,54 +21,66 @@ MOST_BUSY_SHARE, LEAST_DURATION_S = 0.7, 0.25
 MOST_RAMP_SHARE, LEAST_RAMP_S = 0.1, 0.5
 
 
-def doubts(repeat: Repeat, in_flight: int, *, is_foreign: bool) -> Iterator[tuple[str, str]]:
-    """Each one's kind, and its warning. None quotes a prompt or an output, which may be private."""
+class Doubt(NamedTuple):
+    kind: WarningKind
+    text: str
+    """It quotes no prompt or output, which may be private."""
+
+
+def doubts(repeat: Repeat, in_flight: int, *, is_foreign: bool) -> Iterator[tuple[object, Doubt]]:
+    """Each comes after a topic, which is equal for those that need to be said only once in a run."""
     found = Counter(one for sampling, call in repeat.asked if is_foreign for one in _of_call(sampling, call))
     for doubt, count in found.items():
-        yield doubt, f"In {count} of {len(repeat.asked)} calls, {doubt}"
+        yield doubt, Doubt(doubt.kind, f"In {count} of {len(repeat.asked)} calls, {doubt.text}")
     retried, seconds_in = repeat.work.get("retried_calls"), repeat.seconds_in
     if lost := repeat.work.get("lost_replicas"):
-        yield f"lost {repeat.started_at}", f"Replicas lost: {lost}. Calls made again elsewhere: {retried}."
+        text = f"Replicas lost: {lost}. Calls made again elsewhere: {retried}."
+        yield repeat.started_at, Doubt("retries", text)
     elif retried:
         cost = f"the {seconds_in['retries']:.2f} s" if "retries" in seconds_in else "the time"
-        yield f"retried {repeat.started_at}", f"Calls retried: {retried}. Latencies include {cost} they lost."
+        text = f"Calls retried: {retried}. Latencies include {cost} they lost."
+        yield repeat.started_at, Doubt("retries", text)
     if seconds := seconds_in.get("refusals"):
-        yield "refusals", f"Latencies include {seconds:.2f} s spent learning which fields the server refuses."
+        text = f"Latencies include {seconds:.2f} s spent learning which fields the server refuses."
+        yield "refusals", Doubt("retries", text)
     if repeat.timed_out:
-        yield "cut", f"time_cap cut it short, after {len(repeat.outcomes)} programs."
+        yield "cut", Doubt("time cap", f"time_cap cut it short, after {len(repeat.outcomes)} programs.")
     if reason := bottleneck(repeat, in_flight):
-        yield "client", f"The client was the bottleneck, so the system may be faster than this: {reason}."
+        text = f"The client was the bottleneck, so the system may be faster than this: {reason}."
+        yield "client", Doubt("client", text)
 
 
 def does_unequal_work(repeat: Repeat) -> bool:
     """In more than a stray call."""
-    unequal = sum(any("unequal work" in doubt for doubt in _of_call(*asked)) for asked in repeat.asked)
+    unequal = sum(any(one.kind == "unequal work" for one in _of_call(*asked)) for asked in repeat.asked)
     return unequal > MOST_UNEQUAL_SHARE * len(repeat.asked)
 
 
-def _of_call(sampling: SamplingParams, call: Future[Generation]) -> Iterator[str]:
+def _of_call(sampling: SamplingParams, call: Future[Generation]) -> Iterator[Doubt]:
     if not call.done() or call.cancelled():
         return
     error = call.exception()
-    if IGNORED_CONSTRAINT in str(error) or (not error and breaks_constraint(call.result(), sampling)):
-        yield "the system ignored the regex or json_schema: the output breaks its pattern."
+    if isinstance(error, IgnoredConstraint) or (not error and breaks_constraint(call.result(), sampling)):
+        text = "the system ignored the regex or json_schema: the output breaks its pattern."
+        yield Doubt("ignored constraint", text)
     if not error:
         if not sampling.is_constrained:
-            yield from _of_length(sampling, call.result())
-        yield from _of_stream(call.result())
+            for fault in _of_length(sampling, call.result()):
+                yield Doubt("unequal work", f"the system {fault}: unequal work.")
+        yield from (Doubt("stream", text) for text in _of_stream(call.result()))
 
 
 def _of_length(sampling: SamplingParams, reply: Generation) -> Iterator[str]:
     written, limit = reply.usage.output_tokens, sampling.max_new_tokens
     is_short = reply.finish_reason == "stop" if written is None else written < limit
     if is_short and reply.finish_reason == "length":
-        yield "the system cut the output short of max_tokens: unequal work."
+        yield "cut the output short of max_tokens"
     elif is_short and sampling.ignore_eos and not sampling.stop:
-        yield "the system ignored ignore_eos, and wrote fewer tokens than were asked for: unequal work."
+        yield "ignored ignore_eos, and wrote fewer tokens than were asked for"
     elif (written or 0) > limit:
-        yield "the system ignored max_tokens, and wrote more tokens than were asked for: unequal work."
+        yield "ignored max_tokens, and wrote more tokens than were asked for"
     if any(stop in reply.text for stop in sampling.stop):
-        yield "the system ignored a stop, which is in the output: unequal work."
+        yield "ignored a stop, which is in the output"
 
 
 def _of_stream(reply: Generation) -> Iterator[str]:

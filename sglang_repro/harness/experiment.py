@@ -17,15 +17,16 @@ from sglang_repro.harness.causes import causes_of_misses
 from sglang_repro.harness.ceilings import BestCeilings
 from sglang_repro.harness.config import MAX_OPEN_LOOP, RunConfig, factory
 from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.doubts import doubts
+from sglang_repro.harness.doubts import Doubt, doubts
 from sglang_repro.harness.driver import Repeat, run_repeat
 from sglang_repro.harness.environment import allow_connections, describe_environment, peak_memory_mb
 from sglang_repro.harness.groups import add_groups
 from sglang_repro.harness.interrupts import interrupts_deferred
 from sglang_repro.harness.metrics import add_costs, measure, roofline
 from sglang_repro.harness.profile import trace_events
-from sglang_repro.harness.records import build_result, hashed, program_line, without_text
-from sglang_repro.harness.search import capacity_of, search
+from sglang_repro.harness.records import build_result, program_line, without_text
+from sglang_repro.harness.resume import local_inputs
+from sglang_repro.harness.search import capacity_of, hold, is_bad_input, search
 from sglang_repro.harness.steady import SteadyLoad
 from sglang_repro.harness.summary import summary_table
 from sglang_repro.harness.systems import Systems, require_able, warn
@@ -90,7 +91,7 @@ class Measurement:
         self._events: list[dict[str, Any]] = []
         self.ceilings = BestCeilings()
         self._spans: list[Sequence[Span]] = []
-        self._doubts: dict[str, str] = {}
+        self._doubts: dict[object, Doubt] = {}
         self._planned, self._spent_s = config.repeats, 0.0
         self.is_over = False
 
@@ -112,11 +113,10 @@ class Measurement:
                 0 if config.has_arrivals or self._workload.offsets else min(in_flight, len(tasks))
             )
         if not is_warm:
-            self._note(
-                [("warm-up", "time_cap cut the warm-up short, so this may include the system's start.")]
-            )
+            text = "time_cap cut the warm-up short, so this may include the system's start."
+            self._note([("warm-up", Doubt("time cap", text))])
         if found := systems.ceilings(config.system):
-            self.ceilings.add(found, backend.info())
+            self.ceilings.add(found)
         patience_s = config.time_cap and CUT_AT * config.time_cap - self._spent_s
         started_at = time.monotonic()
         repeat, steps = self._play(backend, in_flight, patience_s)
@@ -128,7 +128,8 @@ class Measurement:
             systems.stop(config.system)  # It may still be busy.
         elif repeat.interrupted:
             raise KeyboardInterrupt
-        self.is_over = len(self._repeats) == self._planned or repeat.timed_out
+        is_refused = bool(steps) and is_bad_input(repeat)  # At any rate, and in any repeat.
+        self.is_over = len(self._repeats) == self._planned or repeat.timed_out or is_refused
         if any(outcome.error_kind == "backend" for outcome in repeat.outcomes):
             self._folder.write_log(backend.log())
             systems.stop(config.system)
@@ -144,12 +145,11 @@ class Measurement:
             load = SteadyLoad(
                 replace(config, frontend=frontend), self._workload, backend, len(self._repeats), patience_s
             )
+            if not self._repeats and (refused := load.refusal()):
+                return refused[0], [refused[1]]
             if config.rate is None:
-                return search(
-                    load, self._turn(), self._repeats[-1]["metrics"]["capacity"] if self._repeats else None
-                )
-            repeat, step = load.offer(config.rate)
-            return repeat, [step]
+                return search(load, self._turn(), [one["steps"] for one in self._repeats])
+            return hold(load, config.rate)
         offsets = self._workload.offsets[: len(tasks)]
         if config.rate is not None:
             offsets = arrival_offsets(len(tasks), config.rate, config.seed, config.burstiness)
@@ -175,19 +175,21 @@ class Measurement:
             if quality := systems.quality(self._config.system, self._config.model.path):
                 self._setup["quality"] = quality
         except (Unsupported, ValueError) as error:  # As when the model does not fit on the CPU.
-            self._note([("quality", f"its quality is not measured: {error}")])
+            self._note([("quality", Doubt("other", f"its quality is not measured: {error}"))])
 
     def _result(self) -> Result:
         setup = self._setup.copy()
-        setup["warnings"] = [*setup["warnings"], *self._doubts.values(), *self.ceilings.warnings()]
+        found = [Doubt("other", text) for text in setup["warnings"]]
+        found += [*self._doubts.values(), *(Doubt("ceilings", text) for text in self.ceilings.warnings())]
+        setup["warnings"], setup["warning_kinds"] = [one.text for one in found], [one.kind for one in found]
         return build_result(setup, self._repeats, self._planned)
 
-    def _note(self, found: Iterable[tuple[str, str]]) -> None:
-        """Each kind once, with the repeat that first showed it."""
-        for kind, doubt in found:
-            if kind not in self._doubts:
-                self._doubts[kind] = f"{self._turn()}: {doubt}"
-                warn([self._doubts[kind]])
+    def _note(self, found: Iterable[tuple[object, Doubt]]) -> None:
+        """Each topic once, with the repeat that first showed it."""
+        for topic, (kind, text) in found:
+            if topic not in self._doubts:
+                self._doubts[topic] = Doubt(kind, f"{self._turn()}: {text}")
+                warn([self._doubts[topic].text])
 
     def _turn(self) -> str:
         config, number = self._config, len(self._repeats) + 1
@@ -199,7 +201,8 @@ class Measurement:
             info, number = backend.info(), len(self._repeats)
             is_real = self._data.origin != "sample" and not info.model.get("random_weights")
             self._note(doubts(repeat, in_flight, is_foreign=self._config.is_foreign))
-            self._note((late, late) for late in info.warnings if late not in self._setup["warnings"])
+            late = [text for text in info.warnings if text not in self._setup["warnings"]]
+            self._note((text, Doubt("other", text)) for text in late)
             if self._config.profile:
                 self._events += trace_events(repeat, number)
                 self._folder.write_profile(self._events)
@@ -216,17 +219,19 @@ class Measurement:
             for record, spans in zip(self._repeats, self._spans, strict=True):
                 metrics = record["metrics"]
                 metrics["roofline"] = roofline(spans, self.ceilings.best, metrics["duration_s"])
-            lines = list(map(without_text, self.programs)) if self._workload.is_private else self.programs
+            key = self._workload.key if self._workload.is_private else None
+            lines = [without_text(line, key) for line in self.programs] if key else self.programs
             self._folder.write(self._result(), lines)
 
     def _with_extras(self, record: RepeatRecord, repeat: Repeat, steps: list[Step]) -> RepeatRecord:
-        add_groups(record, repeat.outcomes, hashed if self._workload.is_private else str)
-        if price := self._config.price_per_hour:
-            add_costs(record, price)
+        add_groups(record, repeat.outcomes)
         if steps:
             record["steps"] = steps
-        if self._config.mode == "search":
+        if is_search := self._config.mode == "search":
             record["metrics"]["capacity"] = capacity_of(steps)
+        # A search that found no rate has only a run that tells nothing of what serving would cost.
+        if (price := self._config.price_per_hour) and (not is_search or capacity_of(steps)):
+            add_costs(record, price)
         return record
 
     def _describe(self, backend: Backend) -> Setup:
@@ -235,6 +240,7 @@ class Measurement:
             "created": datetime.now(UTC).isoformat(timespec="seconds"),
             **cast(Setup, self._labels),
             "warnings": [*self._data.warnings, *info.warnings],
+            "inputs": local_inputs(config),
             "workload": {
                 "name": workload.name,
                 "size": len(workload.tasks),

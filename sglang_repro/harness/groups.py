@@ -1,18 +1,18 @@
 """A repeat's figures by turn and by tenant. They stay few, however many there are of those."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from sglang_repro.harness.driver import Outcome
 from sglang_repro.harness.metrics import spread, token_counts
 from sglang_repro.harness.target import time_to_first_token
 from sglang_repro.protocol import CallRecord
-from sglang_repro.results.record import Figures
+from sglang_repro.results.record import NO_TENANT, OTHER_TENANTS, Figures
 
-MOST_TENANTS, OTHERS, NO_TENANT = 16, "(others)", "(none)"
+MOST_TENANTS = 16
 
 
-def add_groups(record: Figures, outcomes: Sequence[Outcome], shown_as: Callable[[str], str]) -> None:
+def add_groups(record: Figures, outcomes: Sequence[Outcome]) -> None:
     """A grouping with just one group is left out."""
     turns: defaultdict[int, list[CallRecord]] = defaultdict(list)
     tenants: defaultdict[str, list[Outcome]] = defaultdict(list)
@@ -20,9 +20,7 @@ def add_groups(record: Figures, outcomes: Sequence[Outcome], shown_as: Callable[
     busiest = dict(Counter(outcome.tenant for outcome in succeeded).most_common(MOST_TENANTS))
     for outcome in succeeded:
         tenant = outcome.tenant
-        tenants[OTHERS if tenant not in busiest else shown_as(tenant) if tenant else NO_TENANT].append(
-            outcome
-        )
+        tenants[(tenant or NO_TENANT) if tenant in busiest else OTHER_TENANTS].append(outcome)
         for call in outcome.calls:
             turn = call.origin.turn
             turns[turn + 1 if turn < 4 else 2 ** turn.bit_length()].append(call)

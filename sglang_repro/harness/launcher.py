@@ -8,9 +8,10 @@ from typing import Any
 from omegaconf import DictConfig, flag_override
 
 from sglang_repro.harness.config import RunConfig
-from sglang_repro.harness.experiment import run_experiment
+from sglang_repro.harness.experiment import load_workload, run_experiment
+from sglang_repro.harness.resume import require_same_inputs
 from sglang_repro.protocol import Unsupported
-from sglang_repro.results.folder import ResultFolder, is_finished, require_same_cell, set_aside
+from sglang_repro.results.folder import ResultFolder, finished_result, require_same_cell, set_aside
 
 HOME = "sglang-repro home"
 
@@ -47,7 +48,8 @@ def run_away_from_home(config: RunConfig, name: str) -> None:
 
     home = ray.get_actor(HOME)
     # Not `ray.get`, which would lend this job's cores to the next one while it waits.
-    if home.is_measured.remote(name, asdict(config)).future().result():
+    if stored := home.finished.remote(name, asdict(config)).future().result():
+        require_same_inputs(name, stored, config, load_workload(config)[0])
         return
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -65,9 +67,9 @@ class _Home:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def is_measured(self, name: str, config: dict[str, Any]) -> bool:
+    def finished(self, name: str, config: dict[str, Any]) -> dict[str, Any] | None:
         require_same_cell(self._folder / name, config)
-        return is_finished(self._folder / name)
+        return finished_result(self._folder / name)
 
     def store(self, name: str, files: dict[str, bytes]) -> None:
         set_aside(folder := self._folder / name)

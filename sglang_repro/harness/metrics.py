@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import pairwise
 from typing import Any, cast
 
@@ -125,7 +125,10 @@ def roofline(spans: Sequence[Span], ceilings: Ceilings | None, duration: float) 
 
 
 def token_counts(calls: Sequence[CallRecord]) -> Tokens:
-    return cast(Tokens, asdict(total_usage(call.reply.usage for call in calls)))
+    usages = [call.reply.usage for call in calls]
+    if any(usage.cached_tokens for usage in usages):  # Some servers leave out a count of 0.
+        usages = [replace(one, cached_tokens=one.cached_tokens or 0) if one.prompt_tokens else one for one in usages]
+    return cast(Tokens, asdict(total_usage(usages)))
 
 
 def medians(values: Sequence[Any]) -> Any:

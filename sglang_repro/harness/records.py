@@ -1,12 +1,13 @@
 """From repeats to the records that are stored."""
 
-import hashlib
+import hmac
 from typing import Any, cast
 
 from sglang_repro.harness.driver import Outcome
 from sglang_repro.harness.metrics import medians, token_counts
 from sglang_repro.harness.target import time_to_first_token
 from sglang_repro.results.record import FORMAT, Figures, ProgramLine, RepeatRecord, Result, Setup
+from sglang_repro.results.secrets import without_secrets
 
 # A median would hide these, if they befell only some of the repeats.
 MISHAPS = ("failed", "retried_calls", "lost_replicas")
@@ -14,16 +15,15 @@ MISHAPS = ("failed", "retried_calls", "lost_replicas")
 COLDER_BY = 0.02
 
 
-def hashed(value: object) -> str:
-    return "sha256 " + hashlib.sha256(str(value).encode(errors="replace")).hexdigest()[:16]
+def without_text(line: ProgramLine, key: bytes) -> ProgramLine:
+    """An output may repeat its prompt, and a server's error may quote it. `key` thwarts guessing."""
 
+    def hashed(value: object) -> str:
+        return "sha256 " + hmac.digest(key, str(value).encode(errors="replace"), "sha256").hex()[:16]
 
-def without_text(line: ProgramLine) -> ProgramLine:
-    """An output may repeat its prompt, and a server's error may quote it."""
     error = line["error"] and f"{line['error'].partition(':')[0]}: {hashed(line['error'])}"
     variables = {name: hashed(value) for name, value in line["variables"].items()}
-    hidden: ProgramLine = {**line, "variables": variables, "error": error}
-    return {**hidden, "tenant": hashed(line["tenant"])} if "tenant" in line else hidden
+    return {**line, "variables": variables, "error": error}
 
 
 def program_line(outcome: Outcome, repeat: int, origin: float) -> ProgramLine:
@@ -37,7 +37,7 @@ def program_line(outcome: Outcome, repeat: int, origin: float) -> ProgramLine:
         "ttft_s": time_to_first_token(outcome.calls[0]) if outcome.calls else None,
         "calls": len(outcome.calls),
         **token_counts(outcome.calls),  # type: ignore[typeddict-item]  # It fears that ** brings a kind.
-        "error": outcome.error,
+        "error": without_secrets(outcome.error),
     }
     if outcome.error_kind:
         line["error_kind"] = outcome.error_kind
@@ -63,7 +63,7 @@ def build_result(setup: Setup, repeats: list[RepeatRecord], planned: int) -> Res
     result: Result = {
         "format": FORMAT,
         "status": "failed" if programs and failed == programs else "partial" if is_partial else "ok",
-        **setup,
+        **without_secrets(setup),
         **figures,  # type: ignore[typeddict-item]  # It fears that ** brings a reason.
         "repeats": repeats,
     }

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from heapq import nlargest
 from itertools import count
 from statistics import fmean
 from typing import Literal, cast
@@ -16,11 +17,11 @@ import numpy as np
 from sglang_repro.harness.arrivals import gaps_at_exactly
 from sglang_repro.harness.config import RunConfig
 from sglang_repro.harness.doubts import bottleneck, does_unequal_work
-from sglang_repro.harness.driver import Outcome, Recorder, Repeat, outcome_of
+from sglang_repro.harness.driver import Outcome, Recorder, Repeat, outcome_of, run_repeat
 from sglang_repro.harness.laps import Marked
-from sglang_repro.harness.metrics import latencies
+from sglang_repro.harness.metrics import latencies, spread
 from sglang_repro.harness.open_loop import run_open_loop
-from sglang_repro.harness.target import time_to_first_token
+from sglang_repro.harness.target import Target, time_to_first_token
 from sglang_repro.harness.workload import Task, Workload
 from sglang_repro.lang.run import ProgramRun
 from sglang_repro.protocol import Backend
@@ -35,6 +36,9 @@ IDLE_PROGRAMS, LATENCIES, MOST_SLOWDOWN = 4, 8, 4
 PLENTY = 20
 # A system has fallen behind if its latency grows by this many seconds a second, beyond what noise explains.
 MOST_LAG, STANDARD_ERRORS, RAMP_SHARE = 0.05, 3, 0.2
+# Near saturation a queue takes long to build, so a rate is confirmed by a run with this many times the
+# programs and seconds. That one lasts for more latencies too, and can tell a smaller lag.
+LONGER, LONG_LATENCIES, MOST_LONG_LAG = 10, 32, 0.01
 
 
 class SteadyLoad:
@@ -51,14 +55,32 @@ class SteadyLoad:
         self._is_warm = backend.info().details.get("cache") == "warm"
         self._rooms: Sequence[int] = ROOMS
 
-    def offer(self, rate: float) -> tuple[Repeat, Step]:
+    def refusal(self) -> tuple[Repeat, Step] | None:
+        """Tries the programs with the longest calls alone. Returns the first that fails, as if too long."""
+        sized = [task for task in self.workload.tasks if task.longest_call]
+        for task in nlargest(IDLE_PROGRAMS, sized, key=lambda task: task.longest_call):
+            repeat = run_repeat(
+                [task], self.backend, 1, "longest", self.config.frontend, (), self._patience_s()
+            )
+            if repeat.interrupted or repeat.outcomes[0].error:
+                return repeat, self._judged(_Offer(self, 0, 1, 0), repeat)
+        return None
+
+    def is_clear(self, repeat: Repeat) -> bool:
+        """Whether a short run was so far from its limits that a long one would keep to them too."""
+        target = self.config.target
+        halved = {name: limit / 2 for name in ("seconds", "ttft", "tpot") if (limit := getattr(target, name))}
+        has_room = not _misses(replace(target, **halved), repeat.outcomes, 1 - target.share)
+        return has_room and lag(repeat.outcomes) <= 0
+
+    def offer(self, rate: float, *, is_long: bool = False) -> tuple[Repeat, Step]:
         """At rate 0, a few programs run one at a time."""
         before_s = math.inf
-        for room in self._rooms:
-            # A cache that cannot be flushed must not know the prompts of an earlier offer either.
-            first_lap = random.Random(f"{self.seed} {rate} {room}").randrange(10**6) * self._is_warm
-            offer = _Offer(self, rate, room, first_lap)
-            repeat = offer.run(self._deadline and self._deadline - time.monotonic())
+        # A long run follows one that the system coped with, and its queue strays further by chance.
+        for room in self._rooms[is_long:] or self._rooms:
+            # A cache that cannot be flushed must not know the prompts of any earlier offer either.
+            offer = _Offer(self, rate, room, random.SystemRandom().randrange(10**6) * self._is_warm, is_long)
+            repeat = offer.run(self._patience_s())
             step = self._judged(offer, repeat)
             if step["verdict"] != "client" or offer.ended_by != "full":
                 break
@@ -66,9 +88,12 @@ class SteadyLoad:
                 step["verdict"] = "backlog"  # Four times the room only made them wait longer.
                 break
             before_s = waited_s
-        if step["verdict"] == "ok":
+        if step["verdict"] == "ok" and not is_long:
             self._rooms = ROOMS[ROOMS.index(room) :]
         return repeat, step
+
+    def _patience_s(self) -> float | None:
+        return self._deadline and self._deadline - time.monotonic()
 
     def _judged(self, offer: "_Offer", repeat: Repeat) -> Step:
         succeeded = [outcome for outcome in repeat.outcomes if not outcome.error]
@@ -83,7 +108,7 @@ class SteadyLoad:
         }
 
     def _verdict(self, offer: "_Offer", repeat: Repeat) -> Verdict:
-        outcomes, is_full = repeat.outcomes, offer.ended_by == "full"
+        outcomes, target, is_full = repeat.outcomes, self.config.target, offer.ended_by == "full"
         if repeat.interrupted:
             return "cut short"
         if any(outcome.error for outcome in outcomes):
@@ -91,25 +116,21 @@ class SteadyLoad:
         if self.config.is_foreign and does_unequal_work(repeat):
             return "unequal work"
         if not offer.rate:  # So few can only show that the target is out of reach.
-            return "target" if all(self._misses([one], 0.5) for one in outcomes) else "ok"
+            return "target" if all(_misses(target, [one], 0.5) for one in outcomes) else "ok"
         # Before it has settled, latency grows anyway as the batch fills, and a few misses may be luck.
-        if lag(outcomes) > (MOST_LAG if offer.has_settled else 1):
+        if lag(outcomes) > (offer.most_lag if offer.has_settled else 1):
             verdict: Verdict = "backlog"
-        elif offer.ended_by == "misses" or self._misses(
-            outcomes, (1 - self.config.target.share) * (1 + is_full)
-        ):
+        elif offer.ended_by == "misses" or _misses(target, outcomes, (1 - target.share) * (1 + is_full)):
             verdict = "backlog" if is_full else "target"
         else:
             return "client" if is_full else "ok"
         return "client" if not is_full and bottleneck(repeat, offer.room) else verdict
 
-    def _misses(self, outcomes: Sequence[Outcome], allowed: float) -> bool:
-        target = self.config.target
-        met, judged = target.tally(outcomes)
-        name, _, statistic = target.metric.partition(".")
-        seconds = latencies(outcomes)[name][statistic]
-        is_slow = target.seconds is not None and (seconds is None or seconds > target.seconds)
-        return is_slow or judged - met > allowed * judged + 1e-9
+
+def _misses(target: Target, outcomes: Sequence[Outcome], allowed: float) -> bool:
+    met, judged = target.tally(outcomes)
+    seconds = spread(target.samples(outcomes))[target.metric.partition(".")[2]]
+    return (seconds or 0) > (target.seconds or math.inf) or judged - met > allowed * judged + 1e-9
 
 
 def lag(outcomes: Sequence[Outcome]) -> float:
@@ -139,7 +160,9 @@ def _least_slope(points: Sequence[tuple[float, float]]) -> float:
 class _Offer:
     """Loops the workload at a rate, until that is enough, or the room is full, or the target is lost."""
 
-    def __init__(self, load: SteadyLoad, rate: float, room: int, first_lap: int) -> None:
+    def __init__(
+        self, load: SteadyLoad, rate: float, room: int, first_lap: int, is_long: bool = False
+    ) -> None:
         self.rate, self.room, self._load, self._first_lap = rate, room, load, first_lap
         self.ended_by: Literal["enough", "full", "misses"] = "enough"
         self.has_settled = False
@@ -149,7 +172,10 @@ class _Offer:
         self._latency_s, self._met, self._judged, self._has_failed = 0.0, 0, 0, False
         steady = load.config.steady
         by_time = min(math.ceil(rate * steady.seconds), PLENTY * steady.programs)
-        self._least = max(steady.programs, len(load.workload.tasks), by_time)
+        self._least = max(
+            len(load.workload.tasks), max(steady.programs, by_time) * (LONGER if is_long else 1)
+        )
+        self._latencies, self.most_lag = (LONG_LATENCIES, MOST_LONG_LAG) if is_long else (LATENCIES, MOST_LAG)
 
     def run(self, patience_s: float | None) -> Repeat:
         started_at, stop = self._recorder.begin(), None
@@ -165,7 +191,7 @@ class _Offer:
 
     def _arrivals(self, started_at: float) -> Iterator[tuple[ProgramRun, Callable[[], None]]]:
         config, due = self._load.config, started_at
-        gaps = gaps_at_exactly(self.rate, config.steady.programs, self._load.seed, config.burstiness)
+        gaps = gaps_at_exactly(self.rate, self._least, self._load.seed, config.burstiness)
         for number in count():
             prepared = self._prepared(number, due)
             self._clock.sleep(max(0.0, due - self._clock.now()))
@@ -187,7 +213,7 @@ class _Offer:
             ):
                 self.ended_by = "misses"
                 return True
-            if started >= self._least and elapsed_s >= LATENCIES * min(
+            if started >= self._least and elapsed_s >= self._latencies * min(
                 max(self._latency_s / ended, idle_s), MOST_SLOWDOWN * idle_s
             ):
                 return True

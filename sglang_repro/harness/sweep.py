@@ -1,5 +1,6 @@
 """Many measurements. Those of one workload take turns, a repeat each, so a slow spell hits them alike."""
 
+import glob
 import json
 import uuid
 from collections.abc import Iterator, Sequence
@@ -11,11 +12,12 @@ from typing import NamedTuple
 from sglang_repro.harness.config import RunConfig
 from sglang_repro.harness.countdown import Countdown
 from sglang_repro.harness.experiment import Measurement, load_workload, program_count
+from sglang_repro.harness.resume import require_same_inputs
 from sglang_repro.harness.systems import Systems
 from sglang_repro.harness.workload import Workload
 from sglang_repro.protocol import Unsupported
 from sglang_repro.results.cells import all_unsupported
-from sglang_repro.results.folder import ResultFolder, is_finished, require_same_cell, set_aside
+from sglang_repro.results.folder import ResultFolder, finished_result, require_same_cell, set_aside
 
 
 class Cell(NamedTuple):
@@ -34,6 +36,8 @@ class Sweep:
             require_same_cell(cell.path, asdict(cell.config))
             shared = asdict(cell.config) | {"system": None, "frontend": None}
             self._groups.setdefault(json.dumps(shared), []).append(cell)
+        for group in self._groups.values():
+            _require_unchanged(group)
         self._identity = uuid.uuid4().hex[:12]
         self.failures: list[str] = []
 
@@ -54,7 +58,7 @@ class Sweep:
         with ExitStack() as folders:
             running = []
             for cell in [*group, *_companions(group, workload)]:
-                if not is_finished(cell.path):
+                if not finished_result(cell.path):
                     if cell.companion_of:
                         self._countdown.add_companion(cell.path, cell.config, cell.companion_of)
                     set_aside(cell.path)
@@ -91,6 +95,19 @@ class Sweep:
             if not isinstance(error, Unsupported):
                 self.failures.append(f"{cell.path.name}: {' '.join(str(error).split())}")
                 systems.stop(cell.config.system)
+
+
+def _require_unchanged(group: list[Cell]) -> None:
+    finished = [
+        (path, stored, cell.config)
+        for cell in group
+        for path in [cell.path, *cell.path.parent.glob(f"{glob.escape(cell.path.name)}_first_*")]
+        if (stored := finished_result(path))
+    ]
+    if finished:
+        workload, _ = load_workload(group[0].config)
+        for path, stored, config in finished:
+            require_same_inputs(path, stored, config, workload)
 
 
 def _companions(group: list[Cell], workload: Workload) -> list[Cell]:

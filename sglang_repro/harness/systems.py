@@ -13,11 +13,12 @@ from sglang_repro.harness.environment import reset_peak_memory
 from sglang_repro.harness.quality import Reference
 from sglang_repro.protocol import Backend, Ceilings, Unsupported
 from sglang_repro.results.record import Quality
+from sglang_repro.results.secrets import without_secrets
 
 
 def warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
-        print(f"warning: {warning}", file=sys.stderr)
+        print(f"warning: {without_secrets(warning)}", file=sys.stderr)
 
 
 class _DuckTyped:

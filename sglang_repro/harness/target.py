@@ -1,7 +1,8 @@
 """Limits on latency, and which requests keep to them."""
 
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from sglang_repro.harness.driver import Outcome
@@ -41,19 +42,31 @@ class Target:
         for outcome in outcomes:
             judged += len(outcome.calls) + bool(outcome.error)
             if not outcome.error:
-                met += sum(self._is_met(call, outcome) for call in outcome.calls)
+                met += sum(
+                    first <= (self.ttft or first) and (each or 0) <= (self.tpot or math.inf)
+                    for first, each in times_at_worst(outcome)
+                )
         return met, judged
 
-    def _is_met(self, call: CallRecord, outcome: Outcome) -> bool:
-        """A time that the system does not report is taken at its worst: as if it filled the whole call."""
+    def samples(self, outcomes: Iterable[Outcome]) -> list[float]:
+        """Those that `metric` is a statistic of. Replies of one token give none for the later ones."""
+        quantity = self.metric.partition(".")[0]
+        if quantity == "latency_s":
+            return [outcome.finished_at - outcome.started_at for outcome in outcomes]
+        times = (pair[quantity == "tpot_s"] for outcome in outcomes for pair in times_at_worst(outcome))
+        return [seconds for seconds in times if seconds is not None]
+
+
+def times_at_worst(outcome: Outcome) -> Iterator[tuple[float, float | None]]:
+    """Of each call: to the first token, and for each later one. What is not reported fills the whole call."""
+    for call in outcome.calls:
         whole, tokens = call.finished_at - call.started_at, call.reply.usage.output_tokens
         if (first := time_to_first_token(call)) is None:
             first = whole
-        if (each := time_per_output_token(call)) is None:
-            has_one = not isinstance(call.reply, Generation) or tokens in (0, 1)
-            each = 0 if has_one else whole / ((tokens or 2) - 1)
-        first += (outcome.late_s or 0) * (call is outcome.calls[0])
-        return first <= (self.ttft or first) and each <= (self.tpot or each)
+        has_later = isinstance(call.reply, Generation) and tokens not in (0, 1)
+        if (each := time_per_output_token(call)) is None and has_later:
+            each = whole / ((tokens or 2) - 1)
+        yield first + (outcome.late_s or 0) * (call is outcome.calls[0]), each
 
 
 def time_to_first_token(call: CallRecord) -> float | None:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -55,11 +56,17 @@ class Workload:
 
     def fingerprint(self) -> str:
         """Equal for two runs of the same tasks, wherever the data came from."""
+        return (hashlib.sha256(self.key).digest() if self.is_private else self.key).hex()[:16]
+
+    @cached_property
+    def key(self) -> bytes:
+        """For a private workload's hashes: only who has all of its data can work it out."""
         digest = hashlib.sha256(self.name.encode())
         for task in self.tasks:
-            described = [task.id, task.arguments, task.answer]
+            described = [task.id, task.arguments, task.answer, *[task.tenant] * self.is_private]
             digest.update(json.dumps(described, sort_keys=True, default=_content).encode())
-        return digest.hexdigest()[:16]
+        digest.update("".join(f"{offset:.6f} " for offset in self.offsets[: len(self.tasks)]).encode())
+        return digest.digest()
 
 
 def _content(value: Any) -> Any:

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, get_type_hints, is_typeddict
+from typing import Any, Literal, get_type_hints, is_typeddict
 
 from sglang_repro.results.migrations import migrated, migrated_line
 from sglang_repro.results.record import Answer, Metrics, Result, Settings
+from sglang_repro.results.secrets import without_secrets
 
 PUBLISHED_ANSWERS = "answers.jsonl"
 """What a published cell has in place of programs.jsonl. Only such cells are ever replaced."""
@@ -29,7 +30,7 @@ class Cell:
     @property
     def sweep(self) -> str:
         """The name of the folder that it lies in. An experiment's figures and claims go by that."""
-        return self.path.resolve().parent.name
+        return without_secrets(self.path.resolve().parent.name)
 
     @property
     def metrics(self) -> Metrics:
@@ -56,19 +57,35 @@ class Cell:
         return self.system == "simulated"
 
     @property
-    def rounds(self) -> list[Metrics]:
-        """The metrics of each complete repeat, or failing that of those that were cut short."""
-        repeats = [one for one in self.result["repeats"] if one["metrics"]["programs_per_s"]]
-        return [one["metrics"] for one in [one for one in repeats if one["complete"]] or repeats]
+    def rounds(self) -> dict[int, Metrics]:
+        """The metrics of each complete repeat, or failing that of those that were cut short.
+
+        They are under their numbers, since only rounds of one number ran side by side.
+        """
+        ran = {n: one for n, one in enumerate(self.result["repeats"]) if one["metrics"]["programs_per_s"]}
+        complete = {n: one for n, one in ran.items() if one["complete"]}
+        return {n: one["metrics"] for n, one in (complete or ran).items()}
 
     @property
-    def speeds(self) -> list[float]:
-        """Of each round. Under arrivals the rate is given, and it is latency that differs."""
+    def judged_by(self) -> Literal["throughput", "mean latency", "capacity"]:
+        """Where programs arrive at given times, any system that keeps up has the same throughput."""
         if self.config["mode"] == "search":
-            return [one.get("capacity") or known(one["programs_per_s"]) for one in self.rounds]
-        if self.config["mode"] == "arrivals" or self.config["workload"].get("timed"):
-            return [1 / known(one["latency_s"]["mean"]) for one in self.rounds]
-        return [known(one["programs_per_s"]) for one in self.rounds]
+            return "capacity"
+        is_paced = self.config["mode"] == "arrivals" or self.config["workload"].get("timed")
+        return "mean latency" if is_paced else "throughput"
+
+    @property
+    def speeds(self) -> dict[int, float]:
+        """Of each round that has what the cell is judged by, so that more is better. A capacity may be 0."""
+        if self.judged_by == "mean latency":
+            return {n: 1 / known(one["latency_s"]["mean"]) for n, one in self.rounds.items()}
+        return self.by_round("capacity" if self.judged_by == "capacity" else "programs_per_s")
+
+    def by_round(self, name: str) -> dict[int, float]:
+        """A metric or a count, such as latency_s.p95, in each of the rounds that report it."""
+        repeats = self.result["repeats"]
+        rounds = {n: dict(flattened({**one, **repeats[n]["counts"]})) for n, one in self.rounds.items()}
+        return {n: one[name] for n, one in rounds.items() if one.get(name) is not None}
 
     @cached_property
     def lines(self) -> list[Answer]:
@@ -185,7 +202,7 @@ def _read(file: Path) -> Cell:
         # Whatever else is broken shows here, and not halfway through a report.
         _ = cell.workload, cell.label, cell.reason, cell.is_unsupported
         _ = [cell.answers(repeat) for repeat in {line["repeat"] for line in cell.lines}]
-        _ = cell.is_measured and [1 / speed for speed in cell.speeds]
+        _ = cell.is_measured and cell.speeds
     except (ValueError, ZeroDivisionError) as error:
         raise ValueError(f"it or its programs.jsonl is damaged ({error})") from None
     return cell

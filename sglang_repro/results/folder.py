@@ -12,11 +12,20 @@ from typing import Any, Self
 
 from sglang_repro.protocol import BackendError, Unsupported
 from sglang_repro.results.record import FORMAT, ProgramLine, Result, Settings
+from sglang_repro.results.secrets import without_secrets
 
 
 def require_unused(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise ValueError(f"out={folder} exists and is not an empty folder; results are never overwritten")
+
+
+def require_resumable(folder: Path) -> None:
+    """Hydra's record of a sweep names this project's configs. Any other folder's files are a user's."""
+    record = folder / "multirun.yaml"
+    is_sweep = record.is_file() and b"sglang_repro.configs" in record.read_bytes()
+    if not is_sweep and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ValueError(f"out={folder} holds no sweep to resume, and is not an empty folder")
 
 
 @contextmanager
@@ -36,8 +45,8 @@ def locked(folder: Path) -> Iterator[None]:
 
 def require_same_cell(folder: Path, config: Settings) -> None:
     """A setting that an earlier version did not have is no difference. A user's own parameter is one."""
-    stored = _stored(folder)
-    for key, before in stored.get("config", {}).items():
+    stored, config = _stored(folder), without_secrets(config)
+    for key, before in without_secrets(stored.get("config", {})).items():
         now = config.get(key)
         is_users = key == "workload" and stored.get(key, {}).get("name") == "custom"
         if key == "system" and before.get("name") == "openai":
@@ -50,9 +59,9 @@ def require_same_cell(folder: Path, config: Settings) -> None:
             )
 
 
-def is_finished(folder: Path) -> bool:
-    """Whether an earlier sweep measured this cell to its end."""
-    return _stored(folder).get("status") == "ok"
+def finished_result(folder: Path) -> dict[str, Any] | None:
+    """If an earlier sweep measured this cell to its end."""
+    return stored if (stored := _stored(folder)).get("status") == "ok" else None
 
 
 def _stored(folder: Path) -> dict[str, Any]:
@@ -108,7 +117,7 @@ class ResultFolder:
             "workload": {"name": workload},
             "config": config,
         }
-        self._replace("gap.json", json.dumps(gap, indent=2) + "\n")
+        self._replace("gap.json", json.dumps(without_secrets(gap), indent=2) + "\n")
         if has_failed:
             self.write_log(error.log if isinstance(error, BackendError) else traceback.format_exc())
 
@@ -117,7 +126,7 @@ class ResultFolder:
 
     def write_log(self, log: str) -> None:
         if log:
-            self._replace("system.log", log)
+            self._replace("system.log", without_secrets(log))
 
     def _replace(self, name: str, content: str) -> None:
         draft = self.path / f".{name}.part"

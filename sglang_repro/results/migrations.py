@@ -1,18 +1,44 @@
 """Brings what an earlier version stored up to today's record, in memory. A new format adds its step here."""
 
-from sglang_repro.results.record import FORMAT, Answer, ErrorKind, Result
+from typing import Any, cast
+
+from sglang_repro.results.record import FORMAT, Answer, ErrorKind, Result, WarningKind
+from sglang_repro.results.secrets import without_secrets
 
 _KIND_BY_CLASS: dict[str, ErrorKind] = {"Unsupported": "unsupported", "BackendError": "backend"}
+_KIND_BY_WORDS: dict[str, WarningKind] = {
+    ": unequal work.": "unequal work",
+    "the system ignored the regex": "ignored constraint",
+    "TTFT": "stream",
+    "Latencies include": "retries",
+    "Replicas lost": "retries",
+    "time_cap cut": "time cap",
+    "The client was the bottleneck": "client",
+    "The probe of the ceilings": "ceilings",
+}
+_MAY_HAVE_SECRETS = ("config", "system", "model", "environment", "warnings", "reason")
 
 
 def migrated(result: Result) -> Result:
+    """Earlier versions stored a URL's password, and any key that was a setting."""
     if (found := result["format"]) > FORMAT:
         raise ValueError(f"it has format {found}, and this version reads up to {FORMAT}; upgrade")
+    parts = cast(dict[str, Any], result)
+    parts |= {name: without_secrets(parts[name]) for name in _MAY_HAVE_SECRETS if name in parts}
     return result
+
+
+def warning_kinds(result: Result) -> list[WarningKind]:
+    """Before warnings had a kind, only their text told it."""
+    return result.get("warning_kinds") or [
+        next((kind for words, kind in _KIND_BY_WORDS.items() if words in warning), "other")
+        for warning in result.get("warnings", ())
+    ]
 
 
 def migrated_line(line: Answer) -> Answer:
     """Before errors had a kind, only their text told it."""
     if line["error"]:
         line.setdefault("error_kind", _KIND_BY_CLASS.get(line["error"].partition(":")[0], "other"))
+        line["error"] = without_secrets(line["error"])
     return line

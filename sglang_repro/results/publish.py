@@ -2,41 +2,102 @@
 
 import hashlib
 import json
+import os
 import re
-import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from sglang_repro.results.cells import PUBLISHED_ANSWERS, Cell
-from sglang_repro.results.record import Answer
+from sglang_repro.results.record import NO_TENANT, OTHER_TENANTS, Answer
+
+FILES = ("result.json", "gap.json", PUBLISHED_ANSWERS)
 
 
 def publish(cells: Sequence[Cell], target: Path) -> None:
-    """Each sweep replaces its namesake. Answers become hashes, so agreement can still be counted."""
+    """A run replaces its own earlier copy, and no other. Answers become hashes, which can still agree."""
     for sweep in {cell.sweep for cell in cells}:
         if any(cell.path.resolve().is_relative_to((target / sweep).resolve()) for cell in cells):
             raise ValueError(f"{target} holds these very results; publish them to another folder")
-    if len({(cell.sweep, cell.path.name) for cell in cells}) < len(cells):
-        raise ValueError("two sweeps have the same name; publish one run at a time")
-    for sweep in {cell.sweep for cell in cells}:
-        for old in (target / sweep).glob(f"*/{PUBLISHED_ANSWERS}"):
-            shutil.rmtree(old.parent)
-    for cell in cells:
-        folder = target / cell.sweep / cell.path.name
-        folder.mkdir(parents=True)
-        result = _mapped(_without_path, {**cell.result, "config": cell.config | {"out": ""}})
-        for repeat in result.get("repeats", ()):  # Their medians stay.
-            repeat.pop("by_turn", None)
-            repeat.pop("by_tenant", None)
-        name = "result.json" if "metrics" in result else "gap.json"
-        (folder / name).write_text(_line(result))
-        # Made-up answers matter only to the gate, and at the paper's scale they would fill megabytes.
-        has_answers = not (cell.is_simulated and cell.config["scale"] == "paper")
-        answers = [_without_text(line) for line in cell.lines if has_answers]
-        first = {one["id"]: one for one in answers if one["repeat"] == 0}
-        news = [one for one in answers if one["repeat"] == 0 or {**one, "repeat": 0} != first.get(one["id"])]
-        (folder / PUBLISHED_ANSWERS).write_text("".join(map(_line, news)))
+    by_folder = {target / cell.sweep / cell.path.resolve().name: cell for cell in cells}
+    if len(by_folder) < len(cells):
+        raise ValueError("two sweeps have the same name; publish each to a folder of its own")
+    for folder, cell in by_folder.items():
+        _require_replaceable(folder, cell)
+    sources = {folder.parent: cell.path.resolve().parent for folder, cell in by_folder.items()}
+    for sweep, source in sources.items():
+        for folder in sweep.glob("*"):  # A sweep that was run anew may have fewer cells.
+            old = _published(folder)
+            if old and _is_of_sweep(old) and _came_from(old, source) and not (source / folder.name).exists():
+                _remove(folder)
+    for folder, cell in by_folder.items():
+        _remove(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / PUBLISHED_ANSWERS).write_text("".join(map(_line, _answers(cell))))
+        (folder / ("result.json" if "metrics" in cell.result else "gap.json")).write_text(_line(_copy(cell)))
+
+
+def _require_replaceable(folder: Path, cell: Cell) -> None:
+    if old := _published(folder):
+        is_equal = {**old, "published_from": ""} == {**_copy(cell), "published_from": ""}
+        if not is_equal and not _came_from(old, cell.path.resolve().parent):
+            raise ValueError(f"{folder} was published from another run; rename this one, or delete that")
+    elif taken := [name for name in (*FILES, "programs.jsonl") if os.path.lexists(folder / name)]:
+        raise ValueError(f"{folder / taken[0]} is not a published result; move it out of the way")
+
+
+def _published(folder: Path) -> dict[str, Any] | None:
+    """The copy that the folder holds, if it holds one."""
+    files = [folder / name for name in (*FILES, "programs.jsonl") if os.path.lexists(folder / name)]
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        record, answers = files
+        result: dict[str, Any] = json.loads(record.read_bytes())
+        return result if answers.name == PUBLISHED_ANSWERS and result["config"]["out"] == "" else None
+    return None
+
+
+def _is_of_sweep(result: dict[str, Any]) -> bool:
+    return "sweep" in result or "metrics" not in result
+
+
+def _came_from(old: dict[str, Any], source: Path) -> bool:
+    """An earlier version noted no source. There a sweep goes by its name."""
+    return bool(
+        old["published_from"] == _hashed(str(source)) if "published_from" in old else _is_of_sweep(old)
+    )
+
+
+def _remove(folder: Path) -> None:
+    for name in FILES:
+        (folder / name).unlink(missing_ok=True)
+    with suppress(OSError):  # It stays if a user has put anything there.
+        folder.rmdir()
+
+
+def _copy(cell: Cell) -> dict[str, Any]:
+    result: dict[str, Any] = _mapped(_without_path, cell.result)
+    result["config"]["out"], result["published_from"] = "", _hashed(str(cell.path.resolve().parent))
+    if isinstance(path := (workload := result["config"]["workload"]).get("path"), str | list):
+        workload["path"] = _mapped(lambda one: re.sub(r".*/(?=.)", "…/", str(one)), path)  # If relative too.
+    for repeat in result.get("repeats", ()):  # Their medians stay.
+        repeat.pop("by_turn", None)
+        repeat.pop("by_tenant", None)
+    for figures in (result, result.get("warm", {})):
+        if tenants := figures.get("by_tenant"):  # A name, or the hash of one, would tell who they are.
+            figures["by_tenant"] = {
+                name if name in (NO_TENANT, OTHER_TENANTS) else f"tenant-{number}": tenants[name]
+                for number, name in enumerate(sorted(tenants, key=lambda name: name.startswith("(")), 1)
+            }
+    return result
+
+
+def _answers(cell: Cell) -> list[Answer]:
+    # Made-up answers matter only to the gate, and at the paper's scale they would fill megabytes.
+    has_answers = not (cell.is_simulated and cell.config["scale"] == "paper")
+    answers = [_without_text(line) for line in cell.lines if has_answers]
+    first = {one["id"]: one for one in answers if one["repeat"] == 0}
+    return [one for one in answers if one["repeat"] == 0 or {**one, "repeat": 0} != first.get(one["id"])]
 
 
 def _line(record: object) -> str:

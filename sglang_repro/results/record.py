@@ -4,9 +4,11 @@ They are typed dicts, so a file opens with the very keys that it has, known or n
 key is damaged. Any other may be missing from an older file, so a key that is added is never required.
 """
 
+from collections.abc import Iterable
 from typing import Any, Literal, NotRequired, Required, TypedDict
 
 FORMAT = 1
+OTHER_TENANTS, NO_TENANT = "(others)", "(none)"
 
 ErrorKind = Literal["unsupported", "backend", "other"]
 Spread = dict[str, float | None]
@@ -14,6 +16,9 @@ Spread = dict[str, float | None]
 Groups = dict[str, dict[str, float | None]]
 """A few figures for each turn, or each tenant."""
 Verdict = Literal["ok", "target", "backlog", "failures", "unequal work", "client", "cut short"]
+WarningKind = Literal[
+    "unequal work", "ignored constraint", "stream", "retries", "time cap", "client", "ceilings", "other"
+]
 Settings = dict[str, Any]
 """A run's config. Each workload and system brings keys of its own."""
 
@@ -96,6 +101,12 @@ class Step(TypedDict):
     latency_s: Spread
     ttft_s: Spread
     tpot_s: Spread
+    is_tentative: NotRequired[bool]
+    """It only guided a search: it was short, or its rate was tried again."""
+
+
+def deciding(steps: Iterable[Step]) -> list[Step]:
+    return [step for step in steps if not step.get("is_tentative")]
 
 
 class RepeatRecord(Figures):
@@ -138,6 +149,10 @@ class Setup(TypedDict):
     sweep: NotRequired[str]
     is_companion: NotRequired[bool]
     warnings: NotRequired[list[str]]
+    warning_kinds: NotRequired[list[WarningKind]]
+    """One for each warning. Code reads these, and the text is for people."""
+    inputs: NotRequired[dict[str, str]]
+    """For each setting that names local files, their hash."""
     quality: NotRequired[Quality]
     causes: NotRequired[list[Cause]]
     workload: WorkloadRecord
@@ -154,6 +169,8 @@ class Result(Setup, Figures):
     format: int
     status: Literal["ok", "partial", "failed", "unsupported"]
     reason: NotRequired[str]
+    published_from: NotRequired[str]
+    """A hash of the place of the run that this is a copy of."""
     repeats: list[RepeatRecord]
     warm: NotRequired[Figures]
     """Of the later repeats, if they found a cache that the first had filled. The rest is the first's."""

@@ -31,6 +31,11 @@ def test_a_failed_program_takes_time_and_adds_nothing():
     assert (counts["programs"], counts["failed"], counts["calls"], counts["forward_passes"]) == (3, 1, 2, 9)
 
 
+def test_a_count_of_0_that_a_server_leaves_out_is_0_once_it_has_reported_a_hit():
+    silent, hit = (outcome("A", 100, 102, Usage(5, cached, 1)) for cached in (None, 4))
+    assert [measured(silent, one)["metrics"]["hit_rate"] for one in (hit, silent)] == [0.4, None]
+
+
 def test_what_a_system_does_not_report_is_null():
     figures = measured(GOOD, outcome("A", 100, 102, Usage(prompt_tokens=5)))
     assert figures["counts"]["prompt_tokens"] == 15

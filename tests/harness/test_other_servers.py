@@ -11,6 +11,7 @@ from sglang_repro.harness.doubts import doubts
 from sglang_repro.harness.driver import Outcome, Repeat, run_repeat
 from sglang_repro.harness.workload import Task
 from sglang_repro.protocol import SamplingParams, finished
+from sglang_repro.results.migrations import warning_kinds
 from tests.lang.backends.scripted_api import forever, refusal, scripted_api, words
 from tests.support.commands import call, read_result
 
@@ -47,6 +48,8 @@ def every_third_refused():
 def test_a_server_that_ignores_ignore_eos_is_flagged_once_and_alone(tmp_path):
     done, result, _ = measured(lambda _: words(3, "stop"), tmp_path, *SHAPE, "repeats=2")
     assert (done.returncode, said(result, "In 3 of 3 calls, the system ignored ignore_eos")) == (0, 1)
+    kinds = result.pop("warning_kinds")
+    assert ("unequal work" in kinds, warning_kinds(result)) == (True, kinds)  # An older file has only texts.
 
 
 def test_a_server_that_ignores_the_regex_is_flagged(tmp_path):
@@ -72,7 +75,7 @@ def test_any_system_is_held_to_what_was_asked(sampling, reply, doubt):
     text, reason, count = reply
     answer = finished(sgl.Generation(text, reason, sgl.Usage(1, 0, count)))
     repeat = Repeat([], 0, False, {}, asked=[(SamplingParams(8, **sampling), answer)])
-    assert [doubt in warning for _, warning in doubts(repeat, 1, is_foreign=True)] == [True] * bool(doubt)
+    assert [doubt in one.text for _, one in doubts(repeat, 1, is_foreign=True)] == [True] * bool(doubt)
 
 
 def test_retries_are_counted_and_shown(tmp_path):
@@ -128,7 +131,7 @@ CALM = Repeat([Outcome(None, {}, [], 0, 10, None)], 0, False, {}, {"client": 0.2
     ],
 )
 def test_the_client_says_when_it_was_the_bottleneck(change, reason):
-    warnings = [warning for _, warning in doubts(replace(CALM, **change), 1, is_foreign=True)]
+    warnings = [one.text for _, one in doubts(replace(CALM, **change), 1, is_foreign=True)]
     assert ["bottleneck" in one and reason in one for one in warnings] == [True] * bool(reason)
 
 

@@ -85,7 +85,7 @@ def test_an_error_goes_by_its_type_and_not_its_name(tmp_path, error, kind, round
     assert load_cells(tmp_path / "public")[0][0].is_unsupported == (kind == "unsupported")
 
     written = [
-        {*result, "reason", "quality", "causes", "warm", "by_turn", "by_tenant"},
+        {*result, "reason", "published_from", "quality", "causes", "warm", "by_turn", "by_tenant"},
         result["workload"],
         {*result["metrics"], "capacity", "cost_per_million_tokens", "cost_per_million_output_tokens"},
         result["counts"],

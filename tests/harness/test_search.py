@@ -1,6 +1,7 @@
 """The search for capacity, on a queue whose capacity is known. It runs on virtual time."""
 
 import heapq
+import json
 
 import pytest
 
@@ -24,6 +25,10 @@ def chat(s, n):
 
 inputs = [{"n": n} for n in range(8)]
 """
+
+# One call and no pause, so that a search needs few programs: the queue does 6 a second.
+BRIEF = PROGRAM.replace("range(2)", "range(1)").replace(" + sgl.pause(0.25)", "")
+SMALL = ["steady.programs=10", "steady.seconds=1"]
 
 
 class Queue(sgl.Backend):
@@ -60,9 +65,26 @@ class Queue(sgl.Backend):
         pass
 
 
-def run(folder, *overrides, repeats=1):
-    (folder / "chat.py").write_text(PROGRAM)
-    own = ["workload=custom", "workload.path=chat.py", "system=custom", f"system._target_={__name__}.Queue"]
+class Stalling(Queue):
+    """It is quick, but stalls once, in the run that follows so many flushes."""
+
+    def __init__(self, flushes):
+        super().__init__(cache="flushed")
+        self._flushes = flushes
+
+    def flush_cache(self):
+        self._flushes -= 1
+        self._free_at = [self.clock.now() + 60 * (self._flushes == 0)]
+
+
+def run(folder, *overrides, repeats=1, system="Queue", program=PROGRAM):
+    (folder / "chat.py").write_text(program)
+    own = [
+        "workload=custom",
+        "workload.path=chat.py",
+        "system=custom",
+        f"system._target_={__name__}.{system}",
+    ]
     done = call("run", *overrides, *own, f"repeats={repeats}", "out=out", cwd=folder)
     return done, capacity_rows(load_cells(folder / "out")[0])
 
@@ -72,7 +94,7 @@ MORE_THAN_THE_FIRST_ROOM = pytest.param(["+system.slots=72", "+system.seconds=12
 
 @pytest.mark.parametrize("server", [[], MORE_THAN_THE_FIRST_ROOM])
 def test_the_search_finds_the_rate_that_the_server_can_do(tmp_path, server):
-    target = ["target.ttft=600", "target.rate=10", "price_per_hour=2"]
+    target = ["target.ttft=600", "target.rate=10", "price_per_hour=2", *SMALL]
     done, (row,) = run(tmp_path, "mode=search", *target, *server)
     result, _ = read_result(tmp_path / "out")
     metrics, (low, high) = result["metrics"], map(float, row["Interval"].split(" to "))
@@ -87,10 +109,85 @@ def test_the_search_finds_the_rate_that_the_server_can_do(tmp_path, server):
 @pytest.mark.slow
 def test_a_tighter_target_and_burstier_arrivals_each_lower_it(tmp_path):
     _, rows = run(
-        tmp_path, "-m", "mode=search", "target.ttft=2,0.5", "burstiness=1,0.2", "steady.programs=40"
+        tmp_path, "-m", "mode=search", "target.ttft=2,0.5", "burstiness=1,0.2", "steady.programs=20"
     )
     loose, loose_in_bursts, tight, tight_in_bursts = (float(row["Highest rate"]) for row in rows)
     assert loose > max(tight, loose_in_bursts) >= min(tight, loose_in_bursts) > tight_in_bursts
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_near_saturation_the_default_search_agrees_with_one_ten_times_as_long(tmp_path, seed):
+    found = []
+    for name, longer in (("default", []), ("long", ["steady.programs=1000", "steady.seconds=100"])):
+        (folder := tmp_path / name).mkdir()
+        _, (row,) = run(
+            folder, "mode=search", "target.ttft=2", f"seed={seed}", *longer, repeats=3 - len(longer)
+        )
+        found.append(float(row["Highest rate"]))
+    assert found[0] == pytest.approx(found[1], rel=0.05)
+
+
+def test_a_rate_that_only_a_short_run_gets_through_is_not_kept(tmp_path):
+    _, (row,) = run(tmp_path, "mode=arrivals", "rate=6.6", "target.ttft=1", *SMALL, program=BRIEF)
+    steps = read_result(tmp_path / "out")[0]["repeats"][0]["steps"]
+    assert [(step["verdict"] == "ok", "is_tentative" in step) for step in steps] == [
+        (True, True),
+        (False, False),
+    ]
+    assert "Interval" not in row
+
+
+def test_a_rate_that_was_slower_than_a_higher_one_is_tried_again(tmp_path):
+    search = ["mode=search", "target.ttft=2", *SMALL, "+system.flushes=3"]
+    _, (row,) = run(tmp_path, *search, system="Stalling", program=BRIEF)
+    _, _, stalled, again, *_ = read_result(tmp_path / "out")[0]["repeats"][0]["steps"]
+    assert (stalled["rate"], stalled["ttft_s"]["p95"] > 50) == (again["rate"], True)
+    assert 5 < float(row["Highest rate"]) < 7
+
+
+def test_a_sweep_that_kept_a_higher_rate_than_it_missed_has_a_wide_interval(tmp_path):
+    rates = ["-m", "mode=arrivals", "rate=0.5,1,9", "target.ttft=2", "steady.programs=20"]
+    _, (row,) = run(tmp_path, *rates, "+system.flushes=1", system="Stalling")
+    assert (row["Highest rate"], row["Interval"], "ERRATIC" in row["Notes"]) == ("not known", "0 to 9", True)
+
+
+@pytest.mark.parametrize(
+    "limit", [["target.tpot=0.001"], ["target.seconds=0.001", "target.metric=tpot_s.p95"]]
+)
+def test_a_limit_on_later_tokens_does_not_bind_replies_of_one(tmp_path, limit):
+    load = ["mode=arrivals", "rate=1", *limit, *SMALL, "+system.writes=1"]
+    _, (row,) = run(tmp_path, *load, program=BRIEF.replace("max_tokens=10", "max_tokens=1"))
+    assert row["Highest rate"] == "1 or more"
+
+
+@pytest.mark.parametrize(
+    ("tokens", "pool", "advice"),
+    [(10**5, "null", "context"), (200, 100, "more ranks")],
+    ids=["context", "pool"],
+)
+def test_a_log_that_does_not_fit_is_refused_before_any_rate(tiny_model, tmp_path, tokens, pool, advice):
+    records = ({"input_tokens": tokens if n == 30 else 8, "output_tokens": 2} for n in range(40))
+    (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, records)))
+    system = [
+        "system=simulated",
+        "system.hardware=a10g",
+        f"system.kv_tokens={pool}",
+        f"model.path={tiny_model}",
+    ]
+    search = ["workload=trace", "workload.path=log.jsonl", "mode=search", "target.ttft=1", "price_per_hour=1"]
+    done = call("run", *system, *search, "out=out", cwd=tmp_path)
+    result, programs = read_result(tmp_path / "out")
+    assert (done.returncode, len(programs), result["metrics"]["capacity"]) == (1, 1, None)
+    assert (advice in done.stderr, "shrink" in done.stderr) == (True, advice == "context")
+    assert "cost" not in (done.stdout + str(result["metrics"])).lower()
+
+
+def test_a_search_ends_at_a_program_that_fails_at_any_rate(tmp_path):
+    program = PROGRAM.replace("    for turn", "    assert n != 6\n    for turn")
+    done, _ = run(tmp_path, "mode=search", "target.ttft=9", "price_per_hour=1", repeats=3, program=program)
+    (repeat,) = read_result(tmp_path / "out")[0]["repeats"]
+    assert (done.returncode, len(repeat["steps"]), "Cost" in done.stdout) == (1, 2, False)
 
 
 def test_a_target_that_an_idle_server_misses_has_no_capacity(tmp_path):
