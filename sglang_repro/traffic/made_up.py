@@ -43,7 +43,8 @@ def _mixed(values: NDArray[Any]) -> NDArray[Any]:
     """SplitMix64's last step."""
     for shift, odd in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         values = (values ^ (values >> shift)) * np.uint64(odd)
-    return values ^ (values >> 31)
+    values ^= values >> 31
+    return values
 
 
 def as_words(ids: tuple[int, ...]) -> str:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from sglang_repro.traffic.requests import Request
@@ -81,7 +82,7 @@ class Reading:
         if self.skipped:
             yield f"  Skipped: {', '.join(f'{what} ({n:,})' for what, n in self.skipped.items())}."
         for cause, n in self.odd.most_common(MOST_NAMES):
-            yield f"  Passed over {plural(n, 'record')}, first at {self.first_odd[cause]}: {cause}."
+            yield f"  Passed over {plural(n, 'record')}, first at {Path(self.first_odd[cause]).name}: {cause}."
         if len(self.caches) > 1:
             yield f"  {len(self.caches):,} caches, counted apart by model, cache_salt and scope of hashes."
         if self.without_prompt:
