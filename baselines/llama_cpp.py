@@ -123,11 +123,8 @@ class LlamaCpp(Baseline, RemoteBackend):
     async def _generate(self, request: GenerateRequest) -> Generation:
         sampling, tokenizer = request.sampling, self.model.tokenizer
         # It finds the ends of text by their names, and may miss one. Kept in the text, that can be a stop.
-        ends = (
-            []
-            if sampling.ignore_eos
-            else [tokenizer.decode([end], specials=True) for end in self.model.eos_ids]
-        )
+        eos_ids = [] if sampling.ignore_eos else self.model.eos_ids
+        ends = [tokenizer.decode([end], specials=True) for end in eos_ids]
         body: dict[str, Any] = {
             "prompt": tokenizer.encode(str(request.prompt), request.add_special_tokens),
             "n_predict": sampling.max_new_tokens,

@@ -74,9 +74,8 @@ class Worker:
         if (reason := meta["finish_reason"])["type"] == "abort":  # A stream does not raise it.
             raise ValueError(reason["message"])
         usage = Usage(meta["prompt_tokens"], meta["cached_tokens"], meta["completion_tokens"])
-        matches = (
-            re.search(stop, output["text"]) for stop in request.sampling.stop_regex
-        )  # It leaves them in.
+        # It stops at a `stop_regex`, but leaves the match in the text.
+        matches = (re.search(stop, output["text"]) for stop in request.sampling.stop_regex)
         end = min((match.start() for match in matches if match), default=None)
         return Generation(output["text"][:end], reason["type"], usage, first_token_at=first_token_at)
 

@@ -51,11 +51,8 @@ def _batches_with(first: Request, other: Request) -> bool:
         return False
     own = {"max_new_tokens": 0, "seed": None, "stop": ()}
     same_settings = replace(first.sampling, **own) == replace(other.sampling, **own)  # type: ignore[arg-type]
-    same_kind = (bool(first.visuals), first.add_special_tokens) == (
-        bool(other.visuals),
-        other.add_special_tokens,
-    )
-    return same_settings and same_kind
+    same_start = first.add_special_tokens == other.add_special_tokens
+    return same_settings and same_start and bool(first.visuals) == bool(other.visuals)
 
 
 def _processors(sampling: SamplingParams, is_real: torch.Tensor, ends: list[int]) -> Iterator[Any]:

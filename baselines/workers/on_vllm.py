@@ -31,9 +31,8 @@ Job = Generator[list[tuple[Any, Any]], list[Any], Any]
 def serve(link: Link, eos_ids: list[int], **engine_arguments: Any) -> None:
     llm = vllm.LLM(**engine_arguments)
     link.ready(vllm.__version__, engine_arguments["dtype"])
-    Worker(
-        link, llm, engine_arguments["model"], eos_ids, caches=engine_arguments["enable_prefix_caching"]
-    ).run()
+    folder, caches = engine_arguments["model"], engine_arguments["enable_prefix_caching"]
+    Worker(link, llm, folder, eos_ids, caches).run()
 
 
 class Worker:
