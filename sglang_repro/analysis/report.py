@@ -46,9 +46,16 @@ def write_report(
     if warnings := problems + [warning for own in sweeps.values() for warning in _idle_policies(own)]:
         sections.insert(0, Section("Warnings", rows=[{"Warning": warning} for warning in warnings]))
     files["index.html"] = render_page("Results", sections).encode()
-    page, head = folder / "index.html", files["index.html"].partition(b"</title>")[0]
-    write_own(folder, files, was_ours=page.is_file() and page.read_bytes().startswith(head))
+    write_own(folder, files, was_ours=_holds_a_report(folder))
     return warnings
+
+
+def _holds_a_report(folder: Path) -> bool:
+    """By the looks of its tables, and of its page if that was kept."""
+    tables, page = folder / "tables.md", folder / "index.html"
+    head = render_page("Results", []).partition("</title>")[0].encode()
+    has_tables = tables.is_file() and b"| Workload | System | Programs/s |" in tables.read_bytes()
+    return has_tables and (not page.exists() or page.read_bytes().startswith(head))
 
 
 def _judgements(cells: list[Cell]) -> Iterator[Part]:
