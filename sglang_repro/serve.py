@@ -57,7 +57,8 @@ def listen() -> None:
             if config.system.name != "sglang":
                 raise ValueError(f"system={config.system.name} cannot be served; only system=sglang can")
             settings = {option.name: config[option.name] for option in fields(ServerOptions)}
-            serve(system_factory(config.system), ServerOptions(**settings | texts))
+            settings |= texts
+            serve(system_factory(config.system), ServerOptions(**settings))
 
     configured()
 

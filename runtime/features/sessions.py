@@ -18,7 +18,7 @@ from weakref import WeakSet
 
 from cachetools import TTLCache
 
-from sglang_repro.inputs.tokenizer import Tokenizer, require_unicode
+from sglang_repro.inputs.tokenizer import Tokenizer
 from sglang_repro.protocol import (
     Busy,
     GenerateRequest,
@@ -213,7 +213,7 @@ class Sessions:
     def _with_turn(self, before: History, request: GenerateRequest) -> History:
         new, has_ids = request.prompt, any(not isinstance(piece, str) for piece in before.pieces[:1])
         if isinstance(new, str) and has_ids:
-            new = self._continuation(new)
+            new = tuple(self._tokenizer.encode_piece(new))
         elif new and not isinstance(new, str) and isinstance(text := before.whole(), str) and text:
             before = before._replace(pieces=(tuple(self._tokenizer.encode(text, before.add_special_tokens)),))
         return before.plus(new)._replace(
@@ -221,12 +221,6 @@ class Sessions:
             turns=before.turns + 1,
             lora_path=before.lora_path if request.lora_path is None else request.lora_path,
         )
-
-    def _continuation(self, text: str) -> tuple[int, ...]:
-        """SentencePiece puts a space before a text's start, so this one is tokenised behind a line end."""
-        require_unicode(text)
-        lead, led = map(self._tokenizer.encode_piece, ("\n", "\n" + text))
-        return tuple(led[len(lead) :] if led[: len(lead)] == lead else self._tokenizer.encode_piece(text))
 
     def _written(self, prompt: Prompt, reply: Generation) -> Prompt:
         output = reply.output_ids or ()

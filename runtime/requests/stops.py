@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import compress
 from typing import Any
 
@@ -18,11 +19,16 @@ SEARCH_S, SEARCH_S_PER_TOKEN = 0.25, 0.001
 MAX_PARTS = 10_000
 
 
-def compile_stop(pattern: str) -> regex.Pattern[str]:
+def compile_stops(patterns: Sequence[str]) -> list[regex.Pattern[str]]:
+    return [compile_stop(pattern, MAX_PARTS // len(patterns)) for pattern in patterns]
+
+
+@lru_cache(128)  # Each sample of a prompt asks again.
+def compile_stop(pattern: str, most_parts: int = MAX_PARTS) -> regex.Pattern[str]:
     try:
-        if _parts(_parse(pattern)) > MAX_PARTS:
-            raise ValueError(f"the repeats of stop_regex {pattern!r} multiply to over {MAX_PARTS:,} parts")
-        compiled = regex.compile(pattern)
+        if _parts(_parse(pattern)) > most_parts + 2 * len(pattern):
+            raise ValueError(f"the repeats of stop_regex {pattern!r} multiply to over {most_parts:,} parts")
+        compiled = regex.compile(pattern, cache_pattern=False)
     except (regex.error, RecursionError, OverflowError) as error:
         raise ValueError(f"stop_regex {pattern!r} is not a regular expression: {error}") from None
     if _search(compiled, "", 0, SEARCH_S) is not None:
@@ -47,7 +53,9 @@ def _parts(tree: Any) -> int:
     if not isinstance(tree, _regex_core.RegexBase):
         return 0
     inner = _parts([value for name, value in vars(tree).items() if name != "_key"])
-    return 1 + inner * (1 + int(getattr(tree, "min_count", 0)))
+    # Under full case folding, a class becomes an alternative for each character that folds to several.
+    is_folded = getattr(tree, "case_flags", 0) & regex.FULLCASE and not hasattr(tree, "folded")
+    return (100 if is_folded else 1) + inner * (1 + int(getattr(tree, "min_count", 0)))
 
 
 class StopScanner:

@@ -1,9 +1,11 @@
 """One request's trouble is its own."""
 
+import io
 import sys
 
 import pytest
 import torch
+from PIL import Image
 
 import sglang_repro as sgl
 from sglang_repro.protocol import GenerateRequest, Origin, SamplingParams, ScoreRequest
@@ -109,3 +111,11 @@ def test_tenants_share_no_compiled_pattern(tiny_engine):
         return waiting.compiling.result()
 
     assert machine("a") is machine("a") is not machine("b")
+
+
+def test_tenants_share_no_encoded_picture(tiny_vision_model):
+    Image.new("RGB", (32, 32), "red").save(picture := io.BytesIO(), "PNG")
+    with sgl.Engine(tiny_vision_model) as engine:
+        for number, salt in enumerate("aab"):
+            engine.generate(f"{number}<image>", greedy(1), image_data=picture.getvalue(), cache_salt=salt)
+        assert engine.stats()["encoded_pictures"] == 2

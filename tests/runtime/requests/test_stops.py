@@ -89,6 +89,8 @@ def test_drafting_changes_no_output(tiny_model, tiny_engine):
         ({"stop_regex": "a*"}, "matches the empty text"),
         ({"stop_regex": "(a{9999}){9999}"}, "multiply to over"),
         ({"stop_regex": "(?:" + "[ab]c" * 20 + "){99999}"}, "multiply to over"),
+        ({"stop_regex": r"(?fi)[\w-]{2000}"}, "multiply to over"),
+        ({"stop_regex": [f"a{{{count}}}" for count in range(4000, 4064)]}, "multiply to over"),
         ({"stop_regex": "(?x)a{9 9 9 9 9 9}"}, "multiply to over"),
         ({"stop_regex": "(?V1)" + "(" * 24 + "a" + ")+" * 24}, "multiply to over"),
         ({"stop_regex": [1]}, "stop_regex must be"),

@@ -58,7 +58,6 @@ def test_a_field_that_cannot_change_the_answer_is_served(http, path, fields):
         (CHAT, "echo", True),
         (TEXT, "best_of", 2),
         (TEXT, "bad_words", ["a"]),
-        (TEXT, "add_special_tokens", False),
         (TEXT, "include_stop_str_in_output", True),
         (NATIVE, "return_routed_experts", True),
     ],

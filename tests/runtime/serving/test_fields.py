@@ -5,7 +5,12 @@ import pytest
 
 import sglang_repro as sgl
 from sglang_repro.protocol import Origin
-from tests.support.checkpoints import byte_level_tokenizer, write_adapter, write_checkpoint
+from tests.support.checkpoints import (
+    byte_level_tokenizer,
+    sentencepiece_tokenizer,
+    write_adapter,
+    write_checkpoint,
+)
 from tests.support.engines import greedy
 from tests.support.servers import events, serving
 
@@ -187,3 +192,17 @@ def test_a_sessions_history_counts_towards_the_limit_on_logprobs(http, monkeypat
         "limit of 100"
         in http.post(NATIVE, json=echo | {"session_params": {"id": post(http, "/open_session")}}).text
     )
+
+
+def test_a_text_can_go_without_its_bos(tmp_path):
+    with (
+        sgl.Engine(write_checkpoint(tmp_path, make_tokenizer=sentencepiece_tokenizer)) as engine,
+        serving(engine) as url,
+        httpx2.Client(base_url=url, timeout=60) as http,
+    ):
+        post(http, NATIVE, hint=True, add_special_tokens=False)
+        assert engine.stats()["computed_tokens"] == len(engine.tokenizer.encode("The fox")) - 1
+        for path, usage in ((TEXT, "usage"), (NATIVE, "meta_info"), ("/score", None)):
+            replies = (post(http, path, add_special_tokens=flag) for flag in (None, False))
+            usual, bare = (reply.get(usage, reply)["prompt_tokens"] for reply in replies)
+            assert bare == usual - 1
