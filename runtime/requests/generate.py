@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol
 from sglang_repro.protocol import GenerateRequest, Generation, TokenLogprob, Usage
 from sglang_repro.runtime.requests.detokenizer import MAX_CONTEXT, Detokenizer
 from sglang_repro.runtime.requests.request import Request
-from sglang_repro.runtime.requests.stops import StopScanner, compile_stop
+from sglang_repro.runtime.requests.stops import StopScanner, compile_stops
 from sglang_repro.runtime.scheduling.schedule_batch import Chunk, SamplerOutput
 from sglang_repro.runtime.scheduling.sequence import TokenSequence
 
@@ -39,7 +39,7 @@ class TextRequest(Request[Generation]):
         self._end_tokens = (frozenset() if sampling.ignore_eos else eos_ids).union(sampling.stop_token_ids)
         self._sequence.end_tokens = tuple(self._end_tokens)
         self._decode, self._detokenizer = decode, Detokenizer(decode, text_tokens(prompt))
-        self._stops = StopScanner(sampling.stop, patterns=list(map(compile_stop, sampling.stop_regex)))
+        self._stops = StopScanner(sampling.stop, patterns=compile_stops(sampling.stop_regex))
         self._prompt_logprobs: list[TokenLogprob] = []
         if first < len(prompt):
             self._prompt_text = Detokenizer(partial(decode, specials=True), text_tokens(prompt[:first]))
