@@ -82,7 +82,8 @@ class Reading:
         if self.skipped:
             yield f"  Skipped: {', '.join(f'{what} ({n:,})' for what, n in self.skipped.items())}."
         for cause, n in self.odd.most_common(MOST_NAMES):
-            yield f"  Passed over {plural(n, 'record')}, first at {Path(self.first_odd[cause]).name}: {cause}."
+            place = Path(self.first_odd[cause]).name
+            yield f"  Passed over {plural(n, 'record')}, first at {place}: {cause}."
         if len(self.caches) > 1:
             yield f"  {len(self.caches):,} caches, counted apart by model, cache_salt and scope of hashes."
         if self.without_prompt:
