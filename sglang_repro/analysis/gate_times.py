@@ -33,7 +33,8 @@ def time_checks(
     for check, (before, after) in rounds.items():
         is_latency = check == "speed" and new[0].judged_by == "mean latency"
         measure = "mean latency" if is_latency else check.replace("_", " ")
-        row = partial(Row, measure, *(_shown(one, check in RATES, is_latency) for one in (before, after)))
+        was, now = (_shown(one, check in RATES, is_latency) for one in (before, after))
+        row = partial(Row, measure, was, now)
         ratio = _slowdown(*((before, after) if check in RATES else (after, before))) if after else None
         if old[0].is_simulated and not is_exact:
             yield row("not judged", ": simulated, on this machine's speed or by another version")
@@ -60,7 +61,7 @@ def time_checks(
 
 def _rounds(side: Side, name: str) -> dict[int, float]:
     """Under their numbers, counted through all of the side's cells."""
-    figures, first = {}, 0
+    figures, first = dict[int, float](), 0
     for cell in side:
         own = cell.speeds if name == "speed" else cell.by_round(name)
         figures |= {first + number: figure for number, figure in own.items()}

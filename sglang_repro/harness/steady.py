@@ -232,7 +232,9 @@ class _Offer:
         return run, partial(self._note, number, task, run, due)
 
     def _note(self, number: int, task: Task, run: ProgramRun, due: float | None) -> None:
-        outcome = outcome_of(task, run, due)
+        self._count(number, outcome_of(task, run, due))
+
+    def _count(self, number: int, outcome: Outcome) -> None:
         met, judged = self._load.config.target.tally([outcome])
         with self._lock:
             self._outcomes[number] = outcome

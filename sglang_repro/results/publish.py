@@ -26,8 +26,8 @@ def publish(cells: Sequence[Cell], target: Path) -> None:
     for folder, cell in by_folder.items():
         _require_replaceable(folder, cell)
     sources = {folder.parent: cell.path.resolve().parent for folder, cell in by_folder.items()}
-    for sweep, source in sources.items():
-        for folder in sweep.glob("*"):  # A sweep that was run anew may have fewer cells.
+    for copies, source in sources.items():
+        for folder in copies.glob("*"):  # A sweep that was run anew may have fewer cells.
             old = _published(folder)
             if old and _is_of_sweep(old) and _came_from(old, source) and not (source / folder.name).exists():
                 _remove(folder)

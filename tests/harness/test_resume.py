@@ -2,9 +2,6 @@
 
 import json
 import shutil
-import sys
-
-import pytest
 
 from tests.support.commands import call
 
@@ -20,34 +17,29 @@ inputs = [{"text": text} for text in pathlib.Path("data.txt").read_text().split(
 SIMULATED = ["-m", "system=simulated", "system.hardware=a10g", "repeats=1", "out=out", "resume=true"]
 
 
-@pytest.mark.parametrize(
-    ("file", "added", "named"),
-    [
-        ("data.txt", " c", "the workload's data"),
-        ("ask.py", "# Edited.", "the workload's file"),
-        ("model/config.json", " ", "what model.path names"),
-        ("own_policy.py", "# Edited.", "what system.eviction names"),
-    ],
-)
-def test_a_changed_input_is_refused(tiny_model, tmp_path, monkeypatch, file, added, named):
+def test_each_changed_input_is_refused(tiny_model, tmp_path):
     shutil.copytree(tiny_model, tmp_path / "model")
     (tmp_path / "ask.py").write_text(PROGRAM)
     (tmp_path / "data.txt").write_text("a b")
     (tmp_path / "own_policy.py").write_text(
         "from sglang_repro.runtime.policies.slru import SegmentedLru as Mine\n"
     )
-    monkeypatch.delitem(sys.modules, "own_policy", raising=False)
     sweep = [*SIMULATED, "workload=custom", "workload.path=ask.py", "model.path=model"]
     sweep += ["system.eviction=own_policy.Mine"]
     assert [call("run", *sweep, cwd=tmp_path).returncode for _ in range(2)] == [0, 0]
-    with (tmp_path / file).open("a") as stream:
-        stream.write(added)
-    done = call("run", *sweep, cwd=tmp_path)
-    assert (done.returncode, f"{named} has changed" in done.stderr) == (1, True)
+    for file, added, named in [
+        ("data.txt", " c", "the workload's data"),
+        ("ask.py", "# Edited.", "the workload's file"),
+        ("model/config.json", " ", "what model.path names"),
+        ("own_policy.py", "# Edited.", "what system.eviction names"),
+    ]:
+        (tmp_path / file).write_text((before := (tmp_path / file).read_text()) + added)
+        done = call("run", *sweep, cwd=tmp_path)
+        assert (done.returncode, f"{named} has changed" in done.stderr) == (1, True)
+        (tmp_path / file).write_text(before)
 
 
-@pytest.mark.parametrize("times", [[0, 1], [0, 1, 5]], ids=["shorter", "later"])
-def test_a_changed_log_is_refused(tiny_model, tmp_path, times):
+def test_a_log_with_other_requests_or_other_times_is_refused(tiny_model, tmp_path):
     def replayed(times):
         records = ({"timestamp": 1.7e9 + at, "prompt": "Hello", "output_tokens": 1} for at in times)
         (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, records)))
@@ -55,4 +47,5 @@ def test_a_changed_log_is_refused(tiny_model, tmp_path, times):
         return call("run", *SIMULATED, *log, f"model.path={tiny_model}", cwd=tmp_path)
 
     assert [replayed([0, 1, 2]).returncode for _ in range(2)] == [0, 0]
-    assert "the workload's data has changed" in replayed(times).stderr
+    for times in ([0, 1], [0, 1, 5]):
+        assert "the workload's data has changed" in replayed(times).stderr

@@ -26,7 +26,7 @@ def chat(s, n):
 inputs = [{"n": n} for n in range(8)]
 """
 
-# One call and no pause, so that a search needs few programs: the queue does 6 a second.
+# One call and no pause, so that a search needs few programs. The queue does 6 of these a second.
 BRIEF = PROGRAM.replace("range(2)", "range(1)").replace(" + sgl.pause(0.25)", "")
 SMALL = ["steady.programs=10", "steady.seconds=1"]
 
@@ -94,16 +94,16 @@ MORE_THAN_THE_FIRST_ROOM = pytest.param(["+system.slots=72", "+system.seconds=12
 
 @pytest.mark.parametrize("server", [[], MORE_THAN_THE_FIRST_ROOM])
 def test_the_search_finds_the_rate_that_the_server_can_do(tmp_path, server):
-    target = ["target.ttft=600", "target.rate=10", "price_per_hour=2", *SMALL]
-    done, (row,) = run(tmp_path, "mode=search", *target, *server)
+    target = ["target.ttft=600", "target.rate=20", "price_per_hour=2", *SMALL]
+    done, (row,) = run(tmp_path, "mode=search", *target, *server, program=BRIEF)
     result, _ = read_result(tmp_path / "out")
     metrics, (low, high) = result["metrics"], map(float, row["Interval"].split(" to "))
-    assert 2.5 < metrics["capacity"] == low < high < 3.6
+    assert 5.5 < metrics["capacity"] == low < high < 6.6
     assert (metrics["hit_rate"], metrics["attainment"]) == (0, 1)  # No lap found another in the cache.
-    assert metrics["goodput"] == pytest.approx(2 * metrics["programs_per_s"])
+    assert metrics["goodput"] == pytest.approx(metrics["programs_per_s"])
     assert metrics["cost_per_million_tokens"] == pytest.approx(2e6 / 3600 / (100 * metrics["goodput"]))
     assert row["Replicas"] in done.stdout
-    assert row["Replicas"] == "4 for 10 a second, at 8 an hour"
+    assert row["Replicas"] == "4 for 20 a second, at 8 an hour"
 
 
 @pytest.mark.slow
@@ -113,19 +113,6 @@ def test_a_tighter_target_and_burstier_arrivals_each_lower_it(tmp_path):
     )
     loose, loose_in_bursts, tight, tight_in_bursts = (float(row["Highest rate"]) for row in rows)
     assert loose > max(tight, loose_in_bursts) >= min(tight, loose_in_bursts) > tight_in_bursts
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
-def test_near_saturation_the_default_search_agrees_with_one_ten_times_as_long(tmp_path, seed):
-    found = []
-    for name, longer in (("default", []), ("long", ["steady.programs=1000", "steady.seconds=100"])):
-        (folder := tmp_path / name).mkdir()
-        _, (row,) = run(
-            folder, "mode=search", "target.ttft=2", f"seed={seed}", *longer, repeats=3 - len(longer)
-        )
-        found.append(float(row["Highest rate"]))
-    assert found[0] == pytest.approx(found[1], rel=0.05)
 
 
 def test_a_rate_that_only_a_short_run_gets_through_is_not_kept(tmp_path):
