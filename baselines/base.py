@@ -126,7 +126,7 @@ class Baseline(Backend):
         return self.child.peak_memory_mb()
 
     def require_able(self, request: GenerateRequest) -> None:
-        self._refuse_extras(request)
+        refuse_extras(request, type(self).__name__, self.honours)
         sampling = request.sampling
         asked = {
             "min_new_tokens and stop": bool(
@@ -152,15 +152,10 @@ class Baseline(Backend):
         self.require_fitting(request.prompt)
 
     def require_able_to_score(self, request: ScoreRequest) -> None:
-        self._refuse_extras(request)
+        refuse_extras(request, type(self).__name__, self.honours)
         if request.visuals:
             raise Unsupported("a baseline cannot select after an image")
         self.require_fitting(request.context)
-
-    def _refuse_extras(self, request: GenerateRequest | ScoreRequest) -> None:
-        refuse_extras(request, type(self).__name__, self.honours)
-        if request.priority:
-            raise Unsupported("a baseline takes calls in its own order, and does not support priority")
 
     def require_fitting(self, prompt: str) -> None:
         """Some would cut a long prompt, or crash. Every token has a byte, so short ones need no count."""

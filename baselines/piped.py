@@ -79,9 +79,7 @@ class PipedBaseline(Baseline):
     def submit_score(self, request: ScoreRequest) -> Future[Scores]:
         self.require_able_to_score(request)
         text, adds = self.for_worker(request.context, request.add_special_tokens)
-        return self._submit(
-            ScoreRequest(text, request.options, cache_salt=request.cache_salt, add_special_tokens=adds)
-        )
+        return self._submit(replace(request, context=text, add_special_tokens=adds, messages=()))
 
     def send_hint(self, prefix: str, add_special_tokens: bool) -> Future[None]:
         """For the workers that take one."""

@@ -22,6 +22,7 @@ from sglang_repro.protocol import (
     Generation,
     Message,
     OnProgress,
+    Origin,
     ScoreRequest,
     Scores,
     Span,
@@ -184,12 +185,16 @@ class Engine(Backend):
         return self._submit(Call(self._inputs.score(request), Future()))
 
     def submit_hint(
-        self, prefix: str, visuals: Sequence[Visual] = (), add_special_tokens: bool = True
+        self,
+        prefix: str,
+        visuals: Sequence[Visual] = (),
+        origin: Origin = Origin(),
+        add_special_tokens: bool = True,
     ) -> Future[None]:
         # Without a cache it would be wasted work, and make that ablation look worse than it is.
         if self._options.cache == "none":
             return finished()
-        return self._submit(Call(self._inputs.hint(prefix, visuals, add_special_tokens), Future()))
+        return self._submit(Call(self._inputs.hint(prefix, visuals, origin, add_special_tokens), Future()))
 
     def end_program(self, program: str) -> None:
         self._loop.end_program(program)

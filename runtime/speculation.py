@@ -17,7 +17,7 @@ def applies_to(request: GenerateRequest) -> bool:
     return (
         request.lookahead > 0
         and not (request.sampling.is_constrained or request.sampling.extras())
-        and not (request.logprobs or request.visuals or request.lora_path or request.reasoning_parser)
+        and not (request.logprobs or request.visuals or request.origin.namespace or request.reasoning_parser)
     )
 
 

@@ -86,7 +86,8 @@ def _take(s: ProgramState, turn: Turn, started_at: float, chat: Chat | None) -> 
         s += sgl.pause(wait)
         s.sync()
     hints = {"tool": turn.next_tool} if turn.next_tool else {}
-    origin = Origin(chat.name, chat.turn, hints=hints) if chat else Origin(hints=hints)
+    program, number = (chat.name, chat.turn) if chat else (None, 0)
+    origin = Origin(program, number, hints=hints, cache_salt=turn.cache_salt)
     try:
         return s.send(_request(turn, origin, s.backend)).text
     except ValueError as error:
@@ -106,7 +107,6 @@ def _request(turn: Turn, origin: Origin, backend: Backend) -> GenerateRequest:
         GenerateRequest,
         sampling=sampling,
         origin=origin,
-        cache_salt=turn.cache_salt,
         as_much_as_fits=not sampling.ignore_eos,
     )
     if isinstance(turn.prompt, str):

@@ -65,7 +65,7 @@ class Worker:
             input_ids=self._encode(text, add_special_tokens=request.add_special_tokens),
             image_data=images or None,
             sampling_params=sampling_params(request),
-            cache_salt=request.cache_salt,
+            cache_salt=request.origin.cache_salt,
             stream=True,
         )
         arrivals = [(time.perf_counter(), output) async for output in outputs]
@@ -81,7 +81,7 @@ class Worker:
 
     async def _score(self, request: ScoreRequest) -> Scores:
         """It gives no log-probability at `logprob_start_len` itself, and reads the cache up to there."""
-        options, salt = option_tokens(request, self._encode), request.cache_salt
+        options, salt = option_tokens(request, self._encode), request.origin.cache_salt
         tokens = self._encode(request.context, add_special_tokens=request.add_special_tokens)
         context = await self._compute(tokens, cache_salt=salt)
         metas = await asyncio.gather(

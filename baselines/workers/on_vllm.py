@@ -159,4 +159,4 @@ class Worker:
 
 
 def _salt(request: Request) -> dict[str, Any]:
-    return {"cache_salt": request.cache_salt} if request.cache_salt else {}
+    return {"cache_salt": request.origin.cache_salt} if request.origin.cache_salt else {}

@@ -15,11 +15,14 @@ class Use:
     """What nodes remember of the sequence that used them last. They all share the one object."""
 
     origin: Origin = field(default_factory=Origin)
-    priority: int = 0
     time: float = 0.0
     """On the engine's clock."""
     policy_state: Any = None
     """The eviction policy's own."""
+
+    @property
+    def priority(self) -> int:
+        return self.origin.priority
 
 
 @dataclass(eq=False, repr=False, slots=True)

@@ -76,9 +76,9 @@ class ConstraintCompiler:
         with self._vocabulary_lock:
             return self._vocabulary
 
-    def compile(self, sampling: SamplingParams, cache_salt: str | None = None) -> Future[Machine]:
+    def compile(self, sampling: SamplingParams, namespace: Hashable = None) -> Future[Machine]:
         """Requests with the same constraint and salt share one compilation, which ends if they all cancel."""
-        key = (sampling.regex, sampling.json_schema, cache_salt) if self._caches else object()
+        key = (sampling.regex, sampling.json_schema, namespace) if self._caches else object()
         with self._lock:
             if key in self._machines:
                 return self._machines[key]

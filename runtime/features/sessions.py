@@ -152,26 +152,24 @@ class Sessions:
                 session.add(str(generation.id), history)
 
         with self._lock:
-            session = self._find(turn.id, request.cache_salt)
+            session = self._find(turn.id, request.origin.cache_salt)
             before = self._before(session, request, turn)
             self._make_room(session)
             self._open[turn.id] = session  # Which renews it.
             if session.is_new:
-                session.cache_salt = request.cache_salt
+                session.cache_salt = request.origin.cache_salt
             session.turns.add(reply := Reply(request, remember))
         try:
             asked = self._with_turn(before, request)
         except BaseException:
             reply.cancel()
             raise
-        origin = request.origin
+        origin = replace(request.origin, lora_path=asked.lora_path, cache_salt=session.cache_salt)
         whole = replace(
             request,
             prompt=asked.whole(),
             visuals=asked.visuals,
             origin=replace(origin, program=turn.id, turn=before.turns) if origin.program is None else origin,
-            lora_path=asked.lora_path,
-            cache_salt=session.cache_salt,
             add_special_tokens=asked.add_special_tokens,
             session=None,
         )
@@ -186,7 +184,7 @@ class Sessions:
 
     def _before(self, session: Session, request: GenerateRequest, turn: SessionTurn) -> History:
         reads_history = request.prompt_logprobs_from is not None and not session.is_new
-        if reads_history and request.cache_salt != session.cache_salt:
+        if reads_history and request.origin.cache_salt != session.cache_salt:
             raise ValueError(f"the prompt's log-probabilities in session {turn.id!r} need its cache_salt")
         if turn.rid is not None:
             if not (isinstance(turn.rid, str) and turn.rid in session.replies):
@@ -219,7 +217,7 @@ class Sessions:
         return before.plus(new)._replace(
             visuals=before.visuals + request.visuals,
             turns=before.turns + 1,
-            lora_path=before.lora_path if request.lora_path is None else request.lora_path,
+            lora_path=before.lora_path if request.origin.lora_path is None else request.origin.lora_path,
         )
 
     def _written(self, prompt: Prompt, reply: Generation) -> Prompt:

@@ -8,6 +8,7 @@ from sglang_repro.inputs.images import VisualReader
 from sglang_repro.protocol import (
     GenerateRequest,
     Generation,
+    Origin,
     SamplingParams,
     SessionTurn,
     generation_meta,
@@ -51,6 +52,7 @@ def parse_arguments(
     video_data: Any = None,
     allow_paths: bool = True,
     reader: VisualReader | None = None,
+    origin: Origin = Origin(),
     return_logprob: bool = False,
     logprob_start_len: int | None = None,
     top_logprobs_num: int = 0,
@@ -78,10 +80,9 @@ def parse_arguments(
         if return_logprob and start is None and sampling.max_new_tokens == 0:
             start = 0  # There is nothing else to report.
         request = GenerateRequest(
-            *(text, sampling, bool(return_logprob), start, top_logprobs_num, priority),
+            *(text, sampling, bool(return_logprob), start, top_logprobs_num),
             visuals=reader.read(images[index], videos[index]),
-            lora_path=adapters[index],
-            cache_salt=salts[index],
+            origin=replace(origin, priority=priority, lora_path=adapters[index], cache_salt=salts[index]),
             session=sessions[index],
             reasoning_parser=reasoning_parser,
         )

@@ -12,6 +12,7 @@ from sglang_repro.protocol import (
     MAX_FRAMES,
     ContextLengthExceeded,
     GenerateRequest,
+    Origin,
     SamplingParams,
     ScoreRequest,
     Unsupported,
@@ -72,16 +73,20 @@ class InputProcessor:
         # An output cut short by the pool would change the answers and flatter the timing, so it is refused.
         self._require_pool(len(prompt), limit)
         request = replace(request, sampling=replace(request.sampling, max_new_tokens=limit))
-        self._require_adapter(request.lora_path)
+        self._require_adapter(request.origin.lora_path)
         splices = self._splices(request, request.prompt, prompt)
-        return _keyed(_complete(self._text_request(request, prompt), request, pictures, streams), splices)
+        text_request = _complete(
+            self._text_request(request, prompt), request, request.origin, pictures, splices
+        )
+        text_request.streams = streams
+        return text_request
 
     def _text_request(self, request: GenerateRequest, prompt: list[int]) -> TextRequest:
         calls, thinking = request.tool_calls, self._thinking(request)
         tags = [thinking.parser.start, thinking.parser.end] if thinking else []
         marks = self.tokenizer.marks([*tags, calls.tag] if calls else tags)
         generation = (request, prompt, self.model.eos_ids, self.tokenizer.decode, marks)
-        compiled = partial(self.compiler.compile, cache_salt=request.cache_salt)
+        compiled = partial(self.compiler.compile, namespace=request.origin.namespace)
         if request.sampling.is_constrained:
             constrained = (compiled(request.sampling), self.jumping, *generation)
             return ThinkingFirst(thinking, *constrained) if thinking else ConstrainedRequest(*constrained)
@@ -98,12 +103,17 @@ class InputProcessor:
         header = self.tokenizer.chat_template.reply_layout.header
         return Thinking(reasoning_parser(request.reasoning_parser), text, header)
 
-    def hint(self, prefix: str, visuals: Sequence[Visual], add_special_tokens: bool = True) -> HintRequest:
-        request = GenerateRequest(prefix, visuals=tuple(visuals), add_special_tokens=add_special_tokens)
+    def hint(
+        self, prefix: str, visuals: Sequence[Visual], origin: Origin, add_special_tokens: bool
+    ) -> HintRequest:
+        request = GenerateRequest(
+            prefix, visuals=tuple(visuals), origin=origin, add_special_tokens=add_special_tokens
+        )
         tokens, pictures = self._with_pictures(prefix, request, {})
         self._require_context(len(tokens), room_for_output=False)
         self._require_pool(len(tokens), 0)
-        return _complete(HintRequest(tokens), (prefix, visuals, add_special_tokens), pictures)
+        self._require_adapter(origin.lora_path)
+        return _complete(HintRequest(tokens), (prefix, visuals, origin, add_special_tokens), origin, pictures)
 
     def score(self, request: ScoreRequest) -> SelectRequest:
         prepared: Prepared = {}
@@ -113,10 +123,10 @@ class InputProcessor:
         longest = max(option.context_tokens + len(option.ids) for option in options)
         self._require_context(longest, room_for_output=False)
         self._require_pool(longest, 0)
-        self._require_adapter(request.lora_path)
+        self._require_adapter(request.origin.lora_path)
         shared = context[: min(option.context_tokens for option in options)]
         splices = self._splices(request, request.context, shared)
-        return _keyed(_complete(SelectRequest(context, options), request, pictures), splices)
+        return _complete(SelectRequest(context, options), request, request.origin, pictures, splices)
 
     def _splices(
         self, request: GenerateRequest | ScoreRequest, text: str | tuple[int, ...], tokens: list[int]
@@ -157,7 +167,7 @@ class InputProcessor:
             raise Unsupported("the model takes text only, not images or video")
         if sum(len(visual.frames) for visual in visuals) > MAX_FRAMES:
             raise ValueError(f"a prompt takes at most {MAX_FRAMES} images and frames")
-        return self.vision.encode(text, visuals, self._encode, prepared, request.cache_salt)
+        return self.vision.encode(text, visuals, self._encode, prepared, request.origin.namespace)
 
     def _encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if len(text) > self.model.context_length * self.tokenizer.longest_token:  # No need to tokenise it.
@@ -201,19 +211,13 @@ class InputProcessor:
             )
 
 
-def _complete(request: R, source: object, pictures: list[Picture], streams: bool = False) -> R:
-    request.source, request.streams = source, streams
+def _complete(
+    request: R, source: object, origin: Origin, pictures: list[Picture], splices: Sequence[TokenSplice] = ()
+) -> R:
+    request.source = source
     for sequence in request.sequences:
         sequence.pictures = pictures
-    return request
-
-
-def _keyed(request: R, splices: list[TokenSplice]) -> R:
-    """Says whose its sequences are, and with which others they may share KV."""
-    source: GenerateRequest | ScoreRequest = request.source
-    for sequence in request.sequences:
-        sequence.origin, sequence.priority = source.origin, source.priority
-        sequence.isolate(source.lora_path, source.cache_salt)
+        sequence.belong_to(origin)
         for splice in splices:
             sequence.splice(splice)
     return request

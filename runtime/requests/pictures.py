@@ -5,7 +5,7 @@ The tree then shares an image's KV like any text's, and a tower runs only for po
 
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from cachetools import LRUCache, cached
 from torch import Tensor
@@ -77,7 +77,7 @@ class VisualPrompts:
         visuals: Sequence[Visual],
         tokenise: Callable[[str], list[int]],
         prepared: Prepared,
-        cache_salt: str | None = None,
+        namespace: Hashable = None,
     ) -> tuple[list[int], list[Picture]]:
         """Images and videos each fill their own kind of mark, in order: a template may regroup the kinds."""
         marks = _MARKS.findall(text)
@@ -93,7 +93,7 @@ class VisualPrompts:
         if tokens.count(self.image_token) != len(marks):
             raise ValueError(f"the model's token {self._image_token_text} does not match the prompt's marks")
         prepared |= {
-            visual.digest: self._pictures(visual, cache_salt)
+            visual.digest: self._pictures(visual, namespace)
             for visual in visuals
             if visual.digest not in prepared
         }

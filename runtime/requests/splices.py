@@ -26,7 +26,7 @@ def token_splices(
         if count <= 0:
             continue
         source = TokenSequence(branch[: source_from + count])
-        source.isolate(request.lora_path, request.cache_salt)
+        source.belong_to(request.origin)
         for end, earlier in found:
             if end <= splice.forked_at:
                 source.splice(earlier)

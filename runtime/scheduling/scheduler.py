@@ -77,7 +77,7 @@ class Scheduler:
     def add(self, sequence: TokenSequence) -> None:
         sequence.arrival, sequence.arrival_time = next(self._arrivals), self.clock.now()
         sequence.arrival_step = self.counts.forward_passes
-        sequence.use = Use(sequence.origin, sequence.priority)
+        sequence.use = Use(sequence.origin)
         try:
             self.policies.tell("on_arrival", sequence)
             self.waiting.add(sequence)
@@ -255,7 +255,7 @@ class Scheduler:
             inputs = [sequence.sampler_input(start, sequence.allowed)]
             batch[sequence] = chunk = Chunk(sequence.tokens[start:], start, sequence.slots, start, inputs)
             chunk.lora_path, chunk.table_row, chunk.unchanged = (
-                sequence.lora_path,
+                sequence.origin.lora_path,
                 sequence.table_row,
                 unchanged,
             )
@@ -276,7 +276,7 @@ class Scheduler:
             max(start, known),
             inputs,
             pictures,
-            lora_path=sequence.lora_path,
+            lora_path=sequence.origin.lora_path,
             table_row=sequence.table_row,
             unchanged=unchanged,
         )

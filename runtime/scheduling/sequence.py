@@ -34,14 +34,12 @@ class TokenSequence:
         targets: dict[int, tuple[int, ...]] | None = None,
         alternatives: int | None = None,
         *,
-        priority: int = 0,
         is_hint: bool = False,
     ) -> None:
         self.tokens = list(prompt)
         self.prompt_length = len(prompt)
         self.sampling = sampling
         self.alternatives = alternatives
-        self.priority = priority
         self.is_hint = is_hint
         self.cached_tokens = len(prompt)
         """Prompt positions that this sequence has never had to compute, and no hint computed for it."""
@@ -61,7 +59,6 @@ class TokenSequence:
         self.host_tokens = self.spliced_tokens = 0
         """Of its prompt: what came back from the host tier, and what was copied from branches."""
         self.origin = Origin()
-        self.lora_path: str | None = None
         self.end_tokens: Sequence[int] = ()
         """Banned until the output has `min_new_tokens`."""
         self.splices: list[TokenSplice] = []
@@ -90,11 +87,15 @@ class TokenSequence:
             keys[position : position + 1] = [key] * (position < len(keys))
         return keys
 
-    def isolate(self, lora_path: str | None, cache_salt: str | None) -> None:
-        """Share KV only with sequences of the same adapter and salt."""
-        self.lora_path = lora_path
-        if (lora_path, cache_salt) != (None, None):
-            self._rename(0, (lora_path, cache_salt))
+    @property
+    def priority(self) -> int:
+        return self.origin.priority
+
+    def belong_to(self, origin: Origin) -> None:
+        """It then shares KV only with sequences of that namespace."""
+        self.origin = origin
+        if origin.namespace is not None:
+            self._rename(0, origin.namespace)
 
     def splice(self, splice: TokenSplice) -> None:
         """Spliced KV is not what these tokens would compute, so it is cached apart."""

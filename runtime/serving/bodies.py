@@ -134,8 +134,9 @@ class OriginFields(Body):
     tenant: Name | None = None
     hints: Annotated[dict[str, Any], AfterValidator(_require_short)] = Field(default_factory=dict)
 
-    def plain(self) -> Origin:
-        return Origin(**dict(self))
+    def plain(self, **terms: Any) -> Origin:
+        """A body has the rest of it as fields of its own, as other servers do."""
+        return Origin(**dict(self), **terms)
 
 
 class NativeBody(WorkBody):
@@ -152,7 +153,6 @@ class NativeBody(WorkBody):
     def from_program(self) -> dict[str, Any]:
         """The fields of a request that the language sets, and `Engine.generate` does not."""
         return {
-            "origin": self.origin.plain(),
             "splices": tuple(Splice(*one) for one in self.splices),
             "add_special_tokens": self.add_special_tokens,
         }

@@ -45,12 +45,9 @@ def chat_requests(service: Service, job: Job, body: ChatBody) -> tuple[list[Gene
         sampling,
         logprobs=body.logprobs,
         alternatives=body.top_logprobs,
-        priority=body.priority,
         as_much_as_fits=body.limit is None,
         visuals=job.reader.read(sources[IMAGE_MARK], sources[VIDEO_MARK]),
-        origin=body.origin.plain(),
-        lora_path=service.adapter(body),
-        cache_salt=body.cache_salt,
+        origin=service.origin(body),
         reasoning_parser=parted_by,
         add_special_tokens=False,
     )

@@ -10,7 +10,14 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from sglang_repro.protocol import EXTRA_SAMPLING, Generation, ScoreRequest, Scores, refuse_extras
+from sglang_repro.protocol import (
+    EXTRA_SAMPLING,
+    ORIGIN_TERMS,
+    Generation,
+    ScoreRequest,
+    Scores,
+    refuse_extras,
+)
 from sglang_repro.runtime.requests.arguments import GenerateArguments, parse_arguments
 from sglang_repro.runtime.serving.bodies import (
     CloseSessionBody,
@@ -34,9 +41,10 @@ def native_routes(service: Service) -> APIRouter:
         if body.hint:
             if not isinstance(body.text, str):
                 raise ValueError("a hint takes one text")
-            refuse_extras(arguments.requests[0], "a hint", honours=EXTRA_SAMPLING)
-            visuals = arguments.requests[0].visuals
-            await job.call(partial(engine.submit_hint, body.text, visuals, body.add_special_tokens))
+            refuse_extras(hint := arguments.requests[0], "a hint", honours=(*EXTRA_SAMPLING, *ORIGIN_TERMS))
+            await job.call(
+                partial(engine.submit_hint, body.text, hint.visuals, hint.origin, body.add_special_tokens)
+            )
             return JSONResponse({})
 
         def written(index: int, generation: Generation) -> bytes:
@@ -63,9 +71,10 @@ def native_routes(service: Service) -> APIRouter:
         def submit() -> Future[Scores]:
             require_logprobs(map(job.count_tokens, body.choices))
             visuals = job.reader.read(body.image_data, body.video_data)
-            fields = body.model_dump(include={"lora_path", "cache_salt", "priority"}) | body.from_program()
+            origin = body.origin.plain(**body.model_dump(include=set(ORIGIN_TERMS)))
+            choices, rest = job.watched(body.choices), body.from_program()
             return engine.submit_score(
-                ScoreRequest(body.text, job.watched(body.choices), visuals=visuals, **fields)
+                ScoreRequest(body.text, choices, visuals=visuals, origin=origin, **rest)
             )
 
         scores = await job.call(submit)
@@ -146,7 +155,7 @@ def native_routes(service: Service) -> APIRouter:
 def _arguments(body: GenerateBody, job: Job) -> GenerateArguments:
     own = ("text", "return_text_in_logprobs", "stream", "hint", "origin", "splices", "add_special_tokens")
     options = {name: value for name, value in body if name not in own}
-    arguments = parse_arguments(body.text, reader=job.reader, **options)
+    arguments = parse_arguments(body.text, reader=job.reader, origin=body.origin.plain(), **options)
     if body.splices and arguments.is_batch:
         raise ValueError("splices take one prompt and one sample")
     fields = body.from_program()

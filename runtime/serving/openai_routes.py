@@ -10,7 +10,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from sglang_repro.protocol import GenerateRequest, Generation
+from sglang_repro.protocol import GenerateRequest, Generation, Origin
 from sglang_repro.runtime.core.output_stream import Update
 from sglang_repro.runtime.requests.arguments import samples
 from sglang_repro.runtime.serving.bodies import CompletionBody, OpenAIBody, is_batch
@@ -48,7 +48,7 @@ def openai_routes(service: Service) -> APIRouter:
     @router.post("/completions")
     async def completions(http: Request) -> Response:
         body, job = await service.admit(http, CompletionBody)
-        requests = await job.run(partial(_completion_requests, body, service.adapter(body)))
+        requests = await job.run(partial(_completion_requests, body, service.origin(body)))
         updates = await job.generate(requests, stream=body.stream)
         prompts = [request.prompt for request in requests[:: body.n]]
 
@@ -100,7 +100,7 @@ def openai_routes(service: Service) -> APIRouter:
     return router
 
 
-def _completion_requests(body: CompletionBody, adapter: str | None) -> list[GenerateRequest]:
+def _completion_requests(body: CompletionBody, origin: Origin) -> list[GenerateRequest]:
     batch = body.prompt if is_batch(body.prompt) else [body.prompt]
     if not all(isinstance(one, str | list) for one in batch):
         raise ValueError("prompt must be a text, a list of token ids, or a list of either")
@@ -114,10 +114,7 @@ def _completion_requests(body: CompletionBody, adapter: str | None) -> list[Gene
         logprobs,
         start,
         body.logprobs or 0,
-        body.priority,
-        origin=body.origin.plain(),
-        lora_path=adapter,
-        cache_salt=body.cache_salt,
+        origin=origin,
         add_special_tokens=body.add_special_tokens,
     )
     return [request for prompt in prompts for request in samples(replace(blank, prompt=prompt), body.n)]

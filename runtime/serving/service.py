@@ -18,6 +18,7 @@ from sglang_repro.protocol import (
     ContextLengthExceeded,
     GenerateRequest,
     Generation,
+    Origin,
     SamplingParams,
     Unsupported,
 )
@@ -56,6 +57,11 @@ class Service:
         self._base_names = ("", served_model, engine.info().model["path"])
         self._turn_ends = 0.0
         self._lanes = {name: ThreadPoolExecutor(threads, name) for name, threads in LANES.items()}
+
+    def origin(self, body: OpenAIBody) -> Origin:
+        return body.origin.plain(
+            priority=body.priority, lora_path=self.adapter(body), cache_salt=body.cache_salt
+        )
 
     def adapter(self, body: OpenAIBody) -> str | None:
         """It is named as `lora_path`, or as the model: alone, or after the base's name and a colon."""

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from sglang_repro.lang import choices
 from sglang_repro.lang.ir import Expression, Gen, Pause, ScopeBegin, ScopeEnd, Select, Text
-from sglang_repro.lang.settings import Frontend, handling, request_with
+from sglang_repro.lang.settings import Frontend, request_with
 from sglang_repro.lang.stream import Steps, settled
 from sglang_repro.lang.transcript import Edit, Generated, Template, Transcript
 from sglang_repro.protocol import (
@@ -67,17 +67,13 @@ class Environment:
         render: Callable[..., str] = self.backend.render_chat
         return Template(partial(render, chat_template_kwargs=arguments) if arguments else render)
 
-    def submit_hint(self, transcript: Transcript) -> Future[Any]:
-        if not (prefix := transcript.text()):
+    def submit_hint(self, transcript: Transcript, origin: Origin) -> Future[Any]:
+        submit = self.backend.submit_hint
+        optional = {"origin": origin, "add_special_tokens": transcript.adds_special_tokens}
+        taken = {name: optional[name] for name in optional.keys() & inspect.signature(submit).parameters}
+        if not (prefix := transcript.text()) or (origin.namespace and "origin" not in taken):
             return finished()
-        submit: Callable[..., Future[Any]] = self.backend.submit_hint
-        # A back end need take only the prefix.
-        if (
-            not transcript.adds_special_tokens
-            and "add_special_tokens" in inspect.signature(submit).parameters
-        ):
-            submit = partial(submit, add_special_tokens=False)
-        return submit(prefix, transcript.visuals)
+        return submit(prefix, transcript.visuals, **taken)
 
     @cached_property
     def has_users_backend(self) -> bool:
@@ -120,16 +116,16 @@ class Interpreter:
                 yield self._backend.clock.after(seconds)
         return None
 
-    def hint(self) -> Steps[None]:
+    def hint(self, origin: Origin) -> Steps[None]:
         """Have the text so far cached. It is only a hint: what goes wrong here, the calls will report."""
         yield from self._leave_engine()
         with suppress(ValueError):
             if self.environment.frontend.hint and not self.transcript.splices():
-                yield settled(self.environment.submit_hint(self.transcript))
+                yield settled(self.environment.submit_hint(self.transcript, origin))
 
-    def fork(self, with_hint: bool) -> Steps[Transcript]:
-        if with_hint:
-            yield from self.hint()
+    def fork(self, size: int, origin: Origin) -> Steps[Transcript]:
+        if size > 1:
+            yield from self.hint(origin)
         return replace(self.transcript)
 
     def start_from(self, fork: Future[Transcript]) -> Steps[None]:
@@ -234,7 +230,7 @@ class Interpreter:
     def _select(self, select: Select, origin: Origin, watcher: Watcher | None) -> Steps[Variable]:
         self._surplus = None  # It shows what the model would write, not what the scores will pick.
         transcript = self.transcript
-        bare = ScoreRequest(choices.NO_CONTEXT, select.choices, origin=origin, **handling(select.settings))
+        bare = ScoreRequest(choices.NO_CONTEXT, select.choices, origin=origin)
         context, options = transcript.with_choices(select.choices)
         request = replace(
             bare,

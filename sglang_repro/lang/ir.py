@@ -62,7 +62,7 @@ class Select(Expression):
     choices: tuple[str, ...]
     rule: str
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """Of these it heeds who is calling, the priority and the adapter."""
+    """Of these it heeds those of its origin."""
 
 
 @dataclass(frozen=True)

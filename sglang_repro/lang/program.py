@@ -16,7 +16,7 @@ from sglang_repro.lang.graph import Graph
 from sglang_repro.lang.interpreter import Environment
 from sglang_repro.lang.movement import Movement, move_constants
 from sglang_repro.lang.run import ProgramRun, current_run, run_all, states_in_order
-from sglang_repro.lang.settings import CALL_SETTINGS, Frontend, given, given_to_call, shares_plain_cache
+from sglang_repro.lang.settings import CALL_SETTINGS, Frontend, given, given_to_call, origin_with
 from sglang_repro.lang.state import ProgramState
 from sglang_repro.lang.surface import State
 from sglang_repro.lang.tracer import TraceError, Tracer, current_trace
@@ -104,7 +104,7 @@ class Program:
         calls = list(map(_split_arguments, batch))
         runs = [self.prepare(args, kwargs, environment) for args, kwargs in calls]
         may_warm = environment.frontend.hint and global_config.enable_precache_with_tracing
-        if len(runs) > 1 and may_warm and shares_plain_cache(environment.settings):
+        if len(runs) > 1 and may_warm:
             self._warm(environment, [self._named(args, kwargs) for args, kwargs in calls])
         progress = program_progress(self.__name__, len(runs), enabled=progress_bar)
         if generator_style:
@@ -198,7 +198,8 @@ class Program:
         }
         with suppress(ValueError, TypeError):  # The runs will report it, if it matters.
             graph = self._trace(environment.template.render, constants, prefix_only=True)
-            environment.backend.clock.wait(environment.submit_hint(graph.constant_start()))
+            hint = environment.submit_hint(graph.constant_start(), origin_with(environment.settings))
+            environment.backend.clock.wait(hint)
 
 
 @overload

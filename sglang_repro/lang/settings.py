@@ -7,7 +7,9 @@ from typing import Any
 
 from sglang_repro.protocol import (
     NEUTRAL_SAMPLING,
+    ORIGIN_TERMS,
     GenerateRequest,
+    Origin,
     SamplingParams,
     require_flag,
     require_integer,
@@ -17,7 +19,8 @@ MAX_SAMPLES = 1024
 _REPORTING = ("return_logprob", "logprob_start_len", "top_logprobs_num", "return_text_in_logprobs")
 # These decide what the text so far is, and whose: one that came in mid-run would be too late for that.
 _OF_A_RUN = ("cache_salt", "chat_template_kwargs")
-_BESIDE_SAMPLING = frozenset([*_REPORTING, *_OF_A_RUN, "n", "priority", "tenant", "hints", "lora_path"])
+_OF_AN_ORIGIN = ("tenant", "hints", *ORIGIN_TERMS)
+_BESIDE_SAMPLING = frozenset([*_REPORTING, *_OF_A_RUN, *_OF_AN_ORIGIN, "n"])
 _SAMPLING = frozenset(setting.name for setting in fields(SamplingParams))
 CALL_SETTINGS = frozenset([*_SAMPLING, "min_tokens", *NEUTRAL_SAMPLING, *_BESIDE_SAMPLING])
 
@@ -27,8 +30,7 @@ def given(settings: Mapping[str, Any]) -> dict[str, Any]:
     settings = {name: value for name, value in settings.items() if value is not None}
     if "min_tokens" in settings:
         settings["min_new_tokens"] = settings.pop("min_tokens")
-    if not isinstance(settings.get("tenant", ""), str):
-        raise ValueError(f"tenant must be a string, not {settings['tenant']!r}")
+    origin_with(settings)
     for name in settings.keys() & {"hints", "chat_template_kwargs"}:
         if not isinstance(settings[name], Mapping):
             raise ValueError(f"{name} must be a dict, not {settings[name]!r}")
@@ -58,18 +60,11 @@ def request_with(settings: Mapping[str, Any]) -> GenerateRequest:
         prompt_logprobs_from=start if logprobs and start != -1 else None,
         alternatives=settings.get("top_logprobs_num", 0),
         chat_template_kwargs=settings.get("chat_template_kwargs", {}),
-        **handling(settings),
     )
 
 
-def handling(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields that both kinds of request have."""
-    return {name: settings[name] for name in ("priority", "lora_path", "cache_salt") if name in settings}
-
-
-def shares_plain_cache(settings: Mapping[str, Any]) -> bool:
-    """A hint fills the cache of the base model, without a salt."""
-    return not (settings.get("lora_path") or settings.get("cache_salt"))
+def origin_with(settings: Mapping[str, Any], program: str | None = None, turn: int = 0) -> Origin:
+    return Origin(program, turn, **{name: settings[name] for name in _OF_AN_ORIGIN if name in settings})
 
 
 @dataclass

@@ -14,7 +14,7 @@ from sglang_repro.lang.feed import Feed, Slot, follow, thinking
 from sglang_repro.lang.interpreter import Environment, Interpreter, Variable, text_of
 from sglang_repro.lang.ir import Expression, Gen, KeepReasoning, Select, variable_name
 from sglang_repro.lang.seeds import Seeds
-from sglang_repro.lang.settings import handling, shares_plain_cache
+from sglang_repro.lang.settings import origin_with
 from sglang_repro.lang.stream import Steps, Stream, all_or_first_failure
 from sglang_repro.lang.surface import GATHER, SPLICE, State
 from sglang_repro.lang.transcript import spoken
@@ -46,7 +46,7 @@ class ProgramState(State):
         self._clock = environment.backend.clock
         self._stream = Stream()
         self._feed = Feed()
-        self._seeds = Seeds()
+        self._seeds, self._last_turn = Seeds(), 0
         self._variables: dict[str, Slot] = {}
         self._own_names: dict[str, None] = {}
         self._last: Future[Any] = finished()
@@ -79,13 +79,12 @@ class ProgramState(State):
     def send(self, request: GenerateRequest) -> Generation:
         """For the harness: makes one call, and leaves this state's text alone.
 
-        The state supplies the origin, priority, adapter and salt that the request lacks.
+        The state supplies whatever its origin lacks.
         """
-        own, ours = request.origin, self._next_origin(self._settings)
-        named = own if own.program else ours
-        origin = replace(named, tenant=own.tenant or ours.tenant, hints=own.hints or ours.hints)
-        lacking = {name: to for name, to in handling(self._settings).items() if not getattr(request, name)}
-        request = replace(request, origin=origin, **lacking)
+        own = {name: value for name, value in vars(request.origin).items() if value}
+        if request.origin.program:
+            own["turn"] = request.origin.turn
+        request = replace(request, origin=replace(self._next_origin(self._settings), **own))
         reply = self._push(self._interpreter.send(request))
         self._clock.wait(reply)
         generation = reply.result()
@@ -165,8 +164,12 @@ class ProgramState(State):
 
     def _next_origin(self, settings: Mapping[str, Any]) -> Origin:
         """Like seeds, turns are counted in the order of the program's text."""
-        run = self._environment
-        return Origin(run.program, next(run.turns), settings.get("tenant"), settings.get("hints", {}))
+        self._last_turn = next(self._environment.turns)
+        return origin_with(settings, self._environment.program, self._last_turn)
+
+    def _hint_origin(self) -> Origin:
+        """A hint takes no turn of its own."""
+        return origin_with(self._settings, self._environment.program, self._last_turn)
 
     def _seeded(self, gen: Gen) -> Gen:
         """Seeds are drawn in the order of the program's text, since that of its calls' ends can vary."""
@@ -176,11 +179,11 @@ class ProgramState(State):
         return replace(gen, settings={**gen.settings, "seed": seed})
 
     def _fork(self, size: int) -> list[Self]:
-        start = self._push(self._interpreter.fork(size > 1 and shares_plain_cache(self._settings)))
+        start = self._push(self._interpreter.fork(size, self._hint_origin()))
         branches = [type(self)(self._environment, self._family) for _ in range(size)]
         for branch in branches:
             branch._variables, branch._seeds = dict(self._variables), self._seeds
-            branch._settings = self._settings
+            branch._settings, branch._last_turn = self._settings, self._last_turn
             branch._push(branch._interpreter.start_from(start))
         return branches
 
@@ -195,9 +198,9 @@ class ProgramState(State):
         self.sync()
 
     def _join_later(self, branches: Sequence[Self], mode: str) -> None:
-        if mode == SPLICE and shares_plain_cache(self._settings):
+        if mode == SPLICE:
             for branch in branches:  # What no call has computed, such as text that a branch ends with.
-                branch._push(branch._interpreter.hint())
+                branch._push(branch._interpreter.hint(branch._hint_origin()))
         outcome = all_or_first_failure([branch._last for branch in branches])
         continued = [branch._interpreter for branch in branches if mode != GATHER]
         self._push(self._interpreter.join(outcome, continued, mode == SPLICE))

@@ -74,7 +74,11 @@ class Backend(Protocol):
     def shutdown(self) -> None: ...
 
     def submit_hint(self, prefix: str, visuals: Sequence[Visual] = ()) -> Future[Any]:
-        """Say that calls will start with this text. What that computes is charged to the first of them."""
+        """Say that calls will start with this text. What that computes is charged to the first of them.
+
+        It may also take a request's `origin` and `add_special_tokens`. Without the first, it hears only of
+        prefixes in the plain namespace.
+        """
         return finished()
 
     def end_program(self, program: str) -> None:

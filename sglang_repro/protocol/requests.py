@@ -19,6 +19,7 @@ Message = Mapping[str, Any]
 NO_ROLE = ""
 """The role of text that a program wrote between turns."""
 
+ORIGIN_TERMS = ("priority", "lora_path", "cache_salt")
 MAX_ALTERNATIVES = 20
 MAX_FRAMES = 64
 IMAGE_MARK, VIDEO_MARK = "<image>", "<video>"
@@ -63,7 +64,7 @@ class Surplus:
 
 @dataclass(frozen=True)
 class Origin:
-    """Who is calling. Policies may use it; it never changes an answer."""
+    """A request's context: who calls, and on what terms. It goes whole from a program to the scheduler."""
 
     program: str | None = None
     """The same for all calls of one run, its forks' too."""
@@ -71,6 +72,27 @@ class Origin:
     """How many calls that run has made before."""
     tenant: str | None = None
     hints: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    priority: int = 0
+    """Higher is admitted sooner and preempted later."""
+    lora_path: str | None = None
+    """The name of one of the engine's adapters."""
+    cache_salt: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        require_integer("priority", self.priority)
+        for name in ("tenant", "lora_path", "cache_salt"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise ValueError(f"{name} must be a string, not {reprlib.repr(value)}")
+
+    @property
+    def namespace(self) -> tuple[str | None, str | None] | None:
+        """Requests share what is cached only if theirs are equal. None is that of a plain request."""
+        names = self.lora_path, self.cache_salt
+        return None if names == (None, None) else names
+
+    def terms(self) -> dict[str, Any]:
+        """What it asks of the back end, under the names that servers use."""
+        return {name: value for name in ORIGIN_TERMS if (value := getattr(self, name))}
 
 
 @dataclass(frozen=True)
@@ -112,8 +134,6 @@ class GenerateRequest:
     """List the prompt's tokens too, from this position on. The first one listed has no log-probability."""
     alternatives: int = 0
     """How many likeliest tokens to list beside each log-probability."""
-    priority: int = 0
-    """Higher is admitted sooner and preempted later."""
     as_much_as_fits: bool = False
     """Lower `max_new_tokens` to what the KV pool has room for, instead of refusing it."""
     messages: tuple[Message, ...] = ()
@@ -124,10 +144,6 @@ class GenerateRequest:
     """From the reply before."""
     visuals: tuple[Visual, ...] = ()
     origin: Origin = Origin()
-    lora_path: str | None = None
-    """The name of one of the engine's adapters."""
-    cache_salt: str | None = None
-    """Requests share cached prefixes only if theirs are equal."""
     splices: tuple[Splice, ...] = ()
     session: SessionTurn | None = None
     reasoning_parser: str | None = None
@@ -141,7 +157,6 @@ class GenerateRequest:
     tool_calls: ToolCalls | None = None
 
     def __post_init__(self) -> None:
-        _check_names(self)
         if self.reasoning_parser is not None:
             reasoning_parser(self.reasoning_parser)
         if self.prompt_logprobs_from is not None:
@@ -149,7 +164,6 @@ class GenerateRequest:
         require_integer("the number of top log-probabilities", self.alternatives, 0)
         if self.alternatives > MAX_ALTERNATIVES:
             raise ValueError(f"at most {MAX_ALTERNATIVES} top log-probabilities are listed")
-        require_integer("priority", self.priority)
 
 
 @dataclass(frozen=True)
@@ -161,27 +175,14 @@ class ScoreRequest:
     messages: tuple[Message, ...] = ()
     visuals: tuple[Visual, ...] = ()
     origin: Origin = Origin()
-    lora_path: str | None = None
-    """The name of one of the engine's adapters."""
-    cache_salt: str | None = None
-    """Requests share cached prefixes only if theirs are equal."""
     splices: tuple[Splice, ...] = ()
-    priority: int = 0
     add_special_tokens: bool = True
 
     def __post_init__(self) -> None:
-        _check_names(self)
-        require_integer("priority", self.priority)
         if not self.options or not all(isinstance(option, str) and option for option in self.options):
             raise ValueError(
                 f"choices must be one or more non-empty strings, not {reprlib.repr(list(self.options))}"
             )
-
-
-def _check_names(request: GenerateRequest | ScoreRequest) -> None:
-    for name in ("lora_path", "cache_salt"):
-        if not isinstance(value := getattr(request, name), str | None):
-            raise ValueError(f"{name} must be a string, not {reprlib.repr(value)}")
 
 
 def refuse_extras(
@@ -189,7 +190,8 @@ def refuse_extras(
 ) -> None:
     """For a back end: raises Unsupported if the request asks for an extra that is not among `honours`."""
     asked = [
-        name for name in ("lora_path", "cache_salt", "splices", "session") if getattr(request, name, None)
+        *request.origin.terms(),
+        *(name for name in ("splices", "session") if getattr(request, name, None)),
     ]
     if isinstance(request, GenerateRequest):
         asked += request.sampling.extras()

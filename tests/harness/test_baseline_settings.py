@@ -14,7 +14,7 @@ import sglang_repro as sgl
 from sglang_repro.baselines.base import Model
 from sglang_repro.baselines.libraries import Guidance, Lmql, Transformers
 from sglang_repro.baselines.workers.on_transformers import Worker
-from sglang_repro.protocol import GenerateRequest, SamplingParams, ScoreRequest
+from sglang_repro.protocol import GenerateRequest, Origin, SamplingParams, ScoreRequest
 from tests.support.checkpoints import edit_config, sentencepiece_tokenizer, write_checkpoint
 
 GREEDY = SamplingParams(12, 0)
@@ -62,7 +62,7 @@ def test_transformers_writes_and_scores_as_our_engine_does(folder):
                 theirs, ours = (one.submit_score(choice).result().options[0] for one in (backend, engine))
                 assert theirs.context_tokens == ours.context_tokens
     with pytest.raises(sgl.Unsupported, match="priority"):
-        backend.submit_generate(GenerateRequest("a", priority=1))
+        backend.submit_generate(GenerateRequest("a", origin=Origin(priority=1)))
 
 
 def test_a_library_that_writes_bos_itself_is_told_when_or_refused(folder):

@@ -84,7 +84,7 @@ def test_calls_carry_the_program_turn_tenant_priority_and_hints(backend, compile
     backend.clock = Clock()
     (agent.compile() if compiled else agent).run("t", backend=backend, tenant="a")
     assert origins(backend) == [("program-0", 0, "a"), ("program-0", 1, "b"), ("program-0", 2, "b")]
-    assert [(r.priority, r.origin.hints) for r in backend.requests] == [
+    assert [(r.origin.priority, r.origin.hints) for r in backend.requests] == [
         (0, {}),
         (2, {"tool": "search"}),
         (5, {"next_use": 3}),
@@ -139,8 +139,21 @@ def test_an_adapter_or_salt_reaches_every_call_and_nothing_goes_ahead_without_it
         forks += sgl.gen() + sgl.select(choices=["a", "b"], choices_method="unconditional")
 
     program.run_batch([["x"], ["y"]], backend=backend, **{setting: "mine"})
-    assert [getattr(request, setting) for request in backend.requests] == ["mine"] * 12
+    assert [getattr(request.origin, setting) for request in backend.requests] == ["mine"] * 12
     assert not backend.hints
+
+
+def test_a_hint_is_cached_under_its_programs_salt(tiny_engine):
+    @sgl.function
+    def program(s):
+        s += "The quick brown fox"
+        s.fork(2)
+
+    program.run(backend=tiny_engine, cache_salt="mine")
+    held = tiny_engine.stats()["evictable_tokens"]
+    for salt, added in (("mine", 0), (None, held)):
+        tiny_engine.generate("The quick brown fox", {"max_new_tokens": 1}, cache_salt=salt)
+        assert tiny_engine.stats()["evictable_tokens"] == held + added > 0
 
 
 @pytest.mark.parametrize(

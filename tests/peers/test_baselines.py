@@ -18,6 +18,7 @@ from sglang_repro.harness.quality import Reference
 from sglang_repro.protocol import (
     EXTRA_SAMPLING,
     GenerateRequest,
+    Origin,
     SamplingParams,
     ScoreRequest,
     SessionTurn,
@@ -152,7 +153,7 @@ def extras_are_ours_or_refused(backend, engine):
             wrong[name] = theirs, ours
     assert not wrong
     for request in (
-        GenerateRequest("a", lora_path="b"),
+        GenerateRequest("a", origin=Origin(lora_path="b")),
         GenerateRequest("a", session=SessionTurn("b", None)),
     ):
         with pytest.raises(sgl.Unsupported, match=r"lora_path|session"):
@@ -207,7 +208,7 @@ def a_flush_makes_the_cache_cold(backend, caches):
     cached()
     warm = cached()
     if "cache_salt" in backend.honours:
-        salted = GenerateRequest(STORY + "He", SamplingParams(1), cache_salt="another tenant")
+        salted = GenerateRequest(STORY + "He", SamplingParams(1), origin=Origin(cache_salt="another tenant"))
         assert not backend.submit_generate(salted).result().usage.cached_tokens
     backend.flush_cache()
     assert (bool(warm), cached() or 0) == (caches, 0)

@@ -4,7 +4,7 @@ import pytest
 
 import sglang_repro as sgl
 from sglang_repro.harness.data import DataSource
-from sglang_repro.protocol import GenerateRequest, SamplingParams, Surplus
+from sglang_repro.protocol import GenerateRequest, Origin, SamplingParams, Surplus
 from sglang_repro.runtime.speculation import answer_from, applies_to
 from sglang_repro.workloads import api_extraction
 from tests.support.servers import scripted_server, serving
@@ -91,4 +91,4 @@ def test_a_call_whose_settings_count_from_its_own_start_is_not_speculated():
     assert applies_to(GenerateRequest("a", lookahead=8))
     for sampling in ({"min_tokens": 2}, {"presence_penalty": 1}, {"stop_regex": "b"}):
         assert not applies_to(GenerateRequest("a", SamplingParams.from_dict(sampling), lookahead=8))
-    assert not applies_to(GenerateRequest("a", lookahead=8, lora_path="mine"))
+    assert not applies_to(GenerateRequest("a", lookahead=8, origin=Origin(lora_path="mine")))

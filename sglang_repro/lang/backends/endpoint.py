@@ -15,12 +15,14 @@ from sglang_repro.lang.backends.http import Http, bearer
 from sglang_repro.lang.backends.remote import RemoteBackend
 from sglang_repro.lang.backends.streams import TokenTimer
 from sglang_repro.protocol import (
+    ORIGIN_TERMS,
     BackendError,
     GenerateRequest,
     Generation,
     Message,
     OnProgress,
     OptionScore,
+    Origin,
     ScoreRequest,
     Scores,
     SystemInfo,
@@ -53,10 +55,18 @@ class RuntimeEndpoint(RemoteBackend):
         return self._submit(self._score(request))
 
     def submit_hint(
-        self, prefix: str, visuals: Sequence[Visual] = (), add_special_tokens: bool = True
+        self,
+        prefix: str,
+        visuals: Sequence[Visual] = (),
+        origin: Origin = Origin(),
+        add_special_tokens: bool = True,
     ) -> Future[str]:
-        body = {"text": prefix, "hint": True, "add_special_tokens": add_special_tokens}
-        return self._submit(self._http.text("/generate", body | wire_fields(visuals)))
+        like = GenerateRequest(
+            prefix, visuals=tuple(visuals), origin=origin, add_special_tokens=add_special_tokens
+        )
+        return self._submit(
+            self._http.text("/generate", {"text": prefix, "hint": True} | self._common_fields(like))
+        )
 
     def end_program(self, program: str) -> None:
         with suppress(RuntimeError):  # It has been shut down.
@@ -93,12 +103,11 @@ class RuntimeEndpoint(RemoteBackend):
         self._submit(self._http.text("/flush_cache", {})).result()
 
     def _common_fields(self, request: GenerateRequest | ScoreRequest) -> dict[str, Any]:
-        program = request.origin.program
+        origin = asdict(request.origin)
+        origin["program"] = origin["program"] and f"{self._client}/{origin['program']}"
         return {
-            "origin": asdict(request.origin) | {"program": program and f"{self._client}/{program}"},
-            "priority": request.priority,
-            "lora_path": request.lora_path,
-            "cache_salt": request.cache_salt,
+            **{name: origin.pop(name) for name in ORIGIN_TERMS},
+            "origin": origin,
             "add_special_tokens": request.add_special_tokens,
             "splices": list(map(astuple, request.splices)),
             **wire_fields(request.visuals),

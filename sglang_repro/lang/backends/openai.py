@@ -33,6 +33,7 @@ from sglang_repro.lang.backends.openai_wire import (
 from sglang_repro.lang.backends.remote import RemoteBackend
 from sglang_repro.protocol import (
     EXTRA_SAMPLING,
+    ORIGIN_TERMS,
     BackendError,
     GenerateRequest,
     Generation,
@@ -52,7 +53,7 @@ from sglang_repro.protocol import (
 from sglang_repro.runtime import speculation
 
 COUNTS = ("calls", "prompt_tokens", "output_tokens", "speculation_hits", "speculation_misses")
-HONOURED = (*EXTRA_SAMPLING, "lora_path", "cache_salt")
+HONOURED = (*EXTRA_SAMPLING, *ORIGIN_TERMS)
 NEVER_FLUSHED = "A server of your own is never flushed without system.flush_url, so its cache may be warm."
 FLUSH_TIMEOUT_S = 60
 TOOLS_AS_TEXT = "The server refuses tools, so they and their calls went as text."

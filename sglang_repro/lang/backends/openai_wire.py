@@ -54,8 +54,8 @@ def sampling_fields(sampling: SamplingParams) -> dict[str, Any]:
 
 def routing_fields(request: GenerateRequest | ScoreRequest) -> dict[str, Any]:
     """An adapter is a model to vLLM, which would pass over SGLang's `lora_path` in silence."""
-    fields = {name: getattr(request, name) for name in ("priority", "cache_salt", "lora_path")}
-    return {name: value for name, value in (fields | {"model": request.lora_path}).items() if value}
+    terms = request.origin.terms()
+    return terms | {"model": terms["lora_path"]} if "lora_path" in terms else terms
 
 
 def conversation(request: GenerateRequest) -> tuple[dict[str, Any], str]:

@@ -5,7 +5,7 @@ import pytest
 import sglang_repro as sgl
 from sglang_repro.inputs.checkpoint import DEFAULT_MODEL
 from sglang_repro.lang.backends.openai_server import UNNAMED, MeasuredServer
-from sglang_repro.protocol import SamplingParams, SessionTurn
+from sglang_repro.protocol import Origin, SamplingParams, SessionTurn
 from tests.lang.backends.scripted_api import chunk, refusal, scripted_api, words
 from tests.support.servers import scripted_server
 
@@ -54,7 +54,7 @@ def test_a_server_that_refuses_tools_gets_them_as_text_and_that_is_said(status):
 
 def test_extras_go_by_the_apis_names_or_are_refused_by_name():
     sampling = SamplingParams(min_new_tokens=2, logit_bias=((5, -1.0),), min_p=0.1, stop_token_ids=(7,))
-    request = sgl.GenerateRequest("a", sampling, lora_path="law", cache_salt="acme")
+    request = sgl.GenerateRequest("a", sampling, origin=Origin(lora_path="law", cache_salt="acme"))
     _, (body,), _ = ask(lambda _: words(2), request)
     sent = {"min_tokens": 2, "logit_bias": {"5": -1.0}, "min_p": 0.1, "stop_token_ids": [7]}
     assert body.items() >= (sent | {"model": "law", "lora_path": "law", "cache_salt": "acme"}).items()

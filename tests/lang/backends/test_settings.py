@@ -8,7 +8,7 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsStr
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as CompletionFields
 
 import sglang_repro as sgl
-from sglang_repro.protocol import GenerateRequest, SamplingParams, Usage
+from sglang_repro.protocol import GenerateRequest, Origin, SamplingParams, Usage
 from tests.lang.backends.scripted_api import chunk, refusal, scripted_api, usage
 from tests.support.servers import serving
 
@@ -74,7 +74,9 @@ def test_the_refusal_of_one_setting_costs_no_other():
 @pytest.mark.parametrize(("owner", "sign"), [("vllm", -1), ("sglang", 1)])
 def test_the_higher_priority_goes_first(owner, sign):
     priorities = (5, 1, 0, -2)
-    _, bodies, _ = ask(lenient, *(replace(TEXT, priority=one) for one in priorities), owner=owner)
+    _, bodies, _ = ask(
+        lenient, *(replace(TEXT, origin=Origin(priority=one)) for one in priorities), owner=owner
+    )
     assert tuple(sign * body["priority"] for body in bodies) == priorities
 
 
@@ -90,17 +92,17 @@ def test_our_own_server_takes_a_priority_as_it_is(tiny_model):
         serving(engine) as url,
         sgl.OpenAI("m", base_url=f"{url}/v1") as api,
     ):
-        api.submit_generate(replace(sampled(max_new_tokens=1), priority=5)).result()
+        api.submit_generate(replace(sampled(max_new_tokens=1), origin=Origin(priority=5))).result()
     assert seen - {0} == {5}
 
 
 @pytest.mark.parametrize(
     ("owner", "call", "named"),
     [
-        (None, replace(TEXT, priority=1), "priority"),
-        ("llamacpp", replace(TEXT, priority=1), "priority"),
-        ("llamacpp", replace(TEXT, cache_salt="a"), "cache_salt"),
-        ("llamacpp", replace(TEXT, lora_path="a"), "lora_path"),
+        (None, replace(TEXT, origin=Origin(priority=1)), "priority"),
+        ("llamacpp", replace(TEXT, origin=Origin(priority=1)), "priority"),
+        ("llamacpp", replace(TEXT, origin=Origin(cache_salt="a")), "cache_salt"),
+        ("llamacpp", replace(TEXT, origin=Origin(lora_path="a")), "lora_path"),
         ("llamacpp", sampled(repetition_penalty=1.1), "repetition_penalty"),
         ("llamacpp", sampled(stop_token_ids=(1,)), "stop_token_ids"),
         ("vllm", sampled(stop_regex=("x",)), "stop_regex"),

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import sglang_repro as sgl
-from sglang_repro.protocol import ScoreRequest
+from sglang_repro.protocol import Origin, ScoreRequest
 from sglang_repro.runtime.kernels.cpu import runnable_builds
 from tests.support.checkpoints import SMOLLM2, load_transformers, write_adapter, write_checkpoint
 from tests.support.engines import assert_nothing_held, assert_same_results, greedy
@@ -77,7 +77,9 @@ def test_no_kv_crosses_between_adapters_or_salts(tiny_model, adapters):
             for name, salt in keys:
                 meta = engine.generate(PROMPT, greedy(2), lora_path=name, cache_salt=salt)["meta_info"]
                 assert meta["cached_tokens"] == (meta["prompt_tokens"] - 1) * is_warm
-        scores = engine.submit_score(ScoreRequest(PROMPT, (" the", " a"), lora_path="uneven")).result()
+        scores = engine.submit_score(
+            ScoreRequest(PROMPT, (" the", " a"), origin=Origin(lora_path="uneven"))
+        ).result()
         entry = scores.options[0].logprobs[0]
         expected = adapters[1]["uneven"].logprobs(list(scores.context_ids), 1)[0, entry.token]
         assert entry.logprob == pytest.approx(float(expected), abs=1e-3)

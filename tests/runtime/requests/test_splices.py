@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sglang_repro as sgl
-from sglang_repro.protocol import GenerateRequest, SamplingParams, ScoreRequest, Splice, Unsupported
+from sglang_repro.protocol import GenerateRequest, Origin, SamplingParams, ScoreRequest, Splice, Unsupported
 from tests.support.checkpoints import load_transformers, write_checkpoint
 from tests.support.engines import assert_nothing_held, greedy
 
@@ -79,11 +79,11 @@ def test_the_branches_kv_is_moved_and_never_serves_an_exact_match(changes, setti
 
 
 def test_branches_that_are_gone_or_anothers_are_computed(tiny_engine):
-    write_branches(tiny_engine, cache_salt="another")
+    write_branches(tiny_engine, origin=Origin(cache_salt="another"))
     spliced, plain = ask(tiny_engine, JOINED, splices=SPLICES), ask(tiny_engine, JOINED)
     assert tiny_engine.stats()["spliced_tokens"] == 0
     assert spliced.output_logprobs[0].logprob == pytest.approx(plain.output_logprobs[0].logprob, abs=1e-4)
-    ask(tiny_engine, JOINED, splices=SPLICES, cache_salt="another")
+    ask(tiny_engine, JOINED, splices=SPLICES, origin=Origin(cache_salt="another"))
     assert tiny_engine.stats()["spliced_tokens"] == len(tiny_engine.tokenizer.encode("".join(BRANCHES[1:])))
 
 

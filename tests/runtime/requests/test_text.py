@@ -82,7 +82,11 @@ def test_a_special_token_can_be_in_a_stop_and_is_never_in_the_text(tiny_engine, 
     tokenizer, asked = tiny_engine.tokenizer, SamplingParams(stop=(stop,))
     tokens = tokenizer.encode("The dog<s> fox sleeps")
     request = TextRequest(
-        GenerateRequest((5,), replace(asked, max_new_tokens=len(tokens))), [5], frozenset(), tokenizer.decode
+        GenerateRequest((5,), replace(asked, max_new_tokens=len(tokens))),
+        [5],
+        frozenset(),
+        tokenizer.decode,
+        {},
     )
     for token in tokens:
         if request.process_output(request.sequences[0], None, [SamplerOutput(token)], 0):

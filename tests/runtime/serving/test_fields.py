@@ -109,7 +109,9 @@ def test_each_route_passes_on_the_salt_and_the_origin(http, engine, monkeypatch,
     monkeypatch.setattr(engine, "prepare", lambda batch, **how: seen.extend(batch) or prepare(batch, **how))
     monkeypatch.setattr(engine, "submit_score", lambda request: seen.append(request) or score(request))
     assert [bool(cached(salt)) for salt in "aab"] == [False, True, False]
-    assert [request.origin for request in seen] == [Origin(tenant=name) for name in "aab"]
+    assert [request.origin for request in seen] == [
+        Origin(tenant=name, cache_salt=path + name) for name in "aab"
+    ]
 
 
 def test_an_adapter_is_a_field_or_a_models_name(tiny_model, tmp_path):
@@ -169,7 +171,7 @@ def test_the_server_says_what_it_runs(http, engine):
         (TEXT, {"logit_bias": {"99999": 1}}, "vocabulary"),
         (TEXT, {"cache_salt": "a" * 1025}, "at most 1024"),
         (NATIVE, {"cache_salt": ["a" * 1025]}, "cache_salt"),
-        (NATIVE, {"cache_salt": "a", "hint": True}, "hint does not support cache_salt"),
+        (NATIVE, {"splices": [[0, 0, 1]], "hint": True}, "hint does not support splices"),
         (NATIVE, {"splices": [[0, 1, 2]] * 257}, "at most 256"),
         (NATIVE, {"splices": [[3, 2, 99]]}, "out of order"),
         (NATIVE, {"text": ["ab", "cd"], "splices": [[0, 1, 2]]}, "one prompt"),

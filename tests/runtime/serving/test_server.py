@@ -14,7 +14,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import sglang_repro as sgl
-from sglang_repro.protocol import GenerateRequest, SamplingParams
+from sglang_repro.protocol import GenerateRequest, Origin, SamplingParams
 from tests.support.commands import SERVE, run
 from tests.support.engines import assert_nothing_held, greedy
 from tests.support.servers import events, posted, server_process, serving, wait_until
@@ -82,7 +82,9 @@ def test_a_higher_priority_is_admitted_first(tiny_model):
         order = []
         with paused(engine):
             for priority in (0, 5, 2):
-                request = GenerateRequest((priority + 9,) * 20, SamplingParams(4), priority=priority)
+                request = GenerateRequest(
+                    (priority + 9,) * 20, SamplingParams(4), origin=Origin(priority=priority)
+                )
                 engine.submit_generate(request).add_done_callback(lambda _, p=priority: order.append(p))
         wait_until(lambda: len(order) == 3)
     assert order == [5, 2, 0]
