@@ -14,7 +14,6 @@ from omegaconf import OmegaConf
 
 import sglang_repro.run  # noqa: F401  (registers the schema)
 from sglang_repro.inputs.checkpoint import Checkpoint
-from tests.harness.conftest import own_cache  # noqa: F401
 from tests.support.checkpoints import SMOLLM2
 from tests.support.commands import RUN, call, read_result, run
 from tests.support.data import write_data
