@@ -8,10 +8,10 @@ from sglang_repro.baselines.process import Child
 from sglang_repro.baselines.workers.link import reads_prompt
 from sglang_repro.inputs.checkpoint import Checkpoint
 from sglang_repro.protocol import (
-    Backend,
     GenerateRequest,
     Message,
     ScoreRequest,
+    System,
     SystemInfo,
     Unsupported,
     refuse_extras,
@@ -80,7 +80,7 @@ class Model:
         }
 
 
-class Baseline(Backend):
+class Baseline(System):
     choices: ClassVar[Mapping[str, str]] = {}
     """Why it is set up as it is. This goes into each result."""
     honours: Collection[str] = ()

@@ -15,7 +15,6 @@ import torch
 from sglang_repro.inputs.checkpoint import DEFAULT_MODEL
 from sglang_repro.inputs.devices import CPU, choose_device
 from sglang_repro.protocol import (
-    Backend,
     Ceilings,
     Clock,
     GenerateRequest,
@@ -26,6 +25,7 @@ from sglang_repro.protocol import (
     ScoreRequest,
     Scores,
     Span,
+    System,
     SystemInfo,
     Visual,
     finished,
@@ -49,11 +49,13 @@ from sglang_repro.runtime.worker.placement import Placement, place
 from sglang_repro.runtime.worker.threads import default_threads
 
 
-class Engine(Backend):
+class Engine(System):
     """Runs a model. Any thread may call it.
 
     `model_path` is a Hub name or a folder. The other keywords are the harness's `system.*` settings.
     """
+
+    is_own_engine = True
 
     def __init__(self, model_path: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
         self._options = options = EngineOptions.from_dict(settings)

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import sglang_repro as sgl
 from sglang_repro.inputs.tool_layout import ToolLayout
 from sglang_repro.lang.state import ProgramState
-from sglang_repro.protocol import Backend, GenerateRequest, Message, Origin, SamplingParams, resolve
+from sglang_repro.protocol import Backend, GenerateRequest, Message, Origin, SamplingParams, System, resolve
 from sglang_repro.traffic.made_up import as_words, token_ids
 from sglang_repro.traffic.requests import Blocks, parsed_tool
 
@@ -98,7 +98,9 @@ def _take(s: ProgramState, turn: Turn, started_at: float, chat: Chat | None) -> 
 
 def _request(turn: Turn, origin: Origin, backend: Backend) -> GenerateRequest:
     is_made_up = isinstance(turn.prompt, MadeUp)
-    is_simulated = (is_made_up or turn.cap is not None) and backend.info().details.get("is_simulated")
+    is_simulated = (is_made_up or turn.cap is not None) and cast(System, backend).info().details.get(
+        "is_simulated"
+    )
     if turn.cap is None or is_simulated:
         sampling = SamplingParams(turn.output_tokens, temperature=0, ignore_eos=True)
     else:

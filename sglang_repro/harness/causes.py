@@ -4,7 +4,7 @@ from itertools import islice
 from typing import Any, cast
 
 from sglang_repro.harness.driver import Repeat
-from sglang_repro.protocol import Backend
+from sglang_repro.protocol import System
 from sglang_repro.results.record import Cause
 from sglang_repro.traffic.explanation import causes
 from sglang_repro.traffic.optimal import uses_of
@@ -13,7 +13,7 @@ from sglang_repro.traffic.requests import Request
 MOST_PROMPTS = 200
 
 
-def causes_of_misses(repeat: Repeat, backend: Backend) -> list[Cause]:
+def causes_of_misses(repeat: Repeat, backend: System) -> list[Cause]:
     """`backend` is our engine, and the prompts are text alone."""
     tokenizer = cast(Any, backend).tokenizer
     calls = (call for outcome in repeat.outcomes for call in outcome.calls)

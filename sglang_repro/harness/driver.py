@@ -20,7 +20,6 @@ from sglang_repro.lang.settings import Frontend
 from sglang_repro.lang.state import ProgramState
 from sglang_repro.progress import program_progress
 from sglang_repro.protocol import (
-    Backend,
     BackendError,
     CallRecord,
     GenerateRequest,
@@ -29,6 +28,7 @@ from sglang_repro.protocol import (
     SamplingParams,
     Scores,
     Span,
+    System,
     Unsupported,
     finished,
 )
@@ -90,7 +90,7 @@ class Repeat:
 class _Witness:
     """Stands before a system, and keeps what each call asked for, to be held against its reply later."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: System) -> None:
         self._backend = backend
         self.asked: list[tuple[SamplingParams, Future[Generation]]] = []
 
@@ -134,7 +134,7 @@ def _warm_up(s: ProgramState, number: int, needs: frozenset[str]) -> None:
 
 
 def warm_up(
-    backend: Backend, concurrency: int, needs: frozenset[str], patience_s: float | None = None
+    backend: System, concurrency: int, needs: frozenset[str], patience_s: float | None = None
 ) -> bool:
     """Touch the code paths with text that no workload has. A failure shows in the repeats, if it matters.
 
@@ -151,11 +151,11 @@ def warm_up(
 class Recorder:
     """One repeat's programs, from the flush of the cache to the record of what they did."""
 
-    def __init__(self, backend: Backend, frontend: Frontend | None) -> None:
+    def __init__(self, backend: System, frontend: Frontend | None) -> None:
         self._backend, self._witness, self._frontend = backend, _Witness(backend), frontend or Frontend()
-        self.witnessed = cast(Backend, self._witness)
+        self.witnessed = cast(System, self._witness)
 
-    def prepare(self, task: Task, backend: Backend | None = None) -> ProgramRun:
+    def prepare(self, task: Task, backend: System | None = None) -> ProgramRun:
         """`backend` stands before `witnessed`."""
         settings = {"tenant": task.tenant} if task.tenant else {}
         environment = Environment(
@@ -201,7 +201,7 @@ class Recorder:
 
 def run_repeat(
     tasks: Sequence[Task],
-    backend: Backend,
+    backend: System,
     concurrency: int,
     label: str,
     frontend: Frontend | None = None,

@@ -31,7 +31,7 @@ from sglang_repro.harness.steady import SteadyLoad
 from sglang_repro.harness.summary import summary_table
 from sglang_repro.harness.systems import Systems, require_able, warn
 from sglang_repro.harness.workload import Workload
-from sglang_repro.protocol import Backend, Span, Unsupported
+from sglang_repro.protocol import Span, System, Unsupported
 from sglang_repro.results.folder import ResultFolder
 from sglang_repro.results.record import ProgramLine, RepeatRecord, Result, Setup, Step
 
@@ -136,7 +136,7 @@ class Measurement:
             self.is_over = True  # A system that crashed or hung is not waited for again.
         return time.monotonic() - began_at
 
-    def _play(self, backend: Backend, in_flight: int, patience_s: float | None) -> tuple[Repeat, list[Step]]:
+    def _play(self, backend: System, in_flight: int, patience_s: float | None) -> tuple[Repeat, list[Step]]:
         """Under a target, also the rates that were tried."""
         config, tasks, frontend = self._config, self._workload.tasks, self._config.frontend
         if config.system.get("serial_branches"):
@@ -195,7 +195,7 @@ class Measurement:
         config, number = self._config, len(self._repeats) + 1
         return f"{self._workload.name} on {config.label}, repeat {number} of {config.repeats}"
 
-    def _store(self, repeat: Repeat, steps: list[Step], backend: Backend, in_flight: int) -> None:
+    def _store(self, repeat: Repeat, steps: list[Step], backend: System, in_flight: int) -> None:
         """After every repeat, so that even a killed run leaves its finished ones."""
         with interrupts_deferred():
             info, number = backend.info(), len(self._repeats)
@@ -234,7 +234,7 @@ class Measurement:
             add_costs(record, price)
         return record
 
-    def _describe(self, backend: Backend) -> Setup:
+    def _describe(self, backend: System) -> Setup:
         config, workload, info = self._config, self._workload, backend.info()
         return {
             "created": datetime.now(UTC).isoformat(timespec="seconds"),

@@ -8,7 +8,6 @@ from string import ascii_lowercase, digits
 from typing import Any, TypeVar
 
 from sglang_repro.protocol import (
-    Backend,
     GenerateRequest,
     Generation,
     Message,
@@ -16,6 +15,7 @@ from sglang_repro.protocol import (
     ScoreRequest,
     Scores,
     Splice,
+    System,
     Usage,
     resolve,
 )
@@ -37,7 +37,7 @@ class Marked:
     All of a lap's prompts share it, so the hits on it are taken out of each reply's counts.
     """
 
-    def __init__(self, backend: Backend, lap: int) -> None:
+    def __init__(self, backend: System, lap: int) -> None:
         self._backend, self._lap, self._mark = backend, lap, mark_of(lap)
 
     def __getattr__(self, name: str) -> Any:

@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 from statistics import fmean
 
 from sglang_repro.harness.config import factory
-from sglang_repro.protocol import Backend, GenerateRequest, SamplingParams, TokenLogprob
+from sglang_repro.protocol import GenerateRequest, SamplingParams, System, TokenLogprob
 from sglang_repro.results.record import Quality
 
 # Real prose that every installation has: passages of Python's reference manual.
@@ -29,7 +29,7 @@ class Reference:
             self._passages = [tuple(engine.tokenizer.encode(text)[:length]) for text in texts]
             self._exact = _read(engine, self._passages)
 
-    def compare(self, backend: Backend) -> Quality:
+    def compare(self, backend: System) -> Quality:
         pairs = list(zip(self._exact, _read(backend, self._passages), strict=True))
         return {
             "kl_divergence": fmean(divergence(*pair) for pair in pairs),
@@ -50,7 +50,7 @@ def _likeliest(distribution: Distribution) -> int | None:
     return max(distribution, key=distribution.__getitem__)
 
 
-def _read(backend: Backend, passages: Sequence[tuple[int, ...]]) -> list[Distribution]:
+def _read(backend: System, passages: Sequence[tuple[int, ...]]) -> list[Distribution]:
     requests = (GenerateRequest(one, SamplingParams(0), True, 0, LISTED) for one in passages)
     entries: list[TokenLogprob] = []
     for call in list(map(backend.submit_generate, requests)):

@@ -24,7 +24,7 @@ from sglang_repro.harness.open_loop import run_open_loop
 from sglang_repro.harness.target import Target, time_to_first_token
 from sglang_repro.harness.workload import Task, Workload
 from sglang_repro.lang.run import ProgramRun
-from sglang_repro.protocol import Backend
+from sglang_repro.protocol import System
 from sglang_repro.results.record import Step, Verdict
 
 # Room for programs in flight. It grows only while the system copes, so that no server is buried in a backlog.
@@ -45,7 +45,7 @@ class SteadyLoad:
     """For one repeat of a measurement. Each offer starts with a flush."""
 
     def __init__(
-        self, config: RunConfig, workload: Workload, backend: Backend, repeat: int, patience_s: float | None
+        self, config: RunConfig, workload: Workload, backend: System, repeat: int, patience_s: float | None
     ) -> None:
         self.config, self.workload, self.backend = config, workload, backend
         self.seed = (
@@ -227,7 +227,7 @@ class _Offer:
         task = workload.tasks[place]
         task = replace(task, id=f"{task.id} lap {laps + 1}") if laps else task
         if lap := self._first_lap + laps:
-            backend = cast(Backend, Marked(self._recorder.witnessed, lap))
+            backend = cast(System, Marked(self._recorder.witnessed, lap))
         run = self._recorder.prepare(task, backend)
         return run, partial(self._note, number, task, run, due)
 

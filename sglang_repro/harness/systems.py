@@ -11,7 +11,7 @@ from sglang_repro.harness.config import factory, system_arguments, system_factor
 from sglang_repro.harness.driver import warm_up
 from sglang_repro.harness.environment import reset_peak_memory
 from sglang_repro.harness.quality import Reference
-from sglang_repro.protocol import Backend, Ceilings, Unsupported
+from sglang_repro.protocol import Ceilings, System, Unsupported
 from sglang_repro.results.record import Quality
 from sglang_repro.results.secrets import without_secrets
 
@@ -29,13 +29,13 @@ class _DuckTyped:
         try:
             return getattr(self._own, name)
         except AttributeError:
-            default = getattr(Backend, name)
+            default = getattr(System, name)
             return default.__get__(self._own) if callable(default) else default
 
 
-def with_defaults(system: object) -> Backend:
-    """A user's system need not inherit from Backend. It still gets the defaults of what it leaves out."""
-    return cast(Backend, system if Backend in type(system).__mro__ else _DuckTyped(system))
+def with_defaults(system: object) -> System:
+    """A user's system need not inherit from System. It still gets the defaults of what it leaves out."""
+    return cast(System, system if System in type(system).__mro__ else _DuckTyped(system))
 
 
 def require_able(system: Mapping[str, Any], needs: frozenset[str]) -> None:
@@ -52,12 +52,12 @@ class Systems:
     """
 
     def __init__(self) -> None:
-        self._live: dict[str, tuple[Backend, dict[frozenset[str], bool]]] = {}
+        self._live: dict[str, tuple[System, dict[frozenset[str], bool]]] = {}
         self._reference, self._qualities = cache(Reference), dict[str, Quality]()
 
     def ready(
         self, system: Mapping[str, Any], needs: frozenset[str], concurrency: int, patience_s: float | None
-    ) -> tuple[Backend, bool]:
+    ) -> tuple[System, bool]:
         """Started, and warmed up for a workload with these needs; and whether the warm-up ended in time."""
         key = _key(system)
         if key not in self._live:

@@ -1,9 +1,9 @@
 """What holds for every run of this process, and the calls that act on its default back end."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, cast
 
-from sglang_repro.protocol import Backend
+from sglang_repro.protocol import Backend, System
 
 
 @dataclass(slots=True)
@@ -25,16 +25,20 @@ def set_default_backend(backend: Backend | None) -> None:
     global_config.default_backend = backend
 
 
-def flush_cache(backend: Backend | None = None) -> bool:
+def flush_cache(backend: System | None = None) -> bool:
     """False if there is no back end."""
-    if backend := backend or global_config.default_backend:
-        backend.flush_cache()
-    return backend is not None
+    if system := _given_or_default(backend):
+        system.flush_cache()
+    return system is not None
 
 
-def get_server_info(backend: Backend | None = None) -> dict[str, Any] | None:
+def get_server_info(backend: System | None = None) -> dict[str, Any] | None:
     """A back end's `info()` and `stats()`, as one dict."""
-    if not (backend := backend or global_config.default_backend):
+    if not (system := _given_or_default(backend)):
         return None
-    info = backend.info()
-    return {"model_path": info.model.get("path"), **asdict(info), **backend.stats()}
+    info = system.info()
+    return {"model_path": info.model.get("path"), **asdict(info), **system.stats()}
+
+
+def _given_or_default(backend: System | None) -> System | None:
+    return backend or cast(System | None, global_config.default_backend)

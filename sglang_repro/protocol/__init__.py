@@ -9,3 +9,4 @@ from sglang_repro.protocol.reasoning import *
 from sglang_repro.protocol.replies import *
 from sglang_repro.protocol.requests import *
 from sglang_repro.protocol.sampling import *
+from sglang_repro.protocol.system import *

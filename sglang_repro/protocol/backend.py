@@ -1,62 +1,19 @@
-"""What a system offers the language and the harness, and what it says of itself."""
+"""What the language needs of anything that answers its calls."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, Protocol
 
 from sglang_repro.protocol.clock import Clock, finished
 from sglang_repro.protocol.replies import Generation, OnProgress, Scores
 from sglang_repro.protocol.requests import GenerateRequest, Message, ScoreRequest, Visual
 
 
-@dataclass(frozen=True, slots=True)
-class Span:
-    """A stretch of an engine's time, and for a forward pass the least work that would do it."""
-
-    name: Literal["plan", "model", "absorb"]
-    started_at: float
-    finished_at: float
-    tokens: int = 0
-    sequences: int = 0
-    operations: int = 0
-    bytes: int = 0
-
-
-@dataclass(frozen=True)
-class Ceilings:
-    operations_per_s: float
-    bytes_per_s: float
-
-    def times(self, devices: int) -> Ceilings:
-        return Ceilings(self.operations_per_s * devices, self.bytes_per_s * devices)
-
-    def least_seconds(self, operations: int, size: int) -> float:
-        return max(operations / self.operations_per_s, size / self.bytes_per_s)
-
-
-@dataclass(frozen=True)
-class SystemInfo:
-    version: str | None
-    dtype: str | None
-    kernels: str | None
-    model: dict[str, Any]
-    details: dict[str, Any] = field(default_factory=dict)
-    warnings: tuple[str, ...] = ()
-    in_process: bool = True
-    """Whether the harness's own memory is the system's."""
-
-
 class Backend(Protocol):
-    """A system that runs calls. Bad input raises ValueError; cancelling a future cancels its call.
+    """Bad input raises ValueError, and cancelling a future cancels its call. Two methods are optional."""
 
-    Inherit from it, and define the first six methods. The rest are capabilities, whose defaults say "none".
-    """
-
-    lacks: ClassVar[Mapping[str, str]] = {}
-    """What it cannot do, with the reason. The keys are those of a workload's `needs`."""
     clock: Clock = Clock()
 
     def submit_generate(self, request: GenerateRequest, on_progress: OnProgress = None) -> Future[Generation]:
@@ -65,13 +22,7 @@ class Backend(Protocol):
     def submit_score(self, request: ScoreRequest) -> Future[Scores]: ...
 
     def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
-        """A conversation in the model's own chat template. Some take OpenAI's `tools` as a keyword too."""
-
-    def info(self) -> SystemInfo: ...
-
-    def flush_cache(self) -> None: ...
-
-    def shutdown(self) -> None: ...
+        """A conversation in the model's chat template. Some take `tools` and `chat_template_kwargs` too."""
 
     def submit_hint(self, prefix: str, visuals: Sequence[Visual] = ()) -> Future[Any]:
         """Say that calls will start with this text. What that computes is charged to the first of them.
@@ -84,35 +35,3 @@ class Backend(Protocol):
     def end_program(self, program: str) -> None:
         """Say that no more calls will come with this `Origin.program`. It does not wait."""
         return
-
-    def stats(self) -> Mapping[str, int]:
-        """Gauges, and counts since the start. A system leaves out what it does not know."""
-        return {}
-
-    def count_retries(self) -> int | None:
-        """How often it has sent a call again. Unlike `stats`, this is asked after an interrupt too."""
-        return None
-
-    def timings(self) -> Mapping[str, float]:
-        """Seconds spent in its parts since the start, where it knows them."""
-        return {}
-
-    def record_steps(self) -> Callable[[], list[Span]]:
-        """Record its steps, until the returned function is called for them."""
-        return list
-
-    def ceilings(self) -> Ceilings | None:
-        """How fast its hardware can compute and read, for the roofline."""
-        return None
-
-    def set_paused(self, paused: bool) -> None:
-        """Some poll while they are idle, which would take time from the system that is being measured."""
-        return
-
-    def log(self) -> str:
-        """Its own output, which is stored if it fails."""
-        return ""
-
-    def peak_memory_mb(self) -> float | None:
-        """Asked only of a system outside the harness's process."""
-        return None

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
-from sglang_repro.protocol import Backend
+from sglang_repro.protocol import System
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ class _TimedSelector(selectors.DefaultSelector):
         return ready
 
 
-class RemoteBackend(Backend):
+class RemoteBackend(System):
     def __init__(self, close: Callable[[], Awaitable[None]]) -> None:
         self._selector = _TimedSelector()
         self._loop = asyncio.SelectorEventLoop(self._selector)

@@ -6,13 +6,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from sglang_repro.protocol import (
-    Backend,
     GenerateRequest,
     Generation,
     Message,
     OnProgress,
     ScoreRequest,
     Scores,
+    System,
     SystemInfo,
     Unsupported,
 )
@@ -21,7 +21,7 @@ from sglang_repro.protocol import (
 THREADS = 2**20
 
 
-class SimpleBackend(Backend, ABC):
+class SimpleBackend(System, ABC):
     """Define `generate`, which is called on many threads at once. The rest has defaults to override."""
 
     def __init__(self) -> None:
