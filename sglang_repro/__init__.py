@@ -42,8 +42,8 @@ from sglang_repro.protocol import (
 )
 
 if TYPE_CHECKING:
-    from sglang_repro.analysis.figures import plot_results
-    from sglang_repro.analysis.frame import load_results
+    from sglang_repro.analysis.figures.selection import plot_results
+    from sglang_repro.analysis.statistics.frame import load_results
     from sglang_repro.lang.backends.endpoint import RuntimeEndpoint
     from sglang_repro.lang.backends.openai import OpenAI
     from sglang_repro.runtime.cache.eviction import EvictionPolicy
@@ -118,8 +118,8 @@ _LAZY = {
     "Runtime": "sglang_repro.runtime.serving.runtime",
     "RuntimeEndpoint": "sglang_repro.lang.backends.endpoint",
     "SchedulePolicy": "sglang_repro.runtime.scheduling.policies",
-    "load_results": "sglang_repro.analysis.frame",
-    "plot_results": "sglang_repro.analysis.figures",
+    "load_results": "sglang_repro.analysis.statistics.frame",
+    "plot_results": "sglang_repro.analysis.figures.selection",
     "register_model": "sglang_repro.runtime.models.registry",
 }
 

@@ -11,7 +11,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from sglang_repro.harness.interrupts import raise_on_stop_signals
+from sglang_repro.harness.measure.interrupts import raise_on_stop_signals
 from sglang_repro.hydra_shim import accept_lazy_help
 from sglang_repro.protocol import BackendError
 from sglang_repro.results.secrets import without_secrets

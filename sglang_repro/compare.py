@@ -5,11 +5,11 @@ from collections import Counter
 from datetime import datetime
 from pathlib import Path
 
-from sglang_repro.analysis.gate import TOLERANCES, judge, paired
-from sglang_repro.analysis.gate_times import TIMES
-from sglang_repro.analysis.markdown import markdown_table
+from sglang_repro.analysis.gate.times import TIMES
+from sglang_repro.analysis.gate.verdict import TOLERANCES, judge, paired
+from sglang_repro.analysis.markup.markdown import markdown_table
 from sglang_repro.command import run_command
-from sglang_repro.harness.rounds import SIDES, run_revisions, run_servers
+from sglang_repro.harness.sweep.alternating import SIDES, run_revisions, run_servers
 from sglang_repro.results.cells import Cell, load_cells
 from sglang_repro.results.folder import require_unused
 

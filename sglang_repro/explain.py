@@ -11,18 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from sglang_repro.analysis.traffic_summary import summary
+from sglang_repro.analysis.report.traffic_summary import summary
 from sglang_repro.command import run_command
 from sglang_repro.inputs.checkpoint import Checkpoint
 from sglang_repro.protocol import Generation
-from sglang_repro.traffic.explanation import CACHE_TTL_S, PAGE_SIZES, Explanation, Prices
-from sglang_repro.traffic.log_files import is_log_name
-from sglang_repro.traffic.optimal import uses_of
-from sglang_repro.traffic.prompts import Prompt
-from sglang_repro.traffic.reading import plural
+from sglang_repro.traffic.cache.optimal import uses_of
+from sglang_repro.traffic.layout.prompts import Prompt
+from sglang_repro.traffic.read.log_files import is_log_name
+from sglang_repro.traffic.read.summary import plural
+from sglang_repro.traffic.read.trace import Trace
+from sglang_repro.traffic.read.values import UNITS
+from sglang_repro.traffic.report.explanation import CACHE_TTL_S, PAGE_SIZES, Explanation, Prices
 from sglang_repro.traffic.requests import Request
-from sglang_repro.traffic.trace import Trace
-from sglang_repro.traffic.values import UNITS
 
 SHRINK_MARGIN = 1.25  # A replay knows no tokenizer, and scales text down from an estimate of its length.
 GATE_FAILED, BAD_INPUT = 1, 2
@@ -73,8 +73,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def program_prompts(path: Path, model: str) -> Iterator[Prompt]:
     """Runs the program on the simulator, whose outputs are made up but keep to any pattern."""
-    from sglang_repro.harness.data import DataSource
-    from sglang_repro.harness.driver import run_repeat
+    from sglang_repro.harness.data.sources import DataSource
+    from sglang_repro.harness.load.driver import run_repeat
     from sglang_repro.runtime.simulation.engine import SimulatedEngine
     from sglang_repro.workloads.custom import build
 
@@ -172,7 +172,7 @@ def explained(options: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
 
 def require_place_for_page(path: Path) -> None:
     """In `--html logs/*.jsonl` the shell makes the first log the page's name."""
-    from sglang_repro.analysis.traffic_page import is_traffic_page
+    from sglang_repro.analysis.report.traffic_page import is_traffic_page
 
     if path.is_dir() or not path.parent.is_dir():
         raise ValueError(f"--html takes the name of a file in a folder that exists, not {path}")
@@ -190,7 +190,7 @@ def main() -> None:
         print(f"warning: {warning}", file=sys.stderr)
     print(json.dumps(result, indent=2) if options.json else "\n".join([*read, *summary(result)]))
     if options.html:
-        from sglang_repro.analysis.traffic_page import traffic_page
+        from sglang_repro.analysis.report.traffic_page import traffic_page
 
         options.html.write_text(traffic_page(result, read, keep_text=options.keep_text), encoding="utf-8")
     if (rate := result["optimal_hit_rate"]) is None:

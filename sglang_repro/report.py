@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from sglang_repro.analysis.markdown import printable
+from sglang_repro.analysis.markup.markdown import printable
 from sglang_repro.command import run_command
 from sglang_repro.results.cells import load_cells
 from sglang_repro.results.publish import publish
@@ -32,7 +32,9 @@ def main() -> None:
         publish(cells, folder := options.publish.expanduser())
         cells = load_cells(folder)[0]
 
-    from sglang_repro.analysis.report import write_report  # Matplotlib and pandas take a second to import.
+    from sglang_repro.analysis.report.files import (
+        write_report,  # Matplotlib and pandas take a second to import.
+    )
 
     columns = {"x": options.x, "y": options.y, "hue": options.hue}
     for warning in write_report(cells, problems, folder / "report", options.metric, **columns):

@@ -13,16 +13,21 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from rich.console import Console
 
-from sglang_repro.analysis.capacity import capacity_rows
-from sglang_repro.analysis.comparison import comparison_rows, rich_table
-from sglang_repro.analysis.markdown import markdown_table, printable
+from sglang_repro.analysis.markup.markdown import markdown_table, printable
+from sglang_repro.analysis.statistics.capacity import capacity_rows
+from sglang_repro.analysis.statistics.comparison import comparison_rows, rich_table
 from sglang_repro.command import exit_on_bad_input, run_command
 from sglang_repro.harness.config import RunConfig
-from sglang_repro.harness.countdown import Countdown
-from sglang_repro.harness.experiment import run_experiment
-from sglang_repro.harness.launcher import open_home, reserve_whole_machines, run_away_from_home, uses_ray
-from sglang_repro.harness.plan import describe_duration, plan_experiment
-from sglang_repro.harness.sweep import Cell, Sweep
+from sglang_repro.harness.measure.measurement import run_experiment
+from sglang_repro.harness.sweep.plan import describe_duration, plan_experiment
+from sglang_repro.harness.sweep.progress import Countdown
+from sglang_repro.harness.sweep.ray_launcher import (
+    open_home,
+    reserve_whole_machines,
+    run_away_from_home,
+    uses_ray,
+)
+from sglang_repro.harness.sweep.runner import Cell, Sweep
 from sglang_repro.results.cells import load_cells
 from sglang_repro.results.folder import locked, require_resumable, require_unused
 from sglang_repro.results.own_files import write_own

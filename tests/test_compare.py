@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from sglang_repro.analysis.comparison import comparison_rows
-from sglang_repro.harness.metrics import medians
+from sglang_repro.analysis.statistics.comparison import comparison_rows
+from sglang_repro.harness.measure.metrics import medians
 from sglang_repro.protocol import BackendError
 from sglang_repro.results.cells import load_cells
 from sglang_repro.results.folder import ResultFolder

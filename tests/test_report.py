@@ -11,9 +11,9 @@ from omegaconf import OmegaConf
 
 import sglang_repro as sgl
 import sglang_repro.run
-from sglang_repro.analysis.claims import claim_rows
-from sglang_repro.analysis.figures import draw_history
-from sglang_repro.harness.plan import plan_experiment
+from sglang_repro.analysis.figures.selection import draw_history
+from sglang_repro.analysis.paper.claims import claim_rows
+from sglang_repro.harness.sweep.plan import plan_experiment
 from sglang_repro.results.cells import load_cells
 from tests.support.commands import call
 from tests.support.results import FORMAT_1, copy_of_fixture

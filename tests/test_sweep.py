@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
-from sglang_repro.analysis.ratio import Ratio
+from sglang_repro.analysis.statistics.ratio import Ratio
 from sglang_repro.baselines import environments, recipes
-from sglang_repro.harness import sweep as sweeps
 from sglang_repro.harness.config import RunConfig
-from sglang_repro.harness.workload import Workload
+from sglang_repro.harness.data.workload import Workload
+from sglang_repro.harness.sweep import runner as sweeps
 from sglang_repro.protocol import BackendError
 from tests.support.commands import RUN, call, read_result, run
 from tests.support.data import write_data

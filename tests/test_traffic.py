@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from sglang_repro.traffic.filler import words
+from sglang_repro.traffic.layout.synthetic_text import words
 from tests.support.checkpoints import SMOLLM2
 from tests.support.commands import call, read_result
 from tests.support.logs import FAULTS, chat_log, write_log

@@ -1,8 +1,8 @@
 """Three fields from a Wikipedia passage, after a few examples. On an API, one call can answer all three."""
 
 import sglang_repro as sgl
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.workload import Task, Workload, take
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.harness.data.workload import Task, Workload, take
 from sglang_repro.lang.state import ProgramState
 from sglang_repro.workloads.sources.hotpotqa import load_biographies
 

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.workload import Task, Workload, take
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.harness.data.workload import Task, Workload, take
 from sglang_repro.lang.program import Program
 
 NEEDS = ("regex", "images", "ignore_eos")

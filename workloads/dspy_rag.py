@@ -5,8 +5,8 @@ from importlib.util import find_spec
 from typing import Any
 
 import sglang_repro as sgl
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.workload import Task, Workload
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.harness.data.workload import Task, Workload
 from sglang_repro.lang.state import ProgramState
 from sglang_repro.workloads import rag
 

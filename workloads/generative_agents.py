@@ -6,8 +6,8 @@ from itertools import islice
 from typing import NamedTuple
 
 import sglang_repro as sgl
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.workload import Task, Workload, exactly, take
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.harness.data.workload import Task, Workload, exactly, take
 from sglang_repro.lang.state import ProgramState
 from sglang_repro.workloads.sources.town import Resident, load_residents
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import sglang_repro as sgl
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.files import Row
-from sglang_repro.harness.workload import Task, Workload, take
+from sglang_repro.harness.data.files import Row
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.harness.data.workload import Task, Workload, take
 from sglang_repro.lang.state import ProgramState
 
 HUB_REPOSITORY = "Rowan/hellaswag"

@@ -1,11 +1,11 @@
 """Questions about images. Those about the same image share it, by its hash."""
 
 import sglang_repro as sgl
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.workload import Task, Workload, exactly, take
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.harness.data.workload import Task, Workload, exactly, take
 from sglang_repro.lang.state import ProgramState
 from sglang_repro.protocol import Visual
-from sglang_repro.workloads.sources.pictures import load_questions
+from sglang_repro.workloads.sources.llava_bench import load_questions
 
 SIZES = {"small": 12, "paper": 60}
 LENGTHS = {"small": 96, "paper": 768}

@@ -1,11 +1,11 @@
 """Questions about videos, each given as evenly spaced frames. Those about the same video share it."""
 
 import sglang_repro as sgl
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.workload import Task, Workload, exactly, take
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.harness.data.workload import Task, Workload, exactly, take
 from sglang_repro.lang.state import ProgramState
 from sglang_repro.protocol import Visual
-from sglang_repro.workloads.sources.pictures import load_videos
+from sglang_repro.workloads.sources.llava_bench import load_videos
 
 SIZES = {"small": 6, "paper": 24}
 FRAMES = {"small": 3, "paper": 16}

@@ -4,11 +4,11 @@ import random
 from pathlib import Path
 
 import sglang_repro as sgl
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.workload import Task, Workload, exactly, take
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.harness.data.workload import Task, Workload, exactly, take
 from sglang_repro.lang.state import ProgramState
 from sglang_repro.protocol import require_flag
-from sglang_repro.traffic.filler import sentences
+from sglang_repro.traffic.layout.synthetic_text import sentences
 from sglang_repro.workloads.sources import published
 
 SIZES = {"small": 3, "paper": 25}

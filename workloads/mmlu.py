@@ -9,9 +9,9 @@ from itertools import islice
 from pathlib import Path
 
 import sglang_repro as sgl
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.files import Row
-from sglang_repro.harness.workload import Task, Workload, take
+from sglang_repro.harness.data.files import Row
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.harness.data.workload import Task, Workload, take
 from sglang_repro.lang.state import ProgramState
 
 HUB_REPOSITORY = "cais/mmlu"

@@ -3,8 +3,8 @@
 import random
 
 import sglang_repro as sgl
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.workload import Task, Workload, take
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.harness.data.workload import Task, Workload, take
 from sglang_repro.lang.state import ProgramState
 from sglang_repro.workloads.sources.hotpotqa import distinct_passages, load_questions
 

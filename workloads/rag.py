@@ -1,8 +1,8 @@
 """Retrieval-augmented answers to HotpotQA: shared demonstrations, three retrieved passages, and one call."""
 
 import sglang_repro as sgl
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.workload import Task, Workload, exactly, take
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.harness.data.workload import Task, Workload, exactly, take
 from sglang_repro.lang.state import ProgramState
 from sglang_repro.workloads.sources.hotpotqa import (
     Question,

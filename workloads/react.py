@@ -1,10 +1,10 @@
 """A ReAct agent, replayed: the model writes each step, and the recorded step and observation are appended."""
 
 import sglang_repro as sgl
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.workload import Task, Workload, exactly, take
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.harness.data.workload import Task, Workload, exactly, take
 from sglang_repro.lang.state import ProgramState
-from sglang_repro.traffic.filler import token_estimate
+from sglang_repro.traffic.layout.synthetic_text import token_estimate
 from sglang_repro.workloads.sources.traces import load_traces
 
 SIZES = {"small": 4, "paper": 100}

@@ -9,7 +9,7 @@ import sglang_repro as sgl
 from sglang_repro.inputs.tool_layout import ToolLayout
 from sglang_repro.lang.state import ProgramState
 from sglang_repro.protocol import Backend, GenerateRequest, Message, Origin, SamplingParams, System, resolve
-from sglang_repro.traffic.made_up import as_words, token_ids
+from sglang_repro.traffic.layout.synthetic_prompts import as_words, token_ids
 from sglang_repro.traffic.requests import Blocks, parsed_tool
 
 REPLY = {"role": "assistant", "content": ""}

@@ -1,8 +1,8 @@
 """Self-consistency on GSM8K: several sampled lines of reasoning after one prompt, and then a vote."""
 
 import sglang_repro as sgl
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.workload import Task, Workload, exactly, take
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.harness.data.workload import Task, Workload, exactly, take
 from sglang_repro.lang.state import ProgramState
 from sglang_repro.workloads.sources.gsm8k import load_problems, majority
 

@@ -3,11 +3,11 @@
 import random
 
 import sglang_repro as sgl
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.workload import Task, Workload, exactly
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.harness.data.workload import Task, Workload, exactly
 from sglang_repro.lang.state import ProgramState
 from sglang_repro.protocol import require_integer
-from sglang_repro.traffic.filler import words
+from sglang_repro.traffic.layout.synthetic_text import words
 
 
 @sgl.function

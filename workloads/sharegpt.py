@@ -1,10 +1,10 @@
 """The control, in which nothing is shared: a conversation's first turn, answered at its recorded length."""
 
 import sglang_repro as sgl
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.workload import Task, Workload, exactly, take
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.harness.data.workload import Task, Workload, exactly, take
 from sglang_repro.lang.state import ProgramState
-from sglang_repro.traffic.filler import token_estimate
+from sglang_repro.traffic.layout.synthetic_text import token_estimate
 from sglang_repro.workloads.sources.conversations import load_exchanges
 
 SIZES = {"small": 12, "paper": 100}

@@ -5,13 +5,13 @@ import random
 from dataclasses import replace
 from pathlib import Path
 
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.workload import Workload, take
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.harness.data.workload import Workload, take
 from sglang_repro.protocol import Message, require_integer
-from sglang_repro.traffic.filler import sentences, words
-from sglang_repro.traffic.made_up import plain_text
+from sglang_repro.traffic.layout.synthetic_prompts import plain_text
+from sglang_repro.traffic.layout.synthetic_text import sentences, words
+from sglang_repro.traffic.read.trace import Trace
 from sglang_repro.traffic.requests import Request
-from sglang_repro.traffic.trace import Trace
 from sglang_repro.workloads.trace import Planner, conversations_in
 
 SIZES = {"small": 4, "paper": None}

@@ -9,16 +9,16 @@ from itertools import count, pairwise
 from pathlib import Path
 from typing import Any
 
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.workload import Task, Workload, take
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.harness.data.workload import Task, Workload, take
 from sglang_repro.protocol import Message, require_flag, require_integer
-from sglang_repro.traffic.conversations import guess_by_blocks
-from sglang_repro.traffic.counting import counting
-from sglang_repro.traffic.filler import token_estimate
-from sglang_repro.traffic.made_up import as_blocks, plain_text
-from sglang_repro.traffic.reading import TokenCheck, plural
+from sglang_repro.traffic.layout.synthetic_prompts import as_blocks, plain_text
+from sglang_repro.traffic.layout.synthetic_text import token_estimate
+from sglang_repro.traffic.progress import counting
+from sglang_repro.traffic.read.conversations import guess_by_blocks
+from sglang_repro.traffic.read.summary import TokenCheck, plural
+from sglang_repro.traffic.read.trace import Trace
 from sglang_repro.traffic.requests import Request
-from sglang_repro.traffic.trace import Trace
 from sglang_repro.workloads.replay import Chat, MadeUp, SubAgent, Turn, converse
 
 

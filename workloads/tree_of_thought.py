@@ -1,8 +1,8 @@
 """Tree of thought on GSM8K: plan, solve, reflect and answer, with two forks at each level; then a vote."""
 
 import sglang_repro as sgl
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.workload import Task, Workload, exactly, take
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.harness.data.workload import Task, Workload, exactly, take
 from sglang_repro.lang.state import ProgramState
 from sglang_repro.workloads.sources.gsm8k import load_problems, majority
 

@@ -121,7 +121,7 @@ def option_score(whole: Sequence[int], start: int, logprobs: Sequence[float]) ->
 
 
 def reads_prompt(request: Request) -> bool:
-    """As `harness/quality.py` asks: for the likeliest tokens at each place of a prompt, and no text."""
+    """As the check of quality asks: for the likeliest tokens at each place of a prompt, and no text."""
     return (
         isinstance(request, GenerateRequest)
         and isinstance(request.prompt, tuple)

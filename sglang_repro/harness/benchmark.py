@@ -10,8 +10,8 @@ import re
 import socket
 import statistics
 
-from sglang_repro.harness.driver import run_repeat
-from sglang_repro.harness.workload import Task
+from sglang_repro.harness.data.workload import Task
+from sglang_repro.harness.load.driver import run_repeat
 from sglang_repro.lang.backends.openai import OpenAI
 from sglang_repro.lang.primitives import gen
 from sglang_repro.lang.program import function

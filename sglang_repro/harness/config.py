@@ -11,7 +11,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from omegaconf import MISSING, OmegaConf
 
-from sglang_repro.harness.target import Target
+from sglang_repro.harness.load.latency_target import Target
 from sglang_repro.lang.settings import Frontend
 from sglang_repro.protocol import require_integer
 from sglang_repro.results.secrets import without_secrets

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, Literal, cast, overload
 
 from sglang_repro.inputs.reply_layout import Render
+from sglang_repro.lang.base_state import State
 from sglang_repro.lang.compiler import run_graph
 from sglang_repro.lang.defaults import global_config
 from sglang_repro.lang.graph import Graph
@@ -18,7 +19,6 @@ from sglang_repro.lang.movement import Movement, move_constants
 from sglang_repro.lang.run import ProgramRun, current_run, run_all, states_in_order
 from sglang_repro.lang.settings import CALL_SETTINGS, Frontend, given, given_to_call, origin_with
 from sglang_repro.lang.state import ProgramState
-from sglang_repro.lang.surface import State
 from sglang_repro.lang.tracer import TraceError, Tracer, current_trace
 from sglang_repro.progress import program_progress
 from sglang_repro.protocol import Backend, Message, require_integer

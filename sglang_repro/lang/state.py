@@ -10,13 +10,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from sglang_repro.lang.feed import Feed, Slot, follow, thinking
+from sglang_repro.lang.base_state import GATHER, SPLICE, State
 from sglang_repro.lang.interpreter import Environment, Interpreter, Variable, text_of
 from sglang_repro.lang.ir import Expression, Gen, KeepReasoning, Select, variable_name
 from sglang_repro.lang.seeds import Seeds
 from sglang_repro.lang.settings import origin_with
 from sglang_repro.lang.stream import Steps, Stream, all_or_first_failure
-from sglang_repro.lang.surface import GATHER, SPLICE, State
+from sglang_repro.lang.streaming import Feed, Slot, follow, thinking
 from sglang_repro.lang.transcript import spoken
 from sglang_repro.protocol import Backend, GenerateRequest, Generation, Origin, finished
 

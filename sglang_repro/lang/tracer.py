@@ -11,9 +11,9 @@ from itertools import count
 from typing import Any, NoReturn, Self
 
 from sglang_repro.inputs.reply_layout import Render
+from sglang_repro.lang.base_state import State
 from sglang_repro.lang.graph import Graph, Kind, Node
 from sglang_repro.lang.ir import Expression, Gen, Pause, RoleBegin, RoleEnd, Select, Show, Text, variable_name
-from sglang_repro.lang.surface import State
 
 # In an f-string a placeholder becomes a mark. Trimming, splitting, escaping or recasing the string damages
 # the mark and leaves its tag, and so is noticed.

@@ -2,10 +2,10 @@
 
 import pytest
 
-from sglang_repro.analysis.attribution import attribution_rows
-from sglang_repro.analysis.claims import claim_rows
-from sglang_repro.analysis.fidelity import fidelity_rows
-from sglang_repro.analysis.paper import BARS, FIG8C
+from sglang_repro.analysis.paper.attribution import attribution_rows
+from sglang_repro.analysis.paper.claims import claim_rows
+from sglang_repro.analysis.paper.fidelity import fidelity_rows
+from sglang_repro.analysis.paper.reported_values import BARS, FIG8C
 from tests.support.results import PLAIN, made_up
 
 STEADY = [1, 1.01, 0.99]

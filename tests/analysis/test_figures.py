@@ -5,9 +5,9 @@ import pytest
 from matplotlib.colors import to_hex
 
 import sglang_repro as sgl
-from sglang_repro.analysis.comparison import comparison_rows
-from sglang_repro.analysis.figures import draw
-from sglang_repro.analysis.style import COLOURS
+from sglang_repro.analysis.figures.selection import draw
+from sglang_repro.analysis.figures.style import COLOURS
+from sglang_repro.analysis.statistics.comparison import comparison_rows
 from tests.support.commands import call
 from tests.support.results import PLAIN, made_up, stored
 

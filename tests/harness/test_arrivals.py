@@ -5,11 +5,11 @@ from itertools import pairwise
 import pytest
 
 import sglang_repro as sgl
-from sglang_repro.harness.arrivals import arrival_offsets
 from sglang_repro.harness.config import RunConfig
-from sglang_repro.harness.driver import run_repeat
-from sglang_repro.harness.systems import with_defaults
-from sglang_repro.harness.workload import Task
+from sglang_repro.harness.data.workload import Task
+from sglang_repro.harness.load.arrivals import arrival_offsets
+from sglang_repro.harness.load.driver import run_repeat
+from sglang_repro.harness.systems.running import with_defaults
 from sglang_repro.protocol import Clock
 from tests.support.backends import ScriptedBackend, generation
 

@@ -1,5 +1,5 @@
 from sglang_repro.harness.config import RunConfig
-from sglang_repro.harness.countdown import Countdown
+from sglang_repro.harness.sweep.progress import Countdown
 
 
 def config(system, repeats=3, time_cap=None):

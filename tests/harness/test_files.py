@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from sglang_repro.harness import files
+from sglang_repro.harness.data import files
 
 COLUMNS = ["question", "A", "answer"]
 CLEAN = 'Café?,None,A\n"Two\nlines, ""quoted""",007,B\n'

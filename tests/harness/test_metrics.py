@@ -1,9 +1,9 @@
 import pytest
 
-from sglang_repro.harness.driver import Outcome, Repeat
-from sglang_repro.harness.metrics import measure, medians
-from sglang_repro.harness.records import build_result
-from sglang_repro.harness.workload import Task
+from sglang_repro.harness.data.workload import Task
+from sglang_repro.harness.load.driver import Outcome, Repeat
+from sglang_repro.harness.measure.metrics import measure, medians
+from sglang_repro.harness.measure.records import build_result
 from sglang_repro.protocol import CallRecord, Generation, Span, Usage
 from sglang_repro.results.folder import ResultFolder
 

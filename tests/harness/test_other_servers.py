@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 
 import sglang_repro as sgl
-from sglang_repro.harness.doubts import doubts
-from sglang_repro.harness.driver import Outcome, Repeat, run_repeat
-from sglang_repro.harness.workload import Task
+from sglang_repro.harness.data.workload import Task
+from sglang_repro.harness.load.driver import Outcome, Repeat, run_repeat
+from sglang_repro.harness.measure.warnings import doubts
 from sglang_repro.protocol import SamplingParams, finished
 from sglang_repro.results.migrations import warning_kinds
 from tests.lang.backends.scripted_api import forever, refusal, scripted_api, words

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import sglang_repro as sgl
-from sglang_repro.harness.quality import Reference, divergence
+from sglang_repro.harness.systems.quality import Reference, divergence
 from tests.support.checkpoints import SMOLLM2
 
 

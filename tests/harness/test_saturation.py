@@ -7,12 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from sglang_repro.harness import steady
-from sglang_repro.harness.arrivals import gaps_at_exactly
 from sglang_repro.harness.config import RunConfig, SteadyConfig
-from sglang_repro.harness.driver import Outcome, Repeat
-from sglang_repro.harness.search import capacity_of, search
-from sglang_repro.harness.target import Target
+from sglang_repro.harness.load import fixed_rate as steady
+from sglang_repro.harness.load.arrivals import gaps_at_exactly
+from sglang_repro.harness.load.driver import Outcome, Repeat
+from sglang_repro.harness.load.latency_target import Target
+from sglang_repro.harness.load.rate_search import capacity_of, search
 from sglang_repro.protocol import CallRecord, Generation, Usage
 
 

@@ -6,8 +6,8 @@ import json
 import pytest
 
 import sglang_repro as sgl
-from sglang_repro.analysis.capacity import capacity_rows
-from sglang_repro.analysis.load_figure import load_figure
+from sglang_repro.analysis.figures.latency_by_load import load_figure
+from sglang_repro.analysis.statistics.capacity import capacity_rows
 from sglang_repro.protocol import SystemInfo, resolve
 from sglang_repro.results.cells import load_cells
 from sglang_repro.runtime.simulation.clock import VirtualClock

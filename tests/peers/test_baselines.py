@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 import sglang_repro as sgl
 import sglang_repro.run  # registers the schema
 from sglang_repro.harness.config import system_factory
-from sglang_repro.harness.quality import Reference
+from sglang_repro.harness.systems.quality import Reference
 from sglang_repro.protocol import (
     EXTRA_SAMPLING,
     GenerateRequest,

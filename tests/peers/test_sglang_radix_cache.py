@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.driver import run_repeat
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.harness.load.driver import run_repeat
 from sglang_repro.runtime.simulation.engine import SimulatedEngine
 from sglang_repro.workloads import (
     generative_agents,

@@ -10,7 +10,7 @@ from contextlib import chdir, redirect_stderr, redirect_stdout
 from functools import cache
 from unittest import mock
 
-from sglang_repro.harness.interrupts import STOP_SIGNALS
+from sglang_repro.harness.measure.interrupts import STOP_SIGNALS
 from sglang_repro.runtime.profiling.roofline import measure_ceilings
 
 RUN = [sys.executable, "-m", "sglang_repro.run"]

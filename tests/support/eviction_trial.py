@@ -6,7 +6,7 @@ A block is one slot of the real tree, as in studies of caches. There is no clock
 import sys
 from pathlib import Path
 
-from sglang_repro.traffic.trace import Trace
+from sglang_repro.traffic.read.trace import Trace
 from tests.support.simulation import one_at_a_time
 
 POOLS = (1000, 2000, 4000, 8000, 16000, 64000)

@@ -6,7 +6,7 @@ import random
 import uuid
 from datetime import datetime, timedelta
 
-from sglang_repro.traffic.filler import words
+from sglang_repro.traffic.layout.synthetic_text import words
 
 FAULTS = ("timestamp", "id", "reordered_tools", "reordered_json_keys", "rewritten_history")
 

@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 
 import sglang_repro as sgl
-from sglang_repro.harness.data import DataSource
+from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.workloads import llm_judge
 
 HEADINGS = [f"\n\n{name} ({question}?):" for name, question in llm_judge.CRITERIA.items()]

@@ -8,11 +8,11 @@ import pytest
 
 from sglang_repro.inputs.checkpoint import Checkpoint
 from sglang_repro.inputs.tokenizer import Tokenizer
-from sglang_repro.traffic.explanation import Explanation, Prices
-from sglang_repro.traffic.filler import words
-from sglang_repro.traffic.prompts import Encoder
+from sglang_repro.traffic.layout.prompts import Encoder
+from sglang_repro.traffic.layout.synthetic_text import words
+from sglang_repro.traffic.read.trace import Trace
+from sglang_repro.traffic.report.explanation import Explanation, Prices
 from sglang_repro.traffic.requests import parsed_tool
-from sglang_repro.traffic.trace import Trace
 from tests.support.checkpoints import SMOLLM2
 from tests.support.logs import agent_log, chat_log, weka_trace, write_log
 

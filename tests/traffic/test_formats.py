@@ -5,8 +5,8 @@ import json
 
 import pytest
 
+from sglang_repro.traffic.read.trace import Trace
 from sglang_repro.traffic.requests import parsed_tool
-from sglang_repro.traffic.trace import Trace
 from tests.support.logs import write_log
 
 RULES, ASKED, FOUND = "Be brief.", "Where is my parcel?", "In Leeds"

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sglang_repro.traffic.offline import offline_cached_tokens
-from sglang_repro.traffic.optimal import Use, optimal_cached_tokens
+from sglang_repro.traffic.cache.belady import offline_cached_tokens
+from sglang_repro.traffic.cache.optimal import Use, optimal_cached_tokens
 
 
 def uses(*prompts):

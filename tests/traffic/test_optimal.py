@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import sglang_repro as sgl
 from sglang_repro.protocol import GenerateRequest, Generation, SamplingParams, ScoreRequest, Usage
-from sglang_repro.traffic.optimal import optimal_hit_rate
+from sglang_repro.traffic.cache.optimal import optimal_hit_rate
 
 TOKENS = st.lists(st.integers(0, 1), min_size=1, max_size=5).map(tuple)
 

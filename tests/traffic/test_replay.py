@@ -5,18 +5,18 @@ from itertools import pairwise
 import pytest
 
 import sglang_repro as sgl
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.driver import run_repeat
-from sglang_repro.harness.laps import Marked
-from sglang_repro.harness.workload import Task, Workload
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.harness.data.workload import Task, Workload
+from sglang_repro.harness.load.cache_busting import Marked
+from sglang_repro.harness.load.driver import run_repeat
 from sglang_repro.inputs.checkpoint import Checkpoint
 from sglang_repro.inputs.tokenizer import Tokenizer
 from sglang_repro.lang.interpreter import Environment
 from sglang_repro.lang.run import run_all
 from sglang_repro.protocol import Generation, Usage, finished
 from sglang_repro.runtime.simulation.engine import SimulatedEngine
-from sglang_repro.traffic.made_up import as_words
-from sglang_repro.traffic.optimal import optimal_hit_rate
+from sglang_repro.traffic.cache.optimal import optimal_hit_rate
+from sglang_repro.traffic.layout.synthetic_prompts import as_words
 from sglang_repro.workloads import tool_agent, trace
 from tests.support.checkpoints import SMOLLM2
 from tests.support.logs import agent_log, weka_trace, write_log

@@ -7,10 +7,10 @@ import pyarrow.parquet
 import pytest
 
 from sglang_repro.protocol import common_prefix_length
-from sglang_repro.traffic import json_values, text_files
-from sglang_repro.traffic.made_up import token_ids
-from sglang_repro.traffic.reading import CUT
-from sglang_repro.traffic.trace import Trace
+from sglang_repro.traffic.layout.synthetic_prompts import token_ids
+from sglang_repro.traffic.read import json_values, text_files
+from sglang_repro.traffic.read.summary import CUT
+from sglang_repro.traffic.read.trace import Trace
 from tests.support.logs import agent_log, chat_log, write_log
 
 RECORDS = chat_log(conversations=4, rules=5)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.driver import run_repeat
-from sglang_repro.harness.metrics import measure
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.harness.load.driver import run_repeat
+from sglang_repro.harness.measure.metrics import measure
 from sglang_repro.workloads import hellaswag, mmlu
 from tests.support.checkpoints import NEAR_TIE
 

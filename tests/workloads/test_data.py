@@ -1,6 +1,6 @@
 import pytest
 
-from sglang_repro.harness.data import DataSource
+from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.workloads import hellaswag, mmlu
 from tests.support.data import write_data
 

@@ -3,8 +3,8 @@
 import pytest
 
 import sglang_repro as sgl
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.driver import run_repeat
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.harness.load.driver import run_repeat
 from sglang_repro.protocol import Generation, Unsupported, Usage, finished
 from sglang_repro.workloads import dspy_rag
 from sglang_repro.workloads.sources.hotpotqa import _synthetic

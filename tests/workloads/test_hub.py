@@ -9,8 +9,8 @@ import pyarrow.parquet
 import pytest
 from huggingface_hub import constants
 
-from sglang_repro.harness import data as sources
-from sglang_repro.harness.data import DataSource
+from sglang_repro.harness.data import sources
+from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.workloads import (
     api_extraction,
     hellaswag,
@@ -93,7 +93,7 @@ def test_line_ends_inside_mmlus_texts_are_those_of_the_folder(hub, folder):
 
 def test_hf_endpoint_names_the_mirror(hub, folder, tmp_path):
     code = (
-        "from sglang_repro.harness.data import DataSource; from sglang_repro.workloads import mmlu\n"
+        "from sglang_repro.harness.data.sources import DataSource; from sglang_repro.workloads import mmlu\n"
         "print(mmlu.build(DataSource(None), 'small', None).fingerprint())"
     )
     env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from huggingface_hub import constants
 
-from sglang_repro.harness.data import DataSource
+from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.workloads import json_decode, llm_judge, react, skeleton_of_thought
 from sglang_repro.workloads.sources import published
 from tests.support.hub import serving_hub

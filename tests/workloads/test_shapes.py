@@ -8,11 +8,11 @@ from hydra import compose, initialize_config_module
 
 import sglang_repro as sgl
 import sglang_repro.run  # registers the schema
-from sglang_repro.harness import data as sources
 from sglang_repro.harness.config import factory
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.driver import run_repeat
-from sglang_repro.harness.metrics import measure
+from sglang_repro.harness.data import sources
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.harness.load.driver import run_repeat
+from sglang_repro.harness.measure.metrics import measure
 from sglang_repro.workloads.sources.published import PublishedFile
 from tests.support.checkpoints import SMOLLM2
 from tests.support.vision import noise, write_video

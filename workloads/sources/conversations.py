@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.files import Row
-from sglang_repro.traffic.filler import sentences
+from sglang_repro.harness.data.files import Row
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.traffic.layout.synthetic_text import sentences
 
 HUB_FILE = ("anon8231489123/ShareGPT_Vicuna_unfiltered", "ShareGPT_V3_unfiltered_cleaned_split.json")
 MODELS = ("gpt", "chatgpt", "assistant", "bing", "bard")

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.files import Row
+from sglang_repro.harness.data.files import Row
+from sglang_repro.harness.data.sources import DataSource
 
 HUB_REPOSITORY = "openai/gsm8k"
 NUMBER = re.compile(r"-?\d[\d,]*(?:\.\d+)?")

@@ -4,8 +4,8 @@ import random
 import re
 from dataclasses import dataclass
 
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.files import Row
+from sglang_repro.harness.data.files import Row
+from sglang_repro.harness.data.sources import DataSource
 
 HUB_REPOSITORY = "hotpotqa/hotpot_qa"
 SAMPLE_QUESTIONS = 200

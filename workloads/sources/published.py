@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from sglang_repro.harness.data import CONNECT_TIMEOUT_S, HUB_TIMEOUT_S, HubUnavailable, first_line
+from sglang_repro.harness.data.sources import CONNECT_TIMEOUT_S, HUB_TIMEOUT_S, HubUnavailable, first_line
 
 MIRROR = "SGLANG_REPRO_GITHUB_ENDPOINT"
 GITHUB = "https://raw.githubusercontent.com"

@@ -4,8 +4,8 @@ import random
 from dataclasses import dataclass
 from pathlib import Path
 
-from sglang_repro.harness.data import DataSource
-from sglang_repro.traffic.filler import sentences, words
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.traffic.layout.synthetic_text import sentences, words
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import re
 import pytest
 
 import sglang_repro as sgl
-from sglang_repro.harness.environment import allow_connections
+from sglang_repro.harness.systems.environment import allow_connections
 from tests.lang.backends.scripted_api import chunk, forever, refusal, scripted_api, usage, wire, words
 
 

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_repro.harness.doubts import doubts
-from sglang_repro.harness.driver import Outcome, Repeat
-from sglang_repro.harness.metrics import measure
+from sglang_repro.harness.load.driver import Outcome, Repeat
+from sglang_repro.harness.measure.metrics import measure
+from sglang_repro.harness.measure.warnings import doubts
 from sglang_repro.lang.backends.openai_wire import ReplyReader
 from sglang_repro.lang.backends.streams import EventParser
 from sglang_repro.protocol import CallRecord, SamplingParams, Usage, finished

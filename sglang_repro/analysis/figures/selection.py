@@ -1,0 +1,75 @@
+"""Chooses a sweep's figures by what it measured."""
+
+import os
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from sglang_repro.analysis.figures import bars, curves
+from sglang_repro.analysis.figures.style import plain, styled
+from sglang_repro.analysis.paper.attribution import ladders
+from sglang_repro.analysis.paper.optimisations import ENGINES
+from sglang_repro.analysis.statistics.comparison import groups_of, set_up, speed_ups
+from sglang_repro.results.cells import Cell, load_cells
+
+# What these change is the hit rate, and time follows from that.
+OF_HITS = {"schedule", "eviction", "router", "replicas"}
+
+
+def plot_results(
+    folder: str | os.PathLike[str], x: str | None = None, y: str | None = None, hue: str | None = None
+) -> Figure:
+    """The figure of one sweep's folder, as `report` draws it; or `y` against `x`, with a line for each `hue`.
+
+    Those are columns of `load_results`, and `config.` may be left off.
+    """
+    cells = [cell for cell in load_cells(Path(folder))[0] if cell.is_measured]
+    if not cells:
+        raise ValueError(f"{folder} has no measured result")
+    return draw(cells, x, y, hue)
+
+
+def draw(cells: list[Cell], x: str | None = None, y: str | None = None, hue: str | None = None) -> Figure:
+    if x is None and (y or hue):
+        raise ValueError("y and hue need an x to be plotted against, such as system.kv_tokens")
+    with styled():
+        figure = curves.against(cells, x, y or "programs_per_s", hue) if x else _fitting(cells)
+        return _captioned(figure, cells)
+
+
+def draw_attribution(cells: list[Cell]) -> Figure | None:
+    with styled():
+        return _captioned(bars.attribution(found, cells), cells) if (found := ladders(cells)) else None
+
+
+def draw_history(cells: list[Cell], metric: str) -> Figure | None:
+    with styled():
+        return curves.history(cells, metric)
+
+
+def _fitting(cells: list[Cell]) -> Figure:
+    varied = _varied(cells) if all(cell.system in (*ENGINES, "own_api") for cell in cells) else {"system"}
+    if varied == {"cache_depth"} and len(groups_of(cells)) == 1:
+        return curves.against_hit_rate(cells)
+    if "kv_tokens" in varied:
+        return curves.against(cells, "system.kv_tokens", "hit_rate", "system.eviction")
+    if varied == {"speculate"}:
+        return bars.tokens(cells)
+    has_speeds = speed_ups(cells, on_one_scale=True) and not OF_HITS >= varied > set()
+    return bars.speeds(cells) if has_speeds else bars.hit_rates(cells)
+
+
+def _varied(cells: Sequence[Cell]) -> set[str]:
+    """The settings in which cells of the same load differ."""
+    varied = set()
+    for group in groups_of(cells):
+        first, *others = (cell.config["system"] | cell.config["frontend"] for cell in group)
+        varied |= {key for other in others for key, value in other.items() if first.get(key) != value}
+    return varied - {"label", "program_share"}
+
+
+def _captioned(figure: Figure, cells: Sequence[Cell]) -> Figure:
+    figure.suptitle(plain(textwrap.fill(set_up(cells), 64)), fontsize=6.5)
+    return figure

@@ -1,0 +1,108 @@
+"""Whether a new run is worse than an old one: which results go together, and whether they can be compared."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from sglang_repro.analysis.gate.counts import Row, Side, count_checks
+from sglang_repro.analysis.gate.times import TIMES, time_checks
+from sglang_repro.analysis.statistics.comparison import of_workload, system_name
+from sglang_repro.results.cells import Cell
+
+# Outside lockstep, threads race for a step, which moves a few tokens from one count to the other.
+TOLERANCES: Mapping[str, float] = {
+    **dict.fromkeys(("failed", "retries", "lost_replicas", "forward_passes", "answers"), 0),
+    "computed_tokens": 0.005,
+    "hit_rate": 0.002,
+    **dict.fromkeys(TIMES, 0.2),
+    "speed": 0.1,
+}
+# The chance of a false alarm from the timings, shared among the cells of one comparison.
+ALPHA = 0.01
+
+
+class Check(NamedTuple):
+    cell: str
+    row: Row
+
+    @property
+    def columns(self) -> dict[str, str]:
+        measure, old, new, outcome, remark = self.row
+        return {"Cell": self.cell, "Measure": measure, "Old": old, "New": new, "Verdict": outcome + remark}
+
+
+def paired(old: list[Cell], new: list[Cell]) -> list[tuple[Side, Side]]:
+    """Two lone results go together whatever their names. Others go by workload and system."""
+    if len(old) == len(new) == 1:
+        return [(old, new)]
+    olds, news = _by_name(old), _by_name(new)
+    if missing := [name for name, side in olds.items() if name not in news and side[0].is_measured]:
+        raise ValueError(f"the new run has no result for {missing[0][0]} on {missing[0][1]}")
+    return [(side, news[name]) for name, side in olds.items() if side[0].is_measured]
+
+
+def judge(
+    pairs: Sequence[tuple[Side, Side]], tolerances: Mapping[str, float], *, alternated: bool = False
+) -> list[Check]:
+    """Makes the checks that have a tolerance. Raises ValueError if the runs cannot be compared."""
+    if not pairs or not all(cell.is_measured for old, _ in pairs for cell in old):
+        raise ValueError("there is nothing to compare: the old run has no measured result")
+    checks = []
+    for old, new in pairs:
+        name = f"{old[0].workload} on {system_name(old[0], [side[0] for side, _ in pairs])}"
+        if broken := [cell for cell in new if not cell.is_measured]:
+            checks.append(Check(name, Row("status", "ok", broken[0].result["status"], "WORSE")))
+            continue
+        for cell in new:
+            _require_alike(old[0], cell)
+        took_turns = alternated or (old[0].result.get("sweep") or 0) == new[0].result.get("sweep")
+        times = time_checks(old, new, tolerances, took_turns, ALPHA / len(pairs))
+        checks += [Check(name, row) for row in (*count_checks(old, new, tolerances), *times)]
+    if not checks:
+        raise ValueError("there is nothing to compare: none of the chosen checks applies to these runs")
+    if all(check.row.outcome == "not judged" for check in checks):
+        raise ValueError(f"no check could be judged; {checks[0].row.measure} was not{checks[0].row.remark}")
+    return checks
+
+
+def _by_name(cells: list[Cell]) -> dict[tuple[str, ...], list[Cell]]:
+    named: dict[tuple[str, ...], list[Cell]] = {}
+    # A round that could not be measured lacks the inputs that name it. Another round of its cell has them.
+    measured = {_settings(cell): cell for cell in cells if cell.is_measured}
+    twins = [cell if cell.is_measured else measured.get(_settings(cell), cell) for cell in cells]
+    for original, cell in zip(cells, twins, strict=True):
+        alike = of_workload(cell, twins)
+        varied = [
+            key for key in _inputs(cell) if any(_inputs(one)[key] != _inputs(cell)[key] for one in alike)
+        ]
+        name = cell.workload, system_name(cell, alike), json.dumps([_inputs(cell)[key] for key in varied])
+        named.setdefault(name, []).append(original)
+    return named
+
+
+def _settings(cell: Cell) -> str:
+    return json.dumps(cell.config | {"out": None}, sort_keys=True)
+
+
+def _inputs(cell: Cell) -> dict[str, Any]:
+    workload, model = cell.result["workload"], cell.result.get("model", {})
+    target = cell.config.get("target") or {}
+    load = {"shuffle": False, "burstiness": 1} | cell.config
+    # Two servers may each have a name of their own for one model.
+    path = cell.config["system"].get("served_model") if cell.system == "openai" else model.get("path")
+    return {
+        "workload": cell.workload,
+        "data": [workload.get("fingerprint"), workload.get("data_source")],
+        "model": [path, model.get("revision"), model.get("random_weights")],
+        "load": [load[key] for key in ("mode", "rate", "concurrency", "shuffle", "burstiness")],
+        "target": [target.get(key) for key in ("seconds", "ttft", "tpot")],
+        "simulation": cell.is_simulated,
+    }
+
+
+def _require_alike(old: Cell, new: Cell) -> None:
+    for name, value in _inputs(old).items():
+        if _inputs(new)[name] != value:
+            raise ValueError(f"{old.path} and {new.path} differ in their {name}, so they cannot be compared")
+    if new.result["status"] != "ok" and not any(new.tally("failed") + new.tally("lost_replicas")):
+        raise ValueError(f"{new.path} was cut short")

@@ -1,0 +1,1 @@
+"""The paper's claims, and the verdict that results give on each."""

@@ -1,0 +1,101 @@
+"""Writes a report's files."""
+
+import io
+from collections.abc import Iterator
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from sglang_repro.analysis.figures.latency_by_load import load_figure
+from sglang_repro.analysis.figures.selection import draw, draw_attribution, draw_history
+from sglang_repro.analysis.markup.html import Section, as_png, render_page
+from sglang_repro.analysis.markup.latex import latex_table
+from sglang_repro.analysis.markup.markdown import escaped, markdown_table
+from sglang_repro.analysis.paper.attribution import attribution_rows
+from sglang_repro.analysis.paper.claims import claim_rows
+from sglang_repro.analysis.paper.fidelity import fidelity_rows
+from sglang_repro.analysis.statistics.capacity import capacity_rows
+from sglang_repro.analysis.statistics.comparison import comparison_rows
+from sglang_repro.analysis.statistics.frame import as_csv, tidy
+from sglang_repro.results.cells import Cell
+from sglang_repro.results.own_files import write_own
+
+Rows = list[dict[str, str]]
+Part = tuple[str, str, Figure | None, Rows]
+"""The name of its files, its title, its figure and its table."""
+
+ADDED_IN_TURN = "each part is added to those before it"
+DRIFTING = "not in alternating rounds, so timings drift with the machine"
+
+
+def write_report(
+    cells: list[Cell], problems: list[str], folder: Path, metric: str, **columns: str | None
+) -> list[str]:
+    """`columns` are those of `plot_results`. Returns the warnings, which the page has too."""
+    sweeps: dict[str, list[Cell]] = {}
+    for cell in cells:
+        sweeps.setdefault(cell.sweep, []).append(cell)
+    measured = [cell for cell in cells if cell.is_measured]
+    parts = [*_judgements(cells), *(part for one in sweeps.items() for part in _of_sweep(*one, columns))]
+    parts.append(("history", f"{metric} across commits: {DRIFTING}", draw_history(measured, metric), []))
+
+    files: dict[str, bytes] = {}
+    sections = [_added(part, files) for part in parts if part[2] or part[3]]
+    tables = [f"## {escaped(one.title)}\n\n{markdown_table(one.rows)}" for one in sections if one.rows]
+    files |= {"tables.md": "\n".join(tables).encode(), "results.csv": as_csv(tidy(cells)).encode()}
+    if warnings := problems + [warning for own in sweeps.values() for warning in _idle_policies(own)]:
+        sections.insert(0, Section("Warnings", rows=[{"Warning": warning} for warning in warnings]))
+    files["index.html"] = render_page("Results", sections).encode()
+    write_own(folder, files, was_ours=_holds_a_report(folder))
+    return warnings
+
+
+def _holds_a_report(folder: Path) -> bool:
+    """By the looks of its tables, and of its page if that was kept."""
+    tables, page = folder / "tables.md", folder / "index.html"
+    head = render_page("Results", []).partition("</title>")[0].encode()
+    has_tables = tables.is_file() and b"| Workload | System | Programs/s |" in tables.read_bytes()
+    return has_tables and (not page.exists() or page.read_bytes().startswith(head))
+
+
+def _judgements(cells: list[Cell]) -> Iterator[Part]:
+    claims = claim_rows(cells)
+    if any(row["Ours"] or row["Simulated at the paper's scale"] for row in claims):
+        yield "claims", "The paper's claims", None, claims
+    yield "simulator_error", "The simulator's error", None, fidelity_rows(cells)
+
+
+def _of_sweep(name: str, cells: list[Cell], columns: dict[str, str | None]) -> Iterator[Part]:
+    measured = [cell for cell in cells if cell.is_measured]
+    yield name, name, draw(measured, **columns) if measured else None, comparison_rows(cells)
+    title = f"{name}: where the gain comes from; {ADDED_IN_TURN}"
+    yield f"{name}_parts", title, draw_attribution(measured), attribution_rows(measured)
+    yield (
+        f"{name}_load",
+        f"{name}: the highest load, in programs a second",
+        load_figure(cells),
+        capacity_rows(cells),
+    )
+
+
+def _idle_policies(cells: list[Cell]) -> list[str]:
+    cells = [cell for cell in cells if cell.is_measured]
+    if len({str(cell.config["system"].get("eviction", "lru")) for cell in cells}) < 2:
+        return []
+    return [
+        f"{cell.sweep}/{cell.path.name} evicted nothing, so its policy was idle; lower system.kv_tokens"
+        for cell in cells
+        if cell.result["counts"].get("evicted_tokens") == 0
+    ]
+
+
+def _added(part: Part, files: dict[str, bytes]) -> Section:
+    name, title, figure, rows = part
+    png = None
+    if figure:
+        png = as_png(figure)
+        figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
+        files |= {f"{name}.png": png, f"{name}.pdf": pdf.getvalue()}
+    if rows:
+        files[f"{name}.tex"] = latex_table(rows).encode()
+    return Section(title, png=png, rows=rows)

@@ -1,0 +1,1 @@
+"""Ratios, intervals and capacities, from result files."""

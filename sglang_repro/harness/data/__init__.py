@@ -1,0 +1,1 @@
+"""Workloads, and the data that they are made from."""

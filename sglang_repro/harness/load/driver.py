@@ -1,0 +1,245 @@
+"""Drives a system: a warm-up, then repeats that each start with a cold cache."""
+
+import time
+from array import array
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, cast
+
+from PIL import Image
+
+from sglang_repro.harness.data.workload import Task, exactly
+from sglang_repro.lang.interpreter import Environment
+from sglang_repro.lang.primitives import assistant, gen, image, select, user
+from sglang_repro.lang.program import function
+from sglang_repro.lang.run import ProgramRun, run_all
+from sglang_repro.lang.settings import Frontend
+from sglang_repro.lang.state import ProgramState
+from sglang_repro.progress import program_progress
+from sglang_repro.protocol import (
+    BackendError,
+    CallRecord,
+    GenerateRequest,
+    Generation,
+    OnProgress,
+    SamplingParams,
+    Scores,
+    Span,
+    System,
+    Unsupported,
+    finished,
+)
+from sglang_repro.results.record import ErrorKind
+
+WARM_UP_PROGRAMS = 4
+LONG_PROMPT = 512
+
+
+@dataclass(frozen=True)
+class Outcome:
+    task: Task
+    variables: dict[str, Any]
+    calls: Sequence[CallRecord]
+    started_at: float
+    finished_at: float
+    error: str | None
+    error_kind: ErrorKind | None = None
+    late_s: float | None = None
+    """How long after it was due it started."""
+
+    @property
+    def in_system_s(self) -> float:
+        """The time in which it was waiting for the system, and not in a pause of its own."""
+        seconds, covered_to = self.late_s or 0.0, self.started_at
+        for call in sorted(self.calls, key=lambda call: call.started_at):
+            seconds += max(0.0, call.finished_at - max(call.started_at, covered_to))
+            covered_to = max(covered_to, call.finished_at)
+        return seconds
+
+    @property
+    def tenant(self) -> str | None:
+        return next((call.origin.tenant for call in self.calls if call.origin.tenant), self.task.tenant)
+
+
+@dataclass(frozen=True)
+class Repeat:
+    outcomes: list[Outcome]
+    """Of the programs that ended, in the workload's order."""
+    started_at: float
+    interrupted: bool
+    work: Mapping[str, int]
+    """How far each of the system's own counts moved."""
+    seconds_in: Mapping[str, float] = field(default_factory=dict)
+    spans: Sequence[Span] = ()
+    timed_out: bool = False
+    """It was interrupted by its time cap, and not by the user."""
+    asked: Sequence[tuple[SamplingParams, Future[Generation]]] = ()
+    late_s: Sequence[float] = ()
+    """How long after it was due each program started."""
+    cpu_s: float = 0.0
+    """Of this process."""
+
+    @property
+    def duration_s(self) -> float:
+        return max((one.finished_at for one in self.outcomes), default=self.started_at) - self.started_at
+
+
+class _Witness:
+    """Stands before a system, and keeps what each call asked for, to be held against its reply later."""
+
+    def __init__(self, backend: System) -> None:
+        self._backend = backend
+        self.asked: list[tuple[SamplingParams, Future[Generation]]] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+    def submit_generate(self, request: GenerateRequest, on_progress: OnProgress = None) -> Future[Generation]:
+        call = self._backend.submit_generate(request, on_progress)
+        if request.sampling.is_constrained or not request.lookahead:  # Speculation writes more on purpose.
+            call.add_done_callback(partial(self._keep, request.sampling))
+        return call
+
+    def _keep(self, sampling: SamplingParams, call: Future[Generation]) -> None:
+        if not call.cancelled() and not call.exception():
+            call = finished(replace(call.result(), prompt_ids=None))
+        self.asked.append((sampling, call))
+
+
+class _PackedCalls(list[CallRecord]):
+    """The optimum needs every prompt's ids. As tuples, a long trace's would fill the memory."""
+
+    def append(self, call: CallRecord) -> None:
+        if isinstance(reply := call.reply, Generation) and len(reply.prompt_ids or ()) > LONG_PROMPT:
+            with suppress(OverflowError):  # An image's hash stands among them.
+                ids = cast(tuple[int, ...], array("I", reply.prompt_ids or ()))
+                call = replace(call, reply=replace(reply, prompt_ids=ids))
+        super().append(call)
+
+
+@function
+def _warm_up(s: ProgramState, number: int, needs: frozenset[str]) -> None:
+    if "images" in needs:
+        s += user(image(Image.new("RGB", (64, 48), "teal")) + f"Is this number {number}?")
+        s += assistant(gen(**exactly(4)))
+        return
+    s += "Counting upwards: " + ", ".join(map(str, range(32))) + f". Then comes {number}"
+    s += gen(**exactly(4))
+    if "regex" in needs:  # Before the select, which not every server can do.
+        s += gen(max_tokens=8, temperature=0, regex=r", like [0-9]\.")
+    s += "\nThat number is" + select(choices=[" an odd one", " an even one"])
+
+
+def warm_up(
+    backend: System, concurrency: int, needs: frozenset[str], patience_s: float | None = None
+) -> bool:
+    """Touch the code paths with text that no workload has. A failure shows in the repeats, if it matters.
+
+    Returns whether it ended in time.
+    """
+    runs = [_warm_up.prepare([number, needs], {}, Environment(backend)) for number in range(WARM_UP_PROGRAMS)]
+    try:
+        run_all(runs, backend.clock, concurrency, lambda _: None, (), patience_s)
+    except TimeoutError:
+        return False
+    return True
+
+
+class Recorder:
+    """One repeat's programs, from the flush of the cache to the record of what they did."""
+
+    def __init__(self, backend: System, frontend: Frontend | None) -> None:
+        self._backend, self._witness, self._frontend = backend, _Witness(backend), frontend or Frontend()
+        self.witnessed = cast(System, self._witness)
+
+    def prepare(self, task: Task, backend: System | None = None) -> ProgramRun:
+        """`backend` stands before `witnessed`."""
+        settings = {"tenant": task.tenant} if task.tenant else {}
+        environment = Environment(
+            backend or self.witnessed, settings, self._frontend, calls=_PackedCalls(), program=task.id
+        )
+        return task.program.prepare((), task.arguments, environment)
+
+    def begin(self) -> float:
+        backend = self._backend
+        backend.flush_cache()
+        self._stats, self._timings, self._retried = (
+            backend.stats(),
+            backend.timings(),
+            backend.count_retries(),
+        )
+        self._stop_recording = backend.record_steps()
+        self._started_at, self._cpu_s = backend.clock.now(), time.process_time()
+        return self._started_at
+
+    def end(self, outcomes: Mapping[int, Outcome], stop: BaseException | None) -> Repeat:
+        """`outcomes` are by their place in the workload, and `stop` is what interrupted it."""
+        backend, cpu_s, before = self._backend, time.process_time() - self._cpu_s, self._stats
+        # After an interrupt the counts include unfinished programs' work, and asking would wait for a step.
+        work = (
+            {} if stop else {name: n - before[name] for name, n in backend.stats().items() if name in before}
+        )
+        if (retried := backend.count_retries()) is not None:
+            work.setdefault("retried_calls", retried - (self._retried or 0))
+        ordered = [outcomes[index] for index in sorted(outcomes)]
+        return Repeat(
+            ordered,
+            self._started_at,
+            stop is not None,
+            work,
+            {part: seconds - self._timings[part] for part, seconds in backend.timings().items()},
+            [] if stop else self._stop_recording(),
+            isinstance(stop, TimeoutError),
+            self._witness.asked,
+            [one.late_s for one in ordered if one.late_s is not None],
+            cpu_s,
+        )
+
+
+def run_repeat(
+    tasks: Sequence[Task],
+    backend: System,
+    concurrency: int,
+    label: str,
+    frontend: Frontend | None = None,
+    offsets: Sequence[float] = (),
+    patience_s: float | None = None,
+) -> Repeat:
+    """Ctrl-C or the end of its patience ends the repeat early, and it returns what had finished."""
+    recorder = Recorder(backend, frontend)
+    runs = list(map(recorder.prepare, tasks))
+    spent = ProgramRun(lambda _: None, Environment(backend, program="spent"))
+    outcomes: dict[int, Outcome] = {}
+    stop = None
+    with program_progress(label, len(runs)) as advance:
+
+        def on_finish(index: int) -> None:
+            outcomes[index] = outcome_of(tasks[index], runs[index], due[index] if due else None)
+            runs[index] = spent  # Its state has its last prompt, and a trace's prompts would fill the memory.
+            advance()
+
+        started_at = recorder.begin()
+        due = [started_at + offset for offset in offsets]
+        try:
+            run_all(runs, backend.clock, concurrency, on_finish, due, patience_s)
+        except (KeyboardInterrupt, TimeoutError) as error:
+            stop = error
+    return recorder.end(outcomes, stop)
+
+
+def outcome_of(task: Task, run: ProgramRun, due: float | None) -> Outcome:
+    """A late start is part of the latency."""
+    error = None if run.error is None else f"{type(run.error).__name__}: {run.error}"
+    # What speculation cut from an earlier reply was no call.
+    calls = [c for c in run.environment.calls or () if isinstance(c.reply, Scores) or not c.reply.speculated]
+    started_at, late_s = (run.started_at, None) if due is None else (due, max(0.0, run.started_at - due))
+    return Outcome(task, run.variables, calls, started_at, run.finished_at, error, _kind(run.error), late_s)
+
+
+def _kind(error: BaseException | None) -> ErrorKind | None:
+    if isinstance(error, Unsupported):
+        return "unsupported"
+    return "backend" if isinstance(error, BackendError) else None if error is None else "other"

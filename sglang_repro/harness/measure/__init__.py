@@ -1,0 +1,1 @@
+"""One measurement: from its repeats to its metrics and stored records."""

@@ -1,0 +1,156 @@
+"""From a repeat's records to its figures. What a system did not report is None, never zero."""
+
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
+from itertools import pairwise
+from typing import Any, cast
+
+import numpy as np
+
+from sglang_repro.harness.data.workload import Task
+from sglang_repro.harness.load.driver import Outcome, Repeat
+from sglang_repro.harness.load.latency_target import Target, time_per_output_token, time_to_first_token
+from sglang_repro.protocol import CallRecord, Ceilings, Span, total_usage
+from sglang_repro.results.record import Metrics, RepeatRecord, Spread, Tokens, Work
+from sglang_repro.traffic.cache.belady import offline_cached_tokens
+from sglang_repro.traffic.cache.optimal import optimal_hit_rate, uses_of
+
+PERCENTILES = (50, 95, 99)
+
+
+def measure(
+    repeat: Repeat,
+    is_correct: Callable[[Task, Mapping[str, str]], bool] | None,
+    peak_rss_mb: float | None,
+    ceilings: Ceilings | None = None,
+    kv_tokens: int | None = None,
+    target: Target | None = None,
+) -> RepeatRecord:
+    """Failed programs are counted, and their time is spent, but they add to no other figure."""
+    succeeded = [outcome for outcome in repeat.outcomes if outcome.error is None]
+    calls = [call for outcome in succeeded for call in outcome.calls]
+    duration = repeat.duration_s
+    tokens = token_counts(calls)
+    in_model = sum(span.finished_at - span.started_at for span in repeat.spans if span.name == "model")
+    # With overlap, the wait for a pass is a span of its own, with no sequences.
+    passes = [span.sequences for span in repeat.spans if span.name == "model" and span.sequences]
+    per_replica = [count for name, count in repeat.work.items() if name.startswith("calls_on_replica_")]
+    correct = None if is_correct is None else sum(is_correct(o.task, o.variables) for o in succeeded)
+    work, optimum = repeat.work, optimal_hit_rate(call.reply for call in calls)
+    met, judged = target.tally(repeat.outcomes) if target and target.limits_requests else (None, None)
+    return {
+        "complete": not repeat.interrupted,
+        "metrics": {
+            "duration_s": duration,
+            "programs_per_s": _ratio(len(succeeded), duration),
+            "output_tokens_per_s": _ratio(tokens["output_tokens"], duration),
+            "hit_rate": _ratio(tokens["cached_tokens"], tokens["prompt_tokens"]),
+            "host_hit_rate": _ratio(work.get("host_cached_tokens"), tokens["prompt_tokens"]),
+            "optimal_hit_rate": optimum,
+            "offline_hit_rate": offline_hit_rate(calls, kv_tokens),
+            "batch_size": _ratio(sum(passes), len(passes)),
+            "accuracy": _ratio(correct, len(succeeded)),
+            "tree_share": _ratio(repeat.seconds_in.get("tree"), duration),
+            "overhead_share": 1 - in_model / duration if in_model and duration else None,
+            "roofline": roofline(repeat.spans, ceilings, duration),
+            "peak_rss_mb": peak_rss_mb,
+            **cast(Metrics, latencies(succeeded)),
+            "in_system_s": spread(outcome.in_system_s for outcome in succeeded),
+            "goodput": _ratio(met, duration),
+            "attainment": _ratio(met, judged),
+            "graph_share": _ratio(work.get("graph_passes"), work.get("forward_passes")),
+        },
+        "counts": {
+            "programs": len(repeat.outcomes),
+            "failed": len(repeat.outcomes) - len(succeeded),
+            "calls": len(calls),
+            **tokens,
+            **cast(Work, {name: repeat.work.get(name) for name in Work.__annotations__}),
+            "calls_per_replica": per_replica or [len(calls)],
+            "recomputed_tokens": _recomputed(tokens, optimum, work),
+        },
+    }
+
+
+def latencies(succeeded: Sequence[Outcome]) -> dict[str, Spread]:
+    calls = [call for outcome in succeeded for call in outcome.calls]
+    return {
+        "latency_s": spread(outcome.finished_at - outcome.started_at for outcome in succeeded),
+        "ttft_s": spread(map(time_to_first_token, calls)),
+        "tpot_s": spread(map(time_per_output_token, calls)),
+    }
+
+
+def add_costs(record: RepeatRecord, price_per_hour: float) -> None:
+    metrics, prompt, output = (
+        record["metrics"],
+        *map(record["counts"].get, ("prompt_tokens", "output_tokens")),
+    )
+    paid = price_per_hour * metrics["duration_s"] / 3600 * 1e6
+    if isinstance(prompt, int) and isinstance(output, int):
+        metrics["cost_per_million_tokens"] = _ratio(paid, prompt + output)
+        metrics["cost_per_million_output_tokens"] = _ratio(paid, output)
+
+
+def _recomputed(tokens: Tokens, optimum: float | None, work: Mapping[str, int]) -> int | None:
+    """Prompt tokens that an unlimited cache would have had, and those that a preemption undid."""
+    if optimum is None or tokens["prompt_tokens"] is None or tokens["cached_tokens"] is None:
+        return None
+    missed = round(optimum * tokens["prompt_tokens"]) - tokens["cached_tokens"]
+    return max(missed, 0) + work.get("preempted_tokens", 0)
+
+
+def offline_hit_rate(calls: Sequence[CallRecord], kv_tokens: int | None) -> float | None:
+    """None unless the calls came one at a time, since only then is their order given."""
+    ordered = sorted(calls, key=lambda call: call.started_at)
+    if kv_tokens is None or any(a.finished_at > b.started_at for a, b in pairwise(ordered)):
+        return None
+    uses = [use for call in ordered for use in uses_of(call.reply) or ()]
+    return _ratio(offline_cached_tokens(uses, kv_tokens), sum(use.prompt_tokens for use in uses))
+
+
+def roofline(spans: Sequence[Span], ceilings: Ceilings | None, duration: float) -> dict[str, float | None]:
+    """The limit is the sum, over the forward passes, of the time that the tighter ceiling allows each."""
+    if ceilings is None or not spans:
+        return dict.fromkeys(("operations", "bytes", "operations_per_s", "bytes_per_s", "limit_s", "share"))
+    limit = sum(ceilings.least_seconds(span.operations, span.bytes) for span in spans)
+    return {
+        "operations": sum(span.operations for span in spans),
+        "bytes": sum(span.bytes for span in spans),
+        **asdict(ceilings),
+        "limit_s": limit,
+        "share": _ratio(limit, duration),
+    }
+
+
+def token_counts(calls: Sequence[CallRecord]) -> Tokens:
+    usages = [call.reply.usage for call in calls]
+    if any(usage.cached_tokens for usage in usages):  # Some servers leave out a count of 0.
+        usages = [
+            replace(one, cached_tokens=one.cached_tokens or 0) if one.prompt_tokens else one for one in usages
+        ]
+    return cast(Tokens, asdict(total_usage(usages)))
+
+
+def medians(values: Sequence[Any]) -> Any:
+    """The median of each figure, across records of one shape."""
+    if isinstance(values[0], dict):
+        return {name: medians([value[name] for value in values if name in value]) for name in values[0]}
+    if isinstance(values[0], list):
+        return [medians(column) for column in zip(*values, strict=False)]
+    known = [value for value in values if value is not None]
+    if not known:
+        return None
+    median = statistics.median(known)
+    return int(median) if isinstance(known[0], int) and median == int(median) else median
+
+
+def _ratio(part: float | None, whole: float | None) -> float | None:
+    return part / whole if part is not None and whole else None
+
+
+def spread(samples: Iterable[float | None]) -> Spread:
+    known = [sample for sample in samples if sample is not None]
+    percentiles = {f"p{rank}": float(np.percentile(known, rank)) if known else None for rank in PERCENTILES}
+    return {"mean": statistics.fmean(known) if known else None, **percentiles}

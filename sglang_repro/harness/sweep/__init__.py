@@ -1,0 +1,1 @@
+"""Many measurements, in alternating rounds."""

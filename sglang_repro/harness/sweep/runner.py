@@ -1,0 +1,131 @@
+"""Many measurements. Those of one workload take turns, a repeat each, so a slow spell hits them alike."""
+
+import glob
+import json
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from sglang_repro.harness.config import RunConfig
+from sglang_repro.harness.data.workload import Workload
+from sglang_repro.harness.measure.measurement import Measurement, load_workload, program_count
+from sglang_repro.harness.sweep.progress import Countdown
+from sglang_repro.harness.sweep.resume import require_same_inputs
+from sglang_repro.harness.systems.running import Systems
+from sglang_repro.protocol import Unsupported
+from sglang_repro.results.cells import all_unsupported
+from sglang_repro.results.folder import ResultFolder, finished_result, require_same_cell, set_aside
+
+
+class Cell(NamedTuple):
+    config: RunConfig
+    path: Path
+    companion_of: Path | None = None
+    """For our engine on just the programs that a slow system runs: its cell with all of them."""
+
+
+class Sweep:
+    def __init__(self, cells: Sequence[Cell], countdown: Countdown) -> None:
+        self._countdown = countdown
+        self._groups: dict[str, list[Cell]] = {}
+        for cell in cells:
+            cell.config.check()
+            require_same_cell(cell.path, asdict(cell.config))
+            shared = asdict(cell.config) | {"system": None, "frontend": None}
+            self._groups.setdefault(json.dumps(shared), []).append(cell)
+        for group in self._groups.values():
+            _require_unchanged(group)
+        self._identity = uuid.uuid4().hex[:12]
+        self.failures: list[str] = []
+
+    def run(self) -> None:
+        groups = list(self._groups.values())
+        with closing(Systems()) as systems:
+            for number, group in enumerate(groups):
+                systems.keep_only(cell.config.system for later in groups[number:] for cell in later)
+                try:
+                    self._run_group(group, systems)
+                except (ValueError, OSError) as error:  # Its data.
+                    self.failures.append(f"{group[0].path.name}: {error}")
+                    for cell in group:
+                        self._countdown.close(cell.path)
+
+    def _run_group(self, group: list[Cell], systems: Systems) -> None:
+        workload, data = load_workload(group[0].config)
+        with ExitStack() as folders:
+            running = []
+            for cell in [*group, *_companions(group, workload)]:
+                if not finished_result(cell.path):
+                    if cell.companion_of:
+                        self._countdown.add_companion(cell.path, cell.config, cell.companion_of)
+                    set_aside(cell.path)
+                    folder = folders.enter_context(ResultFolder(cell.path))
+                    labels = {"sweep": self._identity, "is_companion": cell.companion_of is not None}
+                    with self._isolated(cell, workload, folder, systems):
+                        running.append(
+                            (cell, folder, Measurement(cell.config, workload, data, folder, **labels))
+                        )
+            while running:
+                for entry in list(running):
+                    cell, folder, measurement = entry
+                    running.remove(entry)
+                    with self._isolated(cell, workload, folder, systems):
+                        self._countdown.announce(cell.path)
+                        self._countdown.record(cell.path, measurement.run_round(systems))
+                        if not measurement.is_over:
+                            running.append(entry)
+                            continue
+                        self._countdown.close(cell.path)
+                        if (failure := measurement.failure()) and not all_unsupported(measurement.programs):
+                            self.failures.append(f"{cell.path.name}: {failure}")
+
+    @contextmanager
+    def _isolated(
+        self, cell: Cell, workload: Workload, folder: ResultFolder, systems: Systems
+    ) -> Iterator[None]:
+        """Whatever goes wrong with one system ends its own cell."""
+        try:
+            yield
+        except Exception as error:
+            self._countdown.close(cell.path)
+            folder.write_gap(workload.name, asdict(cell.config), error)
+            if not isinstance(error, Unsupported):
+                self.failures.append(f"{cell.path.name}: {' '.join(str(error).split())}")
+                systems.stop(cell.config.system)
+
+
+def _require_unchanged(group: list[Cell]) -> None:
+    finished = [
+        (path, stored, cell.config)
+        for cell in group
+        for path in [cell.path, *cell.path.parent.glob(f"{glob.escape(cell.path.name)}_first_*")]
+        if (stored := finished_result(path))
+    ]
+    if finished:
+        workload, _ = load_workload(group[0].config)
+        for path, stored, config in finished:
+            require_same_inputs(path, stored, config, workload)
+
+
+def _companions(group: list[Cell], workload: Workload) -> list[Cell]:
+    """Of our first cell at each precision, since a slow system is set against the one nearest its own."""
+    firsts: dict[tuple[object, object], Cell] = {}
+    for cell in group:
+        if (system := cell.config.system)["name"] == "sglang":
+            firsts.setdefault((system.get("dtype"), system.get("quantization")), cell)
+    shares = {
+        program_count(cell.config, workload): cell.config.system.get("program_share", 1) for cell in group
+    }
+    return [
+        Cell(
+            replace(ours.config, system={**ours.config.system, "program_share": share}),
+            ours.path.with_name(f"{ours.path.name}_first_{count}"),
+            companion_of=ours.path,
+        )
+        for ours in firsts.values()
+        for count, share in shares.items()
+        if count != program_count(ours.config, workload)
+    ]

@@ -1,0 +1,1 @@
+"""Starts the systems that are measured, and finds what they run on."""

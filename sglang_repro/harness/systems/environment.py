@@ -1,0 +1,86 @@
+"""The code, packages and hardware that a result came from, and the memory that it took."""
+
+import json
+import os
+import platform
+import re
+import resource
+import subprocess
+import sys
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+PACKAGES = ("sglang-repro", "torch", "transformers", "tokenizers", "numpy", "hydra-core")
+OTHER_FILES = 32
+
+
+def describe_environment() -> dict[str, Any]:
+    return {
+        **_source_version(),
+        "hardware": {
+            "cpu": cpu_model(),
+            "cores": len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count(),
+            "memory_gb": round(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 1e9, 1),
+        },
+        "platform": f"{platform.system()} {platform.machine()}",
+        "python": platform.python_version(),
+        "packages": {name: metadata.version(name) for name in PACKAGES},
+    }
+
+
+def cpu_model() -> str:
+    return _proc_field("cpuinfo", "model name") or platform.machine()
+
+
+def allow_connections(count: int) -> None:
+    """Each is an open file. A program's branches need more, so it asks for all that it may have."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = max(soft, 2**16 if hard == resource.RLIM_INFINITY else hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+        soft = wanted
+    if 0 <= soft < count + OTHER_FILES:
+        raise ValueError(
+            f"concurrency={count} needs more than {soft} open files: lower it, or raise `ulimit -n`"
+        )
+
+
+def _source_version() -> dict[str, Any]:
+    """This package's own commit: never that of a project which merely holds the virtual environment."""
+    checkout = Path(__file__).resolve().parents[3]
+    if (checkout / ".git").exists():
+        with suppress(OSError, ValueError):
+            commit, changes = git("rev-parse", "HEAD", cwd=checkout), git("status", "-s", cwd=checkout)
+            return {"commit": commit, "dirty": bool(changes)}
+    origin = json.loads(metadata.distribution("sglang-repro").read_text("direct_url.json") or "{}")
+    return {"commit": origin.get("vcs_info", {}).get("commit_id"), "dirty": None}
+
+
+def git(*arguments: str, cwd: Path | None = None) -> str:
+    done = subprocess.run(["git", *arguments], cwd=cwd, capture_output=True, text=True)
+    if done.returncode:
+        raise ValueError(f"git {' '.join(arguments)}: {done.stderr.strip()}")
+    return done.stdout.strip()
+
+
+def reset_peak_memory() -> None:
+    """Where the system allows it, so that a sweep's cell is not charged for the one before."""
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_memory_mb() -> float:
+    if peak := _proc_field("self/status", "VmHWM"):  # Unlike ru_maxrss, not inherited from the parent.
+        return int(peak.split()[0]) * 1024 / 1e6
+    return (
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    )
+
+
+def _proc_field(file: str, name: str) -> str | None:
+    with suppress(OSError):
+        if found := re.search(rf"^{name}\s*:\s*(.+)$", Path("/proc", file).read_text(), re.MULTILINE):
+            return found[1]
+    return None

@@ -1,0 +1,1 @@
+"""The hit rates that caches could reach."""

@@ -1,0 +1,1 @@
+"""Lays logged requests out as the tokens that a model would get."""

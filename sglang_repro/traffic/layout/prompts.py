@@ -1,0 +1,110 @@
+"""Tokenises a log's requests."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from sglang_repro.traffic.layout.prefix_tree import Tokens
+from sglang_repro.traffic.layout.synthetic_prompts import block_of_each
+from sglang_repro.traffic.requests import Blocks, Request, parsed_tool
+
+if TYPE_CHECKING:
+    from sglang_repro.inputs.tokenizer import Tokenizer
+
+BATCH, KEPT_TOKENS = 64, 2**19
+
+
+class Prompt(NamedTuple):
+    request: Request
+    tokens: Tokens
+    outputs: int = 0
+    """How many of the tokens are the output's, which a later prompt may reuse."""
+
+
+class Encoder:
+    """No token spans a special one, so a turn is tokenised once, however many later prompts repeat it."""
+
+    def __init__(self, tokenizer: "Tokenizer") -> None:
+        self._tokenizer = tokenizer
+        self._lead = tokenizer.encode("")
+        marks = [
+            re.escape(token["content"])
+            for token in json.loads(tokenizer.to_json())["added_tokens"]
+            if token["special"]
+            and not any(token[flag] for flag in ("lstrip", "normalized", "single_word"))
+            and tokenizer.encode_piece(token["content"]) == [token["id"]]
+        ]
+        self._marks = re.compile(f"(?={'|'.join(marks)})" if marks else "(?!)")
+        self._dtype: type[np.integer[Any]] = np.uint16 if len(tokenizer.spelling()) <= 2**16 else np.int32
+        self._recent: dict[str, Tokens] = {}
+        self._older: dict[str, Tokens] = {}
+        self._kept = 0
+        self._block_numbers: dict[int, int] = {}
+
+    def prompts(
+        self, requests: Iterable[Request], on_refused: Callable[[int, Request, str], None] | None = None
+    ) -> Iterator[Prompt]:
+        """The next batch is tokenised, without the GIL, while the caller works on this one.
+
+        `on_refused` is told of each request that the template refuses, with its index, and it is left out.
+        """
+        laid_out = self._laid_out(requests, on_refused)
+        with ThreadPoolExecutor(1) as pool:
+            batches = iter(lambda: list(islice(laid_out, BATCH)), [])
+            started = ((b, pool.submit(self._encode, [pieces for _, _, pieces in b])) for b in batches)
+            ahead = next(started, None)
+            while ahead is not None:
+                (batch, encoded), ahead = ahead, next(started, None)
+                for (number, request, _), tokens in zip(batch, encoded.result(), strict=True):
+                    if request.blocks:
+                        tokens = self._block_tokens(request.blocks, number)
+                    elif not request.messages and tokens[: len(self._lead)].tolist() != self._lead:
+                        tokens = np.insert(
+                            tokens, 0, self._lead
+                        )  # In a chat, BOS is the template's to write.
+                    yield Prompt(request, tokens)
+
+    def _laid_out(
+        self, requests: Iterable[Request], on_refused: Callable[[int, Request, str], None] | None
+    ) -> Iterator[tuple[int, Request, list[str]]]:
+        for number, request in enumerate(requests):
+            try:
+                yield number, request, self._pieces(request)
+            except ValueError as error:
+                if on_refused is None:
+                    raise ValueError(f"{request.place}: {error}") from None
+                on_refused(number, request, str(error))
+
+    def _block_tokens(self, blocks: Blocks, own: int) -> Tokens:
+        """Hashes are numbered, so that they fit in 32 bits. What follows the last block is `own`."""
+        numbers = [self._block_numbers.setdefault(one, len(self._block_numbers)) for one in blocks.ids]
+        return np.array([*numbers, ~own], np.int32)[block_of_each(blocks, np.arange(blocks.tokens))]
+
+    def _pieces(self, request: Request) -> list[str]:
+        from sglang_repro.inputs.tokenizer import require_unicode
+
+        text = request.prompt
+        if request.messages:
+            tools = list(map(parsed_tool, request.tools))
+            text = self._tokenizer.chat_template.render(request.messages, True, tools=tools)
+        require_unicode(text)
+        first, *rest = self._marks.split(text) if request.messages else [text]
+        return [first, *rest] if first or not rest else rest
+
+    def _encode(self, texts: list[list[str]]) -> list[Tokens]:
+        if self._kept > KEPT_TOKENS:
+            self._recent, self._older, self._kept = {}, self._recent, 0
+        wanted = {
+            piece: self._older.get(piece) for one in texts for piece in one if piece not in self._recent
+        }
+        new = [piece for piece, tokens in wanted.items() if tokens is None]
+        encoded = dict(zip(new, self._tokenizer.encode_all(new, add_special_tokens=False), strict=True))
+        for piece, known in wanted.items():
+            self._recent[piece] = tokens = np.array(encoded[piece], self._dtype) if known is None else known
+            self._kept += len(tokens) + 32  # An entry itself takes about that much room.
+        return [np.concatenate([self._recent[piece] for piece in pieces]) for pieces in texts]

@@ -1,0 +1,46 @@
+"""The two sorts of cause: one that is mended in requests, and one that is mended in their tokens."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sglang_repro.traffic.layout.prefix_tree import PrefixTree, Tokens
+from sglang_repro.traffic.requests import Request
+
+Rewrite = Callable[[Request], Request]
+"""Gets every request in order. The same one comes back if the fix does not apply."""
+CONTEXT, EXCERPT_CHARACTERS = 8, 120
+
+
+class Example(NamedTuple):
+    request: int
+    position: int
+    excerpt: str
+
+
+@dataclass(frozen=True, eq=False)
+class RequestCause:
+    kind: str
+    summary: str
+    advice: str
+    rewriter: Callable[[], Rewrite]
+    excerpt: str = ""
+    """If something says more than the text at the place."""
+
+
+@dataclass(frozen=True, eq=False)
+class TokenCause:
+    kind: str
+    summary: str
+    advice: str
+    refill: Callable[[PrefixTree], tuple[PrefixTree, int]]
+    """Gives the trace with the fix made, and how many requests it applied to."""
+    example: Example
+
+
+def excerpt(tokens: Tokens, begin: int, end: int, decode: Callable[[Tokens], str]) -> str:
+    varying = decode(tokens[begin:end])
+    varying = varying if len(varying) <= EXCERPT_CHARACTERS else varying[:EXCERPT_CHARACTERS] + "…"
+    return (
+        f"{decode(tokens[max(0, begin - CONTEXT) : begin])}«{varying}»{decode(tokens[end : end + CONTEXT])}"
+    )

@@ -1,0 +1,142 @@
+"""Finds the causes of a log's misses, and chains their fixes. A fix is worth what making it saves."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from sglang_repro.traffic.layout.prefix_tree import PrefixTree, Tokens, shared_length
+from sglang_repro.traffic.layout.prompts import Prompt
+from sglang_repro.traffic.miss_causes.cause import Example, RequestCause, TokenCause, excerpt
+from sglang_repro.traffic.miss_causes.near_duplicates import Likeness
+from sglang_repro.traffic.miss_causes.varying_text import Sites
+from sglang_repro.traffic.progress import counting
+from sglang_repro.traffic.requests import Request
+
+if TYPE_CHECKING:
+    from sglang_repro.inputs.tokenizer import Tokenizer
+
+# A cause costs this share of the prompt tokens, or else this many tokens in every request, on average.
+LEAST_SHARE, LEAST_EACH = 0.01, 24
+MOST_TRIED = 8
+
+Cause = RequestCause | TokenCause
+
+
+class Count(NamedTuple):
+    prompt_tokens: int
+    cached_tokens: int
+
+    @property
+    def computed(self) -> int:
+        return self.prompt_tokens - self.cached_tokens
+
+    @property
+    def hit_rate(self) -> float:
+        return self.cached_tokens / self.prompt_tokens
+
+
+class Link(NamedTuple):
+    cause: Cause
+    example: Example
+    requests: int
+    before: Count
+    after: Count
+    """With this fix, and those of the links before it."""
+
+
+class Diagnosis:
+    def __init__(
+        self,
+        tree: PrefixTree,
+        is_text: Sequence[int],
+        requests: Callable[[], Iterable[Request]],
+        encode: Callable[[Iterable[Request]], Iterable[Prompt]],
+        tokenizer: "Tokenizer",
+    ) -> None:
+        self._tree, self._requests, self._encode = tree, requests, encode
+        self._decode: Callable[[Tokens], str] = lambda ids: tokenizer.decode(ids.tolist(), specials=True)
+        self._sites = Sites(Likeness(tokenizer.spelling(), is_text), self._decode)
+        self.least = min(LEAST_SHARE * tree.prompt_tokens, LEAST_EACH * len(tree))
+        self._counts: dict[tuple[Cause, ...], Count] = {(): _count(tree)}
+        self._latest: tuple[tuple[Cause, ...], PrefixTree] = ((), tree)
+        self._changed: dict[Cause, int] = {}
+        self._examples: dict[Cause, Example] = {}
+
+    def chain(self, suspects: Sequence[RequestCause]) -> tuple[list[Link], PrefixTree]:
+        """The causes that matter, best first, and the trace with all of them fixed."""
+        causes = self._with_token_causes(tuple(suspects))
+        # One cause may hide another, so each is judged with all the others fixed.
+        for cause in reversed(causes):
+            others = tuple(other for other in causes if other is not cause)
+            if self._counted(others).computed - self._counted(causes).computed < self.least:
+                causes = others
+        links: list[Link] = []
+        while len(links) < len(causes):
+            made = [link.cause for link in links]
+            # A fix in tokens holds for the trace in which it was found, so those keep their order.
+            later = [one for one in causes if isinstance(one, TokenCause) and one not in made][1:]
+            options = {
+                cause: self._counted(tuple(one for one in causes if one in (cause, *made)))
+                for cause in causes
+                if cause not in (*made, *later)
+            }
+            best = min(options, key=lambda cause: options[cause].computed)
+            before = links[-1].after if links else self._counts[()]
+            links.append(Link(best, self._examples[best], self._changed[best], before, options[best]))
+        return links, self._fixed(causes)
+
+    def _with_token_causes(self, causes: tuple[Cause, ...]) -> tuple[Cause, ...]:
+        """Each is looked for in the trace that the fixes so far leave."""
+        tree, tried = self._fixed(causes), set[object]()
+        sites = self._sites.of(tree, self.least)
+        while len(tried) < MOST_TRIED and (site := next(sites, None)):
+            if (name := (site[0].kind, site[0].example)) in tried:
+                continue
+            tried.add(name)
+            cause, fixed, changed = min(
+                ((c, *c.refill(tree)) for c in site), key=lambda t: _count(t[1]).computed
+            )
+            if _count(tree).computed - _count(fixed).computed >= self.least:
+                causes, tree = (*causes, cause), fixed
+                self._counts[causes], self._latest = _count(tree), (causes, tree)
+                self._changed[cause], self._examples[cause] = changed, cause.example
+                sites = self._sites.of(tree, self.least)
+        return causes
+
+    def _counted(self, causes: tuple[Cause, ...]) -> Count:
+        return self._counts.get(causes) or _count(self._fixed(causes))
+
+    def _fixed(self, causes: tuple[Cause, ...]) -> PrefixTree:
+        if causes == self._latest[0]:
+            return self._latest[1]
+        tree = self._tree
+        if in_requests := [cause for cause in causes if isinstance(cause, RequestCause)]:
+            requests, tree = counting(self._requests(), "Trying a fix"), PrefixTree()
+            for cause in in_requests:
+                requests = self._rewritten(requests, cause)
+            for number, prompt in enumerate(self._encode(requests)):
+                tree.add(prompt.tokens, 0, self._tree.caches[number])
+        for one in causes:
+            if isinstance(one, TokenCause):
+                tree, _ = one.refill(tree)
+        self._counts[causes] = _count(tree)
+        if not self._latest[0]:
+            self._latest = causes, tree
+        return tree
+
+    def _rewritten(self, requests: Iterable[Request], cause: RequestCause) -> Iterator[Request]:
+        rewrite, changed, first = cause.rewriter(), 0, None
+        for number, request in enumerate(requests):
+            yield (fixed := rewrite(request))
+            if fixed is not request:
+                changed, first = changed + 1, first or (number, request, fixed)
+        self._changed[cause] = max(changed, self._changed.get(cause, 0))
+        if first and cause not in self._examples:
+            logged, mended = (prompt.tokens for prompt in self._encode(first[1:]))
+            begin = shared_length(logged, mended)
+            end = len(logged) - shared_length(logged[begin:][::-1], mended[begin:][::-1])
+            text = cause.excerpt or excerpt(logged, begin, end, self._decode)
+            self._examples[cause] = Example(first[0], begin, text)
+
+
+def _count(tree: PrefixTree) -> Count:
+    return Count(tree.prompt_tokens, tree.cached_tokens)

@@ -1,0 +1,1 @@
+"""Turns a log's files into requests."""

@@ -1,0 +1,129 @@
+"""Requests to OpenAI's and Anthropic's APIs, with their replies where those are logged."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from sglang_repro.traffic.read.formats.format import (
+    FAILED,
+    NOT_TEXT,
+    Entry,
+    Format,
+    Record,
+    Skipped,
+    at,
+    has_failed,
+    parsed,
+)
+from sglang_repro.traffic.read.values import count, identifier
+
+USAGE = ("usage", "response.usage", "response.body.usage", "result.message.usage")
+# Up to this, the `max_tokens` of a bare request is taken for the length of its reply.
+LONGEST_MEANT = 256
+
+PLACES = {
+    "messages": "messages",
+    "prompt": "prompt",
+    "system": "system|system_prompt|prefix",
+    "tools": "tools|functions",
+    "time": "timestamp|time|created|created_at|timestamp_ms|timestamp_us|timestamp_ns",
+    "end_time": "end_time",
+    "conversation": "conversation_id|session_id",
+    "input_tokens": "input_length|input_tokens|prompt_tokens|prompt_tokens_count|input_tokens_count",
+    "output_tokens": "output_length|output_tokens|completion_tokens|"
+    "output_tokens_count|completion_tokens_count",
+    "max_tokens": "max_completion_tokens|max_tokens|max_output_tokens",
+    "model": "model",
+    "cache_salt": "cache_salt|extra_body.cache_salt",
+    "tenant": "tenant|user|metadata.user_id",
+    "id": "custom_id",
+}
+_READS = "usage|response|result|url|method|error|status|status_code"
+
+
+def usage_in(record: Record) -> dict[str, Any]:
+    found = (parsed(at(record, path)) for path in USAGE if path.partition(".")[0] in record)
+    if (usage := next((one for one in found if isinstance(one, dict)), None)) is None:
+        return {}
+    read, inputs = usage.get("cache_read_input_tokens"), usage.get("input_tokens")
+    if isinstance(inputs, int):  # Anthropic counts what it read from its cache, and wrote to it, apart.
+        inputs += sum(n for n in (read, usage.get("cache_creation_input_tokens")) if isinstance(n, int))
+    cached = at(usage, "prompt_tokens_details.cached_tokens"), at(usage, "input_tokens_details.cached_tokens")
+    return {
+        "input_tokens": usage.get("prompt_tokens", inputs),
+        "output_tokens": usage.get("completion_tokens", usage.get("output_tokens")),
+        "cached_tokens": next((count for count in (*cached, read) if count is not None), None),
+    }
+
+
+def _with_usage(record: Record, **known: Any) -> list[Entry | Skipped]:
+    if str(record.get("url")).endswith(("embeddings", "moderations", "count_tokens", "input_tokens")):
+        return [NOT_TEXT]
+    return [FAILED if has_failed(record) else Entry(record, usage_in(record) | known)]
+
+
+def _bare(record: Record) -> list[Entry | Skipped]:
+    limit = count(record.get("max_completion_tokens") or record.get("max_tokens"), "max_tokens")
+    return _with_usage(record, else_output=limit if limit is not None and limit <= LONGEST_MEANT else None)
+
+
+def _responses(record: Record) -> list[Entry | Skipped]:
+    said = record.get("input")
+    return _with_usage(
+        record,
+        messages=[{"role": "user", "content": said}] if said and isinstance(parsed(said), str) else None,
+        adds_turns=bool(record.get("conversation")),
+    )
+
+
+def _batch_output(record: Record) -> Iterator[Entry | Skipped]:
+    usage = usage_in(record)
+    failed = FAILED._replace(id=identifier(record.get("custom_id")))
+    yield Entry(record, usage | {"is_reply": True}) if usage else failed
+
+
+BATCH_OUTPUT = Format(
+    "Batch API output",
+    lambda keys: "custom_id" in keys and keys & {"response", "result"} and not keys & {"body", "params"},
+    {"id": "custom_id"},
+    _batch_output,
+    also_reads=_READS,
+    may_lack_prompts=True,
+)
+RESPONSES = Format(
+    "OpenAI Responses",
+    lambda keys: (
+        "input" in keys
+        and "messages" not in keys
+        and keys
+        & {"model", "instructions", "previous_response_id", "max_output_tokens", "tools", "custom_id"}
+    ),
+    PLACES
+    | {
+        "messages": "input",
+        "system": "instructions",
+        "time": PLACES["time"] + "|response.created_at",
+        "conversation": PLACES["conversation"] + "|conversation.id|conversation",
+        "id": "custom_id|response.id|id",
+        "parent": "previous_response_id",
+        "reply": "response.output|output",
+    },
+    _responses,
+    also_reads=_READS,
+)
+ANTHROPIC = Format(
+    "Anthropic Messages", lambda keys: {"messages", "system"} <= keys, PLACES, _with_usage, also_reads=_READS
+)
+BATCH_INPUT = Format(
+    "Batch API input", lambda keys: "custom_id" in keys, PLACES, _with_usage, also_reads=_READS
+)
+OPENAI = Format(
+    "OpenAI requests", lambda keys: keys & {"messages", "prompt"}, PLACES, _bare, also_reads=_READS
+)
+LENGTHS = Format(
+    "Lengths",
+    lambda keys: keys & {"input_tokens", "prompt_tokens"} and keys & {"output_tokens", "completion_tokens"},
+    PLACES,
+    _with_usage,
+    also_reads=_READS,
+    may_lack_prompts=True,
+)

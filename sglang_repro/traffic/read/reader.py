@@ -1,0 +1,271 @@
+"""Turns the records of a log's files into requests, in their order, by the description of each format."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from sglang_repro.protocol import Message
+from sglang_repro.traffic.layout.synthetic_text import token_estimate
+from sglang_repro.traffic.read.formats import FORMATS, LAST_RESORTS
+from sglang_repro.traffic.read.formats.apis import OPENAI
+from sglang_repro.traffic.read.formats.format import Entry, Format, Record, Skipped, at, parsed
+from sglang_repro.traffic.read.log_files import records_in
+from sglang_repro.traffic.read.messages import as_json, text_of, tools_of, turns_of
+from sglang_repro.traffic.read.summary import CUT, Reading
+from sglang_repro.traffic.read.text_files import Broken
+from sglang_repro.traffic.read.values import blocks_of, count, identifier, moment, unit_in, wait
+from sglang_repro.traffic.requests import Blocks, Request
+
+FIELDS = (
+    *("messages", "prompt", "system", "tools", "hash_ids", "time", "end_time", "think_time", "conversation"),
+    *("input_tokens", "output_tokens", "cached_tokens", "max_tokens", "model", "cache_salt", "tenant"),
+)
+_COUNTS = {"input_tokens", "output_tokens", "cached_tokens", "max_tokens"}
+_NAMES = {"conversation", "model", "cache_salt", "tenant", "id", "parent", "trace_id"}
+BODIES = ("body", "request", "params")
+MOONCAKE_BLOCK, MOST_SHAPES = 512, 1024
+_PROMPTS = ("messages", "prompt", "hash_ids", "input_tokens")
+ABRIDGED = "(litellm_truncated"
+_REDACTED = re.compile(r"[\W_]*(redacted(-by-litellm)?|masked)[\W_]*", re.IGNORECASE)
+
+Lookups = list[tuple[str, str, str | None]]
+"""A field, a key, and the path inside its value if there is one."""
+
+
+class Reader:
+    def __init__(
+        self,
+        fields: Mapping[str, str | None],
+        time_unit: str | None,
+        block_size: int | None,
+        reading: Reading,
+    ) -> None:
+        self._fields = {name: str(path) if path else "" for name, path in fields.items()}
+        self._time_unit, self._block_size, self._reading = time_unit, block_size, reading
+        self._formats: dict[tuple[str, ...], Format | None] = {}
+        self._lookups: dict[tuple[object, ...], Lookups] = {}
+        self._records = self._traces = 0
+        self._hashed_file: str | None = None
+        self.unmatched = {name for name, path in self._fields.items() if path}
+        self.replies: dict[str | None, Request] = {}
+        """Those that were logged apart from their requests, by id."""
+        self.failed: set[str] = set()
+        """The ids of the requests whose replies are failures."""
+        self.tools: dict[str, tuple[str, ...]] = {}
+        """Of the files that list tools, by file."""
+
+    def requests_in(self, path: Path) -> Iterator[Request]:
+        file = str(path)
+        for line, record in records_in(path, lambda names: self._format(tuple(names)) is not None):
+            self._records += 1
+            if isinstance(record, Broken):
+                self._reading.pass_over(CUT if record.is_cut else record.cause, f"{file}, line {line}")
+                continue
+            with self._passing_over(file, line):
+                yield from self._requests(record, file, line)
+
+    @contextmanager
+    def _passing_over(self, file: str, line: int) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError, OverflowError, RecursionError) as error:
+            self._reading.pass_over(str(error), f"{file}, line {line}")
+
+    def _requests(self, record: Record, file: str, line: int) -> Iterator[Request]:
+        if record.keys() == {"type", "function"}:
+            self.tools[file] = (*self.tools.get(file, ()), *tools_of(record))
+            return
+        for name in BODIES:
+            if name in record and isinstance(body := parsed(record[name]), dict):
+                record = body | {key: value for key, value in record.items() if value is not None}
+        if (format := self._format(tuple(record))) is None:
+            raise ValueError(
+                "expected messages, prompt, hash_ids or a known format; map a field that has another name"
+            )
+        respelt = _respellings(format.also_reads, tuple(record))
+        for entry in format.entries({respelt.get(key, key): value for key, value in record.items()}):
+            if isinstance(entry, Skipped):
+                self._reading.skipped[entry.what] += 1
+                self.failed.update(filter(None, [entry.id]))
+                continue
+            with self._passing_over(file, line):  # One record may hold many.
+                yield from self._entry_requests(self._found(entry, format), format, file, line)
+
+    def _entry_requests(self, found: Record, format: Format, file: str, line: int) -> list[Request]:
+        request = self._request(found, format, file, line)
+        requests = [_checked(one) for one in self._with_prompts(request, found, format)]
+        self._reading.formats[format.name] += 1
+        if "doubt" in found:
+            self._reading.doubts[found["doubt"]] += 1
+        if found.get("is_reply"):
+            self.replies |= {one.id: one for one in requests}
+            return []
+        return requests
+
+    def _format(self, keys: tuple[str, ...]) -> Format | None:
+        if keys not in self._formats:
+            if len(self._formats) > MOST_SHAPES:
+                self._formats.clear()
+            lowered = {re.sub(r"[\s-]+", "_", key.strip().lower()) for key in keys}
+            is_mapped = any(_steps(self._fields.get(name, ""), keys) for name in _PROMPTS)
+            known = (f for f in (*FORMATS, *LAST_RESORTS * (not is_mapped)) if f.matches(lowered))
+            self._formats[keys] = next(known, OPENAI if is_mapped else None)
+        return self._formats[keys]
+
+    def _found(self, entry: Entry, format: Format) -> Record:
+        """The user's paths come first, then what the format has worked out, then its places."""
+        if (shape := (format, *entry.values)) not in self._lookups:
+            if len(self._lookups) > MOST_SHAPES:
+                self._lookups.clear()
+            self._lookups[shape] = self._plan(format, tuple(entry.values))
+        found = {name: v for name, v in entry.known.items() if v is not None and name not in self._fields}
+        for name, key, inner in self._lookups[shape]:
+            if name not in found:
+                value = entry.values[key] if inner is None else at(entry.values[key], inner)
+                if value is not None and value == value:  # A data frame writes NaN for a gap.
+                    found[name] = value
+                    if name in ("time", "think_time"):
+                        found[f"unit_of_{name}"] = unit_in(inner or key)
+        self.unmatched.difference_update(found if self.unmatched else ())
+        return found
+
+    def _plan(self, format: Format, keys: tuple[str, ...]) -> Lookups:
+        places = {**format.places, **self._fields}
+        lookups = [
+            (name, *step)
+            for name, paths in places.items()
+            for path in paths.split("|")
+            for step in _steps(path, keys)
+        ]
+        read = {key for _, key, _ in lookups} | {*format.also_reads.split("|"), *BODIES}
+        self._reading.ignored_fields |= set(keys) - read
+        return lookups
+
+    def _request(self, found: Record, format: Format, file: str, line: int) -> Request:
+        request = Request(line, file=file, agent=found.get("agent", 0), next_tool=found.get("next_tool"))
+        for name in found.keys() & _COUNTS:
+            setattr(request, name, count(found[name], name))
+        for name in found.keys() & _NAMES:
+            setattr(request, name, identifier(found[name]))
+        if found.get("is_own_record"):
+            request.conversation = request.conversation or f"\0{self._records}"
+        if request.output_tokens is None:
+            written = found.get("output_text")
+            request.output_tokens = (
+                count(found.get("else_output"), "max_tokens")
+                if written is None
+                else token_estimate(str(written))
+            )
+        unit = self._time_unit or format.time_unit
+        think_unit = found.get("unit_of_think_time") or unit
+        request.think_time = wait(found.get("think_time"), think_unit, "the think time")
+        if request.think_time and not think_unit:
+            self._reading.unitless.add("think_time")
+        request.duration = wait(found.get("duration"), unit, "the duration")
+        if "time" in found:
+            units = format.time_unit, self._time_unit or found.get("unit_of_time")
+            request.time, is_unitless = moment(found["time"], *units)
+            if is_unitless:
+                self._reading.unitless.add("time")
+            if "end_time" in found:
+                request.duration = max(0, moment(found["end_time"], *units)[0] - request.time)
+        return request
+
+    def _with_prompts(self, request: Request, found: Record, format: Format) -> Iterator[Request]:
+        """A list of prompts is several requests."""
+        messages, prompt, system = found.get("messages"), found.get("prompt"), _system(found.get("system"))
+        tools = tuple(tools_of(parsed(found["tools"]))) if found.get("tools") else ()
+        if "prompt" in self._fields and prompt is not None:
+            messages = None
+        if messages is None and prompt is not None and (tools or _are_messages(prompt)):
+            messages = prompt if _are_messages(prompt) else [{"role": "user", "content": prompt}]
+        if messages is not None:
+            turns = messages if isinstance(messages, tuple) else turns_of(parsed(messages))
+            opening: list[Message] = [{"role": "system", "content": system}] if system else []
+            request.messages, request.tools = (*opening, *turns), tools
+            request.adds_turns = bool(found.get("adds_turns") or request.parent)
+            request.reply = _reply(found.get("reply"))
+            yield request
+        elif prompt is not None:
+            texts = prompt if isinstance(prompt, list) and prompt else [prompt]
+            if not all(isinstance(text, str) and text for text in texts):
+                raise ValueError("the prompt must be text, or a list of texts")
+            for text in texts:
+                (one := copy(request)).prompt = f"{system} {text}" if system else text
+                yield one
+        elif found.get("hash_ids"):
+            size = self._block_size or count(found.get("block_size"), "block_size") or MOONCAKE_BLOCK
+            blocks = blocks_of(parsed(found["hash_ids"]), size, request.input_tokens)
+            scope = str(request.conversation) if found.get("has_own_hashes") else self._scope(request, blocks)
+            request.blocks = replace(blocks, scope=scope)
+            yield request
+        elif request.input_tokens and (format.may_lack_prompts or "input_tokens" in self._fields):
+            yield request
+        elif format.may_lack_prompts:
+            self._reading.doubts["they have neither a prompt nor its length, and are left out"] += 1
+        else:
+            mapped = "".join(f" at {self._fields[n]}" for n in ("messages", "prompt") if self._fields.get(n))
+            raise ValueError(f"there is no prompt{mapped}, nor its length; map a field that has another name")
+
+    def _scope(self, request: Request, blocks: Blocks) -> str:
+        """A file that counts both its times and its hashes from 0 starts a trace of its own."""
+        if self._hashed_file not in (None, request.file):
+            self._traces += request.time == 0 and list(blocks.ids) == list(range(len(blocks.ids)))
+        self._hashed_file = request.file
+        return f"trace {self._traces}" if self._traces else ""
+
+
+def _checked(request: Request) -> Request:
+    """Marks in place of text would be shared by every prompt, so a redacted request has only its lengths."""
+    said = [turn["content"] for turn in request.messages if turn["role"] != "system"] or [request.prompt]
+    is_abridged = any(ABRIDGED in turn["content"] for turn in request.messages)
+    if is_abridged or (any(said) and all(_REDACTED.fullmatch(text) for text in said if text)):
+        if not request.input_tokens:
+            raise ValueError("the prompt is redacted, and its length is not logged")
+        return replace(request, prompt="", messages=(), tools=(), adds_turns=False)
+    for text in (request.prompt, *request.tools, *(turn["content"] for turn in request.messages)):
+        if not text.isascii() and re.search("[\ud800-\udfff]", text):
+            raise ValueError("the text is not valid Unicode")
+    return request
+
+
+def _plain(name: str) -> str:
+    """Alike for `output_tokens`, `outputTokens` and `Output Tokens`."""
+    return re.sub(r"(?<=.)[\s_()-]", "", name.lower())
+
+
+@lru_cache(MOST_SHAPES)
+def _respellings(names: str, keys: tuple[str, ...]) -> dict[str, str]:
+    """For the keys that are one of these names in another spelling."""
+    wanted = {_plain(name): name for name in names.split("|") if name and name not in keys}
+    return {key: wanted[_plain(key)] for key in keys if _plain(key) in wanted}
+
+
+def _steps(path: str, keys: tuple[str, ...]) -> list[tuple[str, str | None]]:
+    """The keys at which a path may start, in any spelling, each with the rest of the path."""
+    return [
+        (key, ".".join(path.split(".")[key.count(".") + 1 :]) or None)
+        for key in keys
+        if _plain(key) and _plain(f"{path}.").startswith(_plain(f"{key}."))
+    ]
+
+
+def _are_messages(value: Any) -> bool:
+    return at(value, "0.role") is not None
+
+
+def _system(value: Any) -> str:
+    parts = parsed(value)
+    return text_of(parts if at(parts, "0.type") == "text" else value)
+
+
+def _reply(value: Any) -> tuple[Message, ...]:
+    if isinstance(value, list) and value:
+        return turns_of(value)
+    text = value if isinstance(value, str) else as_json(value)
+    return ({"role": "assistant", "content": text},) if value else ()

@@ -1,0 +1,197 @@
+"""A log as one sequence of requests in time order, each with its conversation, of which some are picked."""
+
+import math
+import pickle
+import random
+import weakref
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from numbers import Real
+from pathlib import Path
+from tempfile import SpooledTemporaryFile
+
+from sglang_repro.protocol import require_integer
+from sglang_repro.traffic.progress import counting
+from sglang_repro.traffic.read.conversations import Conversations
+from sglang_repro.traffic.read.formats.benchmarks import TAU_BENCH
+from sglang_repro.traffic.read.log_files import files_in
+from sglang_repro.traffic.read.reader import FIELDS, Reader
+from sglang_repro.traffic.read.summary import CUT, Reading, names
+from sglang_repro.traffic.read.values import UNITS
+from sglang_repro.traffic.requests import Request
+
+IN_MEMORY_BYTES = 2**22
+NO_TOOLS = "they have no tools; give their folder, or the file of tools too"
+NO_TIME = "they have no time, and follow the request on the line before"
+NO_REPLY = "the batch's output has no reply to them"
+
+
+class _Spool:
+    """Requests in a file that has no name, so that a log can be sorted, and read again, in little memory."""
+
+    def __init__(self) -> None:
+        self._file = SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
+        self._ends = array("q", [0])
+        weakref.finalize(self, self._file.close)
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def append(self, request: Request) -> None:
+        self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(tuple(vars(request).values()))))
+
+    def __getitem__(self, index: int) -> Request:
+        self._file.seek(self._ends[index])
+        return Request(*pickle.loads(self._file.read(self._ends[index + 1] - self._ends[index])))
+
+
+@dataclass(frozen=True)
+class Trace:
+    path: Path | Sequence[Path]
+    """Files or folders."""
+    fields: Mapping[str, str | None] = field(default_factory=dict)
+    since: float | None = None
+    until: float | None = None
+    """Both in seconds after the log's first request."""
+    sample: float = 1
+    """The share of whole conversations to keep."""
+    seed: int = 0
+    time_unit: str | None = None
+    block_size: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.fields, Mapping):
+            raise ValueError(f"fields must map names to paths, not {self.fields!r}")
+        for name in self.fields.keys() - set(FIELDS):
+            raise ValueError(f"there is no field {name!r} to map; there are {', '.join(FIELDS)}")
+        if not isinstance(self.sample, Real) or not 0 < self.sample <= 1:
+            raise ValueError(f"sample must be above 0 and at most 1, not {self.sample}")
+        for name in ("since", "until"):
+            if not isinstance(getattr(self, name), Real | None):
+                raise ValueError(f"{name} must be a number of seconds, not {getattr(self, name)!r}")
+        if self.time_unit not in (None, *UNITS):
+            raise ValueError(f"the time unit must be one of {', '.join(UNITS)}, not {self.time_unit}")
+        if self.block_size is not None:
+            require_integer("the block size", self.block_size, 1)
+
+    def __iter__(self) -> Iterator[Request]:
+        """Conversations and tenants are numbered as they appear, and times count from the first request."""
+        kept, _, lasts = self._read
+        for index, is_last in enumerate(lasts):
+            request = kept[index]
+            request.is_last = bool(is_last)
+            yield request
+
+    @property
+    def reading(self) -> Reading:
+        return self._read[1]
+
+    @property
+    def _paths(self) -> Sequence[Path]:
+        return [self.path] if isinstance(self.path, Path) else self.path
+
+    @cached_property
+    def _read(self) -> tuple[_Spool, Reading, bytearray]:
+        reading, kept, lasts = Reading(), _Spool(), bytearray()
+        conversations: dict[str | None, int] = {}
+        times = [math.inf, -math.inf]
+        for request in counting(self._in_order(reading), "Sorting"):
+            if self._is_in_window(request) and (
+                self.sample == 1
+                or random.Random(f"{self.seed} {request.conversation}").random() < self.sample
+            ):
+                lasts.append(True)
+                if request.conversation in conversations:
+                    lasts[conversations[request.conversation]] = False
+                conversations[request.conversation] = len(kept)
+                kept.append(request)
+                reading.count(request)
+                if request.time is not None:
+                    times = [min(times[0], request.time), request.time]
+        if not kept:
+            narrowed = " in that window or sample" * (
+                (self.since, self.until, self.sample) != (None, None, 1)
+            )
+            causes = [*reading.skipped, *reading.odd, *reading.doubts]
+            skipped = f"; left out are {'; '.join(causes)}" * bool(causes and not narrowed)
+            raise ValueError(f"{', '.join(map(str, self._paths))} has no requests{narrowed}{skipped}")
+        reading.conversations = len(conversations)
+        if times[0] == times[1]:
+            reading.unitless.discard("time")
+        if times[0] <= times[1] and "time" not in reading.unitless:
+            reading.span_s = times[1] - times[0]
+        return kept, reading, lasts
+
+    def _in_order(self, reading: Reading) -> Iterator[Request]:
+        reader, logged = Reader(self.fields, self.time_unit, self.block_size, reading), _Spool()
+        files, others = files_in(self._paths)
+        reading.files = len(files)
+        order: list[tuple[float, int]] = []
+        has_parents, untimed = False, 0
+        for file in files:
+            times = [-math.inf]
+            for request in counting(reader.requests_in(file), "Reading"):
+                logged.append(request)
+                times.append(times[-1] if request.time is None else request.time)
+                has_parents, untimed = has_parents or bool(request.parent), untimed + (request.time is None)
+            numbered = [(time, len(order) + at) for at, time in enumerate(times[1:])]
+            is_newest_first = times[1:2] > times[-1:] and all(a >= b for a, b in pairwise(times[1:]))
+            order += numbered[::-1] if is_newest_first else numbered
+        records = reading.formats.total() + reading.skipped.total() + reading.odd.total()
+        reading.require_few_odd(reading.odd.total() - reading.odd[CUT] * bool(logged), records)
+        if others:
+            reading.skipped[f"the files {names({one.name for one in others})}"] = len(others)
+        if self.since or self.until is not None:
+            reading.require_unit("a time window", "time")
+        for name in sorted(reader.unmatched):
+            raise ValueError(f"no record has {self.fields[name]!r}, which was given for the field {name}")
+        if 0 < untimed < len(logged):
+            reading.doubts[NO_TIME] = untimed
+        if not logged:  # A batch's output alone has the lengths.
+            yield from _placed(iter(reader.replies.values()), Conversations(reading.doubts, False))
+            return
+        order.sort(key=lambda one: one[0])
+        requests = (logged[index] for _, index in order)
+        joined = (_joined(one, reader, reading) for one in requests if one.id not in reader.failed)
+        yield from _placed(joined, Conversations(reading.doubts, has_parents))
+
+    def _is_in_window(self, request: Request) -> bool:
+        if (self.since, self.until) == (None, None):
+            return True
+        if request.time is None:
+            raise ValueError(f"{request.place}: a time window needs each request's time")
+        return (self.since is None or self.since <= request.time) and (
+            self.until is None or request.time < self.until
+        )
+
+
+def _joined(request: Request, reader: Reader, reading: Reading) -> Request:
+    """With what other files have on it: a batch's reply, or the tools of a benchmark's domain."""
+    if reader.replies and (reply := reader.replies.get(request.id)):
+        request.input_tokens, request.cached_tokens = reply.input_tokens, reply.cached_tokens
+        request.output_tokens = reply.output_tokens
+    elif reader.replies:
+        reading.doubts[NO_REPLY] += 1
+    if request.messages and not request.tools and (reader.tools or TAU_BENCH.name in reading.formats):
+        own = [file for file in reader.tools if Path(file).stem.rpartition("_")[2] in Path(request.file).stem]
+        if len(files := own or list(reader.tools)) == 1:
+            request.tools = reader.tools[files[0]]
+        else:
+            reading.doubts[NO_TOOLS] += 1
+    return request
+
+
+def _placed(requests: Iterator[Request], conversations: Conversations) -> Iterator[Request]:
+    origin = None
+    tenants: dict[str, str] = {}
+    for request in requests:
+        conversations.place(request)
+        # Numbered, since a name could be recovered from its hash by guessing.
+        request.tenant = request.tenant and tenants.setdefault(request.tenant, str(len(tenants) + 1))
+        origin = request.time if origin is None else origin
+        if request.time is not None and origin is not None:
+            request.time -= origin
+        yield request

@@ -1,0 +1,107 @@
+"""LLaVA-Bench's questions (Liu et al., 2023), and images and videos to ask about."""
+
+import random
+from collections.abc import Iterator
+from itertools import count, cycle, islice
+from pathlib import Path
+from typing import NamedTuple
+
+from PIL import Image, ImageDraw
+
+from sglang_repro.harness.data.files import Row
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.inputs.images import decode, read_image, read_video
+from sglang_repro.protocol import Visual
+
+HUB_REPOSITORY = "lmms-lab/llava-bench-in-the-wild"
+IMAGE_STAND_IN = "crops of unrelated photographs, for LLaVA-Bench's images"
+VIDEO_STAND_IN = "pans across photographs, for ActivityNet's videos"
+SAMPLE_QUESTIONS = (
+    "What is shown here?",
+    "Describe the colours in detail.",
+    "Where might this have been made?",
+)
+
+
+class Question(NamedTuple):
+    image: Visual
+    text: str
+
+
+def load_questions(data: DataSource) -> tuple[Iterator[Question], str | None]:
+    def from_folder(folder: Path) -> tuple[Iterator[Question], str | None]:
+        rows = data.json_rows(folder / "llava_bench" / "questions.jsonl")
+        own = data.optional_file("llava_bench", "images")
+        crops = None if own else _crops(_photographs(folder))
+
+        def questions() -> Iterator[Question]:
+            images: dict[str, Visual] = {}
+            for row in rows:
+                if (name := Path(row.text("image")).name) not in images:
+                    images[name] = read_image(
+                        next(crops) if crops else folder / "llava_bench" / "images" / name
+                    )
+                yield Question(images[name], row.text("text").strip())
+
+        return questions(), None if own else IMAGE_STAND_IN
+
+    def from_hub(row: Row) -> Question:
+        match row.fields.get("image"):
+            case {"bytes": bytes(content)}:
+                decode(content, f"the image of {row.place}")  # So that a fault names its row.
+                return Question(read_image(content), row.text("question").strip())
+        raise row.problem("'image' must hold an image's bytes")
+
+    drawn = (Question(image, text) for image in map(read_image, _drawings()) for text in SAMPLE_QUESTIONS)
+    return data.load(
+        local=from_folder,
+        hub=lambda: (map(from_hub, data.hub_rows(HUB_REPOSITORY, None, "train")), None),
+        sample=lambda: (drawn, None),
+    )
+
+
+def load_videos(data: DataSource, frames: int) -> tuple[Iterator[Visual], str | None]:
+    def pans(pictures: Iterator[Image.Image]) -> Iterator[Visual]:
+        return (
+            read_video([_window(one, 0.7, at / frames) for at in range(frames)], frames) for one in pictures
+        )
+
+    def from_folder(folder: Path) -> tuple[Iterator[Visual], str | None]:
+        if data.optional_file("videos"):
+            return (read_video(path, frames) for path in _files(folder / "videos")), None
+        return pans(_crops(_photographs(folder))), VIDEO_STAND_IN
+
+    return data.load(local=from_folder, hub=None, sample=lambda: (pans(_drawings()), None))
+
+
+def _files(folder: Path) -> list[Path]:
+    notes = ("", ".md", ".txt", ".json", ".db", ".ini")
+    files = [path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() not in notes]
+    if not files:
+        raise ValueError(f"data.dir has no files in {folder}")
+    return files
+
+
+def _photographs(folder: Path) -> list[Image.Image]:
+    return [decode(read_image(path).frames[0]) for path in islice(_files(folder / "images"), 24)]
+
+
+def _crops(photographs: list[Image.Image]) -> Iterator[Image.Image]:
+    """All different, so that no two share a cache key."""
+    for number, photograph in enumerate(cycle(photographs)):
+        yield _window(photograph, 0.97 ** (number // len(photographs)), 0.5)
+
+
+def _window(image: Image.Image, share: float, across: float) -> Image.Image:
+    width, height = (max(1, round(side * share)) for side in image.size)
+    left, top = round((image.width - width) * across), (image.height - height) // 2
+    return image.crop((left, top, left + width, top + height))
+
+
+def _drawings() -> Iterator[Image.Image]:
+    for seed in count():
+        rng, image = random.Random(seed), Image.new("RGB", (512, 384), "white")
+        for _ in range(12):
+            centre, colour = (rng.randrange(512), rng.randrange(384)), tuple(rng.randbytes(3))
+            ImageDraw.Draw(image).circle(centre, rng.randint(20, 80), colour)
+        yield image
