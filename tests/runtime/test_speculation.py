@@ -3,7 +3,7 @@
 import pytest
 
 import sglang_repro as sgl
-from sglang_repro.harness.data import DataSource
+from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.protocol import GenerateRequest, Origin, SamplingParams, Surplus
 from sglang_repro.runtime.speculation import answer_from, applies_to
 from sglang_repro.workloads import api_extraction

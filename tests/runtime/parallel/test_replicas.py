@@ -10,9 +10,9 @@ import httpx2
 import pytest
 
 import sglang_repro as sgl
-from sglang_repro.harness.data import DataSource
-from sglang_repro.harness.driver import run_repeat
-from sglang_repro.harness.metrics import measure
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.harness.load.driver import run_repeat
+from sglang_repro.harness.measure.metrics import measure
 from sglang_repro.workloads import mmlu
 from tests.support.data import write_data
 from tests.support.engines import assert_same_results, greedy
