@@ -8,6 +8,7 @@ from sglang_repro.baselines.process import Child
 from sglang_repro.baselines.workers.link import reads_prompt
 from sglang_repro.inputs.checkpoint import Checkpoint
 from sglang_repro.protocol import (
+    ContextLengthExceeded,
     GenerateRequest,
     Message,
     ScoreRequest,
@@ -160,10 +161,10 @@ class Baseline(System):
     def require_fitting(self, prompt: str) -> None:
         """Some would cut a long prompt, or crash. Every token has a byte, so short ones need no count."""
         limit = self.model.config.context_length
-        if not prompt or (
-            len(prompt.encode()) >= limit and len(self.model.tokenizer.encode(prompt)) >= limit
-        ):
-            raise ValueError(f"the prompt is empty, or too long for the model's context of {limit}")
+        if not prompt:
+            raise ValueError("the prompt is empty")
+        if len(prompt.encode()) >= limit and len(self.model.tokenizer.encode(prompt)) >= limit:
+            raise ContextLengthExceeded(f"the prompt is too long for the model's context of {limit}")
 
 
 def require_choice(setting: str, value: str, known: Sequence[str]) -> None:

@@ -15,7 +15,6 @@ from sglang_repro.lang.primitives import (
     image,
     pause,
     select,
-    separate_reasoning,
     system,
     system_begin,
     system_end,
@@ -27,6 +26,7 @@ from sglang_repro.lang.primitives import (
     video,
 )
 from sglang_repro.lang.program import function
+from sglang_repro.lang.reasoning import separate_reasoning
 from sglang_repro.protocol import (
     Backend,
     BackendError,

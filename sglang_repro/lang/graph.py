@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Any, Literal
 
 from sglang_repro.inputs.reply_layout import Render
-from sglang_repro.lang.ir import Gen, KeepReasoning, Pause, RoleBegin, RoleEnd, ScopeEnd, Select, Text
+from sglang_repro.lang.ir import Gen, KeepMeta, Pause, RoleBegin, RoleEnd, ScopeEnd, Select, Text
 from sglang_repro.lang.transcript import Template, Transcript
 
 Kind = Literal[
@@ -52,7 +52,7 @@ class Node:
                 Gen(name)
                 | Select(name)
                 | ScopeEnd(name)
-                | KeepReasoning(name)
+                | KeepMeta(name)
                 | (str() as name)
                 | (str() as name, _)
             ):

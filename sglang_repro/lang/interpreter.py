@@ -10,7 +10,7 @@ from itertools import count
 from typing import Any, TypeVar
 
 from sglang_repro.lang import choices
-from sglang_repro.lang.ir import Expression, Gen, Pause, ScopeBegin, ScopeEnd, Select, Text
+from sglang_repro.lang.ir import Expression, Gen, OutputFilter, Pause, ScopeBegin, ScopeEnd, Select, Text
 from sglang_repro.lang.settings import Frontend, request_with
 from sglang_repro.lang.stream import Steps, settled
 from sglang_repro.lang.transcript import Edit, Generated, Template, Transcript
@@ -26,13 +26,9 @@ from sglang_repro.protocol import (
     finished,
     generation_meta,
     off_engine_thread,
-    reasoning_parser,
 )
 
 Reply = TypeVar("Reply", Generation, Scores)
-
-REASONING = "reasoning_content"
-THINK_TAGS = "qwen3"
 
 
 @dataclass(frozen=True)
@@ -169,63 +165,61 @@ class Interpreter:
             self._surplus = None
 
     def _gen(self, gen: Gen, origin: Origin, watcher: Watcher | None) -> Steps[Variable]:
-        environment, request = self.environment, request_with(gen.settings)
-        is_answer = self.transcript.is_at_reply and request.sampling.is_constrained and not gen.reasons
-        prompt = self.transcript.answer_prompt() if is_answer else self.transcript.text()
+        environment, transcript, request = self.environment, self.transcript, request_with(gen.settings)
+        is_answer = transcript.is_at_reply and text_of(gen) is Text and gen.filter is None
+        prompt = transcript.answer_prompt() if is_answer else transcript.text()
         request = replace(
             request,
             prompt=prompt,
-            add_special_tokens=self.transcript.adds_special_tokens,
-            messages=self.transcript.turns(),
+            add_special_tokens=transcript.adds_special_tokens,
+            messages=transcript.turns(),
             lookahead=environment.lookahead * environment.frontend.speculate,
             surplus=self._surplus,
-            visuals=self.transcript.visuals,
+            visuals=transcript.visuals,
             origin=origin,
-            splices=self.transcript.splices(),
+            splices=transcript.splices(),
         )
-        if gen.reasons:
-            parser = gen.reasoning_parser or getattr(self._backend, "reasoning_parser", None) or THINK_TAGS
-            request = replace(request, reasoning_parser=parser)
+        if gen.filter is not None:
+            request = gen.filter.prepare(request, self._backend)
+        generate = partial(self._generate, output_filter=gen.filter, watcher=watcher)
         if request.alternatives and not request.sampling.max_new_tokens and _lists_only_output(request):
             # As in SGLang, this asks what would come next.
             one_token = replace(request, sampling=replace(request.sampling, max_new_tokens=1))
-            return replace((yield from self._generate(one_token, prompt, "", None)), value="")
+            return replace((yield from generate(one_token, "", watcher=None)), value="")
+        space = ""
         if gen.dtype and prompt.endswith(" ") and prompt != " " and request.sampling.max_new_tokens:
-            output = yield from self._generate(_healed(request, prompt, gen.dtype), prompt, " ", watcher)
+            output = yield from generate(_healed(request, prompt, gen.dtype), " ")
             if output.value:  # Else it ended at the space, which some servers take for a number's stop.
                 return output
         elif is_answer:
             prompt, sampling, space = environment.template.layout.healed(prompt, request.sampling)
             request = replace(request, prompt=prompt, sampling=sampling)
-            return (yield from self._generate(request, prompt + space, space, watcher))
-        return (yield from self._generate(request, prompt, "", watcher))
+        return (yield from generate(request, space))
 
     def _generate(
-        self, request: GenerateRequest, text: str, repeated: str, watcher: Watcher | None
+        self,
+        request: GenerateRequest,
+        repeated: str,
+        output_filter: OutputFilter | None,
+        watcher: Watcher | None,
     ) -> Steps[Variable]:
-        """The output may start with `repeated`, which the state's text has already."""
+        """The output may start with `repeated`, which the state's text has already, and the prompt lacks."""
+        is_filtered_reply = output_filter is not None and self.transcript.role == "assistant"
+        header = self.environment.template.layout.header if is_filtered_reply else ""
 
         def output(generation: Generation) -> Variable:
-            answer, meta_info = generation.text, generation_meta(request, generation)
-            if request.reasoning_parser is not None:
-                meta_info[REASONING], answer = self._parted(request.reasoning_parser, text, generation)
-            return Variable(answer.removeprefix(repeated), meta_info)
+            text, more = (
+                output_filter.apply(request, header, generation) if output_filter else (generation.text, {})
+            )
+            return Variable(text.removeprefix(repeated), generation_meta(request, generation) | more)
 
         on_progress = None
         if watcher is not None:
-            watcher(text, Variable(""))
-            on_progress = partial(_report, watcher, text, output)
+            watcher(before := f"{request.prompt}{repeated}", Variable(""))
+            on_progress = partial(_report, watcher, before, output)
         generation = yield from self._record(self._backend.submit_generate, request, on_progress)
         self._surplus = generation.surplus
         return output(generation)
-
-    def _parted(self, parser: str, prompt: str, reply: Generation) -> tuple[str, str]:
-        """The thinking and the answer. Not every back end parts them itself."""
-        if reply.reasoning is not None:
-            return reply.reasoning, reply.text
-        header = self.environment.template.layout.header if self.transcript.role == "assistant" else ""
-        is_final = reply.finish_reason is not None
-        return reasoning_parser(parser).split(reply.text, prompt=prompt, header=header, is_final=is_final)
 
     def _select(self, select: Select, origin: Origin, watcher: Watcher | None) -> Steps[Variable]:
         self._surplus = None  # It shows what the model would write, not what the scores will pick.
@@ -274,8 +268,8 @@ def _lists_only_output(request: GenerateRequest) -> bool:
 
 
 def text_of(gen: Gen) -> type[Text]:
-    """An output that was parted from its thinking, or kept to a pattern, is an answer and nothing else."""
-    return Text if gen.reasons or gen.settings.keys() & {"regex", "json_schema"} else Generated
+    """An output that was filtered, or kept to a pattern, is an answer and nothing else."""
+    return Text if gen.filter or gen.settings.keys() & {"regex", "json_schema"} else Generated
 
 
 def _healed(request: GenerateRequest, prompt: str, dtype: str) -> GenerateRequest:

@@ -12,17 +12,14 @@ from sglang_repro.lang.ir import (
     REGEX_STR,
     Expression,
     Gen,
-    KeepReasoning,
     Pause,
     RoleBegin,
     RoleEnd,
     Select,
-    Series,
     Show,
-    statements,
 )
 from sglang_repro.lang.settings import given_to_call
-from sglang_repro.protocol import ScoreRequest, Unsupported, reasoning_parser
+from sglang_repro.protocol import ScoreRequest, Unsupported
 
 # SGLang's names for the rules of `select`.
 token_length_normalized = MEAN
@@ -85,24 +82,6 @@ def select(
     if temperature:
         raise Unsupported("select does not sample; leave its temperature at 0")
     return Select(name, tuple(map(str.__str__, ScoreRequest("", tuple(choices)).options)), choices_method)
-
-
-def separate_reasoning(expr: Expression, model_type: str | None = None) -> Expression:
-    """Each `gen` in it gives only its answer, and keeps its thinking as the variable NAME_reasoning_content.
-
-    `model_type` names the parser. The default is the back end's, or else one for <think> tags.
-    """
-    if model_type is not None:
-        reasoning_parser(model_type)
-    parts: list[Expression] = []
-    for part in statements(expr):
-        if not isinstance(part, Gen):
-            parts.append(part)
-            continue
-        parts.append(replace(part, reasons=True, reasoning_parser=model_type))
-        if part.name is not None:
-            parts.append(KeepReasoning(f"{part.name}_reasoning_content"))
-    return Series(tuple(parts))
 
 
 def pause(seconds: float) -> Expression:

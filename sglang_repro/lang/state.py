@@ -12,11 +12,11 @@ from typing import Any, Self, TypeVar
 
 from sglang_repro.lang.base_state import GATHER, SPLICE, State
 from sglang_repro.lang.interpreter import Environment, Interpreter, Variable, text_of
-from sglang_repro.lang.ir import Expression, Gen, KeepReasoning, Select, variable_name
+from sglang_repro.lang.ir import Expression, Gen, KeepMeta, Select, variable_name
 from sglang_repro.lang.seeds import Seeds
 from sglang_repro.lang.settings import origin_with
 from sglang_repro.lang.stream import Steps, Stream, all_or_first_failure
-from sglang_repro.lang.streaming import Feed, Slot, follow, thinking
+from sglang_repro.lang.streaming import LiveText, Slot, follow, meta_entry
 from sglang_repro.lang.transcript import spoken
 from sglang_repro.protocol import Backend, GenerateRequest, Generation, Origin, finished
 
@@ -45,7 +45,7 @@ class ProgramState(State):
         self._settings = environment.settings
         self._clock = environment.backend.clock
         self._stream = Stream()
-        self._feed = Feed()
+        self._live = LiveText()
         self._seeds, self._last_turn = Seeds(), 0
         self._variables: dict[str, Slot] = {}
         self._own_names: dict[str, None] = {}
@@ -136,8 +136,9 @@ class ProgramState(State):
     def _append(self, statement: Expression) -> None:
         if isinstance(statement, Gen | Select):
             statement = replace(statement, settings={**self._settings, **statement.settings})
-        if isinstance(statement, KeepReasoning):
-            slot = Slot(self._push(_thinking(self._last_slot.result)), thinking_of=self._last_slot)
+        if isinstance(statement, KeepMeta):
+            call, key = self._last_slot, statement.key
+            slot = Slot(self._push(_meta_entry(call.result, key)), meta_of=(call, key))
         elif isinstance(statement, Gen) and statement.settings.get("n", 1) > 1:
             slot = self._sample(statement)
         else:
@@ -151,7 +152,7 @@ class ProgramState(State):
         if isinstance(statement, Gen):
             statement = self._seeded(statement)
         slot = Slot()
-        watcher = partial(self._feed.publish, slot) if self._environment.streams else None
+        watcher = partial(self._live.publish, slot) if self._environment.streams else None
         slot.result = self._push(self._interpreter.execute(statement, origin, watcher))
         return slot
 
@@ -217,7 +218,7 @@ class ProgramState(State):
     def _define(self, name: str, slot: Slot) -> None:
         self._variables[name] = slot
         self._own_names[name] = None
-        self._feed.announce()
+        self._live.announce()
 
     def _variable(self, name: str) -> Variable:
         if name not in self:
@@ -239,21 +240,21 @@ class ProgramState(State):
     def _follow(self, name: str | None) -> Iterator[Future[None] | Variable]:
         end = self._program_end() or self._last
         if name is None:
-            return follow(self._feed, end, lambda: Variable(self._feed.text), lambda: Variable(self.text()))
+            return follow(self._live, end, lambda: Variable(self._live.text), lambda: Variable(self.text()))
         return self._follow_variable(name, end)
 
     def _follow_variable(self, name: str, end: Future[Any]) -> Iterator[Future[None] | Variable]:
-        end.add_done_callback(self._feed.announce)
-        while (news := self._feed.news()) and name not in self._variables and not end.done():
+        end.add_done_callback(self._live.announce)
+        while (news := self._live.news()) and name not in self._variables and not end.done():
             yield news
         if name not in self._variables:
             self._variable(name)  # Raises.
         slot = self._variables[name]
-        yield from follow(self._feed, slot.result, slot.current, slot.result.result)
+        yield from follow(self._live, slot.result, slot.current, slot.result.result)
 
 
-def _thinking(call: Future[Variable]) -> Steps[Variable]:
-    return thinking((yield call))
+def _meta_entry(call: Future[Variable], key: str) -> Steps[Variable]:
+    return meta_entry((yield call), key)
 
 
 def _gather(parts: Sequence[Future[Variable]]) -> Steps[Variable]:

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from sglang_repro.lang.interpreter import REASONING, Variable
+from sglang_repro.lang.interpreter import Variable
 from sglang_repro.lang.transcript import added_text
 
 
@@ -16,20 +16,21 @@ class Slot:
 
     result: Future[Any] = field(default_factory=Future)
     so_far: Variable = field(default=Variable(""))
-    thinking_of: "Slot | None" = None
+    meta_of: "tuple[Slot, str] | None" = None
+    """The call, and the key in its `meta_info`, that it is taken from."""
 
     def current(self) -> Variable:
-        return self.so_far if self.thinking_of is None else thinking(self.thinking_of.so_far)
+        return self.so_far if self.meta_of is None else meta_entry(self.meta_of[0].so_far, self.meta_of[1])
 
 
-def thinking(output: Variable) -> Variable:
+def meta_entry(output: Variable, key: str) -> Variable:
     """Of one call, or of each of its samples."""
     if isinstance(metas := output.meta_info, list):
-        return Variable([meta[REASONING] for meta in metas], metas)
-    return Variable(metas.get(REASONING, ""), metas)
+        return Variable([meta[key] for meta in metas], metas)
+    return Variable(metas.get(key, ""), metas)
 
 
-class Feed:
+class LiveText:
     def __init__(self) -> None:
         self.text = ""
         self._lock = threading.Lock()
@@ -55,13 +56,13 @@ class Feed:
 
 
 def follow(
-    feed: Feed, end: Future[Any], so_far: Callable[[], Variable], final: Callable[[], Variable]
+    live: LiveText, end: Future[Any], so_far: Callable[[], Variable], final: Callable[[], Variable]
 ) -> Iterator[Future[None] | Variable]:
     """New pieces of a text, and between them the futures to wait for."""
-    end.add_done_callback(feed.announce)
+    end.add_done_callback(live.announce)
     sent = ""
     while True:
-        news, is_over = feed.news(), end.done()
+        news, is_over = live.news(), end.done()
         current = final() if is_over else so_far()
         text = format(current.value)
         yield Variable(added_text(sent, text), current.meta_info)

@@ -22,10 +22,12 @@ from weakref import WeakSet
 import aiohttp
 
 from sglang_repro.lang.backends.streams import EventParser, parse_reply
-from sglang_repro.protocol import BackendError, require_integer
+from sglang_repro.protocol import BackendError, ContextLengthExceeded, require_integer
 from sglang_repro.protocol.urls import without_credentials
 
 BAD_INPUT = (400, 413, 422)
+# OpenAI and our server give a code, and llama.cpp a type. vLLM and SGLang say it only in words.
+TOO_LONG = re.compile(r"context.(length|size)")
 WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
 NEVER_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 CONNECT_TIMEOUT_S = 5
@@ -163,7 +165,7 @@ class Http:
                         response.status, await response.text(errors="replace"), self.base_url + path
                     )
                 if response.status not in WORTH_RETRYING or attempt == self._max_retries:
-                    raise (ValueError if response.status in BAD_INPUT else BackendError)(reason)
+                    raise _error_type(response.status, reason)(reason)
                 asked = _seconds(response.headers.get("Retry-After", ""))
             wait_s = min(0.25 * 2**attempt if asked is None else asked, LONGEST_WAIT_S)
             self.retries += 1
@@ -171,6 +173,12 @@ class Http:
             deadline.reschedule(None)
             await asyncio.sleep(wait_s)
             attempt += 1
+
+
+def _error_type(status: int, reason: str) -> type[Exception]:
+    if status not in BAD_INPUT:
+        return BackendError
+    return ContextLengthExceeded if TOO_LONG.search(reason) else ValueError
 
 
 def require_url(name: str, url: str) -> None:
