@@ -28,6 +28,7 @@ WORDS_AMONG = 4000
 
 
 class SimulatedEngine(Engine):
+    is_simulated = True
     vocabulary: int
     """How many token ids it takes, for a replay that makes up its prompts."""
 
