@@ -36,6 +36,8 @@ class ReplyLayout:
     """What opens every turn of the assistant. Empty if that is not known."""
     space: str = ""
     """White space that the template puts before a reply, and the model writes as part of its first token."""
+    closing: str = ""
+    """What follows the last reply of a conversation."""
 
     @classmethod
     def probe(cls, render: Render) -> "ReplyLayout":
@@ -46,16 +48,16 @@ class ReplyLayout:
 
     @classmethod
     def _after(cls, render: Render, before: Sequence[Message]) -> "ReplyLayout":
-        ended, opened, begun = (
-            text.rpartition(_QUESTION)[2]
-            for text in (
-                render(before, add_generation_prompt=False),
-                render(before, add_generation_prompt=True),
-                open_turn(render, before, "assistant", ""),
-            )
+        answered = [*before, {"role": "assistant", "content": _CONTENT_ENDS}]
+        ended, opened, whole = (
+            render(messages, add_generation_prompt=opens).rpartition(_QUESTION)[2]
+            for messages, opens in ((before, False), (before, True), (answered, False))
         )
+        begun, closing = whole.split(_CONTENT_ENDS)
         shared, gap = commonprefix([opened, begun]), begun.removeprefix(opened)  # noqa: RUF071 (not paths)
-        return cls(shared.removeprefix(ended).strip() or shared.strip(), gap if gap.isspace() else "")
+        return cls(
+            shared.removeprefix(ended).strip() or shared.strip(), gap if gap.isspace() else "", closing
+        )
 
     def as_content(self, message: Message) -> Message:
         """A reply as it was generated has the template's space, which must not be written twice."""

@@ -78,6 +78,13 @@ class Tokenizer:
         )
         return list(led[len(lead) :] if led[: len(lead)] == lead else alone)
 
+    def end_ids(self) -> set[int]:
+        """Its end of text, and the special token with which its chat template ends a reply."""
+        template = self.chat_template
+        closing = self.encode_piece(template.reply_layout.closing.strip())[:1]
+        named = self.marks([template.special_tokens.get("eos_token", "")])
+        return {*named, *(token for token in closing if not self.decode([token]))}
+
     def marks(self, tags: Sequence[str]) -> dict[int, str]:
         """Those that are one token, by its id. It may be a special one, which decodes to nothing."""
         return {token: tag for tag in tags if (token := self._tokenizer.token_to_id(tag)) is not None}

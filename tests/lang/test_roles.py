@@ -105,6 +105,14 @@ def test_a_chat_has_no_bos_unless_its_template_writes_one(tmp_path):
         assert engine.generate("The fox", {"max_new_tokens": 1})["meta_info"]["cached_tokens"] == 0
 
 
+def test_a_reply_ends_at_the_templates_end_of_turn_though_no_config_names_it(tmp_path):
+    model = write_checkpoint(tmp_path)
+    (model / "chat_template.jinja").write_text(TEMPLATES["trims"].replace("[end]", " <unk>\n"))
+    with sgl.Engine(model) as engine:
+        reply = engine.generate("[assistant]", {"logit_bias": {0: 100}, "max_new_tokens": 4})
+    assert reply["meta_info"]["finish_reason"] == {"type": "stop", "matched": 0}
+
+
 def test_a_scope_holds_no_text_of_the_template():
     @sgl.function
     def scoped(s):
