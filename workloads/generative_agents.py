@@ -6,10 +6,11 @@ from itertools import islice
 from typing import NamedTuple
 
 import sglang_repro as sgl
+from sglang_repro.harness.data.files import read_json_rows
 from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.harness.data.workload import Task, Workload, exactly, take
 from sglang_repro.lang.state import ProgramState
-from sglang_repro.workloads.sources.town import Resident, load_residents
+from sglang_repro.workloads.sources.residents import Resident, load_residents
 
 SIZES = {"small": 40, "paper": 1000}
 
@@ -49,7 +50,7 @@ def react_to_event(s: ProgramState, prompt: str, max_tokens: int) -> None:
 def build(data: DataSource, scale: str, size: int | None) -> Workload:
     stand_in = None
     if own := data.optional_file("generative_agents", "calls.jsonl"):
-        calls = [(row.text("prompt"), row.count("max_tokens")) for row in data.json_rows(own)]
+        calls = [(row.text("prompt"), row.count("max_tokens")) for row in read_json_rows(own)]
     else:
         calls = list(islice(_calls(load_residents(data)), size or SIZES[scale]))
         stand_in = "calls drawn from the residents' memories, for the paper's recorded trace"

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import sglang_repro as sgl
-from sglang_repro.harness.data.files import Row
+from sglang_repro.harness.data.downloads import hub_rows
+from sglang_repro.harness.data.files import Row, read_json_rows
 from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.harness.data.workload import Task, Workload, take
 from sglang_repro.lang.state import ProgramState
@@ -30,8 +31,8 @@ class Story:
 
 def build(data: DataSource, scale: str, size: int | None) -> Workload:
     rows = data.load(
-        local=lambda folder: data.json_rows(folder / "hellaswag" / "hellaswag_val.jsonl"),
-        hub=lambda: data.hub_rows(HUB_REPOSITORY, None, "validation"),
+        local=lambda folder: read_json_rows(folder / "hellaswag" / "hellaswag_val.jsonl"),
+        hub=lambda: hub_rows(HUB_REPOSITORY, "data", "validation"),
         sample=lambda: _synthetic(SHOTS + (size or SIZES[scale])),
     )
     if len(rows) <= SHOTS:

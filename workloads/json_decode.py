@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 import sglang_repro as sgl
+from sglang_repro.harness.data.files import read_json_rows
 from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.harness.data.workload import Task, Workload, take
 from sglang_repro.lang.state import ProgramState
@@ -31,7 +32,7 @@ def build(data: DataSource, scale: str, size: int | None) -> Workload:
     stand_in = None
     own = data.optional_file("json_decode", "pages.jsonl")
     if own := own or data.optional_file("json_decode", "questions.jsonl"):  # The paper's name for it.
-        pages = [row.text("document") for row in data.json_rows(own)]
+        pages = [row.text("document") for row in read_json_rows(own)]
     else:
         pages = list(islice(_joined_passages(data), size or SIZES[scale]))
         stand_in = "HotpotQA's passages joined into pages, for the paper's city pages"

@@ -4,12 +4,13 @@ import random
 from pathlib import Path
 
 import sglang_repro as sgl
+from sglang_repro.harness.data.files import read_json_rows
 from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.harness.data.workload import Task, Workload, exactly, take
 from sglang_repro.lang.state import ProgramState
 from sglang_repro.protocol import require_flag
 from sglang_repro.traffic.layout.synthetic_text import sentences
-from sglang_repro.workloads.sources import published
+from sglang_repro.workloads.sources import github
 
 SIZES = {"small": 3, "paper": 25}
 LENGTHS = {"small": 64, "paper": 256}
@@ -37,11 +38,11 @@ def build(data: DataSource, scale: str, size: int | None, splice_kv: bool = Fals
     require_flag("workload.splice_kv", splice_kv)
 
     def read(path: Path) -> list[str]:
-        return [row.text("text").strip() for row in data.json_rows(path)]
+        return [row.text("text").strip() for row in read_json_rows(path)]
 
     articles = data.load(
         local=lambda folder: read(folder / "llm_judge" / "articles.jsonl"),
-        hub=lambda: read(published.ARTICLES.fetch()),
+        hub=lambda: read(github.ARTICLES.fetch()),
         sample=lambda: [sentences(random.Random(seed), 855) for seed in range(size or SIZES[scale])],
     )
     tasks = [

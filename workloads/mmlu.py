@@ -9,7 +9,8 @@ from itertools import islice
 from pathlib import Path
 
 import sglang_repro as sgl
-from sglang_repro.harness.data.files import Row
+from sglang_repro.harness.data.downloads import hub_rows
+from sglang_repro.harness.data.files import Row, read_csv_rows
 from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.harness.data.workload import Task, Workload, take
 from sglang_repro.lang.state import ProgramState
@@ -57,8 +58,8 @@ class Subject:
 
 def build(data: DataSource, scale: str, size: int | None) -> Workload:
     subjects: Iterable[Subject] = data.load(
-        local=lambda folder: _from_folder(data, folder / "mmlu"),
-        hub=lambda: _from_hub(data),
+        local=lambda folder: _from_folder(folder / "mmlu"),
+        hub=_from_hub,
         sample=lambda: _synthetic(size),
     )
     if scale == "paper":
@@ -80,9 +81,9 @@ def _few_per_subject(subjects: Iterable[Subject], wanted: int) -> list[Task]:
     return [task for turn in turns.values() for task in turn]
 
 
-def _from_folder(data: DataSource, folder: Path) -> Iterator[Subject]:
+def _from_folder(folder: Path) -> Iterator[Subject]:
     def read(split: str, subject: str) -> list[Question]:
-        rows = data.csv_rows(folder / split / f"{subject}_{split}.csv", ["question", *LETTERS, "answer"])
+        rows = read_csv_rows(folder / split / f"{subject}_{split}.csv", ["question", *LETTERS, "answer"])
         return [_question(row) for row in rows]
 
     names = sorted(file.name.removesuffix("_test.csv") for file in folder.glob("test/[!.]*_test.csv"))
@@ -98,10 +99,10 @@ def _question(row: Row) -> Question:
     return Question(row.text("question").strip(), [row.fields[letter].strip() for letter in LETTERS], answer)
 
 
-def _from_hub(data: DataSource) -> Iterator[Subject]:
+def _from_hub() -> Iterator[Subject]:
     def by_subject(split: str) -> defaultdict[str, list[Row]]:
         rows = defaultdict(list)
-        for row in data.hub_rows(HUB_REPOSITORY, "all", split):
+        for row in hub_rows(HUB_REPOSITORY, "all", split):
             rows[row.text("subject")].append(row)
         return rows
 

@@ -5,7 +5,7 @@ from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.harness.data.workload import Task, Workload, exactly, take
 from sglang_repro.lang.state import ProgramState
 from sglang_repro.traffic.layout.synthetic_text import token_estimate
-from sglang_repro.workloads.sources.traces import load_traces
+from sglang_repro.workloads.sources.react_traces import load_traces
 
 SIZES = {"small": 4, "paper": 100}
 LONGEST_STEP = 200

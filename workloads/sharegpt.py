@@ -5,7 +5,7 @@ from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.harness.data.workload import Task, Workload, exactly, take
 from sglang_repro.lang.state import ProgramState
 from sglang_repro.traffic.layout.synthetic_text import token_estimate
-from sglang_repro.workloads.sources.conversations import load_exchanges
+from sglang_repro.workloads.sources.sharegpt import load_exchanges
 
 SIZES = {"small": 12, "paper": 100}
 SHORTEST, LONGEST_PROMPT, LONGEST = 4, 1024, 2048

@@ -3,10 +3,11 @@
 from pathlib import Path
 
 import sglang_repro as sgl
+from sglang_repro.harness.data.files import read_json_rows
 from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.harness.data.workload import Task, Workload, exactly, take
 from sglang_repro.lang.state import ProgramState
-from sglang_repro.workloads.sources import published
+from sglang_repro.workloads.sources import github
 
 SIZES = {"small": 6, "paper": 50}
 LENGTHS = {"small": 96, "paper": 128}
@@ -54,11 +55,11 @@ def advise(s: ProgramState, topic: str, length: int) -> None:
 
 def build(data: DataSource, scale: str, size: int | None) -> Workload:
     def read(path: Path) -> list[str]:
-        return [row.text("topic").strip() for row in data.json_rows(path)]
+        return [row.text("topic").strip() for row in read_json_rows(path)]
 
     topics = data.load(
         local=lambda folder: read(folder / "tip_suggestion" / "topic.jsonl"),
-        hub=lambda: read(published.TOPICS.fetch()),
+        hub=lambda: read(github.TOPICS.fetch()),
         sample=lambda: [
             f"{doing} {thing}"
             for thing in (

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import parse_qs, unquote
 
 import pyarrow
 import pyarrow.parquet
@@ -20,7 +21,7 @@ from tests.support.vision import noise
 
 @dataclass
 class Hub:
-    """Serves `folder/OWNER/NAME/FILE` by name, and like many mirrors has no listing and no `/api/`.
+    """Serves `folder/OWNER/NAME/FILE` by name. It lists data sets, but like many mirrors no models.
 
     As GitHub's raw host, it serves `folder/OWNER/NAME/COMMIT/FILE`.
     """
@@ -43,12 +44,13 @@ def serving_hub(folder):
         def do_HEAD(self):
             hub.asked.append(self.path)
             time.sleep(hub.delay_s)
+            if listed := re.match(
+                r"/api/datasets/([^/]+/[^/?]+)(?:/(tree|paths-info)/main([^?]*))?", self.path
+            ):
+                return self.list(folder / listed[1], listed[2], unquote(listed[3] or "").strip("/"))
             name = self.path.removeprefix("/datasets").lstrip("/").replace("/resolve/main/", "/")
             if not re.search("/resolve/main/|/[0-9a-f]{40}/", self.path) or not (folder / name).is_file():
-                self.send_response(hub.refusal)
-                self.send_header("X-Error-Code", hub.error_code)
-                self.end_headers()
-                return
+                return self.refuse(hub.refusal, hub.error_code)
             content = (folder / name).read_bytes()
             self.send_response(200)
             self.send_header("X-Repo-Commit", "0" * 40)
@@ -58,8 +60,37 @@ def serving_hub(folder):
             if self.command == "GET":
                 hub.downloaded.append(name)
                 self.wfile.write(b"" if hub.cuts_downloads else content)
+            return None
 
-        do_GET = do_HEAD
+        do_GET = do_POST = do_HEAD
+
+        def list(self, repository, route, inside):
+            if not repository.is_dir():
+                return self.refuse(hub.refusal, hub.error_code)
+            if not (repository / inside).is_dir():
+                return self.refuse(404, "EntryNotFound")
+            paths = sorted((repository / inside).glob("**/*" if "recursive=true" in self.path else "*"))
+            if route == "paths-info":
+                form = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
+                paths = [repository / name for name in form["paths"] if (repository / name).exists()]
+            entries = [
+                {
+                    "type": "file" if path.is_file() else "directory",
+                    "path": str(path.relative_to(repository)),
+                    "size": path.stat().st_size,
+                    "oid": "0" * 40,
+                }
+                for path in paths
+            ]
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps(entries if route else {"id": repository.name}).encode())
+            return None
+
+        def refuse(self, status, code):
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
 
         def log_message(self, *_):
             pass
@@ -157,8 +188,6 @@ def publish(data, hub):
 
     for unused in ("cais/mmlu/all/auxiliary_train", "Rowan/hellaswag/data/train"):
         write_split(hub, unused, [{"unused": True}])
-    for repository in hub.glob("*/*"):
-        (repository / "README.md").write_text("A data set's card.\n")
     return hub
 
 

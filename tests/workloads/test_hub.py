@@ -1,4 +1,4 @@
-"""The Hub's own client, against a stand-in on loopback."""
+"""The libraries `datasets` and `huggingface_hub`, against a stand-in on loopback."""
 
 import os
 import socket
@@ -9,7 +9,7 @@ import pyarrow.parquet
 import pytest
 from huggingface_hub import constants
 
-from sglang_repro.harness.data import sources
+from sglang_repro.harness.data import downloads
 from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.workloads import (
     api_extraction,
@@ -51,6 +51,16 @@ each_workload = pytest.mark.parametrize("module", FILES, ids=lambda one: one.__n
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return write_hub_data(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture
+def point_at(point_at, monkeypatch, tmp_path):
+    def point(url):
+        point_at(url)
+        monkeypatch.setattr("datasets.config.HF_ENDPOINT", url)
+
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path / "assets")
+    return point
 
 
 @pytest.fixture
@@ -102,16 +112,27 @@ def test_hf_endpoint_names_the_mirror(hub, folder, tmp_path):
     assert done.stdout.strip() == mmlu.build(DataSource(str(folder)), "small", None).fingerprint()
 
 
-def test_a_mirror_needs_no_card(hub, folder):
-    (hub.folder / "cais/mmlu/README.md").unlink()
-    assert_real(mmlu, folder)
+def test_a_split_may_have_many_shards(hub, folder):
+    table = pyarrow.parquet.read_table(whole := hub.folder / split_file(HELLASWAG))
+    whole.unlink()
+    for shard in range(3):
+        name = f"{HELLASWAG}-{shard:05}-of-00003-9d1c.parquet"
+        pyarrow.parquet.write_table(table.slice(10 * shard, 10), hub.folder / name)
+    assert_real(hellaswag, folder)
 
 
-def test_a_slow_hub_gives_real_data(hub, folder, monkeypatch, pauses):
+def test_no_other_host_is_asked(hub, folder, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", True)
+    monkeypatch.setattr("datasets.config.S3_DATASETS_BUCKET_PREFIX", f"{hub.url}/counter")
+    assert_real(hellaswag, folder)
+    assert not any("counter" in path for path in hub.asked)
+
+
+def test_a_slow_hub_gives_real_data(hub, folder, monkeypatch):
     """Each answer takes longer than both our limit to connect and the client's limit for a first try."""
-    monkeypatch.setattr(sources, "CONNECT_TIMEOUT_S", 0.2)
-    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.2)
-    hub.delay_s = 0.3
+    monkeypatch.setattr(downloads, "CONNECT_TIMEOUT_S", 0.1)
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
+    hub.delay_s = 0.15
     assert_real(hellaswag, folder)
 
 
@@ -123,19 +144,18 @@ def test_an_unreachable_hub_gives_the_sample_without_retries(module, point_at, c
 
 
 def test_a_hub_that_never_answers_gives_the_sample(point_at, monkeypatch):
-    monkeypatch.setattr(sources, "HUB_TIMEOUT_S", 0.1)
+    monkeypatch.setattr(downloads, "ANSWER_TIMEOUT_S", 0.1)
     monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10**9)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         point_at(f"http://127.0.0.1:{silent.getsockname()[1]}")
         assert_sample(mmlu, "timed out")
 
 
-@pytest.mark.parametrize(("status", "is_retried"), [(401, False), (403, False), (404, False), (503, True)])
-def test_a_hub_without_the_data_set_gives_the_sample(hub, pauses, status, is_retried):
+@pytest.mark.parametrize("status", [401, 403, 404, 503])
+def test_a_hub_without_the_data_set_gives_the_sample(hub, status):
     (hub.folder / "cais").rename(hub.folder / "other")
     hub.refusal = status
     assert_sample(mmlu, str(status))
-    assert bool(pauses) == is_retried
 
 
 @pytest.mark.parametrize("module", [mmlu, sharegpt])
@@ -150,37 +170,34 @@ def test_a_cached_copy_needs_no_hub(module, hub, folder, monkeypatch):
 
 
 def test_real_examples_are_not_mixed_with_synthetic_questions(hub, point_at, closed_port):
-    DataSource(None).hub_rows("openai/gsm8k", "main", "train")
+    downloads.hub_rows("openai/gsm8k", "main", "train")
     point_at(closed_port)
     with pytest.raises(ValueError, match="cannot be reached for openai/gsm8k"):
         self_consistency.build(DataSource(None), "small", None)
 
 
-@pytest.mark.parametrize("has_card", [True, False])
-def test_a_download_that_breaks_off_is_an_error(hub, pauses, has_card):
-    if not has_card:
-        (hub.folder / "cais/mmlu/README.md").unlink()
+def test_a_download_that_breaks_off_is_an_error(hub, pauses):
     hub.cuts_downloads = True
-    with pytest.raises(ValueError, match=f"{MMLU_DEV}.* could not be downloaded"):
+    with pytest.raises(ValueError, match=f"{MMLU_DEV}.* could not be loaded"):
         mmlu.build(DataSource(None), "small", None)
 
 
 def test_a_data_set_that_lacks_the_file_is_an_error(hub):
     (hub.folder / split_file(MMLU_TEST)).unlink()
-    with pytest.raises(ValueError, match=f"{MMLU_TEST}.* could not be downloaded .*404"):
+    with pytest.raises(ValueError, match=f"{MMLU_TEST}.* could not be loaded"):
         mmlu.build(DataSource(None), "small", None)
 
 
 @each_workload
 def test_a_broken_file_is_an_error(module, hub):
     (hub.folder / FILES[module][-1]).write_text("<html>Please log in</html>")
-    with pytest.raises(ValueError, match=FILES[module][-1].rpartition("/")[2]):
+    with pytest.raises(ValueError, match=FILES[module][-1].rpartition("/")[2].partition("-")[0]):
         module.build(DataSource(None), "small", None)
 
 
-def test_deleting_a_broken_file_as_told_fetches_it_anew(hub, folder):
+def test_deleting_a_broken_file_as_told_fetches_it_anew(hub, folder, tmp_path):
     assert_real(hellaswag, folder)
-    cached = DataSource(None).hub_file("Rowan/hellaswag", split_file("data/validation"))
+    (cached,) = tmp_path.glob("assets/**/*.parquet")
     cached.write_bytes(cached.read_bytes()[:100])
     with pytest.raises(ValueError, match="to fetch it anew") as raised:
         hellaswag.build(DataSource(None), "small", None)
@@ -210,11 +227,11 @@ def test_deleting_a_broken_file_as_told_fetches_it_anew(hub, folder):
 def test_a_wrong_or_missing_column_is_named(hub, module, split, column, value, cause):
     rows = pyarrow.parquet.read_table(hub.folder / split_file(split)).drop_columns(column).to_pylist()
     write_split(hub.folder, split, rows if value is None else [row | {column: value} for row in rows])
-    with pytest.raises(ValueError, match=rf"{split_file(split)}, row \d+.*{cause}"):
+    with pytest.raises(ValueError, match=rf"{split}-\*.parquet, row \d+.*{cause}"):
         module.build(DataSource(None), "small", None)
 
 
 def test_an_empty_split_is_an_error(hub):
     write_split(hub.folder, HELLASWAG, [])
-    with pytest.raises(ValueError, match=f"{HELLASWAG}.* has no rows"):
+    with pytest.raises(ValueError, match=f"{HELLASWAG}.* could not be loaded"):
         hellaswag.build(DataSource(None), "small", None)

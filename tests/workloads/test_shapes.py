@@ -9,11 +9,10 @@ from hydra import compose, initialize_config_module
 import sglang_repro as sgl
 import sglang_repro.run  # registers the schema
 from sglang_repro.harness.config import factory
-from sglang_repro.harness.data import sources
+from sglang_repro.harness.data import files
 from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.harness.load.driver import run_repeat
 from sglang_repro.harness.measure.metrics import measure
-from sglang_repro.workloads.sources.published import PublishedFile
 from tests.support.checkpoints import SMOLLM2
 from tests.support.vision import noise, write_video
 
@@ -55,17 +54,10 @@ def engines(tiny_vision_model):
 
 
 @pytest.fixture(params=["sample", "local"])
-def data(request, monkeypatch):
+def data(request):
     if request.param == "local":
         return DataSource(str(request.getfixturevalue("data_dir")))
-
-    def offline(*_):
-        raise sources.HubUnavailable("offline")
-
-    monkeypatch.setattr(DataSource, "hub_rows", offline)
-    monkeypatch.setattr(DataSource, "hub_file", offline)
-    monkeypatch.setattr(PublishedFile, "fetch", offline)
-    return DataSource(None)
+    return DataSource(None, is_sample=True)
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -114,7 +106,7 @@ def test_a_users_own_files_take_the_place_of_stand_ins(tmp_path, monkeypatch):
 
     turns = [{"from": "human", "value": "Tell me about the ré note."}, {"from": "gpt", "value": "x" * 80}]
     write("sharegpt/mine.json", json.dumps([{"conversations": turns}] * 500, indent=1, ensure_ascii=False))
-    monkeypatch.setattr(sources, "LEADING_BYTES", 5000)
+    monkeypatch.setattr(files, "LEADING_BYTES", 5000)
     write("generative_agents/calls.jsonl", '{"prompt": "Rate it:", "max_tokens": 2}\n\n')
     write("json_decode/pages.jsonl", '{"document": "A city."}\n')
     write("llava_bench/questions.jsonl", '{"image": "1.jpg", "text": "What?"}\n')

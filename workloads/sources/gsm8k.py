@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from sglang_repro.harness.data.files import Row
+from sglang_repro.harness.data.downloads import hub_rows
+from sglang_repro.harness.data.files import Row, read_json_rows
 from sglang_repro.harness.data.sources import DataSource
 
 HUB_REPOSITORY = "openai/gsm8k"
@@ -22,8 +23,8 @@ class Problem:
 
 def load_problems(data: DataSource, split: str) -> list[Problem]:
     return data.load(
-        local=lambda folder: [_problem(row) for row in data.json_rows(folder / "gsm8k" / f"{split}.jsonl")],
-        hub=lambda: [_problem(row) for row in data.hub_rows(HUB_REPOSITORY, "main", split)],
+        local=lambda folder: [_problem(row) for row in read_json_rows(folder / "gsm8k" / f"{split}.jsonl")],
+        hub=lambda: [_problem(row) for row in hub_rows(HUB_REPOSITORY, "main", split)],
         sample=lambda: _synthetic(random.Random(split)),
     )
 

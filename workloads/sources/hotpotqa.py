@@ -4,7 +4,8 @@ import random
 import re
 from dataclasses import dataclass
 
-from sglang_repro.harness.data.files import Row
+from sglang_repro.harness.data.downloads import hub_rows
+from sglang_repro.harness.data.files import Row, read_json_rows
 from sglang_repro.harness.data.sources import DataSource
 
 HUB_REPOSITORY = "hotpotqa/hotpot_qa"
@@ -41,9 +42,9 @@ def load_questions(data: DataSource) -> list[Question]:
     return data.load(
         local=lambda folder: [
             _question(row)
-            for row in data.json_rows(folder / "hotpotqa" / "hotpot_dev_distractor_sample.json")
+            for row in read_json_rows(folder / "hotpotqa" / "hotpot_dev_distractor_sample.json")
         ],
-        hub=lambda: [_question(row) for row in data.hub_rows(HUB_REPOSITORY, "distractor", "validation")],
+        hub=lambda: [_question(row) for row in hub_rows(HUB_REPOSITORY, "distractor", "validation")],
         sample=_synthetic,
     )
 
@@ -51,7 +52,7 @@ def load_questions(data: DataSource) -> list[Question]:
 def more_questions(data: DataSource, known: list[Question]) -> list[Question]:
     """Those of the whole development set that come without passages, if the folder has it."""
     path, asked = data.optional_file("hotpotqa", "hotpot_dev_v1_simplified.json"), {one.text for one in known}
-    rows = data.json_rows(path) if path else []
+    rows = read_json_rows(path) if path else []
     found = (Question(row.text("question").strip(), row.text("answer").strip(), []) for row in rows)
     return [question for question in found if question.text not in asked]
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from PIL import Image, ImageDraw
 
-from sglang_repro.harness.data.files import Row
+from sglang_repro.harness.data.downloads import hub_rows
+from sglang_repro.harness.data.files import Row, read_json_rows
 from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.inputs.images import decode, read_image, read_video
 from sglang_repro.protocol import Visual
@@ -30,7 +31,7 @@ class Question(NamedTuple):
 
 def load_questions(data: DataSource) -> tuple[Iterator[Question], str | None]:
     def from_folder(folder: Path) -> tuple[Iterator[Question], str | None]:
-        rows = data.json_rows(folder / "llava_bench" / "questions.jsonl")
+        rows = read_json_rows(folder / "llava_bench" / "questions.jsonl")
         own = data.optional_file("llava_bench", "images")
         crops = None if own else _crops(_photographs(folder))
 
@@ -55,7 +56,7 @@ def load_questions(data: DataSource) -> tuple[Iterator[Question], str | None]:
     drawn = (Question(image, text) for image in map(read_image, _drawings()) for text in SAMPLE_QUESTIONS)
     return data.load(
         local=from_folder,
-        hub=lambda: (map(from_hub, data.hub_rows(HUB_REPOSITORY, None, "train")), None),
+        hub=lambda: (map(from_hub, hub_rows(HUB_REPOSITORY, "data", "train")), None),
         sample=lambda: (drawn, None),
     )
 

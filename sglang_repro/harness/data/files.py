@@ -12,7 +12,7 @@ from sglang_repro.traffic.read.csv_tables import DELIMITERS, Header, find_header
 from sglang_repro.traffic.read.json_values import iter_json_values
 from sglang_repro.traffic.read.text_files import PIECE, Broken, pieces_of
 
-MAX_FILE_BYTES = 256 * 2**20
+MAX_FILE_BYTES, LEADING_BYTES = 256 * 2**20, 64 * 2**20
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,37 @@ class Row:
         return int(float(str(value)))
 
 
-def read_text(path: Path, first_characters: int | None = None) -> str:
+def read_json_rows(path: Path) -> list[Row]:
+    """One object a line, objects that span lines, or an array of them. A bare string is a row's "text"."""
+    return require_rows(list(_rows(iter_json_values([_read_text(path)], path, (dict, str)), path)), path)
+
+
+def leading_json_rows(path: Path) -> Iterator[Row]:
+    """From the start of a file of any size, for as long as they are asked for."""
+    text, is_cut = _read_text(path, LEADING_BYTES), path.stat().st_size > LEADING_BYTES
+    return _rows(iter_json_values([text], path, is_cut=is_cut), path)
+
+
+def read_csv_rows(path: Path, columns: Sequence[str]) -> list[Row]:
+    """Rows of these columns: in this order, or in that of a header which names them. Values stay text."""
+    if (text := _read_text(path))[:4].lower() == "sep=":  # Excel's hint.
+        text = "\n" + text.partition("\n")[2]
+    wanted = [column.lower() for column in columns]
+    header = find_header(text[:PIECE], lambda names: {wanted[0], wanted[-1]} <= set(map(str.lower, names)))
+    header = header or Header(0, _delimiter(text, len(columns)), wanted)
+    names = [name.lower() for name in header.names]
+    header = header._replace(names=names if set(wanted) <= set(names) else wanted)
+    rows = require_rows(list(_rows(iter_rows([text], header), path)), path)
+    return [Row(row.place, {column: row.fields[column.lower()] for column in columns}) for row in rows]
+
+
+def require_rows(rows: list[Row], source: Path | str) -> list[Row]:
+    if not rows:
+        raise ValueError(f"{source} has no rows")
+    return rows
+
+
+def _read_text(path: Path, first_characters: int | None = None) -> str:
     too_large = ValueError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
     if first_characters is None and path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
         raise too_large
@@ -45,31 +75,6 @@ def read_text(path: Path, first_characters: int | None = None) -> str:
     if "\0" in text:
         raise ValueError(f"{path} is not a text file; save it as UTF-8")
     return text
-
-
-def parse_json_lines(text: str, path: Path) -> list[Row]:
-    return list(iter_json_rows(text, path))
-
-
-def iter_json_rows(text: str, path: Path, *, is_cut: bool = False) -> Iterator[Row]:
-    """One object a line. Objects that span lines, or an array of them, are read too.
-
-    A bare string is an object with that as its "text". If the text `is_cut`, its rows end where it breaks.
-    """
-    return _rows(iter_json_values([text], path, (dict, str), is_cut=is_cut), path)
-
-
-def parse_csv(text: str, path: Path, columns: Sequence[str]) -> list[Row]:
-    """Rows of these columns: in this order, or in that of a header which names them. Values stay text."""
-    if text[:4].lower() == "sep=":  # Excel's hint.
-        text = "\n" + text.partition("\n")[2]
-    wanted = [column.lower() for column in columns]
-    header = find_header(text[:PIECE], lambda names: {wanted[0], wanted[-1]} <= set(map(str.lower, names)))
-    header = header or Header(0, _delimiter(text, len(columns)), wanted)
-    names = [name.lower() for name in header.names]
-    header = header._replace(names=names if set(wanted) <= set(names) else wanted)
-    rows = _rows(iter_rows([text], header), path)
-    return [Row(row.place, {column: row.fields[column.lower()] for column in columns}) for row in rows]
 
 
 def _rows(values: Iterable[tuple[int, Any]], path: Path) -> Iterator[Row]:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from sglang_repro.harness.data.files import Row
+from sglang_repro.harness.data.downloads import hub_file
+from sglang_repro.harness.data.files import Row, leading_json_rows, read_json_rows
 from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.traffic.layout.synthetic_text import sentences
 
@@ -24,18 +25,18 @@ def load_exchanges(data: DataSource) -> tuple[Iterator[Exchange], str | None]:
 
     def from_folder(folder: Path) -> tuple[Iterator[Exchange], str | None]:
         if own := sorted(folder.glob("sharegpt/[!.]*.json*")):
-            return _from_sharegpt(data, own[0]), None
-        return _from_benchmarks(data, folder), STAND_IN
+            return _from_sharegpt(own[0]), None
+        return _from_benchmarks(folder), STAND_IN
 
     return data.load(
         local=from_folder,
-        hub=lambda: (_from_sharegpt(data, data.hub_file(*HUB_FILE)), None),
+        hub=lambda: (_from_sharegpt(hub_file(*HUB_FILE)), None),
         sample=lambda: (_synthetic(), None),
     )
 
 
-def _from_sharegpt(data: DataSource, path: Path) -> Iterator[Exchange]:
-    for row in data.leading_json_rows(path):
+def _from_sharegpt(path: Path) -> Iterator[Exchange]:
+    for row in leading_json_rows(path):
         turns = row.fields.get("conversations")
         if not isinstance(turns, list) or not all(
             isinstance(t, dict) and isinstance(t.get("value"), str) for t in turns
@@ -51,13 +52,13 @@ def _from_sharegpt(data: DataSource, path: Path) -> Iterator[Exchange]:
                 )
 
 
-def _from_benchmarks(data: DataSource, folder: Path) -> Iterator[Exchange]:
+def _from_benchmarks(folder: Path) -> Iterator[Exchange]:
     for name, answers in (
         ("vicuna_bench", "answer_vicuna-13b.jsonl"),
         ("mt_bench", "reference_answer/gpt-4.jsonl"),
     ):
-        replies = {row.fields.get("question_id"): row for row in data.json_rows(folder / name / answers)}
-        for question in data.json_rows(folder / name / "question.jsonl"):
+        replies = {row.fields.get("question_id"): row for row in read_json_rows(folder / name / answers)}
+        for question in read_json_rows(folder / name / "question.jsonl"):
             if reply := replies.get(question.fields.get("question_id")):
                 yield Exchange(_first_turn(question), _first_turn(reply))
 

@@ -6,34 +6,35 @@ from dataclasses import replace
 import pytest
 from huggingface_hub import constants
 
+from sglang_repro.harness.data.downloads import GITHUB_MIRROR
 from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.workloads import json_decode, llm_judge, react, skeleton_of_thought
-from sglang_repro.workloads.sources import published
+from sglang_repro.workloads.sources import github
 from tests.support.hub import serving_hub
 
 ESSAY = b'"An essay of ours."\n'
 
 
 @pytest.fixture
-def github(tmp_path, monkeypatch):
+def mirror(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     with serving_hub(tmp_path / "github") as served:
-        monkeypatch.setenv(published.MIRROR, served.url)
+        monkeypatch.setenv(GITHUB_MIRROR, served.url)
         yield served
 
 
-def upload(github, file, content):
-    path = github.folder / file.repository / file.commit / file.name
+def upload(mirror, file, content):
+    path = mirror.folder / file.repository / file.commit / file.name
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)
 
 
 @pytest.fixture
-def essay(github, monkeypatch):
-    file = replace(published.ARTICLES, sha256=hashlib.sha256(ESSAY).hexdigest())
-    monkeypatch.setattr(published, "ARTICLES", file)
-    upload(github, file, ESSAY)
+def essay(mirror, monkeypatch):
+    file = replace(github.ARTICLES, sha256=hashlib.sha256(ESSAY).hexdigest())
+    monkeypatch.setattr(github, "ARTICLES", file)
+    upload(mirror, file, ESSAY)
     return file
 
 
@@ -43,40 +44,40 @@ def articles():
 
 
 @pytest.mark.parametrize("module", [react, llm_judge, skeleton_of_thought])
-def test_the_real_files_pass_their_checksums_and_give_the_folders_programs(module, github, data_dir):
-    upload(github, published.REACT_EXAMPLES, (data_dir / "react/prompts_naive.json").read_bytes())
-    upload(github, published.REACT_TRACES, (data_dir / "react/hotpotqa_100.jsonl").read_bytes())
-    upload(github, published.ARTICLES, (data_dir / "llm_judge/articles.jsonl").read_bytes())
+def test_the_real_files_pass_their_checksums_and_give_the_folders_programs(module, mirror, data_dir):
+    upload(mirror, github.REACT_EXAMPLES, (data_dir / "react/prompts_naive.json").read_bytes())
+    upload(mirror, github.REACT_TRACES, (data_dir / "react/hotpotqa_100.jsonl").read_bytes())
+    upload(mirror, github.ARTICLES, (data_dir / "llm_judge/articles.jsonl").read_bytes())
     # A later commit ended its last line.
-    upload(github, published.TOPICS, (data_dir / "tip_suggestion/topic.jsonl").read_bytes().rstrip() + b"\n")
+    upload(mirror, github.TOPICS, (data_dir / "tip_suggestion/topic.jsonl").read_bytes().rstrip() + b"\n")
     source = DataSource(None)
     fetched, local = (module.build(one, "paper", None) for one in (source, DataSource(str(data_dir))))
     assert (source.origin, source.warnings, fetched.fingerprint()) == ("hub", [], local.fingerprint())
 
 
-def test_a_file_is_fetched_once_and_again_if_its_copy_is_damaged(github, essay):
+def test_a_file_is_fetched_once_and_again_if_its_copy_is_damaged(mirror, essay):
     assert articles()[0] == articles()[0] == ["An essay of ours."]
-    assert len(github.downloaded) == 1
+    assert len(mirror.downloaded) == 1
     essay.fetch().write_bytes(ESSAY[:5])
     assert articles()[0] == ["An essay of ours."]
 
 
-def test_other_content_is_an_error_and_is_not_kept(github, essay, tmp_path):
-    upload(github, essay, b'"Please log in."\n')
+def test_other_content_is_an_error_and_is_not_kept(mirror, essay, tmp_path):
+    upload(mirror, essay, b'"Please log in."\n')
     with pytest.raises(ValueError, match=f"articles.jsonl has the SHA-256 .*, not {essay.sha256}"):
         articles()
     assert not list((tmp_path / "cache").rglob("articles*"))
 
 
 @pytest.mark.parametrize("cause", ["404", "Connection refused", "offline mode"])
-def test_without_the_file_the_sample_runs_with_a_warning(cause, github, closed_port, monkeypatch):
+def test_without_the_file_the_sample_runs_with_a_warning(cause, mirror, closed_port, monkeypatch):
     if cause == "Connection refused":
-        monkeypatch.setenv(published.MIRROR, closed_port)
+        monkeypatch.setenv(GITHUB_MIRROR, closed_port)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", cause == "offline mode")
     _, source = articles()
     assert source.origin == "sample"
     assert cause in source.warnings[0]
-    assert bool(github.asked) == (cause == "404")
+    assert bool(mirror.asked) == (cause == "404")
 
 
 def test_json_decode_reads_the_city_pages(data_dir):

@@ -4,6 +4,7 @@ import random
 from dataclasses import dataclass
 from pathlib import Path
 
+from sglang_repro.harness.data.files import read_csv_rows, read_json_rows
 from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.traffic.layout.synthetic_text import sentences, words
 
@@ -19,18 +20,18 @@ class Resident:
 
 def load_residents(data: DataSource) -> list[Resident]:
     return data.load(
-        local=lambda folder: _from_folder(data, folder / "generative_agents"), hub=None, sample=_synthetic
+        local=lambda folder: _from_folder(folder / "generative_agents"), hub=None, sample=_synthetic
     )
 
 
-def _from_folder(data: DataSource, folder: Path) -> list[Resident]:
-    whispers = data.csv_rows(folder / "agent_history_init_n25.csv", ["Name", "Whisper"])
+def _from_folder(folder: Path) -> list[Resident]:
+    whispers = read_csv_rows(folder / "agent_history_init_n25.csv", ["Name", "Whisper"])
     memories = {row.text("Name").strip(): row.text("Whisper").split(";") for row in whispers}
     residents = []
     for home in sorted(path.parent for path in folder.glob("personas/*/scratch.json")):
         person, (world, *_) = (
-            data.json_rows(home / "scratch.json")[0],
-            data.json_rows(home / "spatial_memory.json"),
+            read_json_rows(home / "scratch.json")[0],
+            read_json_rows(home / "spatial_memory.json"),
         )
         sectors = next(iter(world.fields.values()), None)
         if (

@@ -4,10 +4,10 @@ import random
 from dataclasses import dataclass
 from pathlib import Path
 
-from sglang_repro.harness.data.files import Row
+from sglang_repro.harness.data.files import Row, read_json_rows
 from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.traffic.layout.synthetic_text import sentences, words
-from sglang_repro.workloads.sources import published
+from sglang_repro.workloads.sources import github
 
 
 @dataclass(frozen=True)
@@ -18,12 +18,12 @@ class Trace:
 
 def load_traces(data: DataSource) -> tuple[str, list[Trace]]:
     def read(examples: Path, traces: Path) -> tuple[str, list[Trace]]:
-        shown = data.json_rows(examples)[0].text("webthink_simple6")
-        return shown.strip(), list(map(_trace, data.json_rows(traces)))
+        shown = read_json_rows(examples)[0].text("webthink_simple6")
+        return shown.strip(), list(map(_trace, read_json_rows(traces)))
 
     return data.load(
         local=lambda folder: read(folder / "react/prompts_naive.json", folder / "react/hotpotqa_100.jsonl"),
-        hub=lambda: read(published.REACT_EXAMPLES.fetch(), published.REACT_TRACES.fetch()),
+        hub=lambda: read(github.REACT_EXAMPLES.fetch(), github.REACT_TRACES.fetch()),
         sample=_synthetic,
     )
 

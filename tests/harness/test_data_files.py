@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 
 from sglang_repro.harness.data import files
@@ -11,8 +9,12 @@ ROWS = [["Café?", "None", "A"], ['Two\nlines, "quoted"', "007", "B"]]
 
 def read(tmp_path, content):
     (tmp_path / "f.csv").write_bytes(content)
-    text = files.read_text(tmp_path / "f.csv")
-    return [list(row.fields.values()) for row in files.parse_csv(text, Path("f.csv"), COLUMNS)]
+    return [list(row.fields.values()) for row in files.read_csv_rows(tmp_path / "f.csv", COLUMNS)]
+
+
+def read_json(tmp_path, text):
+    (tmp_path / "f").write_text(text)
+    return [row.fields for row in files.read_json_rows(tmp_path / "f")]
 
 
 @pytest.mark.parametrize(
@@ -64,8 +66,8 @@ def test_a_file_past_the_limit_is_refused(tmp_path, monkeypatch):
         '[{"a": "x\u2028y"},\n{"a": 2}]',
     ],
 )
-def test_json_lines_as_people_save_them(text):
-    assert [row.fields for row in files.parse_json_lines(text, Path("f"))] == [{"a": "x\u2028y"}, {"a": 2}]
+def test_json_lines_as_people_save_them(tmp_path, text):
+    assert read_json(tmp_path, text) == [{"a": "x\u2028y"}, {"a": 2}]
 
 
 @pytest.mark.parametrize(
@@ -73,6 +75,6 @@ def test_json_lines_as_people_save_them(text):
     [('{}\n\n{"a": \n', "line 3: not valid"), ("{}\n7", "line 2: expected"), ("[" * 10**5, "too deeply")],
     ids=["cut", "number", "deep"],
 )
-def test_broken_json_names_its_line(text, cause):
+def test_broken_json_names_its_line(tmp_path, text, cause):
     with pytest.raises(ValueError, match=cause):
-        files.parse_json_lines(text, Path("f"))
+        read_json(tmp_path, text)
