@@ -67,7 +67,7 @@ def chosen_checks(options: argparse.Namespace) -> dict[str, float]:
     return {name: tolerances[name] for name in options.only or tolerances if name not in options.skip}
 
 
-def whole(folder: Path) -> list[Cell]:
+def all_cells(folder: Path) -> list[Cell]:
     """A gate that passed over a damaged file would pass whatever that file held."""
     cells, problems = load_cells(folder.expanduser())
     if problems or not cells:
@@ -78,24 +78,21 @@ def whole(folder: Path) -> list[Cell]:
 def main() -> None:
     options = parse_arguments()
     sides, tolerances = [options.old, options.new], chosen_checks(options)
-    is_timed = tolerances.keys() & TIMES and not {"system=simulated", "+experiment=gate"} & {
-        *options.overrides
-    }
+    is_simulated = {"system=simulated", "+experiment=gate"} & set(options.overrides)
+    is_timed = tolerances.keys() & TIMES and not is_simulated
     if options.revisions or options.servers:
         require_unused(options.out)
         (run_servers if options.servers else run_revisions)(
             sides, options.overrides, options.rounds or (TIMED_ROUNDS if is_timed else 1), options.out
         )
     if options.servers:
-        cells = whole(options.out)  # The servers vary slowest in that sweep.
+        cells = all_cells(options.out)  # The servers vary slowest in that sweep.
         half = len(cells) // 2
-        checks = judge(
-            [([old], [new]) for old, new in zip(cells[:half], cells[half:], strict=True)],
-            tolerances,
-        )
+        pairs = zip(cells[:half], cells[half:], strict=True)
+        checks = judge([([old], [new]) for old, new in pairs], tolerances)
     else:
         folders = [options.out / side for side in SIDES] if options.revisions else map(Path, sides)
-        checks = judge(paired(*map(whole, folders)), tolerances, alternated=options.revisions)
+        checks = judge(paired(*map(all_cells, folders)), tolerances, alternated=options.revisions)
 
     outcomes, rows = Counter(check.row.outcome for check in checks), [check.columns for check in checks]
     worse, unjudged = outcomes["WORSE"], outcomes["not judged"]

@@ -32,9 +32,8 @@ def main() -> None:
         publish(cells, folder := options.publish.expanduser())
         cells = load_cells(folder)[0]
 
-    from sglang_repro.analysis.report.files import (
-        write_report,  # Matplotlib and pandas take a second to import.
-    )
+    # Matplotlib and pandas take a second to import.
+    from sglang_repro.analysis.report.files import write_report
 
     columns = {"x": options.x, "y": options.y, "hue": options.hue}
     for warning in write_report(cells, problems, folder / "report", options.metric, **columns):

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 import sglang_repro as sgl
 import sglang_repro.run
-from sglang_repro.analysis.figures.selection import draw_history
+from sglang_repro.analysis.figures.curves import draw_history
 from sglang_repro.analysis.paper.claims import claim_rows
 from sglang_repro.harness.sweep.plan import plan_experiment
 from sglang_repro.results.cells import load_cells

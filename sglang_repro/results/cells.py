@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, get_type_hints, is_typeddict
 
-from sglang_repro.results.migrations import migrated, migrated_line
-from sglang_repro.results.record import Answer, Metrics, Result, Settings
+from sglang_repro.results.migrations import migrated, migrated_line, system_flag
+from sglang_repro.results.record import Answer, Figures, Metrics, Result, Settings
 from sglang_repro.results.secrets import without_secrets
 
 PUBLISHED_ANSWERS = "answers.jsonl"
@@ -42,6 +42,7 @@ class Cell:
 
     @property
     def system(self) -> str:
+        """The name of its preset."""
         return str(self.config["system"]["name"])
 
     @property
@@ -53,8 +54,17 @@ class Cell:
         return "metrics" in self.result and bool(self.metrics["programs_per_s"])
 
     @property
+    def is_own_engine(self) -> bool:
+        """It ran on this project's engine, real or simulated, under whatever name."""
+        return system_flag(self.result, "is_own_engine")
+
+    @property
     def is_simulated(self) -> bool:
-        return self.system == "simulated"
+        return system_flag(self.result, "is_simulated")
+
+    @property
+    def simulated_hardware(self) -> str | None:
+        return (self.config["system"] | self.result.get("system", {})).get("hardware")
 
     @property
     def rounds(self) -> dict[int, Metrics]:
@@ -83,8 +93,7 @@ class Cell:
 
     def by_round(self, name: str) -> dict[int, float]:
         """A metric or a count, such as latency_s.p95, in each of the rounds that report it."""
-        repeats = self.result["repeats"]
-        rounds = {n: dict(flattened({**one, **repeats[n]["counts"]})) for n, one in self.rounds.items()}
+        rounds = {n: figures_of(self.result["repeats"][n]) for n in self.rounds}
         return {n: one[name] for n, one in rounds.items() if one.get(name) is not None}
 
     @cached_property
@@ -113,7 +122,7 @@ class Cell:
 
     def figure(self, name: str) -> float | None:
         """A metric or a count by the name that a user gave, such as latency_s.p95."""
-        value = dict(flattened({**self.metrics, **self.result["counts"]})).get(name)
+        value = figures_of(self.result).get(name)
         return value if isinstance(value, int | float) else None
 
     def tally(self, count: str) -> list[int]:
@@ -149,6 +158,11 @@ def quality_of(result: Result) -> str | None:
 def tokens_of(result: Result) -> dict[str, int | None]:
     n = result["counts"]
     return {"prompt": n["prompt_tokens"], "cached": n["cached_tokens"], "output": n["output_tokens"]}
+
+
+def figures_of(part: Figures) -> dict[str, Any]:
+    """The metrics and counts of a result or of a repeat, under names such as latency_s.p95."""
+    return dict(flattened({**part["metrics"], **part["counts"]}))
 
 
 def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

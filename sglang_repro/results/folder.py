@@ -16,7 +16,7 @@ from sglang_repro.results.secrets import without_secrets
 
 
 def require_unused(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if _is_used(folder):
         raise ValueError(f"out={folder} exists and is not an empty folder; results are never overwritten")
 
 
@@ -24,8 +24,12 @@ def require_resumable(folder: Path) -> None:
     """Hydra's record of a sweep names this project's configs. Any other folder's files are a user's."""
     record = folder / "multirun.yaml"
     is_sweep = record.is_file() and b"sglang_repro.configs" in record.read_bytes()
-    if not is_sweep and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if not is_sweep and _is_used(folder):
         raise ValueError(f"out={folder} holds no sweep to resume, and is not an empty folder")
+
+
+def _is_used(folder: Path) -> bool:
+    return folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
 
 
 @contextmanager
@@ -73,7 +77,7 @@ def _stored(folder: Path) -> dict[str, Any]:
 
 def set_aside(folder: Path) -> None:
     """Keep what an unfinished cell left, out of sight."""
-    if folder.exists() and any(folder.iterdir()):
+    if _is_used(folder):
         folder.rename(
             next(path for n in count(1) if not (path := folder.with_name(f".{folder.name}.{n}")).exists())
         )

@@ -16,6 +16,10 @@ _KIND_BY_WORDS: dict[str, WarningKind] = {
     "The client was the bottleneck": "client",
     "The probe of the ceilings": "ceilings",
 }
+_PRESETS_WITH_FLAG = {
+    "is_own_engine": ("sglang", "sglang_plain", "simulated"),
+    "is_simulated": ("simulated",),
+}
 _MAY_HAVE_SECRETS = ("config", "system", "model", "environment", "warnings", "reason")
 
 
@@ -26,6 +30,12 @@ def migrated(result: Result) -> Result:
     parts = cast(dict[str, Any], result)
     parts |= {name: without_secrets(parts[name]) for name in _MAY_HAVE_SECRETS if name in parts}
     return result
+
+
+def system_flag(result: Result, flag: str) -> bool:
+    """An older result tells it only by the name of its preset. So does a gap, whose system never started."""
+    by_name = result["config"]["system"]["name"] in _PRESETS_WITH_FLAG[flag]
+    return bool(result.get("system", {}).get(flag, by_name))
 
 
 def warning_kinds(result: Result) -> list[WarningKind]:

@@ -157,7 +157,7 @@ class Setup(TypedDict):
     causes: NotRequired[list[Cause]]
     workload: WorkloadRecord
     system: dict[str, Any]
-    """With the details of its `SystemInfo`, which are its own to name. So are those of the model."""
+    """With `is_own_engine`, and the details of its `SystemInfo`, which are its own to name."""
     model: dict[str, Any]
     config: Settings
     environment: dict[str, Any]

@@ -4,7 +4,8 @@ import pytest
 
 from sglang_repro.analysis.gate.verdict import TOLERANCES, judge
 from sglang_repro.analysis.paper.evidence import Gain
-from sglang_repro.analysis.statistics.comparison import comparison_rows, speed_ups
+from sglang_repro.analysis.statistics.comparison import comparison_rows
+from sglang_repro.analysis.statistics.pairing import speed_ups
 from tests.support.commands import call
 from tests.support.results import made_up, stored
 

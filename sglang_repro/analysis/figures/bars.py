@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 from matplotlib.axes import Axes
@@ -20,16 +21,11 @@ from sglang_repro.analysis.figures.style import (
 )
 from sglang_repro.analysis.paper import reported_values as paper
 from sglang_repro.analysis.paper.attribution import ENGINE, Ladder, ladders, part_names
-from sglang_repro.analysis.paper.evidence import LEAST_ROUNDS, Estimate
 from sglang_repro.analysis.paper.optimisations import is_plain
 from sglang_repro.analysis.paper.rules import at_the_papers_sizes
-from sglang_repro.analysis.statistics.comparison import (
-    SpeedUp,
-    display_name,
-    speed_ups,
-    system_name,
-    workload_name,
-)
+from sglang_repro.analysis.statistics.labels import display_name, system_name, workload_name
+from sglang_repro.analysis.statistics.pairing import SpeedUp, speed_ups
+from sglang_repro.analysis.statistics.ratio import LEAST_ROUNDS, Estimate
 from sglang_repro.results.cells import Cell, precision_of, tokens_of
 
 BAR_INCHES, FRAME_INCHES, PALE = 0.085, 1.15, 0.5
@@ -67,7 +63,9 @@ def hit_rates(cells: list[Cell]) -> Figure:
     for cell in cells:
         quoted = paper.BARS[cell.workload].fig13 if cell.path in are_the_papers else (None, None)
         name, group = "achieved" if has_one_system else names[cell.path], workload_name(cell, cells)
-        rate = Estimate.of_rounds(cell, "hit_rate") if cell.metrics["hit_rate"] else Estimate(0)
+        rate = (
+            Estimate.of_mean(cell.by_round("hit_rate").values()) if cell.metrics["hit_rate"] else Estimate(0)
+        )
         optimal = Estimate(cell.metrics["optimal_hit_rate"] or 0)
         bars.append(
             Bar(group, name, rate, cell.label if has_one_system else name, quoted[0] and quoted[0] / 100)
@@ -81,19 +79,11 @@ def hit_rates(cells: list[Cell]) -> Figure:
 
 
 def tokens(cells: list[Cell]) -> Figure:
-    figure, axes = _draw(
-        [
-            Bar(
-                f"{workload_name(cell, cells)}\n{kind}",
-                name,
-                Estimate(tokens_of(cell.result)[kind] or 0),
-                name,
-            )
-            for cell in cells
-            for name in [system_name(cell, cells)]
-            for kind in ("prompt", "output")
-        ]
-    )
+    bars = []
+    for cell, kind in product(cells, ("prompt", "output")):
+        name, count = system_name(cell, cells), tokens_of(cell.result)[kind] or 0
+        bars.append(Bar(f"{workload_name(cell, cells)}\n{kind}", name, Estimate(count), name))
+    figure, axes = _draw(bars)
     axes.set_xlabel("Tokens")
     return figure
 
@@ -102,9 +92,8 @@ def attribution(found: Sequence[Ladder], cells: list[Cell]) -> Figure:
     """On a logarithmic axis, so that the parts' lengths add up to the whole gain."""
     names, figure = part_names(found), new_figure(FRAME_INCHES + 0.25 + 2.4 * BAR_INCHES * len(found))
     axes = figure.subplots()
-    colour = dict(zip([name for name in names if name != ENGINE], OTHER_COLOURS, strict=False)) | {
-        ENGINE: GREY
-    }
+    colour = dict(zip([name for name in names if name != ENGINE], OTHER_COLOURS, strict=False))
+    colour[ENGINE] = GREY
     for row, ladder in enumerate(found):
         reached = 1.0
         for name, gain in ladder.parts.items():

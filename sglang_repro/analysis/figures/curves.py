@@ -9,14 +9,22 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, PercentFormatter
 
-from sglang_repro.analysis.figures.style import COLOURS, MARKERS, PAPERS_MARK, colours, new_figure, plain
-from sglang_repro.analysis.paper.evidence import Estimate
-from sglang_repro.analysis.statistics.comparison import LABELS, OUR_NAMES, system_name
+from sglang_repro.analysis.figures.style import (
+    COLOURS,
+    MARKERS,
+    PAPERS_MARK,
+    colours,
+    new_figure,
+    plain,
+    styled,
+)
 from sglang_repro.analysis.statistics.frame import column_named, tidy
+from sglang_repro.analysis.statistics.labels import LABELS, OUR_NAMES, system_name
+from sglang_repro.analysis.statistics.ratio import Estimate
 from sglang_repro.results.cells import Cell, known
 
 # Figure 8a and b of the paper, at hit rates of 0 and 99%.
-HIT_RATE_BUYS = {
+HIT_RATE_PANELS = {
     "batch_size": ("Batch size", (20, 48)),
     "output_tokens_per_s": ("Tokens a second", (340, 1150)),
     "duration_s": ("Total seconds", (424, 125)),
@@ -90,8 +98,7 @@ def _panel(axes: Axes, rows: pd.DataFrame, y: str, style: dict[str, Any], is_num
     places = list(rows["at"].unique())
     for number, (name, own) in enumerate(rows.groupby("line", sort=False)):
         points = {
-            at: Estimate.of_mean(list(map(float, values)))
-            for at, values in own.groupby("at", sort=is_numeric)[y]
+            at: Estimate.of_mean(map(float, values)) for at, values in own.groupby("at", sort=is_numeric)[y]
         }
         dodge = 0.5 * ((number + 0.5) / rows["line"].nunique() - 0.5)
         xs = [at if is_numeric else places.index(at) + dodge for at in points]
@@ -120,8 +127,10 @@ def against_hit_rate(cells: list[Cell]) -> Figure:
     cells = sorted(cells, key=lambda cell: known(cell.metrics["hit_rate"]))
     rates, figure = [known(cell.metrics["hit_rate"]) for cell in cells], new_figure(3)
     is_the_papers = cells[0].config["scale"] == "paper"  # Its values are absolute, and only for its own size.
-    for axes, (metric, (title, ends)) in zip(figure.subplots(2, 2).flat, HIT_RATE_BUYS.items(), strict=True):
-        estimates = [Estimate.of_rounds(cell, metric) for cell in cells]
+    for axes, (metric, (title, ends)) in zip(
+        figure.subplots(2, 2).flat, HIT_RATE_PANELS.items(), strict=True
+    ):
+        estimates = [Estimate.of_mean(cell.by_round(metric).values()) for cell in cells]
         axes.plot(rates, [one.value for one in estimates], "o-", color=COLOURS["sglang"])
         for rate, one in zip(rates, estimates, strict=True):
             axes.plot([rate, rate] if one.interval else [], one.interval or [], "k", linewidth=0.6)
@@ -133,7 +142,8 @@ def against_hit_rate(cells: list[Cell]) -> Figure:
     return figure
 
 
-def history(cells: list[Cell], metric: str) -> Figure | None:
+@styled
+def draw_history(cells: list[Cell], metric: str) -> Figure | None:
     """A metric across commits, for each measurement that more than one of them has."""
     ordered = sorted(cells, key=lambda cell: cell.result.get("created", ""))
     commits = list(dict.fromkeys(str(cell.result["environment"]["commit"])[:7] for cell in ordered))

@@ -15,6 +15,7 @@ from sglang_repro.results.record import deciding
 NAMES = {"ttft_s": "First token", "tpot_s": "Each later token", "latency_s": "Program"}
 
 
+@styled
 def load_figure(cells: list[Cell]) -> Figure | None:
     """A panel for each latency that a target limits. None unless some system was tried at two rates."""
     everyone = [one for one in all_series(cells) if len({s["rate"] for r in one.rounds for s in r} - {0}) > 1]
@@ -24,37 +25,33 @@ def load_figure(cells: list[Cell]) -> Figure | None:
     has_workloads = len({series.workload for series in everyone}) > 1
     names = [f"{one.system}, {one.workload}" if has_workloads else one.system for one in everyone]
     colour = colours(names)
-    with styled():
-        figure = new_figure(0.8 + 1.5 * len(panels))
-        for axes, metric in zip(
-            figure.subplots(len(panels), sharex=True, squeeze=False).flat, panels, strict=True
-        ):
-            for number, (name, series) in enumerate(zip(names, everyone, strict=True)):
-                style: Any = {"color": colour[name], "marker": MARKERS[number % len(MARKERS)]}
-                points = _points(series, metric)
-                label = plain(name) + " (simulated)" * (
-                    series.cells[0].is_simulated and "simulated" not in name
-                )
-                axes.plot(*_columns(points), markerfacecolor="white", label=label, **style)
-                axes.plot(*_columns([point for point in points if point[2]]), linestyle="", **style)
-                if limit := _limits(series).get(metric):
-                    axes.axhline(limit, color="grey", linestyle=":")
-            quantity, _, statistic = metric.partition(".")
-            axes.set(xscale="log", yscale="log", ylabel=f"{NAMES[quantity]}, {statistic} (s)")
-            for axis in (axes.xaxis, axes.yaxis):
-                axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-                axis.set_major_formatter(StrMethodFormatter("{x:g}"))
-                axis.set_minor_formatter(NullFormatter())
-        axes.set_xlabel("Programs offered a second (hollow: not kept; dotted: the limit)")
-        figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center")
+    figure = new_figure(0.8 + 1.5 * len(panels))
+    for axes, metric in zip(
+        figure.subplots(len(panels), sharex=True, squeeze=False).flat, panels, strict=True
+    ):
+        for number, (name, series) in enumerate(zip(names, everyone, strict=True)):
+            style: Any = {"color": colour[name], "marker": MARKERS[number % len(MARKERS)]}
+            points = _points(series, metric)
+            label = plain(name) + " (simulated)" * (series.cells[0].is_simulated and "simulated" not in name)
+            axes.plot(*_columns(points), markerfacecolor="white", label=label, **style)
+            axes.plot(*_columns([point for point in points if point[2]]), linestyle="", **style)
+            if limit := _limits(series).get(metric):
+                axes.axhline(limit, color="grey", linestyle=":")
+        quantity, _, statistic = metric.partition(".")
+        axes.set(xscale="log", yscale="log", ylabel=f"{NAMES[quantity]}, {statistic} (s)")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            axis.set_major_formatter(StrMethodFormatter("{x:g}"))
+            axis.set_minor_formatter(NullFormatter())
+    axes.set_xlabel("Programs offered a second (hollow: not kept; dotted: the limit)")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center")
     return figure
 
 
 def _limits(series: Series) -> dict[str, float]:
     target = series.target
-    limits = {f"{name}_s.p95": target.get(name) for name in ("ttft", "tpot")} | {
-        target["metric"]: target["seconds"]
-    }
+    limits = {f"{name}_s.p95": target.get(name) for name in ("ttft", "tpot")}
+    limits[target["metric"]] = target["seconds"]
     return {metric: limit for metric, limit in limits.items() if limit}
 
 

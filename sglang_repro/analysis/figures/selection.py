@@ -10,12 +10,12 @@ from matplotlib.figure import Figure
 from sglang_repro.analysis.figures import bars, curves
 from sglang_repro.analysis.figures.style import plain, styled
 from sglang_repro.analysis.paper.attribution import ladders
-from sglang_repro.analysis.paper.optimisations import ENGINES
-from sglang_repro.analysis.statistics.comparison import groups_of, set_up, speed_ups
+from sglang_repro.analysis.statistics.labels import set_up
+from sglang_repro.analysis.statistics.pairing import groups_of, speed_ups
 from sglang_repro.results.cells import Cell, load_cells
 
 # What these change is the hit rate, and time follows from that.
-OF_HITS = {"schedule", "eviction", "router", "replicas"}
+HIT_RATE_SETTINGS = {"schedule", "eviction", "router", "replicas"}
 
 
 def plot_results(
@@ -31,33 +31,29 @@ def plot_results(
     return draw(cells, x, y, hue)
 
 
+@styled
 def draw(cells: list[Cell], x: str | None = None, y: str | None = None, hue: str | None = None) -> Figure:
     if x is None and (y or hue):
         raise ValueError("y and hue need an x to be plotted against, such as system.kv_tokens")
-    with styled():
-        figure = curves.against(cells, x, y or "programs_per_s", hue) if x else _fitting(cells)
-        return _captioned(figure, cells)
+    figure = curves.against(cells, x, y or "programs_per_s", hue) if x else _by_what_varies(cells)
+    return _captioned(figure, cells)
 
 
+@styled
 def draw_attribution(cells: list[Cell]) -> Figure | None:
-    with styled():
-        return _captioned(bars.attribution(found, cells), cells) if (found := ladders(cells)) else None
+    return _captioned(bars.attribution(found, cells), cells) if (found := ladders(cells)) else None
 
 
-def draw_history(cells: list[Cell], metric: str) -> Figure | None:
-    with styled():
-        return curves.history(cells, metric)
-
-
-def _fitting(cells: list[Cell]) -> Figure:
-    varied = _varied(cells) if all(cell.system in (*ENGINES, "own_api") for cell in cells) else {"system"}
+def _by_what_varies(cells: list[Cell]) -> Figure:
+    are_ours = all(cell.is_own_engine or cell.system == "own_api" for cell in cells)
+    varied = _varied(cells) if are_ours else {"system"}
     if varied == {"cache_depth"} and len(groups_of(cells)) == 1:
         return curves.against_hit_rate(cells)
     if "kv_tokens" in varied:
         return curves.against(cells, "system.kv_tokens", "hit_rate", "system.eviction")
     if varied == {"speculate"}:
         return bars.tokens(cells)
-    has_speeds = speed_ups(cells, on_one_scale=True) and not OF_HITS >= varied > set()
+    has_speeds = speed_ups(cells, on_one_scale=True) and not HIT_RATE_SETTINGS >= varied > set()
     return bars.speeds(cells) if has_speeds else bars.hit_rates(cells)
 
 

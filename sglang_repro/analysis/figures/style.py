@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import matplotlib
@@ -46,15 +45,14 @@ MARKERS = "os^vDP*X"
 PAPERS_MARK: dict[str, Any] = {"marker": "d", "color": "black", "markerfacecolor": "white", "linestyle": ""}
 
 
-def styled() -> AbstractContextManager[None]:
-    """Matplotlib's settings are global, so they are changed only while one of our figures is drawn."""
-    return matplotlib.rc_context(SETTINGS)
+# Matplotlib's settings are global, so they are changed only while one of our figures is drawn.
+styled = matplotlib.rc_context(SETTINGS)
 
 
 class PrintFigure(Figure):
+    @styled  # Fonts are embedded now, which may be long after it was drawn.
     def savefig(self, *arguments: Any, **settings: Any) -> None:
-        with styled():  # Fonts are embedded now, which may be long after it was drawn.
-            super().savefig(*arguments, **settings)
+        super().savefig(*arguments, **settings)
 
 
 def new_figure(height: float = 2.4) -> Figure:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
-from sglang_repro.results.cells import Cell, flattened
+from sglang_repro.results.cells import Cell, figures_of
 
 # One round is noisier than a median. It also gets this many times the spread of the old rounds, and where
 # the answers may differ, so that the work does too, this many times the slack.
@@ -144,8 +144,7 @@ def _noise(rounds: list[float]) -> float:
 
 
 def _rounds(side: Side, name: str) -> list[float]:
-    repeats = [one for cell in side for one in cell.result["repeats"] if one["complete"]]
-    figures: list[dict[str, Any]] = [dict(flattened({**one["metrics"], **one["counts"]})) for one in repeats]
+    figures = [figures_of(one) for cell in side for one in cell.result["repeats"] if one["complete"]]
     for one in figures:
         if one["hit_rate"] is not None:
             one["uncached_tokens"] = round(one["prompt_tokens"] * (1 - one["hit_rate"]))
@@ -162,9 +161,9 @@ def _answers(old: Side, new: Side, tolerance: float) -> Iterator[Row]:
         return {call: one for call, one in answers.items() if all((call, one) in r.items() for r in rounds)}
 
     if before[0]:
-        steady = given_in_all(before[0], before)
-        kept, varying = len(given_in_all(steady, after)), len(before[0]) - len(steady)
+        stable = given_in_all(before[0], before)
+        kept, varying = len(given_in_all(stable, after)), len(before[0]) - len(stable)
         note = f"; {varying} not judged, since the old rounds differ" * bool(varying)
         yield Row(
-            "answers kept", str(len(steady)), str(kept), outcome(kept < (1 - tolerance) * len(steady)), note
+            "answers kept", str(len(stable)), str(kept), outcome(kept < (1 - tolerance) * len(stable)), note
         )

@@ -5,9 +5,8 @@ from functools import partial
 from statistics import median
 
 from sglang_repro.analysis.gate.counts import UNREPORTED, Row, Side, outcome
-from sglang_repro.analysis.statistics.ratio import Ratio
+from sglang_repro.analysis.statistics.ratio import LEAST_ROUNDS, Ratio
 
-LEAST_ROUNDS = 3
 TIMES = {
     "speed": "speed",
     "ttft": "ttft_s.mean",
@@ -47,11 +46,9 @@ def time_checks(
         elif not is_exact and ratio.rounds < LEAST_ROUNDS:
             yield row("not judged", f": it takes {LEAST_ROUNDS} rounds")
         else:
-            change, is_large = (
-                f"time {ratio.factor - 1:+.1%}",
-                ratio.factor - 1 >= max(tolerances[check], 1e-6),
-            )
-            change = change if all(before.values()) and all(after.values()) else "a round had 0"
+            is_large = ratio.factor - 1 >= max(tolerances[check], 1e-6)
+            has_zero = not (all(before.values()) and all(after.values()))
+            change = "a round had 0" if has_zero else f"time {ratio.factor - 1:+.1%}"
             if is_exact:
                 yield row(outcome(is_large), f": simulated {change}")
                 continue
@@ -84,5 +81,5 @@ def _repeats_exactly(old: Side, new: Side) -> bool:
     """One cost model, of hardware that it need not measure."""
     environments = [side[0].result["environment"] for side in (old, new)]
     versions = {(one["commit"], one.get("packages", {}).get("sglang-repro")) for one in environments}
-    hardware = {side[0].config["system"].get("hardware") for side in (old, new)}
+    hardware = {side[0].simulated_hardware for side in (old, new)}
     return old[0].is_simulated and len(versions) == 1 and "this_machine" not in hardware

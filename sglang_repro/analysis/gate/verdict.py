@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from sglang_repro.analysis.gate.counts import Row, Side, count_checks
 from sglang_repro.analysis.gate.times import TIMES, time_checks
-from sglang_repro.analysis.statistics.comparison import of_workload, system_name
+from sglang_repro.analysis.statistics.labels import of_workload, system_name
 from sglang_repro.results.cells import Cell
 
 # Outside lockstep, threads race for a step, which moves a few tokens from one count to the other.

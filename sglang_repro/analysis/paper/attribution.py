@@ -1,5 +1,5 @@
 """A gain over a peer as a product of parts. Each part is the step from one rung of a ladder to the next:
-the peer, our plain engine, and then our engine with one more idea at a time.
+the peer, our plain engine, and then our engine with one more optimisation at a time.
 """
 
 from collections.abc import Sequence
@@ -7,19 +7,20 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from sglang_repro.analysis.paper.evidence import Gain
-from sglang_repro.analysis.paper.optimisations import FSM, OUR_ADDITION, PAPERS_IDEAS, ideas_of, is_plain
-from sglang_repro.analysis.statistics.comparison import (
-    bits_of,
-    display_name,
-    groups_of,
-    on_the_same_programs,
-    workload_name,
+from sglang_repro.analysis.paper.optimisations import (
+    FSM,
+    PAPERS_OPTIMISATIONS,
+    TREE_ATTENTION,
+    is_plain,
+    optimisations_of,
 )
+from sglang_repro.analysis.statistics.labels import display_name, workload_name
+from sglang_repro.analysis.statistics.pairing import bits_of, groups_of, on_the_same_programs
 from sglang_repro.results.cells import Cell
 
 ENGINE = "kernels and engine"
-PARTS = (ENGINE, *PAPERS_IDEAS, OUR_ADDITION)
-# Only over a peer that has none of the ideas either is the first step the engine's alone.
+PARTS = (ENGINE, *PAPERS_OPTIMISATIONS, TREE_ATTENTION)
+# Only over a peer that has none of the optimisations either is the first step the engine's alone.
 PLAIN_PEERS = ("vllm_paper",)
 
 
@@ -38,7 +39,7 @@ class Ladder(NamedTuple):
     @property
     def between(self) -> list[Cell]:
         """Those that ran only for the attribution."""
-        return [cell for cell in self.rungs[:-1] if ideas_of(cell)]
+        return [cell for cell in self.rungs[:-1] if optimisations_of(cell)]
 
 
 def ladders(cells: Sequence[Cell]) -> list[Ladder]:
@@ -48,8 +49,8 @@ def ladders(cells: Sequence[Cell]) -> list[Ladder]:
             continue
         alike = [one for one in on_the_same_programs(plain, group) if bits_of(one) == bits_of(plain)]
         rungs = [plain]
-        for cell in sorted(alike, key=lambda one: len(_ideas(one))):
-            rungs += [cell] * (_ideas(cell) > _ideas(rungs[-1]))
+        for cell in sorted(alike, key=lambda one: len(_switched_on(one))):
+            rungs += [cell] * (_switched_on(cell) > _switched_on(rungs[-1]))
         if len(rungs) > 3:
             found.append(Ladder([one for one in alike if one.system in PLAIN_PEERS][:1] + rungs))
     return found
@@ -65,25 +66,25 @@ def attribution_rows(cells: list[Cell]) -> list[dict[str, str]]:
     rows, names = [], part_names(found := ladders(cells))
     for ladder in found:
         parts = {name: gain.estimate.spelled() for name, gain in ladder.parts.items()}
-        doubts = dict.fromkeys(doubt for gain in ladder.parts.values() for doubt in gain.doubts)
+        weaknesses = dict.fromkeys(weakness for gain in ladder.parts.values() for weakness in gain.weaknesses)
         rows.append(
             {
                 "Workload": workload_name(ladder.rungs[0], cells),
                 "Over": display_name(ladder.rungs[0]),
                 **{f"{number}. {name}": parts.get(name, "") for number, name in enumerate(names, 1)},
                 "Whole gain": ladder.whole.estimate.spelled(),
-                "Notes": "; ".join(doubts),
+                "Notes": "; ".join(weaknesses),
             }
         )
     return rows
 
 
-def _ideas(cell: Cell) -> frozenset[str]:
-    return ideas_of(cell) or frozenset()
+def _switched_on(cell: Cell) -> frozenset[str]:
+    return optimisations_of(cell) or frozenset()
 
 
 def _added(lower: Cell, upper: Cell) -> str:
-    added = _ideas(upper) - _ideas(lower)
+    added = _switched_on(upper) - _switched_on(lower)
     if len(added) > 1 and not upper.result["counts"].get("jumped_tokens"):  # The FSM had nothing to do.
         added -= {FSM}
     return " + ".join(name for name in PARTS if name in added) or ENGINE

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from sglang_repro.analysis.paper import rules
 from sglang_repro.analysis.paper.evidence import Finding
-from sglang_repro.analysis.paper.optimisations import ENGINES, is_plain
+from sglang_repro.analysis.paper.optimisations import is_plain
 from sglang_repro.analysis.paper.reported_values import BASELINES
-from sglang_repro.analysis.statistics.comparison import set_up
+from sglang_repro.analysis.statistics.labels import set_up
 from sglang_repro.results.cells import Cell
 
 PLAIN = "the plain engine, for vLLM 0.2.5"
@@ -110,7 +110,14 @@ CLAIMS = [
         "fig8ab",
     ),
     Claim("C12", "Every component is needed", "qualitative", rules.every_part, "six ablations", "fig8c"),
-    Claim("C13", "The tree's upkeep", "under 0.3%", rules.upkeep, "requests that share nothing", "overhead"),
+    Claim(
+        "C13",
+        "The tree's upkeep",
+        "under 0.3%",
+        rules.tree_overhead,
+        "requests that share nothing",
+        "overhead",
+    ),
     _fsm_gain("C14", "The compressed FSM", 1.6, "jump_forward=False"),
     _fsm_gain("C15", "Keeping the FSM between requests", 2.4, "fsm_cache=False"),
     Claim(
@@ -195,7 +202,7 @@ def _evidence(finding: Finding) -> str:
 
     rounds = counted([len(cell.rounds) for cell in finding.cells], "round")
     programs = counted([cell.result["workload"]["size"] for cell in finding.cells], "program")
-    others = dict.fromkeys(cell.system for cell in finding.cells if cell.system not in ENGINES)
+    others = dict.fromkeys(cell.system for cell in finding.cells if not cell.is_own_engine)
     return "; ".join(
         [f"{rounds} of {programs}", *(f"on {name}" for name in others), *finding.why_inconclusive]
     )

@@ -1,56 +1,25 @@
 """What a verdict rests on: figures with their intervals, and whatever makes them too weak to decide."""
 
-import math
-import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import product
 from typing import Literal, NamedTuple
 
-import scipy
-
-from sglang_repro.analysis.paper.optimisations import OUR_ADDITION, has_papers_ideas, ideas_of
-from sglang_repro.analysis.statistics.comparison import (
+from sglang_repro.analysis.paper.optimisations import (
+    TREE_ATTENTION,
+    has_papers_optimisations,
+    optimisations_of,
+)
+from sglang_repro.analysis.statistics.pairing import (
     bits_of,
     groups_of,
     on_the_same_programs,
     took_turns,
     unequal_work,
 )
-from sglang_repro.analysis.statistics.ratio import CONFIDENCE, Ratio
+from sglang_repro.analysis.statistics.ratio import LEAST_ROUNDS, Estimate, Ratio
 from sglang_repro.results.cells import Cell
 
-LEAST_ROUNDS = 3
-
 Outcome = Literal["yes", "partly", "no"]
-
-
-class Estimate(NamedTuple):
-    value: float
-    interval: tuple[float, float] | None = None
-
-    @classmethod
-    def of_ratio(cls, ratio: Ratio) -> "Estimate":
-        return cls(ratio.factor, ratio.interval)
-
-    @classmethod
-    def of_rounds(cls, cell: Cell, metric: str) -> "Estimate":
-        return cls.of_mean(list(cell.by_round(metric).values()))
-
-    @classmethod
-    def of_mean(cls, values: Sequence[float]) -> "Estimate":
-        mean, count = statistics.fmean(values), len(values)
-        if count < 2:
-            return cls(mean)
-        margin = (
-            scipy.special.stdtrit(count - 1, (1 + CONFIDENCE) / 2)
-            * statistics.stdev(values)
-            / math.sqrt(count)
-        )
-        return cls(mean, (mean - margin, mean + margin))
-
-    def spelled(self, form: str = "{:.2f}", unit: str = "x") -> str:
-        within = " ({} to {})".format(*map(form.format, self.interval)) if self.interval else ""
-        return form.format(self.value) + unit + within
 
 
 class Finding(NamedTuple):
@@ -58,13 +27,13 @@ class Finding(NamedTuple):
     outcome: Outcome | None
     """None if the intervals allow more than one."""
     cells: Sequence[Cell]
-    doubts: Sequence[str] = ()
+    weaknesses: Sequence[str] = ()
     """Each alone makes it inconclusive."""
 
     @property
     def why_inconclusive(self) -> list[str]:
         straddles = ["the interval straddles the rule"] * (self.outcome is None)
-        return list(dict.fromkeys([*_thin(self.cells), *self.doubts])) or straddles
+        return list(dict.fromkeys([*_too_little_data(self.cells), *self.weaknesses])) or straddles
 
 
 def grade(holds: bool, partly: bool) -> Outcome:
@@ -77,7 +46,7 @@ def judged(rule: Callable[..., Outcome], *estimates: Estimate) -> Outcome | None
     return outcomes.pop() if len(outcomes) == 1 else None
 
 
-def _thin(cells: Iterable[Cell]) -> Iterator[str]:
+def _too_little_data(cells: Iterable[Cell]) -> Iterator[str]:
     for cell in cells:
         workload = cell.result["workload"]
         if len(cell.rounds) < LEAST_ROUNDS and not cell.is_simulated:  # A simulation repeats exactly.
@@ -92,13 +61,13 @@ class Gain(NamedTuple):
 
     @property
     def estimate(self) -> Estimate:
-        return Estimate.of_ratio(Ratio.of_rounds(self.ours.speeds, self.baseline.speeds))
+        return Ratio.of_rounds(self.ours.speeds, self.baseline.speeds).estimate
 
     @property
-    def doubts(self) -> list[str]:
+    def weaknesses(self) -> list[str]:
         unequal = unequal_work(self.baseline, self.ours)
-        doubts = [f"unequal work ({more:+.0%} {kind} tokens)" for kind, more in unequal]
-        return doubts + ["the two did not take turns"] * (not took_turns(self.ours, self.baseline))
+        weaknesses = [f"unequal work ({more:+.0%} {kind} tokens)" for kind, more in unequal]
+        return weaknesses + ["the two did not take turns"] * (not took_turns(self.ours, self.baseline))
 
 
 def find_gain(
@@ -107,24 +76,24 @@ def find_gain(
     """Over the fastest such baseline. Of several runs the best-founded counts, whatever it shows."""
     found = []
     for group in groups_of([one for one in cells if (one.workload, one.config["mode"]) == (workload, mode)]):
-        gains = [Gain(ours, one) for one in filter(is_baseline, group) if (ours := _rival(one, group))]
+        gains = [Gain(ours, one) for one in filter(is_baseline, group) if (ours := _counterpart(one, group))]
         found += [min(gains, key=lambda gain: gain.estimate.value)] if gains else []
-    return max(found, key=lambda gain: foundation(gain, gain.doubts), default=None)
+    return max(found, key=lambda gain: soundness(gain, gain.weaknesses), default=None)
 
 
-def foundation(cells: Sequence[Cell], doubts: Sequence[str] = ()) -> tuple[bool, int, str]:
-    """Orders runs: those without a doubt, then by their rounds, then by their date."""
-    is_sound = not (doubts or any(_thin(cells)))
+def soundness(cells: Sequence[Cell], weaknesses: Sequence[str] = ()) -> tuple[bool, int, str]:
+    """Orders runs: those without a weakness, then by their rounds, then by their date."""
+    is_sound = not (weaknesses or any(_too_little_data(cells)))
     return is_sound, min(len(cell.rounds) for cell in cells), cells[0].result.get("created", "")
 
 
-def _rival(baseline: Cell, group: list[Cell]) -> Cell | None:
+def _counterpart(baseline: Cell, group: list[Cell]) -> Cell | None:
     """Our engine at its precision. Against our own, what we added to the paper is alike on both sides."""
 
     def is_alike(cell: Cell) -> bool:
-        has_addition = OUR_ADDITION in (ideas_of(cell) or ())
+        has_addition = TREE_ATTENTION in (optimisations_of(cell) or ())
         return has_addition == bool(baseline.config["system"].get("tree_attention", True))
 
-    same = [one for one in on_the_same_programs(baseline, group) if has_papers_ideas(one)]
+    same = [one for one in on_the_same_programs(baseline, group) if has_papers_optimisations(one)]
     same = [one for one in same if one is not baseline and bits_of(one) == bits_of(baseline)]
     return max(same, key=is_alike, default=None)

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import pandas as pd
 
 from sglang_repro.analysis.paper import reported_values as paper
-from sglang_repro.analysis.paper.optimisations import has_papers_ideas, ideas_of, is_plain
+from sglang_repro.analysis.paper.optimisations import has_papers_optimisations, is_plain, optimisations_of
 from sglang_repro.analysis.paper.rules import at_the_papers_sizes
-from sglang_repro.analysis.statistics.comparison import bits_of, speed_ups
+from sglang_repro.analysis.statistics.pairing import bits_of, speed_ups
 from sglang_repro.results.cells import Cell, known
 
 LEAST_POINTS = 3
@@ -76,15 +76,15 @@ def _against_our_runs(cells: list[Cell]) -> Iterator[tuple[str, Point]]:
             config["model"]["path"],
         )
         machine = result["environment"]["hardware"]["cpu"], result["system"].get("kv_tokens")
-        return *load, *machine, bits_of(cell), ideas_of(cell)
+        return *load, *machine, bits_of(cell), optimisations_of(cell)
 
-    real = {run(cell): cell for cell in cells if ideas_of(cell) is not None and not cell.is_simulated}
-    here = [cell for cell in cells if cell.result["system"].get("hardware") == "this_machine"]
+    real = {run(cell): cell for cell in cells if optimisations_of(cell) is not None and not cell.is_simulated}
+    here = [cell for cell in cells if cell.simulated_hardware == "this_machine"]
     twins = {cell.path: real[run(cell)] for cell in here if run(cell) in real}
     for cell in here:
         if cell.path in twins:
             seconds = (one.metrics["duration_s"] for one in (cell, twins[cell.path]))
-            name = cell.workload + " plain" * (not has_papers_ideas(cell))
+            name = cell.workload + " plain" * (not has_papers_optimisations(cell))
             yield "Our measured seconds", Point(name, *seconds)
     for one in speed_ups(here):
         if one.cell.path in twins and one.reference.path in twins:

@@ -1,19 +1,20 @@
-"""Which of the paper's ideas a cell ran with. Figures and claims go by this, and not by any name."""
+"""Which of the paper's optimisations a cell ran with. Figures and claims go by this, and not by names."""
 
 from sglang_repro.results.cells import Cell
 
-ENGINES = ("sglang", "sglang_plain", "simulated")
 CACHE, SCHEDULING, FRONTEND, FSM = "prefix cache", "scheduling", "frontend parallelism", "compressed FSM"
-PAPERS_IDEAS = (CACHE, SCHEDULING, FRONTEND, FSM)
-OUR_ADDITION = "shared-prefix attention"
-# With any other value a cell is an ablation of another kind, or tries an idea that is not the paper's.
+PAPERS_OPTIMISATIONS = (CACHE, SCHEDULING, FRONTEND, FSM)
+TREE_ATTENTION = "shared-prefix attention"
+# The engine's defaults, which `system=custom` need not spell out.
+ALL_ON = {"cache": "radix", "schedule": "lpm", "jump_forward": True, "tree_attention": True}
+# With any other value a cell is an ablation of another kind, or goes beyond the paper.
 USUAL = {"cache_depth": None, "eviction": "lru", "fsm_cache": True, "draft": "none", "replicas": 1}
 
 
-def ideas_of(cell: Cell) -> frozenset[str] | None:
-    """None unless it is our engine, with each idea either wholly on or wholly off."""
-    system, frontend = cell.config["system"], cell.config["frontend"]
-    if cell.system not in ENGINES or any(system.get(key, usual) != usual for key, usual in USUAL.items()):
+def optimisations_of(cell: Cell) -> frozenset[str] | None:
+    """None unless it is our engine, with each optimisation either wholly on or wholly off."""
+    system, frontend = ALL_ON | USUAL | cell.config["system"], cell.config["frontend"]
+    if not cell.is_own_engine or any(system[key] != usual for key, usual in USUAL.items()):
         return None
     cache, schedule = system["cache"], system["schedule"]
     is_parallel = frontend["parallel"] and not system.get("serial_branches")
@@ -25,14 +26,14 @@ def ideas_of(cell: Cell) -> frozenset[str] | None:
         SCHEDULING: schedule == "lpm",
         FRONTEND: is_parallel,
         FSM: system["jump_forward"],
-        OUR_ADDITION: system["tree_attention"],
+        TREE_ATTENTION: system["tree_attention"],
     }
-    return frozenset(idea for idea, is_on in switches.items() if is_on)
+    return frozenset(optimisation for optimisation, is_on in switches.items() if is_on)
 
 
 def is_plain(cell: Cell) -> bool:
-    return ideas_of(cell) == frozenset()
+    return optimisations_of(cell) == frozenset()
 
 
-def has_papers_ideas(cell: Cell) -> bool:
-    return (ideas_of(cell) or frozenset()) >= set(PAPERS_IDEAS)
+def has_papers_optimisations(cell: Cell) -> bool:
+    return (optimisations_of(cell) or frozenset()) >= set(PAPERS_OPTIMISATIONS)

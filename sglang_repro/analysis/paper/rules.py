@@ -8,19 +8,11 @@ from collections.abc import Callable, Sequence
 
 import pandas as pd
 
-from sglang_repro.analysis.paper.evidence import (
-    Estimate,
-    Finding,
-    Outcome,
-    find_gain,
-    foundation,
-    grade,
-    judged,
-)
-from sglang_repro.analysis.paper.optimisations import ENGINES, has_papers_ideas, is_plain
+from sglang_repro.analysis.paper.evidence import Finding, Outcome, find_gain, grade, judged, soundness
+from sglang_repro.analysis.paper.optimisations import ALL_ON, has_papers_optimisations, is_plain
 from sglang_repro.analysis.paper.reported_values import BARS, FIG8C, FIG8C_WORKLOADS
-from sglang_repro.analysis.statistics.comparison import groups_of
-from sglang_repro.analysis.statistics.ratio import Ratio
+from sglang_repro.analysis.statistics.pairing import groups_of
+from sglang_repro.analysis.statistics.ratio import Estimate, Ratio
 from sglang_repro.results.cells import Cell, flattened, known
 
 # A gain holds at this share of the paper's, and holds partly from the least that is worth having.
@@ -42,12 +34,11 @@ def ablation(setting: str) -> IsBaseline:
     name, value = setting.split("=")
 
     def is_it(cell: Cell) -> bool:
-        if cell.system not in ENGINES:
+        if not cell.is_own_engine:
             return False
         part = "frontend" if name in cell.config["frontend"] else "system"
-        usual = {"cache": "radix", "schedule": "lpm"}.get(name, True)
-        mended = {**cell.config, part: cell.config[part] | {name: usual}}
-        is_alone = has_papers_ideas(Cell(cell.path, {**cell.result, "config": mended}))
+        restored = {**cell.config, part: cell.config[part] | {name: ALL_ON.get(name, True)}}
+        is_alone = has_papers_optimisations(Cell(cell.path, {**cell.result, "config": restored}))
         return is_alone and str(cell.config[part].get(name)) == value
 
     return is_it
@@ -58,7 +49,7 @@ def gain(theirs: float, workload: str, is_baseline: IsBaseline, mode: str = "thr
         """Holds at 80% of the paper's gain, and partly from 1.1x."""
         if (found := find_gain(cells, workload, is_baseline, mode)) is None:
             return None
-        return Finding(found.estimate.spelled(), _near(theirs, found.estimate), found, found.doubts)
+        return Finding(found.estimate.spelled(), _near(theirs, found.estimate), found, found.weaknesses)
 
     return rule
 
@@ -75,7 +66,7 @@ def chat(is_baseline: IsBaseline) -> Rule:
             return None
         ours = f"{short.estimate.spelled()} and {long.estimate.spelled()}"
         found = judged(outcome, short.estimate, long.estimate)
-        return Finding(ours, found, [*short, *long], short.doubts + long.doubts)
+        return Finding(ours, found, [*short, *long], short.weaknesses + long.weaknesses)
 
     return rule
 
@@ -95,8 +86,8 @@ def share_of_optimum(cells: list[Cell]) -> Finding | None:
     if not (cells := at_the_papers_sizes(cells)):
         return None
     share = statistics.fmean(reached / optimal for reached, optimal in map(_reached_and_optimal, cells))
-    doubts = _missing(cells) + ["nothing was evicted"] * (not any(map(_evicts, cells)))
-    return Finding(f"{share:.1%}", grade(share >= 0.95, share >= NEAR), cells, doubts)
+    weaknesses = _missing(cells) + ["nothing was evicted"] * (not any(map(_evicts, cells)))
+    return Finding(f"{share:.1%}", grade(share >= 0.95, share >= NEAR), cells, weaknesses)
 
 
 def theorem(cells: list[Cell]) -> Finding | None:
@@ -106,11 +97,11 @@ def theorem(cells: list[Cell]) -> Finding | None:
     if (pair := find_gain(offline, "mmlu", ablation("schedule=fcfs"))) is None:
         return None
     (reached, optimal), (control, _) = map(_reached_and_optimal, pair)
-    bites = _evicts(pair.ours) and control < optimal - LEAST_CONTRAST
+    has_contrast = _evicts(pair.ours) and control < optimal - LEAST_CONTRAST
     ours = f"{reached:.2%} of an optimal {optimal:.2%}; arrival order gets {control:.2%}"
-    rounds = Estimate.of_rounds(pair.ours, "hit_rate")
+    rounds = Estimate.of_mean(pair.ours.by_round("hit_rate").values())
     found = judged(lambda rate: grade(rate >= optimal - 1e-5, rate >= 0.99 * optimal), rounds)
-    return Finding(ours, found, pair, [NO_CONTRAST] * (not bites))
+    return Finding(ours, found, pair, [NO_CONTRAST] * (not has_contrast))
 
 
 def larger_model(cells: list[Cell]) -> Finding | None:
@@ -120,16 +111,20 @@ def larger_model(cells: list[Cell]) -> Finding | None:
         return None
     least, most = (pick((one.estimate for one in gains), key=lambda one: one.value) for pick in (min, max))
     found = judged(lambda low, high: grade(low >= LEAST_GAIN, high >= LEAST_GAIN), least, most)
-    doubts = _missing([one.ours for one in gains]) + [doubt for one in gains for doubt in one.doubts]
-    return Finding(f"{least.spelled()} to {most.spelled()}", found, [c for one in gains for c in one], doubts)
+    weaknesses = _missing([one.ours for one in gains]) + [
+        weakness for one in gains for weakness in one.weaknesses
+    ]
+    return Finding(
+        f"{least.spelled()} to {most.spelled()}", found, [c for one in gains for c in one], weaknesses
+    )
 
 
 def more_hits(cells: list[Cell]) -> Finding | None:
     """All three rank correlations reach 0.8 in every round; partly if one does."""
-    dialled = [
+    by_depth = [
         one for one in groups_of(cells) if len({c.config["system"].get("cache_depth") for c in one}) > 3
     ]
-    if not (cells := max(dialled, key=foundation, default=[])):
+    if not (cells := max(by_depth, key=soundness, default=[])):
         return None
     names, rounds = ["hit_rate", "batch_size", "output_tokens_per_s", "ttft_s.mean"], []
     for number in sorted(set.intersection(*(set(cell.rounds) for cell in cells))):
@@ -151,31 +146,35 @@ def more_hits(cells: list[Cell]) -> Finding | None:
 def every_part(cells: list[Cell]) -> Finding | None:
     """Each of the six ablations costs 1.1x on some workload; partly if some do and some do on none."""
     used: list[Cell] = []
-    parts, doubts, are_needed = [], [], []
+    parts, weaknesses, are_needed = [], [], []
     for setting in FIG8C:
         found = [one for name in FIG8C_WORKLOADS if (one := find_gain(cells, name, ablation(setting)))]
         if not found:
             continue
         if setting.startswith("schedule") and not any(_evicts(one.baseline) for one in found):
-            doubts.append(NO_CONTRAST)
+            weaknesses.append(NO_CONTRAST)
         worst = max(found, key=lambda one: (one.estimate.interval or [one.estimate.value])[0])
         parts.append(f"{setting} {worst.estimate.spelled()} on {worst.ours.workload}")
         used += worst
-        doubts += worst.doubts
+        weaknesses += worst.weaknesses
         costs = {judged(lambda loss: grade(loss >= LEAST_GAIN, False), one.estimate) for one in found}
         are_needed.append(True if "yes" in costs else None if None in costs else False)
     if len(parts) < 2:
         return None
-    doubts += ["an ablation is missing"] * (len(parts) < len(FIG8C))
+    weaknesses += ["an ablation is missing"] * (len(parts) < len(FIG8C))
     is_open = None in are_needed and not {True, False} <= {*are_needed}
     return Finding(
-        "; ".join(parts), None if is_open else grade(all(are_needed), any(are_needed)), used, doubts
+        "; ".join(parts), None if is_open else grade(all(are_needed), any(are_needed)), used, weaknesses
     )
 
 
-def upkeep(cells: list[Cell]) -> Finding | None:
+def tree_overhead(cells: list[Cell]) -> Finding | None:
     """Under 0.3%, over 100 requests of 100 prompt tokens or more that share little; partly under 1%."""
-    timed = [cell for cell in cells if cell.metrics.get("tree_share") is not None and has_papers_ideas(cell)]
+    timed = [
+        cell
+        for cell in cells
+        if cell.metrics.get("tree_share") is not None and has_papers_optimisations(cell)
+    ]
     unshared = [
         cell for cell in timed if cell.workload == "sharegpt" or cell.config["workload"].get("shared") == 0
     ]
@@ -187,8 +186,8 @@ def upkeep(cells: list[Cell]) -> Finding | None:
             cell.result["counts"]["programs"] >= 100 and (cell.result["counts"]["prompt_tokens"] or 0) >= 1e4
         )
 
-    cell = max(unshared, key=lambda one: (is_large(one), one.workload == "sharegpt", foundation([one])))
-    share = Estimate.of_rounds(cell, "tree_share")
+    cell = max(unshared, key=lambda one: (is_large(one), one.workload == "sharegpt", soundness([one])))
+    share = Estimate.of_mean(cell.by_round("tree_share").values())
     found = judged(lambda one: grade(one < 0.003, one < 0.01), share)
     return Finding(share.spelled("{:.3%}", ""), found, [cell], ["too few tokens"] * (not is_large(cell)))
 
@@ -200,27 +199,30 @@ def speculation(cells: list[Cell]) -> Finding | None:
     billed = [pair for pair in pairs if all(any(cell.by_round("prompt_tokens").values()) for cell in pair)]
     if not billed:
         return None
-    speculating, plain = max(billed, key=foundation)
+    speculating, plain = max(billed, key=soundness)
     tokens = (cell.by_round("prompt_tokens") for cell in (plain, speculating))
-    saving = Estimate.of_ratio(Ratio.of_rounds(*tokens))
-    doubts = ["the answers differ"] * (speculating.answers() != plain.answers())
-    return Finding(f"{saving.spelled()} fewer input tokens", _near(3, saving), [speculating, plain], doubts)
+    saving = Ratio.of_rounds(*tokens).estimate
+    weaknesses = ["the answers differ"] * (speculating.answers() != plain.answers())
+    return Finding(
+        f"{saving.spelled()} fewer input tokens", _near(3, saving), [speculating, plain], weaknesses
+    )
 
 
 def router(cells: list[Cell]) -> Finding | None:
     """Partly, at 95% of one engine's hit rate. Scaling needs a device for each replica."""
 
     def routing(cell: Cell) -> str | None:
-        return cell.config["system"]["router"] if cell.config["system"].get("replicas", 1) > 1 else None
+        system = cell.config["system"]
+        return system.get("router", "prefix") if system.get("replicas", 1) > 1 else None
 
-    mmlu = [cell for cell in cells if cell.workload == "mmlu" and cell.system in ENGINES]
+    mmlu = [cell for cell in cells if cell.workload == "mmlu" and cell.is_own_engine]
     by_routing = ({routing(cell): cell for cell in group} for group in groups_of(mmlu))
     whole = [[one[None], one["prefix"], one["round_robin"]] for one in by_routing if len(one) == 3]
     if not whole:
         return None
-    used = max(whole, key=foundation)
+    used = max(whole, key=soundness)
     alone, routed, dealt = (cell.by_round("hit_rate") for cell in used)
-    kept, control = (Estimate.of_ratio(Ratio.of_rounds(rates, alone)) for rates in (routed, dealt))
+    kept, control = (Ratio.of_rounds(rates, alone).estimate for rates in (routed, dealt))
     ours = f"{kept.spelled('{:.1%}', '')} of one engine's hit rate, and round robin {control.value:.1%}"
     found = judged(lambda share: grade(False, share >= 0.95), kept)
     return Finding(ours, found, used, [NO_CONTRAST] * (control.value >= 0.95))
@@ -232,11 +234,11 @@ def at_the_papers_sizes(cells: Sequence[Cell]) -> list[Cell]:
         cell
         for cell in cells
         if cell.workload in BARS
-        and has_papers_ideas(cell)
+        and has_papers_optimisations(cell)
         and (cell.config["scale"], cell.config["mode"]) == ("paper", "throughput")
         and cell.config["workload"].get("size") is None
     ]
-    return list({one.workload: one for one in sorted(fitting, key=lambda one: foundation([one]))}.values())
+    return list({one.workload: one for one in sorted(fitting, key=lambda one: soundness([one]))}.values())
 
 
 def _near(theirs: float, ours: Estimate) -> Outcome | None:

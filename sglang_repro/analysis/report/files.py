@@ -6,8 +6,9 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from sglang_repro.analysis.figures.curves import draw_history
 from sglang_repro.analysis.figures.latency_by_load import load_figure
-from sglang_repro.analysis.figures.selection import draw, draw_attribution, draw_history
+from sglang_repro.analysis.figures.selection import draw, draw_attribution
 from sglang_repro.analysis.markup.html import Section, as_png, render_page
 from sglang_repro.analysis.markup.latex import latex_table
 from sglang_repro.analysis.markup.markdown import escaped, markdown_table
@@ -70,12 +71,8 @@ def _of_sweep(name: str, cells: list[Cell], columns: dict[str, str | None]) -> I
     yield name, name, draw(measured, **columns) if measured else None, comparison_rows(cells)
     title = f"{name}: where the gain comes from; {ADDED_IN_TURN}"
     yield f"{name}_parts", title, draw_attribution(measured), attribution_rows(measured)
-    yield (
-        f"{name}_load",
-        f"{name}: the highest load, in programs a second",
-        load_figure(cells),
-        capacity_rows(cells),
-    )
+    title = f"{name}: the highest load, in programs a second"
+    yield f"{name}_load", title, load_figure(cells), capacity_rows(cells)
 
 
 def _idle_policies(cells: list[Cell]) -> list[str]:

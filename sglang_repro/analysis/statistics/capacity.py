@@ -7,7 +7,7 @@ from itertools import takewhile
 from statistics import median, median_low
 from typing import Any, NamedTuple, cast
 
-from sglang_repro.analysis.statistics.comparison import differences, of_workload, system_name
+from sglang_repro.analysis.statistics.labels import differences, of_workload, system_name
 from sglang_repro.results.cells import Cell
 from sglang_repro.results.record import Metrics, RepeatRecord, Settings, Step, deciding
 
@@ -99,10 +99,10 @@ def _figures(series: Series, everyone: list[Series]) -> tuple[dict[str, str], li
         "Interval": f"{min(lows):g} to {highest}",
         "Latency, p95": ", ".join(_latencies(metrics)),
     }
-    return figures | _of_money(series, rate, metrics), notes
+    return figures | _costs(series, rate, metrics), notes
 
 
-def _of_money(series: Series, rate: float, metrics: Metrics) -> dict[str, str]:
+def _costs(series: Series, rate: float, metrics: Metrics) -> dict[str, str]:
     named = {
         "Goodput": metrics.get("goodput"),
         "Cost of 1M tokens": metrics.get("cost_per_million_tokens"),
@@ -189,7 +189,7 @@ def _latencies(metrics: Metrics) -> Iterator[str]:
 def _labels(series: Series) -> Iterator[str]:
     for cell in series.cells:
         if cell.is_simulated:
-            yield f"SIMULATED on {cell.config['system']['hardware']}"
+            yield f"SIMULATED on {cell.simulated_hardware}"
         if cell.result.get("system", {}).get("cache") == "warm":
             yield "never flushed"
         if cell.is_measured and "steps" not in cell.result["repeats"][0]:

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from sglang_repro.analysis.markup.markdown import printable
-from sglang_repro.results.cells import Cell, flattened, load_cells
+from sglang_repro.results.cells import Cell, figures_of, flattened, load_cells
 
 
 def load_results(folder: str | os.PathLike[str]) -> pd.DataFrame:
@@ -38,7 +38,7 @@ def tidy(cells: Sequence[Cell]) -> pd.DataFrame:
             "commit": cell.result["environment"]["commit"],
             "repeat": number,
             "complete": repeat["complete"],
-            **dict(flattened({**repeat["metrics"], **repeat["counts"]})),
+            **figures_of(repeat),
             **dict(flattened({key: repeat.get(key, {}) for key in ("by_turn", "by_tenant")})),
             **dict(flattened(cell.config, "config.")),
         }

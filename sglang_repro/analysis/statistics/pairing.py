@@ -1,0 +1,100 @@
+"""Which cell each is held against, and by how much that one is faster."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from sglang_repro.analysis.statistics.labels import variant_name
+from sglang_repro.analysis.statistics.ratio import Ratio
+from sglang_repro.results.cells import Cell, precision_of, tokens_of
+
+MOST_UNEQUAL_WORK = 0.02
+OWN_SETTINGS = ("system", "frontend", "out", "resume")
+
+
+def groups_of(cells: Sequence[Cell]) -> list[list[Cell]]:
+    """Those of a sweep that differ only in their system."""
+    groups: dict[tuple[Path, str], list[Cell]] = {}
+    for cell in cells:
+        shared = {key: value for key, value in cell.config.items() if key not in OWN_SETTINGS}
+        groups.setdefault((cell.path.parent, json.dumps(shared, sort_keys=True)), []).append(cell)
+    return list(groups.values())
+
+
+def in_groups(cells: list[Cell]) -> Iterator[tuple[Cell, list[Cell], list[Cell]]]:
+    """Each cell that is shown, its group, and the shown ones of that."""
+    for group in groups_of(cells):
+        shown = [cell for cell in group if not cell.result.get("is_companion")]
+        yield from ((cell, group, shown) for cell in shown)
+
+
+class SpeedUp(NamedTuple):
+    cell: Cell
+    name: str
+    factor: float
+    """By which the reference is faster."""
+    interval: tuple[float, float] | None
+    reference: Cell
+
+
+def speed_ups(cells: list[Cell], *, on_one_scale: bool = False) -> list[SpeedUp]:
+    """Of each measured cell that has a reference other than itself."""
+    found = []
+    for cell, group, _ in in_groups(cells):
+        reference = reference_of(cell, group, on_one_scale=on_one_scale)
+        if (
+            cell.is_measured
+            and reference
+            and reference is not cell
+            and (ratio := speed_ratio(reference, cell))
+        ):
+            found.append(
+                SpeedUp(cell, variant_name(cell, reference), ratio.factor, ratio.interval, reference)
+            )
+    return found
+
+
+def speed_ratio(reference: Cell, cell: Cell) -> Ratio | None:
+    """There is none over a capacity of 0, or one that is not known."""
+    sides = reference.speeds, cell.speeds
+    return Ratio.of_rounds(*sides) if all(side and all(side.values()) for side in sides) else None
+
+
+def is_reference(cell: Cell) -> bool:
+    """Our real engine, unless it is there to stand in for the paper's baseline."""
+    return cell.is_own_engine and not cell.is_simulated and cell.system != "sglang_plain"
+
+
+def reference_of(cell: Cell, group: list[Cell], *, on_one_scale: bool = False) -> Cell | None:
+    """Our engine at the nearest precision, or else the first system, on the same programs.
+
+    Our own cells, and bars side by side, all have one reference: that of the first peer, if there is one.
+    """
+    same = on_the_same_programs(cell, group)
+    if on_one_scale or is_reference(cell):
+        cell = next((one for one in same if not is_reference(one)), next(iter(same), cell))
+    ours = filter(is_reference, same)
+    return min(ours, key=lambda one: bits_of(one) != bits_of(cell), default=next(iter(same), None))
+
+
+def on_the_same_programs(cell: Cell, group: list[Cell]) -> list[Cell]:
+    fingerprint = cell.result["workload"].get("fingerprint")
+    return [one for one in group if one.is_measured and one.result["workload"]["fingerprint"] == fingerprint]
+
+
+def bits_of(cell: Cell) -> str:
+    """8, 16 or 32; empty if it is not known."""
+    return "".join(filter(str.isdigit, (precision_of(cell.result) or "").partition(" ")[0]))
+
+
+def unequal_work(cell: Cell, reference: Cell) -> Iterator[tuple[str, float]]:
+    """Each kind of token that it has more or fewer of, and by what share."""
+    for kind in ("prompt", "output"):
+        ours, theirs = tokens_of(reference.result)[kind], tokens_of(cell.result)[kind]
+        if ours and theirs is not None and abs(ours - theirs) > MOST_UNEQUAL_WORK * ours:
+            yield kind, theirs / ours - 1
+
+
+def took_turns(cell: Cell, other: Cell) -> bool:
+    return "sweep" in cell.result and cell.result["sweep"] == other.result.get("sweep")
