@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from sglang_repro.analysis.report.traffic_summary import summary
+from sglang_repro.analysis.report.traffic_summary import summary_lines
 from sglang_repro.command import run_command
 from sglang_repro.inputs.checkpoint import Checkpoint
 from sglang_repro.protocol import Generation
@@ -114,7 +114,7 @@ def kv_bytes_per_token(config: dict[str, Any]) -> int | None:
     return int(4 * config.get("num_hidden_layers", 32) * (config.get("num_key_value_heads") or heads) * size)
 
 
-def misfits(lengths: dict[str, Sequence[int]], config: dict[str, Any]) -> tuple[int, list[str]]:
+def too_long_prompts(lengths: dict[str, Sequence[int]], config: dict[str, Any]) -> tuple[int, list[str]]:
     """How many prompts are too long for the model, and a warning if any is."""
     context = config.get("max_position_embeddings") or config.get("n_positions") or math.inf
     if not (count := sum(length >= context for length in lengths["prompt"])):
@@ -135,7 +135,7 @@ def explained(options: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
         trace = Trace(
             options.trace, fields, *window, time_unit=options.time_unit, block_size=options.block_size
         )
-    reading = trace.reading if trace else None  # A wrong file is refused before the tokenizer is loaded.
+    summary = trace.summary if trace else None  # A wrong file is refused before the tokenizer is loaded.
 
     from sglang_repro.inputs.tokenizer import Tokenizer  # Slow to import.
 
@@ -143,17 +143,17 @@ def explained(options: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     prices = options.prices and Prices(*options.prices)
     explanation = Explanation(Tokenizer(checkpoint), options.page_sizes, options.cache_ttl, prices)
     if trace:
-        explanation.read(trace, reading)
+        explanation.read(trace, summary)
     else:
         for prompt in program_prompts(options.trace[0], options.model):
             explanation.add(prompt)
     found = explanation.result()
     # Seconds are the longest unit, so what does not expire in seconds expires in none.
-    if reading and any(finding["kind"] == "expired_cache" for finding in found["findings"]):
-        reading.require_unit("whether the cache expires", "time")
+    if summary and any(finding["kind"] == "expired_cache" for finding in found["findings"]):
+        summary.require_unit("whether the cache expires", "time")
     check, (too_long, warnings) = (
         explanation.check,
-        misfits(dict(explanation.lengths), checkpoint.text_config),
+        too_long_prompts(dict(explanation.lengths), checkpoint.text_config),
     )
     counts = {
         "too_long": too_long,
@@ -163,11 +163,11 @@ def explained(options: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
         "model": options.model,
         "kv_bytes_per_token": kv_bytes_per_token(checkpoint.text_config),
         "counted_in": "line" if trace else "input",
-        "read": reading and reading.as_json() | counts,
-        "warnings": [*(reading.warnings() if reading else ()), *check.warnings(), *warnings],
+        "read": summary and summary.as_json() | counts,
+        "warnings": [*(summary.warnings() if summary else ()), *check.warnings(), *warnings],
         **found,
     }
-    return result, [*(reading.lines() if reading else ()), *[f"  {check}."] * bool(check.logged)]
+    return result, [*(summary.lines() if summary else ()), *[f"  {check}."] * bool(check.logged)]
 
 
 def require_place_for_page(path: Path) -> None:
@@ -188,7 +188,7 @@ def main() -> None:
     result, read = explained(options)
     for warning in result["warnings"]:
         print(f"warning: {warning}", file=sys.stderr)
-    print(json.dumps(result, indent=2) if options.json else "\n".join([*read, *summary(result)]))
+    print(json.dumps(result, indent=2) if options.json else "\n".join([*read, *summary_lines(result)]))
     if options.html:
         from sglang_repro.analysis.report.traffic_page import traffic_page
 

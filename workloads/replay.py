@@ -8,14 +8,23 @@ from typing import NamedTuple, cast
 import sglang_repro as sgl
 from sglang_repro.inputs.tool_layout import ToolLayout
 from sglang_repro.lang.state import ProgramState
-from sglang_repro.protocol import Backend, GenerateRequest, Message, Origin, SamplingParams, System, resolve
+from sglang_repro.protocol import (
+    Backend,
+    ContextLengthExceeded,
+    GenerateRequest,
+    Message,
+    Origin,
+    SamplingParams,
+    System,
+    resolve,
+)
 from sglang_repro.traffic.layout.synthetic_prompts import as_words, token_ids
 from sglang_repro.traffic.requests import Blocks, parsed_tool
 
 REPLY = {"role": "assistant", "content": ""}
 
 
-class MadeUp(NamedTuple):
+class SyntheticPrompt(NamedTuple):
     """The arguments of `token_ids`. The tokens are made only for the length of their call."""
 
     blocks: Blocks
@@ -24,7 +33,7 @@ class MadeUp(NamedTuple):
 
 
 class Turn(NamedTuple):
-    prompt: str | tuple[Message, ...] | MadeUp
+    prompt: str | tuple[Message, ...] | SyntheticPrompt
     output_tokens: int
     cap: int | None = None
     """If set, the length is unknown: a model may write up to this, and only the simulator `output_tokens`."""
@@ -42,7 +51,7 @@ class SubAgent(NamedTuple):
     turns: Sequence[Turn]
 
 
-class Chat(NamedTuple):
+class GuessedConversation(NamedTuple):
     """For a turn that is a program of its own: the conversation that it seems to belong to."""
 
     name: str
@@ -51,8 +60,11 @@ class Chat(NamedTuple):
 
 
 @sgl.function
-def converse(
-    s: ProgramState, turns: Sequence[Turn], sub_agents: Sequence[SubAgent] = (), chat: Chat | None = None
+def replay_conversation(
+    s: ProgramState,
+    turns: Sequence[Turn],
+    sub_agents: Sequence[SubAgent] = (),
+    chat: GuessedConversation | None = None,
 ) -> None:
     """Past the language's text, since a logged prompt holds the logged replies and not this system's."""
     clock, started_at = s.backend.clock, s.backend.clock.now()
@@ -63,7 +75,7 @@ def converse(
                 running.append(done := Future[None]())
                 clock.start([partial(_run_beside, s.fork(1)[0], f"agent_{name}_", agent.turns, done)])
         if number < len(turns):
-            s[f"reply_{number + 1}"] = _take(s, turns[number], started_at, chat)
+            s[f"reply_{number + 1}"] = _send(s, turns[number], started_at, chat)
     for done in running:
         clock.wait(done)
         done.result()
@@ -75,13 +87,13 @@ def _run_beside(s: ProgramState, name: str, turns: Sequence[Turn], done: Future[
     started_at = s.backend.clock.now()
     try:
         for number, turn in enumerate(turns, 1):
-            s[f"{name}reply_{number}"] = _take(s, turn, started_at, None)
+            s[f"{name}reply_{number}"] = _send(s, turn, started_at, None)
     except BaseException as error:  # The parent raises it.
         resolve(done, error)
     resolve(done, None)
 
 
-def _take(s: ProgramState, turn: Turn, started_at: float, chat: Chat | None) -> str:
+def _send(s: ProgramState, turn: Turn, started_at: float, chat: GuessedConversation | None) -> str:
     if (wait := max(turn.think_s, started_at + turn.due_s - s.backend.clock.now())) > 0:
         s += sgl.pause(wait)
         s.sync()
@@ -90,15 +102,14 @@ def _take(s: ProgramState, turn: Turn, started_at: float, chat: Chat | None) -> 
     origin = Origin(program, number, hints=hints, cache_salt=turn.cache_salt)
     try:
         return s.send(_request(turn, origin, s.backend)).text
-    except ValueError as error:
-        if "context" in str(error):  # Other systems say so only in words.
-            error.args = (f"{error}; workload.shrink=N replays a log at 1/N of its lengths",)
+    except ContextLengthExceeded as error:
+        error.args = (f"{error}; workload.shrink=N replays a log at 1/N of its lengths",)
         raise
 
 
 def _request(turn: Turn, origin: Origin, backend: Backend) -> GenerateRequest:
-    is_made_up = isinstance(turn.prompt, MadeUp)
-    is_simulated = (is_made_up or turn.cap is not None) and cast(System, backend).info().details.get(
+    is_synthetic = isinstance(turn.prompt, SyntheticPrompt)
+    is_simulated = (is_synthetic or turn.cap is not None) and cast(System, backend).info().details.get(
         "is_simulated"
     )
     if turn.cap is None or is_simulated:
@@ -113,7 +124,7 @@ def _request(turn: Turn, origin: Origin, backend: Backend) -> GenerateRequest:
     )
     if isinstance(turn.prompt, str):
         return request(turn.prompt)
-    if isinstance(turn.prompt, MadeUp):
+    if isinstance(turn.prompt, SyntheticPrompt):
         # Real systems all get words, since some take no ids. The simulator would only wait for the tokenizer.
         if is_simulated and (vocabulary := getattr(backend, "vocabulary", None)):
             return request(token_ids(*turn.prompt, vocabulary))

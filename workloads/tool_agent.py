@@ -38,7 +38,7 @@ def build(
 
     def from_folder(folder: Path) -> list[list[Request]]:
         trace = Trace(folder / "tau_bench")
-        data.warnings += trace.reading.warnings()
+        data.warnings += trace.summary.warnings()
         return [requests for _, requests in sorted(conversations_in(trace, None))]
 
     def fits(request: Request) -> bool:

@@ -14,12 +14,18 @@ from sglang_repro.harness.data.workload import Task, Workload, take
 from sglang_repro.protocol import Message, require_flag, require_integer
 from sglang_repro.traffic.layout.synthetic_prompts import as_blocks, plain_text
 from sglang_repro.traffic.layout.synthetic_text import token_estimate
-from sglang_repro.traffic.progress import counting
+from sglang_repro.traffic.progress import with_progress
 from sglang_repro.traffic.read.conversations import guess_by_blocks
 from sglang_repro.traffic.read.summary import TokenCheck, plural
 from sglang_repro.traffic.read.trace import Trace
 from sglang_repro.traffic.requests import Request
-from sglang_repro.workloads.replay import Chat, MadeUp, SubAgent, Turn, converse
+from sglang_repro.workloads.replay import (
+    GuessedConversation,
+    SubAgent,
+    SyntheticPrompt,
+    Turn,
+    replay_conversation,
+)
 
 
 def build(
@@ -53,19 +59,19 @@ def build(
         for one in (path if isinstance(path, Iterable) and not isinstance(path, str) else [path])
     ]
     trace = Trace(paths, fields or {}, since, until, sample, seed, time_unit, block_size)
-    print("\n".join(trace.reading.lines()), file=sys.stderr)
+    print("\n".join(trace.summary.lines()), file=sys.stderr)
     if timed or think:
-        trace.reading.require_unit("a replay at the log's pace", "time", "think_time")
+        trace.summary.require_unit("a replay at the log's pace", "time", "think_time")
 
-    is_salted = len({(model, salt) for model, salt, _ in trace.reading.caches}) > 1
+    is_salted = len({(model, salt) for model, salt, _ in trace.summary.caches}) > 1
     planner = Planner(output_tokens, shrink, speed, think, timed, is_salted)
     planned = [(number, one[0].time, planner.task(one)) for number, one in conversations_in(trace, size)]
     planned = take(sorted(planned, key=lambda one: one[0]), size, None)
     print(f"  The longest call has about {planner.longest // shrink:,} tokens.", file=sys.stderr)
-    data.warnings += [*trace.reading.warnings(), *planner.warnings()]
+    data.warnings += [*trace.summary.warnings(), *planner.warnings()]
     tasks, starts = [task for _, _, task in planned], [start or 0 for _, start, _ in planned]
     if planner.kinds.keys() == {"blocks"} and planner.kinds.total() == len(tasks):
-        tasks = list(_in_chats(tasks))
+        tasks = list(_in_guessed_conversations(tasks))
     return Workload(
         "trace",
         tasks,
@@ -86,7 +92,7 @@ def conversations_in(trace: Trace, size: int | None) -> Iterator[tuple[int, list
         key = (turn["role"], turn["content"]) if len(turn) == 2 else str(turn)
         return kept.setdefault(key, turn)  # type: ignore[no-any-return]
 
-    for request in counting(trace, "Planning"):
+    for request in with_progress(trace, "Planning"):
         if request.conversation not in running and (size is None or started < size):
             running[request.conversation], started = (started, []), started + 1
         if request.conversation in running:
@@ -140,7 +146,9 @@ class Planner:
             arguments["sub_agents"] = [self._sub_agent(own, other) for other in others]
         tenant = requests[0].tenant and f"tenant-{requests[0].tenant}"
         name = f"conversation/{requests[0].conversation}"
-        return Task(name, converse, arguments, tenant=tenant, longest_call=-(-longest // self.shrink))
+        return Task(
+            name, replay_conversation, arguments, tenant=tenant, longest_call=-(-longest // self.shrink)
+        )
 
     def _note(self, request: Request) -> int:
         """Returns the tokens of its prompt and its reply."""
@@ -187,8 +195,10 @@ class Planner:
         if self.shrink == 1 and (text := request.prompt or request.messages):
             return Turn(text, length or 1, cap or None, request.tools, next_tool, salt)
         blocks = as_blocks(request)
-        made_up = MadeUp(replace(blocks, scope=blocks.scope + (salt or "")), next(self._numbers), self.shrink)
-        return Turn(made_up, round(length / self.shrink) or 1, next_tool=next_tool)
+        synthetic = SyntheticPrompt(
+            replace(blocks, scope=blocks.scope + (salt or "")), next(self._numbers), self.shrink
+        )
+        return Turn(synthetic, round(length / self.shrink) or 1, next_tool=next_tool)
 
 
 def _last_tool(messages: Sequence[Message]) -> str | None:
@@ -201,11 +211,11 @@ def _salt(request: Request) -> str:
     return hashlib.sha256(ascii(request.cache).encode()).hexdigest()[:8]
 
 
-def _in_chats(tasks: Sequence[Task]) -> Iterator[Task]:
+def _in_guessed_conversations(tasks: Sequence[Task]) -> Iterator[Task]:
     """A guess must not hold a request back, so it only tells the system whose turn each is."""
     firsts = guess_by_blocks([task.arguments["turns"][0].prompt.blocks for task in tasks])
     lengths, turns = Counter(firsts), Counter[int]()
     for task, first in zip(tasks, firsts, strict=True):
         turns[first] += 1
-        chat = Chat(f"chat/{first}", turns[first] - 1, turns[first] == lengths[first])
+        chat = GuessedConversation(f"chat/{first}", turns[first] - 1, turns[first] == lengths[first])
         yield replace(task, arguments={**task.arguments, "chat": chat})

@@ -10,7 +10,7 @@ EVERY = 10_000
 CLEAR_LINE = "\r\x1b[K"
 
 
-def counting(requests: Iterable[T], label: str) -> Iterator[T]:
+def with_progress(requests: Iterable[T], label: str) -> Iterator[T]:
     is_terminal, number = sys.stderr.isatty(), 0
     for number, request in enumerate(requests, 1):
         if number % EVERY == 0:

@@ -8,7 +8,7 @@ import pytest
 
 from sglang_repro.inputs.checkpoint import Checkpoint
 from sglang_repro.inputs.tokenizer import Tokenizer
-from sglang_repro.traffic.layout.prompts import Encoder
+from sglang_repro.traffic.layout.prompts import PromptEncoder
 from sglang_repro.traffic.layout.synthetic_text import words
 from sglang_repro.traffic.read.trace import Trace
 from sglang_repro.traffic.report.explanation import Explanation, Prices
@@ -158,7 +158,9 @@ def test_caches_are_counted_apart(explain):
 
 
 def test_turns_that_are_tokenised_apart_give_the_tokens_of_the_whole(tmp_path, tokenizer):
-    for request, tokens, _ in Encoder(tokenizer).prompts(Trace(write_log(tmp_path / "log", agent_log()))):
+    for request, tokens, _ in PromptEncoder(tokenizer).prompts(
+        Trace(write_log(tmp_path / "log", agent_log()))
+    ):
         text = tokenizer.chat_template.render(
             request.messages, True, tools=list(map(parsed_tool, request.tools))
         )
@@ -173,8 +175,8 @@ def test_a_request_that_the_template_refuses_is_odd(tmp_path, tokenizer):
 
     def explained(records):
         trace, explanation = Trace(write_log(tmp_path / "log", records)), Explanation(strict)
-        explanation.read(trace, trace.reading)
-        return explanation.result()["hit_rate_after_all_fixes"], trace.reading.odd.total()
+        explanation.read(trace, trace.summary)
+        return explanation.result()["hit_rate_after_all_fixes"], trace.summary.odd.total()
 
     assert explained(odd + sound) == (explained(sound)[0], 1)
     with pytest.raises(ValueError, match=r"line 1: .*a user goes first"):

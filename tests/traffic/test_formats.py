@@ -116,14 +116,14 @@ def test_every_api_and_gateway_gives_the_same_request(read, record):
     _, request = trace
     assert (list(request.messages), list(map(parsed_tool, request.tools))) == (MESSAGES, [TOOL])
     assert (request.input_tokens, request.cached_tokens, request.output_tokens) == (50, 30, 7)
-    assert (request.time, request.line, trace.reading.warnings()) == (30, 1, [])
-    assert record.__name__ in next(trace.reading.lines()).lower()
+    assert (request.time, request.line, trace.summary.warnings()) == (30, 1, [])
+    assert record.__name__ in next(trace.summary.lines()).lower()
 
 
 def test_what_is_no_request_or_is_not_read_is_named(read):
     others = [{"call_type": "aembedding"}, {"status": "failure"}, {"cache_hit": True}]
-    reading = read([litellm(0) | {"colour": "red"}, *(litellm(1) | other for other in others)]).reading
-    assert (reading.requests, reading.skipped.total(), reading.ignored_fields) == (1, 3, {"colour"})
+    summary = read([litellm(0) | {"colour": "red"}, *(litellm(1) | other for other in others)]).summary
+    assert (summary.requests, summary.skipped.total(), summary.ignored_fields) == (1, 3, {"colour"})
 
 
 @pytest.mark.parametrize("mark", ["redacted-by-litellm", "[REDACTED]", "__REDACTED__"])
@@ -139,7 +139,7 @@ def test_a_chain_of_responses_is_followed_with_each_turns_own_instructions(read)
     second = {"id": "r2", "model": "m", "instructions": "New", "input": "C", "previous_response_id": "r1"}
     trace = read([first, second, second | {"id": "r3", "previous_response_id": "gone"}])
     assert ["".join(turn["content"] for turn in one.messages) for one in trace] == ["OldA", "NewABC", "NewC"]
-    assert (trace.reading.conversations, len(trace.reading.warnings())) == (2, 1)
+    assert (trace.summary.conversations, len(trace.summary.warnings())) == (2, 1)
 
 
 def test_a_batch_takes_its_lengths_from_its_output_and_alone_has_only_a_cap(read):
@@ -186,7 +186,7 @@ def test_tables_of_lengths(tmp_path, table):
 
 def test_traces_that_each_count_from_zero_share_no_blocks_but_the_parts_of_one_do(read):
     first, later = ([{"timestamp": time, "hash_ids": [0, 1]}] for time in (0, 9))
-    assert [len(read(first, other).reading.caches) for other in (first, later)] == [2, 1]
+    assert [len(read(first, other).summary.caches) for other in (first, later)] == [2, 1]
 
 
 def test_bailian_has_blocks_of_16_seconds_and_parents(read):
@@ -205,18 +205,18 @@ def test_numbers_as_data_frames_write_them(read, spelt):
     (traced,) = read([langfuse(0) | {"usage_details": {"input": spelt(20), "output": spelt(7)}}])
     assert (traced.input_tokens, traced.output_tokens) == (20, 7)
     turns = [{"chat_id": n, "parent_chat_id": spelt(n - 1), "input_length": 20} for n in range(3)]
-    assert read(turns).reading.conversations == 1
+    assert read(turns).summary.conversations == 1
     calls = [{"t": spelt(time), "in": 64, "hash_ids": [1]} for time in (0, 30)]
-    assert read([{"block_size": 64, "requests": calls}]).reading.span_s == 30
+    assert read([{"block_size": 64, "requests": calls}]).summary.span_s == 30
 
 
 def test_times_without_a_unit_are_refused_only_where_they_matter(read):
     records = [{"prompt": "A", "timestamp": time} for time in (0, 3000)]
-    assert (read(records).reading.requests, read(records).reading.span_s) == (2, None)
+    assert (read(records).summary.requests, read(records).summary.span_s) == (2, None)
     with pytest.raises(ValueError, match="--time-unit"):
         list(read(records, until=5))
-    assert read(records, time_unit="ms").reading.span_s == 3
-    assert read([{"prompt": "A", "Timestamp (ms)": time} for time in (0, 3000)]).reading.span_s == 3
+    assert read(records, time_unit="ms").summary.span_s == 3
+    assert read([{"prompt": "A", "Timestamp (ms)": time} for time in (0, 3000)]).summary.span_s == 3
 
 
 @pytest.mark.parametrize(
@@ -263,8 +263,8 @@ def span(at):
 )
 def test_a_row_that_reached_no_model_is_skipped(read, record, mark):
     sound = [record(0) | {"cache_hit": flag, "error": None} for flag in ("False", "None")]
-    reading = read([*sound, record(1) | mark]).reading
-    assert (reading.requests, reading.skipped.total()) == (2, 1)
+    summary = read([*sound, record(1) | mark]).summary
+    assert (summary.requests, summary.skipped.total()) == (2, 1)
 
 
 def test_a_request_of_a_batch_that_failed_is_skipped(read):
@@ -309,7 +309,7 @@ def test_litellm_follows_the_previous_response(read, is_wrapped):
     trace = read([first, second, *chats])
     _, continued, _, whole = trace
     assert ([turn["content"] for turn in continued.messages], list(whole.messages)) == ([*"ABC"], MESSAGES)
-    assert (trace.reading.conversations, trace.reading.warnings()) == (2, [])
+    assert (trace.summary.conversations, trace.summary.warnings()) == (2, [])
 
 
 def test_a_mapped_field_may_have_dots_and_must_match(read):
@@ -330,6 +330,6 @@ def test_a_mapped_field_may_have_dots_and_must_match(read):
     ],
 )
 def test_the_public_traces(data_dir, folder, format, requests, conversations, minutes):
-    reading = Trace(data_dir / folder).reading
-    assert (reading.formats, reading.conversations) == ({format: requests}, conversations)
-    assert (round((reading.span_s or 0) / 60), reading.warnings()) == (minutes, [])
+    summary = Trace(data_dir / folder).summary
+    assert (summary.formats, summary.conversations) == ({format: requests}, conversations)
+    assert (round((summary.span_s or 0) / 60), summary.warnings()) == (minutes, [])

@@ -120,7 +120,7 @@ def test_a_scaled_trace_gains_no_hits_by_chance(load, engine, shrink):
     assert sum(call.reply.usage.cached_tokens for call in calls) == pytest.approx(199, abs=2)
 
 
-def test_each_made_up_word_is_one_token():
+def test_each_synthetic_word_is_one_token():
     ids = tuple(range(4096))
     assert len(Tokenizer(Checkpoint(SMOLLM2)).encode(as_words(ids))) == len(ids)
 

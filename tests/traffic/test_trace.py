@@ -106,10 +106,10 @@ def test_an_odd_record_is_counted_and_passed_over_unless_they_are_many(tmp_path,
     with pytest.raises(ValueError, match=f"line 3: .*{cause}"):
         requests(tmp_path / "log")
     (tmp_path / "log").write_text("\n".join([*LINES[:2], line, *LINES[2:9]]), errors="surrogateescape")
-    reading = Trace(tmp_path / "log").reading
-    assert (reading.requests, reading.as_json()["odd_records"]) == (9, 1)
-    assert re.search(f"1 record, first at .*line 3: .*{cause}", "\n".join(reading.lines()))
-    assert reading.warnings() == ["1 record passed over as unreadable"]
+    summary = Trace(tmp_path / "log").summary
+    assert (summary.requests, summary.as_json()["odd_records"]) == (9, 1)
+    assert re.search(f"1 record, first at .*line 3: .*{cause}", "\n".join(summary.lines()))
+    assert summary.warnings() == ["1 record passed over as unreadable"]
 
 
 @pytest.mark.parametrize(
@@ -120,8 +120,8 @@ def test_an_odd_record_is_counted_and_passed_over_unless_they_are_many(tmp_path,
 def test_a_live_log_may_end_at_any_byte(tmp_path, head, line):
     for end in range(1, len(line.encode()) - 1):
         (tmp_path / "log").write_bytes(f"{head}{line}\n".encode() + line.encode()[:end])
-        reading = Trace(tmp_path / "log").reading
-        assert (reading.requests, reading.odd) == (1, {CUT: 1})
+        summary = Trace(tmp_path / "log").summary
+        assert (summary.requests, summary.odd) == (1, {CUT: 1})
 
 
 @pytest.mark.parametrize("piece", [7, 2**18])
@@ -133,7 +133,7 @@ def test_a_broken_record_takes_no_other_along(tmp_path, monkeypatch, piece, marg
     (tmp_path / "log").write_text("\n".join(texts))
     trace = Trace(tmp_path / "log")
     assert [int(one.prompt) for one in trace] == [*range(5), *range(7, 20)]
-    assert trace.reading.odd.total() == 2
+    assert trace.summary.odd.total() == 2
 
 
 def test_the_rows_that_a_stray_quote_takes_along_all_count(tmp_path):

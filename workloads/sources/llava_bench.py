@@ -62,9 +62,9 @@ def load_questions(data: DataSource) -> tuple[Iterator[Question], str | None]:
 
 
 def load_videos(data: DataSource, frames: int) -> tuple[Iterator[Visual], str | None]:
-    def pans(pictures: Iterator[Image.Image]) -> Iterator[Visual]:
+    def pans(images: Iterator[Image.Image]) -> Iterator[Visual]:
         return (
-            read_video([_window(one, 0.7, at / frames) for at in range(frames)], frames) for one in pictures
+            read_video([_window(one, 0.7, at / frames) for at in range(frames)], frames) for one in images
         )
 
     def from_folder(folder: Path) -> tuple[Iterator[Visual], str | None]:

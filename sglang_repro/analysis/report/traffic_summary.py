@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 
-def summary(result: dict[str, Any]) -> Iterator[str]:
+def summary_lines(result: dict[str, Any]) -> Iterator[str]:
     yield from overview(result)
     for size, rates in result["hit_rate_by_page_size"].items():
         enough = next(

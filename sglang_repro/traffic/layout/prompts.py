@@ -26,7 +26,7 @@ class Prompt(NamedTuple):
     """How many of the tokens are the output's, which a later prompt may reuse."""
 
 
-class Encoder:
+class PromptEncoder:
     """No token spans a special one, so a turn is tokenised once, however many later prompts repeat it."""
 
     def __init__(self, tokenizer: "Tokenizer") -> None:

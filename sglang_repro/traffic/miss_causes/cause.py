@@ -1,4 +1,4 @@
-"""The two sorts of cause: one that is mended in requests, and one that is mended in their tokens."""
+"""The two sorts of cause: one that is fixed in requests, and one that is fixed in their tokens."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class TokenCause:
     kind: str
     summary: str
     advice: str
-    refill: Callable[[PrefixTree], tuple[PrefixTree, int]]
+    apply_fix: Callable[[PrefixTree], tuple[PrefixTree, int]]
     """Gives the trace with the fix made, and how many requests it applied to."""
     example: Example
 

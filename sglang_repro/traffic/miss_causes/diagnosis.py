@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from sglang_repro.traffic.layout.prefix_tree import PrefixTree, Tokens, shared_length
 from sglang_repro.traffic.layout.prompts import Prompt
 from sglang_repro.traffic.miss_causes.cause import Example, RequestCause, TokenCause, excerpt
-from sglang_repro.traffic.miss_causes.near_duplicates import Likeness
-from sglang_repro.traffic.miss_causes.varying_text import Sites
-from sglang_repro.traffic.progress import counting
+from sglang_repro.traffic.miss_causes.near_duplicates import Similarity
+from sglang_repro.traffic.miss_causes.varying_text import VaryingText
+from sglang_repro.traffic.progress import with_progress
 from sglang_repro.traffic.requests import Request
 
 if TYPE_CHECKING:
@@ -34,13 +34,13 @@ class Count(NamedTuple):
         return self.cached_tokens / self.prompt_tokens
 
 
-class Link(NamedTuple):
+class AppliedFix(NamedTuple):
     cause: Cause
     example: Example
     requests: int
     before: Count
     after: Count
-    """With this fix, and those of the links before it."""
+    """With this fix, and those of the fixes before it."""
 
 
 class Diagnosis:
@@ -54,14 +54,14 @@ class Diagnosis:
     ) -> None:
         self._tree, self._requests, self._encode = tree, requests, encode
         self._decode: Callable[[Tokens], str] = lambda ids: tokenizer.decode(ids.tolist(), specials=True)
-        self._sites = Sites(Likeness(tokenizer.spelling(), is_text), self._decode)
+        self._varying = VaryingText(Similarity(tokenizer.spelling(), is_text), self._decode)
         self.least = min(LEAST_SHARE * tree.prompt_tokens, LEAST_EACH * len(tree))
         self._counts: dict[tuple[Cause, ...], Count] = {(): _count(tree)}
         self._latest: tuple[tuple[Cause, ...], PrefixTree] = ((), tree)
         self._changed: dict[Cause, int] = {}
         self._examples: dict[Cause, Example] = {}
 
-    def chain(self, suspects: Sequence[RequestCause]) -> tuple[list[Link], PrefixTree]:
+    def chain(self, suspects: Sequence[RequestCause]) -> tuple[list[AppliedFix], PrefixTree]:
         """The causes that matter, best first, and the trace with all of them fixed."""
         causes = self._with_token_causes(tuple(suspects))
         # One cause may hide another, so each is judged with all the others fixed.
@@ -69,9 +69,9 @@ class Diagnosis:
             others = tuple(other for other in causes if other is not cause)
             if self._counted(others).computed - self._counted(causes).computed < self.least:
                 causes = others
-        links: list[Link] = []
-        while len(links) < len(causes):
-            made = [link.cause for link in links]
+        applied: list[AppliedFix] = []
+        while len(applied) < len(causes):
+            made = [fix.cause for fix in applied]
             # A fix in tokens holds for the trace in which it was found, so those keep their order.
             later = [one for one in causes if isinstance(one, TokenCause) and one not in made][1:]
             options = {
@@ -80,26 +80,26 @@ class Diagnosis:
                 if cause not in (*made, *later)
             }
             best = min(options, key=lambda cause: options[cause].computed)
-            before = links[-1].after if links else self._counts[()]
-            links.append(Link(best, self._examples[best], self._changed[best], before, options[best]))
-        return links, self._fixed(causes)
+            before = applied[-1].after if applied else self._counts[()]
+            applied.append(AppliedFix(best, self._examples[best], self._changed[best], before, options[best]))
+        return applied, self._fixed(causes)
 
     def _with_token_causes(self, causes: tuple[Cause, ...]) -> tuple[Cause, ...]:
         """Each is looked for in the trace that the fixes so far leave."""
         tree, tried = self._fixed(causes), set[object]()
-        sites = self._sites.of(tree, self.least)
-        while len(tried) < MOST_TRIED and (site := next(sites, None)):
-            if (name := (site[0].kind, site[0].example)) in tried:
+        candidates = self._varying.causes(tree, self.least)
+        while len(tried) < MOST_TRIED and (ways := next(candidates, None)):
+            if (name := (ways[0].kind, ways[0].example)) in tried:
                 continue
             tried.add(name)
             cause, fixed, changed = min(
-                ((c, *c.refill(tree)) for c in site), key=lambda t: _count(t[1]).computed
+                ((c, *c.apply_fix(tree)) for c in ways), key=lambda t: _count(t[1]).computed
             )
             if _count(tree).computed - _count(fixed).computed >= self.least:
                 causes, tree = (*causes, cause), fixed
                 self._counts[causes], self._latest = _count(tree), (causes, tree)
                 self._changed[cause], self._examples[cause] = changed, cause.example
-                sites = self._sites.of(tree, self.least)
+                candidates = self._varying.causes(tree, self.least)
         return causes
 
     def _counted(self, causes: tuple[Cause, ...]) -> Count:
@@ -110,14 +110,14 @@ class Diagnosis:
             return self._latest[1]
         tree = self._tree
         if in_requests := [cause for cause in causes if isinstance(cause, RequestCause)]:
-            requests, tree = counting(self._requests(), "Trying a fix"), PrefixTree()
+            requests, tree = with_progress(self._requests(), "Trying a fix"), PrefixTree()
             for cause in in_requests:
                 requests = self._rewritten(requests, cause)
             for number, prompt in enumerate(self._encode(requests)):
                 tree.add(prompt.tokens, 0, self._tree.caches[number])
         for one in causes:
             if isinstance(one, TokenCause):
-                tree, _ = one.refill(tree)
+                tree, _ = one.apply_fix(tree)
         self._counts[causes] = _count(tree)
         if not self._latest[0]:
             self._latest = causes, tree
@@ -131,9 +131,9 @@ class Diagnosis:
                 changed, first = changed + 1, first or (number, request, fixed)
         self._changed[cause] = max(changed, self._changed.get(cause, 0))
         if first and cause not in self._examples:
-            logged, mended = (prompt.tokens for prompt in self._encode(first[1:]))
-            begin = shared_length(logged, mended)
-            end = len(logged) - shared_length(logged[begin:][::-1], mended[begin:][::-1])
+            logged, rewritten = (prompt.tokens for prompt in self._encode(first[1:]))
+            begin = shared_length(logged, rewritten)
+            end = len(logged) - shared_length(logged[begin:][::-1], rewritten[begin:][::-1])
             text = cause.excerpt or excerpt(logged, begin, end, self._decode)
             self._examples[cause] = Example(first[0], begin, text)
 

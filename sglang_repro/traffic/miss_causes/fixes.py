@@ -7,8 +7,8 @@ from typing import Protocol
 import numpy as np
 
 from sglang_repro.traffic.layout.prefix_tree import PrefixTree, Tokens, shared_length
-from sglang_repro.traffic.miss_causes.near_duplicates import LEAST_RUN, HashTable, Likeness
-from sglang_repro.traffic.progress import counting
+from sglang_repro.traffic.miss_causes.near_duplicates import LEAST_RUN, HashTable, Similarity
+from sglang_repro.traffic.progress import with_progress
 
 LAST = 4  # So many tokens at the end of a prompt need not recur in the next.
 
@@ -19,7 +19,7 @@ class Fix(Protocol):
 
 
 @dataclass(frozen=True)
-class Site:
+class VaryingSpan:
     """What lies between a fixed opening and the first of some anchors that follows it."""
 
     opening: Tokens
@@ -35,40 +35,40 @@ class Site:
 
 @dataclass(frozen=True)
 class MoveToEnd:
-    site: Site
+    span: VaryingSpan
 
     def apply(self, request: int, prompt: Tokens, fixed: PrefixTree) -> Tokens:
-        begin, end = len(self.site.opening), self.site.end_in(prompt)
+        begin, end = len(self.span.opening), self.span.end_in(prompt)
         return prompt if end is None else np.concatenate([prompt[:begin], prompt[end:], prompt[begin:end]])
 
 
 class KeepOneOrder:
     """A prompt that starts with the same characters as an earlier one takes that one's order."""
 
-    def __init__(self, likeness: Likeness) -> None:
-        self._likeness, self._table = likeness, HashTable()
+    def __init__(self, similarity: Similarity) -> None:
+        self._similarity, self._table = similarity, HashTable()
 
     def apply(self, request: int, prompt: Tokens, fixed: PrefixTree) -> Tokens:
-        sums = self._likeness.sums(prompt)
+        sums = self._similarity.sums(prompt)
         earlier = self._table.find(sums)
         end = int(np.flatnonzero(earlier >= 0).max(initial=-1)) + 1
         self._table.note(sums[end:], request)
         if not end or shared_length(other := fixed[earlier[end - 1]], prompt) >= end:
             return prompt
-        length = int((self._likeness.sums(other) == sums[end - 1]).argmax()) + 1
+        length = int((self._similarity.sums(other) == sums[end - 1]).argmax()) + 1
         return np.concatenate([other[:length], prompt[end:]])
 
 
 class AppendOnly:
     """A prompt that goes on from the end of an earlier one becomes that, what is new, and what changed."""
 
-    def __init__(self, original: PrefixTree, likeness: Likeness) -> None:
-        self._original, self._likeness, self._endings = original, likeness, HashTable()
+    def __init__(self, original: PrefixTree, similarity: Similarity) -> None:
+        self._original, self._similarity, self._endings = original, similarity, HashTable()
         self._own_end: dict[int, int] = {}
         """Of the requests rewritten so far: where their own text ends, and their changed part starts."""
 
     def apply(self, request: int, prompt: Tokens, fixed: PrefixTree) -> Tokens:
-        sums = self._likeness.sums(prompt)[:-LAST]
+        sums = self._similarity.sums(prompt)[:-LAST]
         endings = sums[LEAST_RUN:] - sums[:-LEAST_RUN]
         earlier = self._endings.find(endings[:-LAST])
         self._endings.note(endings[-1:], request)
@@ -79,7 +79,7 @@ class AppendOnly:
         is_extended = shared_length(before, prompt) >= end
         if is_extended and partner not in self._own_end:
             return prompt
-        found = None if is_extended else self._likeness.difference(prompt, before)
+        found = None if is_extended else self._similarity.difference(prompt, before)
         changed = prompt[found.begin : min(found.end, end)] if found else prompt[:0]
         length = len(before) - self._original.output_lengths[partner]
         kept = fixed[partner][: self._own_end.get(partner, length) - LAST]
@@ -92,12 +92,12 @@ def continues(prompt: Tokens, partner: Tokens, end: int, partner_end: int, run: 
     return len(partner) - partner_end - run <= LAST < len(prompt) - end - run
 
 
-def refill(
+def apply_fix(
     make_fix: Callable[[PrefixTree], Fix], is_text: Sequence[int], tree: PrefixTree
 ) -> tuple[PrefixTree, int]:
     """The trace with the fix made, and how many requests it applied to."""
     fix, fixed, changed = make_fix(tree), PrefixTree(), 0
-    for request, outputs in counting(enumerate(tree.output_lengths), "Trying a fix"):
+    for request, outputs in with_progress(enumerate(tree.output_lengths), "Trying a fix"):
         tokens = tree[request]
         prompt, output = tokens[: len(tokens) - outputs], tokens[len(tokens) - outputs :]
         rewritten = fix.apply(request, prompt, fixed) if is_text[request] else prompt

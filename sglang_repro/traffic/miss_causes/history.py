@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from sglang_repro.protocol import Message
 from sglang_repro.traffic.miss_causes.cause import RequestCause, Rewrite
-from sglang_repro.traffic.read.conversations import gist
+from sglang_repro.traffic.read.messages import stable_content
 from sglang_repro.traffic.requests import Request
 
 REASONING, TRIMMED, WINDOW = "stripped_reasoning", "trimmed_tool_output", "sliding_window"
@@ -34,7 +34,7 @@ class Match(NamedTuple):
     edit: str | None
 
 
-class History:
+class HistoryEdits:
     """Follows conversations, notes their edits, and undoes those of one kind."""
 
     def __init__(self, undoes: str | None = None) -> None:
@@ -47,7 +47,7 @@ class History:
             if kind in self._edits:
                 yield RequestCause(kind, summary, advice, partial(_undoing, kind))
 
-    def see(self, request: Request) -> Request:
+    def observe(self, request: Request) -> Request:
         if not (messages := request.messages) or request.conversation is None:
             return request
         threads = self._threads.pop(request.conversation, [])
@@ -75,7 +75,7 @@ class History:
 
 
 def _undoing(kind: str) -> Rewrite:
-    return History(kind).see
+    return HistoryEdits(kind).observe
 
 
 def _align(before: Sequence[Message], now: Sequence[Message]) -> list[Match]:
@@ -98,7 +98,11 @@ def _align(before: Sequence[Message], now: Sequence[Message]) -> list[Match]:
 
 def _key(turn: Message) -> object:
     """What no known edit changes."""
-    return gist(turn) if turn["role"] in ("user", "assistant") else (turn["role"], turn.get("tool_call_id"))
+    return (
+        stable_content(turn)
+        if turn["role"] in ("user", "assistant")
+        else (turn["role"], turn.get("tool_call_id"))
+    )
 
 
 def _edit(before: Sequence[Message], at: int, now: Message) -> str | None:
@@ -108,7 +112,11 @@ def _edit(before: Sequence[Message], at: int, now: Message) -> str | None:
     if was["content"] == now["content"] or was["role"] == "system":
         return None
     if was["role"] == "assistant":
-        return REASONING if gist(was) == gist(now) or was["content"].endswith(now["content"]) else "other"
+        return (
+            REASONING
+            if stable_content(was) == stable_content(now) or was["content"].endswith(now["content"])
+            else "other"
+        )
     # Without tool calls, an agent hands back output as the user's answer to a reply.
     is_answer = at and before[at - 1]["role"] == "assistant" and len(now["content"]) < len(was["content"])
     return TRIMMED if was["role"] == "tool" or is_answer else "other"

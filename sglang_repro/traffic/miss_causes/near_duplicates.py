@@ -42,7 +42,7 @@ class HashTable:
         self._checks[places], self._requests[places] = hashes >> 32, request
 
 
-class Likeness:
+class Similarity:
     def __init__(self, vocabulary: Sequence[str], is_text: Sequence[int]) -> None:
         """A token's hash is the sum of its characters', so a sum over tokens tells which characters they
         have, in whatever order and however they were tokenised.

@@ -16,7 +16,7 @@ _LABEL = re.compile(r"^([^\d\n]{0,24})(\d\d?)(?!\d)", re.MULTILINE)
 _JSON_KEY = re.compile(r'\s*"[^"]*"\s*:')
 
 
-class Passages:
+class PassageOrder:
     def __init__(self) -> None:
         self._last_in: dict[int, tuple[int, ...]] = {}
         """For each long line, the lines of the last text that had it."""
@@ -29,7 +29,7 @@ class Passages:
             summary = "The same passages come in another order"
             yield RequestCause("reordered_passages", summary, "sort the passages", lambda: self._sorted)
 
-    def see(self, request: Request) -> None:
+    def observe(self, request: Request) -> None:
         said = [
             turn
             for turn in request.messages[:1] + request.messages[1:][-2:]

@@ -7,7 +7,7 @@ from sglang_repro.traffic.miss_causes.cause import EXCERPT_CHARACTERS, RequestCa
 from sglang_repro.traffic.requests import Request, parsed_tool
 
 
-class Tools:
+class ToolChanges:
     def __init__(self) -> None:
         self._texts: dict[str, str] = {}
         """By name, as first seen."""
@@ -18,7 +18,7 @@ class Tools:
         self._is_reordered = False
         self._last: tuple[str, ...] = ()
 
-    def see(self, request: Request) -> None:
+    def observe(self, request: Request) -> None:
         if not request.tools or request.tools == self._last:
             return
         self._last, names = request.tools, _names(request)

@@ -13,11 +13,11 @@ from sglang_repro.traffic.miss_causes.fixes import (
     Fix,
     KeepOneOrder,
     MoveToEnd,
-    Site,
+    VaryingSpan,
+    apply_fix,
     continues,
-    refill,
 )
-from sglang_repro.traffic.miss_causes.near_duplicates import Difference, Likeness
+from sglang_repro.traffic.miss_causes.near_duplicates import Difference, Similarity
 from sglang_repro.traffic.read.messages import THINKING
 
 # Pairs are diagnosed on a sample. A fix is then made on the whole trace.
@@ -54,22 +54,22 @@ class Pair(NamedTuple):
     """Where the word or the date starts in which they part."""
 
 
-class Sites:
-    def __init__(self, likeness: Likeness, decode: Callable[[Tokens], str]) -> None:
-        self._likeness, self._decode = likeness, decode
+class VaryingText:
+    def __init__(self, similarity: Similarity, decode: Callable[[Tokens], str]) -> None:
+        self._similarity, self._decode = similarity, decode
 
-    def of(self, tree: PrefixTree, least_tokens: float) -> Iterator[list[TokenCause]]:
-        """For each site that may cost that much, the likeliest first, the ways to fix it."""
-        partners = self._likeness.partners(tree)
+    def causes(self, tree: PrefixTree, least_tokens: float) -> Iterator[list[TokenCause]]:
+        """For each place that may cost that much, the likeliest first, the ways to fix it."""
+        partners = self._similarity.partners(tree)
         step = -(-len(partners) // SAMPLE) or 1
         pairs = []
         for request in list(partners)[::step]:
             own, partner = tree[request], tree[partners[request]]
-            if found := self._likeness.difference(own, partner):
+            if found := self._similarity.difference(own, partner):
                 pairs.append(Pair(request, own, partner, found, self._start_of_value(own, found.begin)))
-        for kind, at_site in sorted(self._grouped(pairs), key=lambda site: -_hidden(site[1])):
-            if 2 * step * _hidden(at_site) >= least_tokens:
-                yield self._causes(kind, at_site)
+        for kind, group in sorted(self._grouped(pairs), key=lambda one: -_hidden_tokens(one[1])):
+            if 2 * step * _hidden_tokens(group) >= least_tokens:
+                yield self._causes(kind, group)
 
     def _start_of_value(self, tokens: Tokens, at: int) -> int:
         before = [self._decode(tokens[index : index + 1]) for index in range(max(0, at - 32), at)]
@@ -80,22 +80,22 @@ class Sites:
         return at
 
     def _grouped(self, found: list[Pair]) -> list[tuple[str, list[Pair]]]:
-        """Pairs are at one site if they open alike, and their differences touch."""
-        sites: list[list[Pair]] = []
+        """Pairs are at one place if they open alike, and their differences touch."""
+        groups: list[list[Pair]] = []
         histories = []
         for pair in sorted(found, key=lambda pair: pair.begin):
             if self._kind(pair) in HISTORIES:
                 histories.append(pair)
                 continue
-            for pairs in sites:
+            for pairs in groups:
                 first, reach = pairs[0], max(other.found.end for other in pairs) + CONTEXT
                 if shared_length(first.own, pair.own) >= first.begin and pair.begin <= reach:
                     pairs.append(pair)
                     break
             else:
-                sites.append([pair])
+                groups.append([pair])
         return [
-            (Counter(map(self._kind, one)).most_common(1)[0][0], one) for one in [*sites, histories] if one
+            (Counter(map(self._kind, one)).most_common(1)[0][0], one) for one in [*groups, histories] if one
         ]
 
     def _kind(self, pair: Pair) -> str:
@@ -132,28 +132,28 @@ class Sites:
         fixes: dict[str, Callable[[PrefixTree], Fix]] = {}
         if kind in HISTORIES:
             advice = "leave earlier turns as they were, and put what changed at the end"
-            fixes[advice] = lambda tree: AppendOnly(tree, self._likeness)
+            fixes[advice] = lambda tree: AppendOnly(tree, self._similarity)
         else:
-            site = _site_of(pairs)
-            fixes["move it to the end of the prompt"] = lambda _: MoveToEnd(site)
+            span = _span_of(pairs)
+            fixes["move it to the end of the prompt"] = lambda _: MoveToEnd(span)
         if kind.startswith("reordered"):
-            fixes["always write them in the same order"] = lambda _: KeepOneOrder(self._likeness)
+            fixes["always write them in the same order"] = lambda _: KeepOneOrder(self._similarity)
         pair = next(pair for pair in pairs if self._kind(pair) == kind)
         example = Example(
             pair.request, pairs[0].begin, excerpt(pair.own, pair.begin, pair.found.end, self._decode)
         )
         summary = f"{WHAT_VARIES[kind]} at token {example.position} hides the shared text after it"
         return [
-            TokenCause(kind, summary, advice, partial(refill, fix, self._likeness.is_text), example)
+            TokenCause(kind, summary, advice, partial(apply_fix, fix, self._similarity.is_text), example)
             for advice, fix in fixes.items()
         ]
 
 
-def _hidden(pairs: list[Pair]) -> int:
+def _hidden_tokens(pairs: list[Pair]) -> int:
     return sum(pair.found.run + pair.found.end - pair.begin for pair in pairs)
 
 
-def _site_of(pairs: list[Pair]) -> Site:
+def _span_of(pairs: list[Pair]) -> VaryingSpan:
     """Takes the anchors one by one, each time the one with which most pairs agree furthest after it."""
     opening = pairs[0].own[: pairs[0].begin]
     ends = Counter(pair.own[pair.found.end : pair.found.end + ANCHOR].tobytes() for pair in pairs)
@@ -163,7 +163,7 @@ def _site_of(pairs: list[Pair]) -> Site:
     ]
 
     def agreement(anchor: Tokens, pair: Pair) -> int:
-        own, other = (Site(opening, [anchor]).end_in(tokens) for tokens in (pair.own, pair.partner))
+        own, other = (VaryingSpan(opening, [anchor]).end_in(tokens) for tokens in (pair.own, pair.partner))
         is_past = own is not None and other is not None and own >= pair.found.end
         return shared_length(pair.own[own:], pair.partner[other:]) if is_past else 0
 
@@ -175,4 +175,4 @@ def _site_of(pairs: list[Pair]) -> Site:
         scores = [
             [score for score, taken in zip(row, scores[best], strict=True) if not taken] for row in scores
         ]
-    return Site(opening, anchors)
+    return VaryingSpan(opening, anchors)

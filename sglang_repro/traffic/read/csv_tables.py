@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from sglang_repro.traffic.read.json_values import MAX_VALUE_CHARACTERS
-from sglang_repro.traffic.read.text_files import NOT_UTF_8, Broken, has_bad_bytes
+from sglang_repro.traffic.read.text_files import NOT_UTF_8, BrokenRecord, has_bad_bytes
 
 DELIMITERS = ",;\t|"
 HEADER_WITHIN = 10  # Lines. Spreadsheets often have a title above the header.
@@ -29,7 +29,7 @@ def find_header(text: str, is_header: Callable[[list[str]], bool]) -> Header | N
 
 def iter_rows(
     pieces: Iterable[str], header: Header, *, skips_spaces: bool = False
-) -> Iterator[tuple[int, dict[str, str] | Broken]]:
+) -> Iterator[tuple[int, dict[str, str] | BrokenRecord]]:
     """Each that is not blank, with the line where it starts. Columns without a name are left out."""
     csv.field_size_limit(MAX_VALUE_CHARACTERS)
     is_at_end, names, heading = False, header.names, None
@@ -53,12 +53,14 @@ def iter_rows(
             return
         except csv.Error as error:  # A stray quote takes the lines after it along, and each of them counts.
             lost = range(line, header.line + reader.line_num + 1)
-            yield from ((at, Broken(f"not valid CSV ({error})", is_at_end and len(lost) == 1)) for at in lost)
+            yield from (
+                (at, BrokenRecord(f"not valid CSV ({error})", is_at_end and len(lost) == 1)) for at in lost
+            )
             continue
         if not (text := "".join(cells)).strip() or _names(cells) == heading:
             continue  # Joined files repeat the header.
         if len(cells) < least or "".join(cells[len(names) :]).strip():
-            yield line, Broken(f"expected {least} columns, found {len(cells)}", is_at_end)
+            yield line, BrokenRecord(f"expected {least} columns, found {len(cells)}", is_at_end)
         elif has_bad_bytes(text):
             yield line, NOT_UTF_8
         else:

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from sglang_repro.traffic.read.text_files import NOT_UTF_8, Broken, has_bad_bytes
+from sglang_repro.traffic.read.text_files import NOT_UTF_8, BrokenRecord, has_bad_bytes
 
 MAX_VALUE_CHARACTERS, MAX_NESTING = 32 * 2**20, 100
-TOO_DEEP = Broken(f"the JSON is nested too deeply; the limit is {MAX_NESTING} levels")
+TOO_DEEP = BrokenRecord(f"the JSON is nested too deeply; the limit is {MAX_NESTING} levels")
 _BLANK = re.compile(r"[\s\ufeff]*")  # Joined files keep their byte order marks.
 _ARRAY = re.compile(r'\[\s*([][{"]|\Z)')  # Unlike "[INFO] started".
 _ANOTHER_LINE, _LAST_TOKEN = re.compile(r"\n\s*\S"), re.compile(r"[\w.+\\-]*\s*")
@@ -19,7 +19,7 @@ _DECODER = json.JSONDecoder()
 def iter_json_values(
     pieces: Iterable[str], path: Path, kinds: tuple[type, ...] = (dict,), *, is_cut: bool = False
 ) -> Iterator[tuple[int, Any]]:
-    """Each with the line where it starts. One that is unsound, or not of these `kinds`, comes as Broken.
+    """Each with the line where it starts. One that is unsound, or of other `kinds`, is a BrokenRecord.
 
     Nothing shows where a broken array goes on, so that raises. If the text `is_cut`, it may end anywhere.
     """
@@ -78,7 +78,7 @@ class _Text:
 
 def _decoded(text: _Text, kinds: tuple[type, ...], in_array: bool) -> tuple[Any, int | None]:
     """The value here, and its end if that is known."""
-    too_long = Broken(f"longer than the limit of {MAX_VALUE_CHARACTERS // 2**20} MiB")
+    too_long = BrokenRecord(f"longer than the limit of {MAX_VALUE_CHARACTERS // 2**20} MiB")
     while True:
         try:
             value, end = _DECODER.raw_decode(text.held, text.at)
@@ -90,18 +90,18 @@ def _decoded(text: _Text, kinds: tuple[type, ...], in_array: bool) -> tuple[Any,
                 return too_long, None
             is_cut = error.msg.startswith("Unterminated") or _LAST_TOKEN.fullmatch(text.held, error.pos)
             if not (is_last and text.read_more()):
-                return Broken(f"not valid JSON ({error.msg})", bool(is_cut)), None
+                return BrokenRecord(f"not valid JSON ({error.msg})", bool(is_cut)), None
         except RecursionError:
             return TOO_DEEP, None
         except ValueError as error:  # A number of thousands of digits.
-            return Broken(f"not valid JSON ({error})"), None
+            return BrokenRecord(f"not valid JSON ({error})"), None
     source = text.held[text.at : end]
     if len(source) > MAX_VALUE_CHARACTERS:
         return too_long, end
     if source.count("[") + source.count("{") > MAX_NESTING and _depth(value) > MAX_NESTING:
         return TOO_DEEP, end
     if not isinstance(value, kinds):  # A line of prose may start with a number.
-        return Broken("expected a JSON object"), end if in_array else None
+        return BrokenRecord("expected a JSON object"), end if in_array else None
     return NOT_UTF_8 if has_bad_bytes(source) else value, end
 
 

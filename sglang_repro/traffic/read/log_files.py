@@ -8,7 +8,7 @@ from typing import Any
 
 from sglang_repro.traffic.read.csv_tables import find_header, iter_rows
 from sglang_repro.traffic.read.json_values import iter_json_values
-from sglang_repro.traffic.read.text_files import Broken, pieces_of
+from sglang_repro.traffic.read.text_files import BrokenRecord, read_pieces
 
 PARQUET_BATCH = 256
 _LOG_NAME = re.compile(r"[^.].*\.(jsonl?|ndjson|log|csv|tsv|parquet)(\.\d+)?(\.gz)?", re.IGNORECASE)
@@ -37,9 +37,9 @@ def files_in(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
 
 def records_in(
     path: Path, is_header: Callable[[list[str]], bool]
-) -> Iterator[tuple[int, dict[str, Any] | Broken]]:
+) -> Iterator[tuple[int, dict[str, Any] | BrokenRecord]]:
     """Each with its line. An empty cell is None."""
-    first = next(rest := pieces_of(path), "")
+    first = next(rest := read_pieces(path), "")
     pieces = chain([first], rest)
     if first.startswith("PAR1"):
         return _parquet_rows(path)
@@ -49,7 +49,12 @@ def records_in(
         raise ValueError(f"{path} is neither Parquet nor text in UTF-8; save it as CSV or JSON, in UTF-8")
     if header := find_header(first, is_header):
         return (
-            (line, row if isinstance(row, Broken) else {k: v if v.strip() else None for k, v in row.items()})
+            (
+                line,
+                row
+                if isinstance(row, BrokenRecord)
+                else {k: v if v.strip() else None for k, v in row.items()},
+            )
             for line, row in iter_rows(pieces, header, skips_spaces=True)
         )
     if "\n{" in first:  # After a banner, or a line whose start is cut off.

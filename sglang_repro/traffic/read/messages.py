@@ -58,6 +58,14 @@ def text_of(content: Any) -> str:
     raise ValueError(f"a message's content must be text or parts of text, not {ascii(str(kind)[:20])[1:-1]}")
 
 
+def stable_content(turn: Message) -> tuple[str, str, str]:
+    """What is left of a message if its reasoning is stripped."""
+    text = turn["content"]
+    if turn["role"] == "assistant" and "</" in text:
+        text = THINKING.sub("", text)
+    return turn["role"], text.strip(), str(turn.get("tool_calls", ""))
+
+
 def tools_of(tools: Any) -> Iterator[str]:
     """Keys keep their logged order, since that is part of the prompt."""
     for tool in tools if isinstance(tools, list) else [tools]:

@@ -13,12 +13,19 @@ from sglang_repro.protocol import Message
 from sglang_repro.traffic.layout.synthetic_text import token_estimate
 from sglang_repro.traffic.read.formats import FORMATS, LAST_RESORTS
 from sglang_repro.traffic.read.formats.apis import OPENAI
-from sglang_repro.traffic.read.formats.format import Entry, Format, Record, Skipped, at, parsed
+from sglang_repro.traffic.read.formats.format import Entry, Format, Record, Skipped, parsed, value_at
 from sglang_repro.traffic.read.log_files import records_in
 from sglang_repro.traffic.read.messages import as_json, text_of, tools_of, turns_of
-from sglang_repro.traffic.read.summary import CUT, Reading
-from sglang_repro.traffic.read.text_files import Broken
-from sglang_repro.traffic.read.values import blocks_of, count, identifier, moment, unit_in, wait
+from sglang_repro.traffic.read.summary import CUT, ReadSummary
+from sglang_repro.traffic.read.text_files import BrokenRecord
+from sglang_repro.traffic.read.values import (
+    identifier,
+    parse_blocks,
+    parse_count,
+    parse_duration,
+    parse_time,
+    unit_in,
+)
 from sglang_repro.traffic.requests import Blocks, Request
 
 FIELDS = (
@@ -43,10 +50,10 @@ class Reader:
         fields: Mapping[str, str | None],
         time_unit: str | None,
         block_size: int | None,
-        reading: Reading,
+        summary: ReadSummary,
     ) -> None:
         self._fields = {name: str(path) if path else "" for name, path in fields.items()}
-        self._time_unit, self._block_size, self._reading = time_unit, block_size, reading
+        self._time_unit, self._block_size, self._summary = time_unit, block_size, summary
         self._formats: dict[tuple[str, ...], Format | None] = {}
         self._lookups: dict[tuple[object, ...], Lookups] = {}
         self._records = self._traces = 0
@@ -63,18 +70,18 @@ class Reader:
         file = str(path)
         for line, record in records_in(path, lambda names: self._format(tuple(names)) is not None):
             self._records += 1
-            if isinstance(record, Broken):
-                self._reading.pass_over(CUT if record.is_cut else record.cause, f"{file}, line {line}")
+            if isinstance(record, BrokenRecord):
+                self._summary.count_odd(CUT if record.is_cut else record.cause, f"{file}, line {line}")
                 continue
-            with self._passing_over(file, line):
+            with self._counting_odd(file, line):
                 yield from self._requests(record, file, line)
 
     @contextmanager
-    def _passing_over(self, file: str, line: int) -> Iterator[None]:
+    def _counting_odd(self, file: str, line: int) -> Iterator[None]:
         try:
             yield
         except (ValueError, TypeError, OverflowError, RecursionError) as error:
-            self._reading.pass_over(str(error), f"{file}, line {line}")
+            self._summary.count_odd(str(error), f"{file}, line {line}")
 
     def _requests(self, record: Record, file: str, line: int) -> Iterator[Request]:
         if record.keys() == {"type", "function"}:
@@ -90,18 +97,18 @@ class Reader:
         respelt = _respellings(format.also_reads, tuple(record))
         for entry in format.entries({respelt.get(key, key): value for key, value in record.items()}):
             if isinstance(entry, Skipped):
-                self._reading.skipped[entry.what] += 1
+                self._summary.skipped[entry.what] += 1
                 self.failed.update(filter(None, [entry.id]))
                 continue
-            with self._passing_over(file, line):  # One record may hold many.
+            with self._counting_odd(file, line):  # One record may hold many.
                 yield from self._entry_requests(self._found(entry, format), format, file, line)
 
     def _entry_requests(self, found: Record, format: Format, file: str, line: int) -> list[Request]:
         request = self._request(found, format, file, line)
         requests = [_checked(one) for one in self._with_prompts(request, found, format)]
-        self._reading.formats[format.name] += 1
-        if "doubt" in found:
-            self._reading.doubts[found["doubt"]] += 1
+        self._summary.formats[format.name] += 1
+        if "caveat" in found:
+            self._summary.caveats[found["caveat"]] += 1
         if found.get("is_reply"):
             self.replies |= {one.id: one for one in requests}
             return []
@@ -118,7 +125,7 @@ class Reader:
         return self._formats[keys]
 
     def _found(self, entry: Entry, format: Format) -> Record:
-        """The user's paths come first, then what the format has worked out, then its places."""
+        """The user's paths come first, then what the format has worked out, then its paths."""
         if (shape := (format, *entry.values)) not in self._lookups:
             if len(self._lookups) > MOST_SHAPES:
                 self._lookups.clear()
@@ -126,7 +133,7 @@ class Reader:
         found = {name: v for name, v in entry.known.items() if v is not None and name not in self._fields}
         for name, key, inner in self._lookups[shape]:
             if name not in found:
-                value = entry.values[key] if inner is None else at(entry.values[key], inner)
+                value = entry.values[key] if inner is None else value_at(entry.values[key], inner)
                 if value is not None and value == value:  # A data frame writes NaN for a gap.
                     found[name] = value
                     if name in ("time", "think_time"):
@@ -135,21 +142,21 @@ class Reader:
         return found
 
     def _plan(self, format: Format, keys: tuple[str, ...]) -> Lookups:
-        places = {**format.places, **self._fields}
+        field_paths = {**format.paths, **self._fields}
         lookups = [
             (name, *step)
-            for name, paths in places.items()
+            for name, paths in field_paths.items()
             for path in paths.split("|")
             for step in _steps(path, keys)
         ]
         read = {key for _, key, _ in lookups} | {*format.also_reads.split("|"), *BODIES}
-        self._reading.ignored_fields |= set(keys) - read
+        self._summary.ignored_fields |= set(keys) - read
         return lookups
 
     def _request(self, found: Record, format: Format, file: str, line: int) -> Request:
         request = Request(line, file=file, agent=found.get("agent", 0), next_tool=found.get("next_tool"))
         for name in found.keys() & _COUNTS:
-            setattr(request, name, count(found[name], name))
+            setattr(request, name, parse_count(found[name], name))
         for name in found.keys() & _NAMES:
             setattr(request, name, identifier(found[name]))
         if found.get("is_own_record"):
@@ -157,23 +164,23 @@ class Reader:
         if request.output_tokens is None:
             written = found.get("output_text")
             request.output_tokens = (
-                count(found.get("else_output"), "max_tokens")
+                parse_count(found.get("else_output"), "max_tokens")
                 if written is None
                 else token_estimate(str(written))
             )
         unit = self._time_unit or format.time_unit
         think_unit = found.get("unit_of_think_time") or unit
-        request.think_time = wait(found.get("think_time"), think_unit, "the think time")
+        request.think_time = parse_duration(found.get("think_time"), think_unit, "the think time")
         if request.think_time and not think_unit:
-            self._reading.unitless.add("think_time")
-        request.duration = wait(found.get("duration"), unit, "the duration")
+            self._summary.unitless.add("think_time")
+        request.duration = parse_duration(found.get("duration"), unit, "the duration")
         if "time" in found:
             units = format.time_unit, self._time_unit or found.get("unit_of_time")
-            request.time, is_unitless = moment(found["time"], *units)
+            request.time, is_unitless = parse_time(found["time"], *units)
             if is_unitless:
-                self._reading.unitless.add("time")
+                self._summary.unitless.add("time")
             if "end_time" in found:
-                request.duration = max(0, moment(found["end_time"], *units)[0] - request.time)
+                request.duration = max(0, parse_time(found["end_time"], *units)[0] - request.time)
         return request
 
     def _with_prompts(self, request: Request, found: Record, format: Format) -> Iterator[Request]:
@@ -199,15 +206,15 @@ class Reader:
                 (one := copy(request)).prompt = f"{system} {text}" if system else text
                 yield one
         elif found.get("hash_ids"):
-            size = self._block_size or count(found.get("block_size"), "block_size") or MOONCAKE_BLOCK
-            blocks = blocks_of(parsed(found["hash_ids"]), size, request.input_tokens)
+            size = self._block_size or parse_count(found.get("block_size"), "block_size") or MOONCAKE_BLOCK
+            blocks = parse_blocks(parsed(found["hash_ids"]), size, request.input_tokens)
             scope = str(request.conversation) if found.get("has_own_hashes") else self._scope(request, blocks)
             request.blocks = replace(blocks, scope=scope)
             yield request
         elif request.input_tokens and (format.may_lack_prompts or "input_tokens" in self._fields):
             yield request
         elif format.may_lack_prompts:
-            self._reading.doubts["they have neither a prompt nor its length, and are left out"] += 1
+            self._summary.caveats["they have neither a prompt nor its length, and are left out"] += 1
         else:
             mapped = "".join(f" at {self._fields[n]}" for n in ("messages", "prompt") if self._fields.get(n))
             raise ValueError(f"there is no prompt{mapped}, nor its length; map a field that has another name")
@@ -222,9 +229,9 @@ class Reader:
 
 def _checked(request: Request) -> Request:
     """Marks in place of text would be shared by every prompt, so a redacted request has only its lengths."""
-    said = [turn["content"] for turn in request.messages if turn["role"] != "system"] or [request.prompt]
+    texts = [turn["content"] for turn in request.messages if turn["role"] != "system"] or [request.prompt]
     is_abridged = any(ABRIDGED in turn["content"] for turn in request.messages)
-    if is_abridged or (any(said) and all(_REDACTED.fullmatch(text) for text in said if text)):
+    if is_abridged or (any(texts) and all(_REDACTED.fullmatch(text) for text in texts if text)):
         if not request.input_tokens:
             raise ValueError("the prompt is redacted, and its length is not logged")
         return replace(request, prompt="", messages=(), tools=(), adds_turns=False)
@@ -256,12 +263,12 @@ def _steps(path: str, keys: tuple[str, ...]) -> list[tuple[str, str | None]]:
 
 
 def _are_messages(value: Any) -> bool:
-    return at(value, "0.role") is not None
+    return value_at(value, "0.role") is not None
 
 
 def _system(value: Any) -> str:
     parts = parsed(value)
-    return text_of(parts if at(parts, "0.type") == "text" else value)
+    return text_of(parts if value_at(parts, "0.type") == "text" else value)
 
 
 def _reply(value: Any) -> tuple[Message, ...]:

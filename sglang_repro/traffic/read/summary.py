@@ -16,7 +16,7 @@ TEMPLATE_TOKENS = 64  # What ours may add to each prompt, such as a default syst
 
 
 @dataclass
-class Reading:
+class ReadSummary:
     formats: Counter[str] = field(default_factory=Counter)
     files: int = 0
     requests: int = 0
@@ -35,10 +35,10 @@ class Reading:
     """Where each cause is first met."""
     unitless: set[str] = field(default_factory=set)
     """The fields whose numbers are times in a unit that nothing states. They are held as if in seconds."""
-    doubts: Counter[str] = field(default_factory=Counter)
+    caveats: Counter[str] = field(default_factory=Counter)
     """Each with the number of requests that it bears on."""
 
-    def pass_over(self, cause: str, place: str) -> None:
+    def count_odd(self, cause: str, place: str) -> None:
         self.odd[cause] += 1
         self.first_odd.setdefault(cause, place)
 
@@ -70,7 +70,7 @@ class Reading:
     def warnings(self) -> list[str]:
         """They are stored with results, so they hold nothing of the log."""
         odd = [f"{plural(self.odd.total(), 'record')} passed over as unreadable"] * bool(self.odd)
-        return [*odd, *(f"{plural(n, 'request')}: {doubt}" for doubt, n in self.doubts.items())]
+        return [*odd, *(f"{plural(n, 'request')}: {caveat}" for caveat, n in self.caveats.items())]
 
     def lines(self) -> Iterator[str]:
         span = "no times" if self.span_s is None else f"over {duration(self.span_s)}"
@@ -78,7 +78,7 @@ class Reading:
         counts = f"{plural(self.requests, 'request')} in {plural(self.conversations, 'conversation')}"
         yield f"Read {plural(self.files, 'file')} as {' and '.join(self.formats)}: {counts}, {span}."
         if self.ignored_fields:
-            yield f"  Fields ignored: {names(self.ignored_fields)}."
+            yield f"  Fields ignored: {listed_names(self.ignored_fields)}."
         if self.skipped:
             yield f"  Skipped: {', '.join(f'{what} ({n:,})' for what, n in self.skipped.items())}."
         for cause, n in self.odd.most_common(MOST_NAMES):
@@ -90,7 +90,7 @@ class Reading:
             yield f"  Lengths only, and nothing on prefixes: {plural(self.without_prompt, 'request')}."
 
     def as_json(self) -> dict[str, Any]:
-        kept = {name: value for name, value in vars(self).items() if name != "doubts"}
+        kept = {name: value for name, value in vars(self).items() if name != "caveats"}
         sets = {name: sorted(kept[name]) for name in ("ignored_fields", "unitless")}
         return kept | sets | {"caches": len(self.caches), "odd_records": self.odd.total()}
 
@@ -128,7 +128,7 @@ def duration(seconds: float) -> str:
     return f"{round(seconds / size, 3):.4g} {unit}"
 
 
-def names(found: Iterable[str]) -> str:
+def listed_names(found: Iterable[str]) -> str:
     """Escaped, so that a log's control characters never reach the terminal."""
     shown = [repr(name[:LONGEST_NAME])[1:-1] for name in sorted(found)]
     return ", ".join(shown[:MOST_NAMES]) + f" and {len(shown) - MOST_NAMES} more" * (len(shown) > MOST_NAMES)

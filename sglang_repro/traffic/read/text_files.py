@@ -13,16 +13,16 @@ PIECE = 2**18
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
-class Broken(NamedTuple):
+class BrokenRecord(NamedTuple):
     cause: str
     is_cut: bool = False
     """It is the file's last line, which may not have been written in full yet."""
 
 
-NOT_UTF_8 = Broken("this is not UTF-8; save the file as UTF-8")
+NOT_UTF_8 = BrokenRecord("this is not UTF-8; save the file as UTF-8")
 
 
-def pieces_of(path: Path) -> Iterator[str]:
+def read_pieces(path: Path) -> Iterator[str]:
     """UTF-8, unless a byte order mark says UTF-16. A bad byte is kept, so that it spoils only its record."""
     try:
         with path.open("rb") as file:

@@ -14,12 +14,12 @@ from pathlib import Path
 from tempfile import SpooledTemporaryFile
 
 from sglang_repro.protocol import require_integer
-from sglang_repro.traffic.progress import counting
+from sglang_repro.traffic.progress import with_progress
 from sglang_repro.traffic.read.conversations import Conversations
 from sglang_repro.traffic.read.formats.benchmarks import TAU_BENCH
 from sglang_repro.traffic.read.log_files import files_in
 from sglang_repro.traffic.read.reader import FIELDS, Reader
-from sglang_repro.traffic.read.summary import CUT, Reading, names
+from sglang_repro.traffic.read.summary import CUT, ReadSummary, listed_names
 from sglang_repro.traffic.read.values import UNITS
 from sglang_repro.traffic.requests import Request
 
@@ -86,7 +86,7 @@ class Trace:
             yield request
 
     @property
-    def reading(self) -> Reading:
+    def summary(self) -> ReadSummary:
         return self._read[1]
 
     @property
@@ -94,11 +94,11 @@ class Trace:
         return [self.path] if isinstance(self.path, Path) else self.path
 
     @cached_property
-    def _read(self) -> tuple[_Spool, Reading, bytearray]:
-        reading, kept, lasts = Reading(), _Spool(), bytearray()
+    def _read(self) -> tuple[_Spool, ReadSummary, bytearray]:
+        summary, kept, lasts = ReadSummary(), _Spool(), bytearray()
         conversations: dict[str | None, int] = {}
         times = [math.inf, -math.inf]
-        for request in counting(self._in_order(reading), "Sorting"):
+        for request in with_progress(self._in_order(summary), "Sorting"):
             if self._is_in_window(request) and (
                 self.sample == 1
                 or random.Random(f"{self.seed} {request.conversation}").random() < self.sample
@@ -108,55 +108,55 @@ class Trace:
                     lasts[conversations[request.conversation]] = False
                 conversations[request.conversation] = len(kept)
                 kept.append(request)
-                reading.count(request)
+                summary.count(request)
                 if request.time is not None:
                     times = [min(times[0], request.time), request.time]
         if not kept:
             narrowed = " in that window or sample" * (
                 (self.since, self.until, self.sample) != (None, None, 1)
             )
-            causes = [*reading.skipped, *reading.odd, *reading.doubts]
+            causes = [*summary.skipped, *summary.odd, *summary.caveats]
             skipped = f"; left out are {'; '.join(causes)}" * bool(causes and not narrowed)
             raise ValueError(f"{', '.join(map(str, self._paths))} has no requests{narrowed}{skipped}")
-        reading.conversations = len(conversations)
+        summary.conversations = len(conversations)
         if times[0] == times[1]:
-            reading.unitless.discard("time")
-        if times[0] <= times[1] and "time" not in reading.unitless:
-            reading.span_s = times[1] - times[0]
-        return kept, reading, lasts
+            summary.unitless.discard("time")
+        if times[0] <= times[1] and "time" not in summary.unitless:
+            summary.span_s = times[1] - times[0]
+        return kept, summary, lasts
 
-    def _in_order(self, reading: Reading) -> Iterator[Request]:
-        reader, logged = Reader(self.fields, self.time_unit, self.block_size, reading), _Spool()
+    def _in_order(self, summary: ReadSummary) -> Iterator[Request]:
+        reader, logged = Reader(self.fields, self.time_unit, self.block_size, summary), _Spool()
         files, others = files_in(self._paths)
-        reading.files = len(files)
+        summary.files = len(files)
         order: list[tuple[float, int]] = []
         has_parents, untimed = False, 0
         for file in files:
             times = [-math.inf]
-            for request in counting(reader.requests_in(file), "Reading"):
+            for request in with_progress(reader.requests_in(file), "Reading"):
                 logged.append(request)
                 times.append(times[-1] if request.time is None else request.time)
                 has_parents, untimed = has_parents or bool(request.parent), untimed + (request.time is None)
             numbered = [(time, len(order) + at) for at, time in enumerate(times[1:])]
             is_newest_first = times[1:2] > times[-1:] and all(a >= b for a, b in pairwise(times[1:]))
             order += numbered[::-1] if is_newest_first else numbered
-        records = reading.formats.total() + reading.skipped.total() + reading.odd.total()
-        reading.require_few_odd(reading.odd.total() - reading.odd[CUT] * bool(logged), records)
+        records = summary.formats.total() + summary.skipped.total() + summary.odd.total()
+        summary.require_few_odd(summary.odd.total() - summary.odd[CUT] * bool(logged), records)
         if others:
-            reading.skipped[f"the files {names({one.name for one in others})}"] = len(others)
+            summary.skipped[f"the files {listed_names({one.name for one in others})}"] = len(others)
         if self.since or self.until is not None:
-            reading.require_unit("a time window", "time")
+            summary.require_unit("a time window", "time")
         for name in sorted(reader.unmatched):
             raise ValueError(f"no record has {self.fields[name]!r}, which was given for the field {name}")
         if 0 < untimed < len(logged):
-            reading.doubts[NO_TIME] = untimed
+            summary.caveats[NO_TIME] = untimed
         if not logged:  # A batch's output alone has the lengths.
-            yield from _placed(iter(reader.replies.values()), Conversations(reading.doubts, False))
+            yield from _placed(iter(reader.replies.values()), Conversations(summary.caveats, False))
             return
         order.sort(key=lambda one: one[0])
         requests = (logged[index] for _, index in order)
-        joined = (_joined(one, reader, reading) for one in requests if one.id not in reader.failed)
-        yield from _placed(joined, Conversations(reading.doubts, has_parents))
+        joined = (_joined(one, reader, summary) for one in requests if one.id not in reader.failed)
+        yield from _placed(joined, Conversations(summary.caveats, has_parents))
 
     def _is_in_window(self, request: Request) -> bool:
         if (self.since, self.until) == (None, None):
@@ -168,19 +168,19 @@ class Trace:
         )
 
 
-def _joined(request: Request, reader: Reader, reading: Reading) -> Request:
+def _joined(request: Request, reader: Reader, summary: ReadSummary) -> Request:
     """With what other files have on it: a batch's reply, or the tools of a benchmark's domain."""
     if reader.replies and (reply := reader.replies.get(request.id)):
         request.input_tokens, request.cached_tokens = reply.input_tokens, reply.cached_tokens
         request.output_tokens = reply.output_tokens
     elif reader.replies:
-        reading.doubts[NO_REPLY] += 1
-    if request.messages and not request.tools and (reader.tools or TAU_BENCH.name in reading.formats):
+        summary.caveats[NO_REPLY] += 1
+    if request.messages and not request.tools and (reader.tools or TAU_BENCH.name in summary.formats):
         own = [file for file in reader.tools if Path(file).stem.rpartition("_")[2] in Path(request.file).stem]
         if len(files := own or list(reader.tools)) == 1:
             request.tools = reader.tools[files[0]]
         else:
-            reading.doubts[NO_TOOLS] += 1
+            summary.caveats[NO_TOOLS] += 1
     return request
 
 

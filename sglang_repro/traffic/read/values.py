@@ -15,7 +15,7 @@ _EPOCH_FROM = (("ns", 1e17), ("us", 1e14), ("ms", 1e11), ("s", 1e9))
 MAX_PROMPT_TOKENS = 2**22
 
 
-def count(value: Any, what: str) -> int | None:
+def parse_count(value: Any, what: str) -> int | None:
     if value is None or (type(value) is int and 0 <= value <= MAX_PROMPT_TOKENS):
         return value
     if re.fullmatch(r"\d{1,3}([,\s]\d{3})+", text := str(value).strip()):
@@ -33,7 +33,7 @@ def identifier(value: Any) -> str | None:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip() or None
 
 
-def wait(value: Any, unit: str | None, what: str) -> float | None:
+def parse_duration(value: Any, unit: str | None, what: str) -> float | None:
     if value is None:
         return None
     if (number := _number(value)) is None:
@@ -41,7 +41,7 @@ def wait(value: Any, unit: str | None, what: str) -> float | None:
     return max(0.0, number / UNITS[unit or "s"])
 
 
-def moment(value: Any, unit: str | None, stated_unit: str | None) -> tuple[float, bool]:
+def parse_time(value: Any, unit: str | None, stated_unit: str | None) -> tuple[float, bool]:
     """In seconds, and whether the unit is unknown. `unit` is the format's, and `stated_unit` the user's."""
     if (number := _number(value)) is None:
         try:
@@ -65,7 +65,7 @@ def unit_in(name: str) -> str | None:
     return found[1] if found else None
 
 
-def blocks_of(hashes: Any, size: int, tokens: int | None) -> Blocks:
+def parse_blocks(hashes: Any, size: int, tokens: int | None) -> Blocks:
     if not isinstance(hashes, list) or not size or len(hashes) * size > MAX_PROMPT_TOKENS:
         raise ValueError(f"hash_ids must be a list of hashes, for at most {MAX_PROMPT_TOKENS:,} tokens")
     tokens = size * len(hashes) if tokens is None else tokens

@@ -11,16 +11,16 @@ import numpy as np
 
 from sglang_repro.traffic.cache.hit_curve import HitCurve
 from sglang_repro.traffic.layout.prefix_tree import PrefixTree
-from sglang_repro.traffic.layout.prompts import Encoder, Prompt
+from sglang_repro.traffic.layout.prompts import Prompt, PromptEncoder
 from sglang_repro.traffic.miss_causes.cause import Example
 from sglang_repro.traffic.miss_causes.diagnosis import Count, Diagnosis
 from sglang_repro.traffic.miss_causes.expiry import expired
-from sglang_repro.traffic.miss_causes.history import History
-from sglang_repro.traffic.miss_causes.passages import Passages
-from sglang_repro.traffic.miss_causes.tools import Tools
-from sglang_repro.traffic.progress import counting
-from sglang_repro.traffic.read.summary import Reading, TokenCheck, duration, plural
-from sglang_repro.traffic.report.main_branches import Outline
+from sglang_repro.traffic.miss_causes.history import HistoryEdits
+from sglang_repro.traffic.miss_causes.passages import PassageOrder
+from sglang_repro.traffic.miss_causes.tools import ToolChanges
+from sglang_repro.traffic.progress import with_progress
+from sglang_repro.traffic.read.summary import ReadSummary, TokenCheck, duration, plural
+from sglang_repro.traffic.report.main_branches import MainBranches
 from sglang_repro.traffic.requests import Request
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class Finding:
     excerpt: str
     """That request's text there, with what varies between « and »."""
     tree_row: float | None
-    """Where that request lies in the picture of the tree."""
+    """Where that request lies in the figure of the tree."""
 
 
 class Explanation:
@@ -71,9 +71,9 @@ class Explanation:
         prices: Prices | None = None,
     ) -> None:
         self._tokenizer, self._ttl_s, self._prices = tokenizer, cache_ttl_s, prices
-        self._encoder, self._tree = Encoder(tokenizer), PrefixTree()
+        self._encoder, self._tree = PromptEncoder(tokenizer), PrefixTree()
         self._curves = list(map(HitCurve, page_sizes))
-        self._studies = History(), Tools(), Passages()
+        self._detectors = HistoryEdits(), ToolChanges(), PassageOrder()
         self._requests: Iterable[Request] = ()
         self._refused: set[int] = set()
         # A little of each request that has a prompt. A log's text is not kept.
@@ -84,22 +84,22 @@ class Explanation:
         self.check = TokenCheck()
         self.lengths = {"prompt": array("q"), "output": array("q")}
 
-    def read(self, requests: Iterable[Request], reading: Reading | None = None) -> None:
-        """They are gone through again for each fix that is tried. `reading` counts those that are odd."""
+    def read(self, requests: Iterable[Request], summary: ReadSummary | None = None) -> None:
+        """They are gone through again for each fix that is tried. `summary` counts those that are odd."""
 
-        def pass_over(number: int, request: Request, cause: str) -> None:
-            assert reading is not None
+        def count_odd(number: int, request: Request, cause: str) -> None:
+            assert summary is not None
             self._refused.add(number)
-            reading.pass_over(cause, request.place)
+            summary.count_odd(cause, request.place)
 
         self._requests = requests
-        measured = self._measured(counting(requests, "Counting"))
-        for prompt in self._encoder.prompts(measured, pass_over if reading else None):
-            for study in self._studies:
-                study.see(prompt.request)
+        measured = self._measured(with_progress(requests, "Counting"))
+        for prompt in self._encoder.prompts(measured, count_odd if summary else None):
+            for detector in self._detectors:
+                detector.observe(prompt.request)
             self.add(prompt)
-        if reading:
-            reading.require_few_odd(len(self._refused), reading.requests)
+        if summary:
+            summary.require_few_odd(len(self._refused), summary.requests)
 
     def add(self, prompt: Prompt) -> None:
         (request, tokens, outputs), number = prompt, len(self._tree)
@@ -141,7 +141,7 @@ class Explanation:
                 str(curve.page_tokens): [curve.cached_tokens(size) / tree.prompt_tokens for size in sizes]
                 for curve in (self._curves if tree else ())
             },
-            "tree": self._outline.boxes,
+            "tree": self._main_branches.boxes,
         }
 
     def findings(self) -> list[Finding]:
@@ -150,7 +150,7 @@ class Explanation:
         diagnosis = Diagnosis(
             self._tree, self._is_text, self._with_prompts, self._encoder.prompts, self._tokenizer
         )
-        links, fixed = diagnosis.chain([cause for study in self._studies for cause in study.causes()])
+        links, fixed = diagnosis.chain([cause for detector in self._detectors for cause in detector.causes()])
         findings = [
             self._finding(cause.kind, cause.summary, cause.advice, example, requests, before, after)
             for cause, example, requests, before, after in links
@@ -174,8 +174,8 @@ class Explanation:
         ]
 
     @cached_property
-    def _outline(self) -> Outline:
-        return Outline(self._tree)
+    def _main_branches(self) -> MainBranches:
+        return MainBranches(self._tree)
 
     def _measured(self, requests: Iterable[Request]) -> Iterator[Request]:
         for request in requests:
@@ -205,7 +205,7 @@ class Explanation:
             hit_rate_if_fixed=after.hit_rate,
             money_saved=self._prices.cost(before) - self._prices.cost(after) if self._prices else None,
             excerpt=example.excerpt,
-            tree_row=self._outline.row_of(example.request),
+            tree_row=self._main_branches.row_of(example.request),
         )
 
 

@@ -1,14 +1,14 @@
-"""The main branches of a prefix tree, for a picture. It has no text."""
+"""The main branches of a prefix tree, for a figure. It has no text."""
 
 from collections import deque
 
 from sglang_repro.traffic.layout.prefix_tree import Branch, PrefixTree
 
-# The picture leaves out branches with a smaller share of the requests.
+# The figure leaves out branches with a smaller share of the requests.
 LEAST_DRAWN, MOST_DRAWN = 0.005, 2000
 
 
-class Outline:
+class MainBranches:
     def __init__(self, tree: PrefixTree) -> None:
         self._tree = tree
         self._drawn: dict[Branch, dict[str, int]] = {}

@@ -10,17 +10,17 @@ from sglang_repro.traffic.read.formats.format import (
     Format,
     Record,
     Skipped,
-    at,
     has_failed,
     parsed,
+    value_at,
 )
-from sglang_repro.traffic.read.values import count, identifier
+from sglang_repro.traffic.read.values import identifier, parse_count
 
 USAGE = ("usage", "response.usage", "response.body.usage", "result.message.usage")
 # Up to this, the `max_tokens` of a bare request is taken for the length of its reply.
 LONGEST_MEANT = 256
 
-PLACES = {
+PATHS = {
     "messages": "messages",
     "prompt": "prompt",
     "system": "system|system_prompt|prefix",
@@ -41,13 +41,16 @@ _READS = "usage|response|result|url|method|error|status|status_code"
 
 
 def usage_in(record: Record) -> dict[str, Any]:
-    found = (parsed(at(record, path)) for path in USAGE if path.partition(".")[0] in record)
+    found = (parsed(value_at(record, path)) for path in USAGE if path.partition(".")[0] in record)
     if (usage := next((one for one in found if isinstance(one, dict)), None)) is None:
         return {}
     read, inputs = usage.get("cache_read_input_tokens"), usage.get("input_tokens")
     if isinstance(inputs, int):  # Anthropic counts what it read from its cache, and wrote to it, apart.
         inputs += sum(n for n in (read, usage.get("cache_creation_input_tokens")) if isinstance(n, int))
-    cached = at(usage, "prompt_tokens_details.cached_tokens"), at(usage, "input_tokens_details.cached_tokens")
+    cached = (
+        value_at(usage, "prompt_tokens_details.cached_tokens"),
+        value_at(usage, "input_tokens_details.cached_tokens"),
+    )
     return {
         "input_tokens": usage.get("prompt_tokens", inputs),
         "output_tokens": usage.get("completion_tokens", usage.get("output_tokens")),
@@ -62,7 +65,7 @@ def _with_usage(record: Record, **known: Any) -> list[Entry | Skipped]:
 
 
 def _bare(record: Record) -> list[Entry | Skipped]:
-    limit = count(record.get("max_completion_tokens") or record.get("max_tokens"), "max_tokens")
+    limit = parse_count(record.get("max_completion_tokens") or record.get("max_tokens"), "max_tokens")
     return _with_usage(record, else_output=limit if limit is not None and limit <= LONGEST_MEANT else None)
 
 
@@ -97,12 +100,12 @@ RESPONSES = Format(
         and keys
         & {"model", "instructions", "previous_response_id", "max_output_tokens", "tools", "custom_id"}
     ),
-    PLACES
+    PATHS
     | {
         "messages": "input",
         "system": "instructions",
-        "time": PLACES["time"] + "|response.created_at",
-        "conversation": PLACES["conversation"] + "|conversation.id|conversation",
+        "time": PATHS["time"] + "|response.created_at",
+        "conversation": PATHS["conversation"] + "|conversation.id|conversation",
         "id": "custom_id|response.id|id",
         "parent": "previous_response_id",
         "reply": "response.output|output",
@@ -111,18 +114,18 @@ RESPONSES = Format(
     also_reads=_READS,
 )
 ANTHROPIC = Format(
-    "Anthropic Messages", lambda keys: {"messages", "system"} <= keys, PLACES, _with_usage, also_reads=_READS
+    "Anthropic Messages", lambda keys: {"messages", "system"} <= keys, PATHS, _with_usage, also_reads=_READS
 )
 BATCH_INPUT = Format(
-    "Batch API input", lambda keys: "custom_id" in keys, PLACES, _with_usage, also_reads=_READS
+    "Batch API input", lambda keys: "custom_id" in keys, PATHS, _with_usage, also_reads=_READS
 )
 OPENAI = Format(
-    "OpenAI requests", lambda keys: keys & {"messages", "prompt"}, PLACES, _bare, also_reads=_READS
+    "OpenAI requests", lambda keys: keys & {"messages", "prompt"}, PATHS, _bare, also_reads=_READS
 )
 LENGTHS = Format(
     "Lengths",
     lambda keys: keys & {"input_tokens", "prompt_tokens"} and keys & {"output_tokens", "completion_tokens"},
-    PLACES,
+    PATHS,
     _with_usage,
     also_reads=_READS,
     may_lack_prompts=True,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from sglang_repro.traffic.layout.synthetic_text import token_estimate
-from sglang_repro.traffic.read.formats.apis import PLACES
+from sglang_repro.traffic.read.formats.apis import PATHS
 from sglang_repro.traffic.read.formats.format import Entry, Format, Record, objects
 from sglang_repro.traffic.read.messages import turns_of
 
@@ -13,18 +13,20 @@ _TEXT = "prompt|instruction|question|input|context|content|text"
 _TURN = re.compile(rf"(?:{_TEXT})[-_](\d+)")
 
 
-def _said(text: Any) -> dict[str, Any]:
+def _user_turn(text: Any) -> dict[str, Any]:
     return {"messages": [{"role": "user", "content": text}], "adds_turns": True}
 
 
 def _aiperf(record: Record) -> Iterator[Entry]:
     if "turns" in record:
         for turn in objects(record["turns"], "turns"):
-            yield Entry(record | turn, _said(turn.get("text") or turn.get("texts")) | {"is_own_record": True})
+            yield Entry(
+                record | turn, _user_turn(turn.get("text") or turn.get("texts")) | {"is_own_record": True}
+            )
     elif (text := record.get("text_input") or record.get("text")) is None:
         yield Entry(record)
     else:
-        yield Entry(record, _said(text) if record.get("session_id") is not None else {"prompt": text})
+        yield Entry(record, _user_turn(text) if record.get("session_id") is not None else {"prompt": text})
 
 
 def _guidellm(record: Record) -> Iterator[Entry]:
@@ -35,8 +37,8 @@ def _guidellm(record: Record) -> Iterator[Entry]:
     shared = {key: value for key, value in record.items() if not re.search(r"[-_]\d+$", key)}
     for number, text in turns:
         own = {key[: -len(f"_{number}")]: v for key, v in record.items() if re.search(f"[-_]{number}$", key)}
-        shared |= {key: own[key] for key in own.keys() & PLACES["system"].split("|")}
-        yield Entry(shared | own, _said(record[text]) | {"is_own_record": True})
+        shared |= {key: own[key] for key in own.keys() & PATHS["system"].split("|")}
+        yield Entry(shared | own, _user_turn(record[text]) | {"is_own_record": True})
 
 
 def _replies(record: Record) -> Iterator[Entry]:
@@ -58,7 +60,7 @@ AIPERF = Format(
         or ("delay" in keys and keys & {"messages", "text"})
         or ("text" in keys and keys & {"timestamp", "output_length"} and not keys & {"messages", "prompt"})
     ),
-    PLACES | {"think_time": "delay"},
+    PATHS | {"think_time": "delay"},
     _aiperf,
     time_unit="ms",
     also_reads="text_input|text|texts|turns|type",
@@ -74,14 +76,14 @@ GUIDELLM = Format(
             or ("prompt" not in keys and any(map(_TURN.fullmatch, keys)))
         )
     ),
-    PLACES | {"prompt": _TEXT},
+    PATHS | {"prompt": _TEXT},
     _guidellm,
     may_lack_prompts=True,
 )
 SHAREGPT = Format(
     "ShareGPT",
     lambda keys: "conversations" in keys and not keys & {"messages", "prompt"},
-    {name: PLACES[name] for name in ("system", "tools", "time", "model")},
+    {name: PATHS[name] for name in ("system", "tools", "time", "model")},
     _replies,
     also_reads="conversations",
 )

@@ -16,7 +16,7 @@ class Entry(NamedTuple):
 
     values: Record
     known: Mapping[str, Any] = {}
-    """Fields that have no one place in `values`, and what else the reader should know, such as a `doubt`."""
+    """Fields that have no one place in `values`, and what else the reader should know, such as a `caveat`."""
 
 
 class Skipped(NamedTuple):
@@ -38,7 +38,7 @@ class Format:
     name: str
     matches: Callable[[Set[str]], object]
     """Given a record's keys, in lower case."""
-    places: Mapping[str, str]
+    paths: Mapping[str, str]
     """For each field, the paths at which it is looked for, parted by `|`."""
     entries: Callable[[Record], Iterable[Entry | Skipped]] = whole
     time_unit: str | None = None
@@ -48,7 +48,7 @@ class Format:
     may_lack_prompts: bool = False
 
 
-def at(value: Any, path: str) -> Any:
+def value_at(value: Any, path: str) -> Any:
     """A key may have dots of its own, a number indexes a list, and JSON in a string is entered."""
     value = parsed(value)
     if isinstance(value, dict):
@@ -56,13 +56,13 @@ def at(value: Any, path: str) -> Any:
             return value[path]
         end = path.find(".")
         while end > 0:
-            if path[:end] in value and (found := at(value[path[:end]], path[end + 1 :])) is not None:
+            if path[:end] in value and (found := value_at(value[path[:end]], path[end + 1 :])) is not None:
                 return found
             end = path.find(".", end + 1)
     elif isinstance(value, list):
         index, _, rest = path.partition(".")
         if index.isdecimal() and int(index) < len(value):
-            return at(value[int(index)], rest) if rest else value[int(index)]
+            return value_at(value[int(index)], rest) if rest else value[int(index)]
     return None
 
 
@@ -77,21 +77,21 @@ def parsed(value: Any) -> Any:
 
 
 def has_failed(record: Record) -> bool:
-    statuses = _said(record, "status|level|status_code|metadata.status|status.status_code")
-    statuses |= _said(record, "response.status|response.status_code|result.type")
-    return any(map(_FAILURE.fullmatch, statuses)) or bool(_said(record, "error|response.error") - _FALSE)
+    statuses = _flags(record, "status|level|status_code|metadata.status|status.status_code")
+    statuses |= _flags(record, "response.status|response.status_code|result.type")
+    return any(map(_FAILURE.fullmatch, statuses)) or bool(_flags(record, "error|response.error") - _FALSE)
 
 
 def reached_no_model(record: Record) -> Skipped | None:
     """For a gateway's record, whose `cache_hit` speaks of whole replies and not of prefixes."""
     if has_failed(record):
         return FAILED
-    return FROM_CACHE if _said(record, "cache_hit|metadata.cache_hit") & _TRUE else None
+    return FROM_CACHE if _flags(record, "cache_hit|metadata.cache_hit") & _TRUE else None
 
 
-def _said(record: Record, paths: str) -> set[str]:
+def _flags(record: Record, paths: str) -> set[str]:
     """As text, since each database and table spells a flag in its own way."""
-    found = (at(record, path) for path in paths.split("|") if path.partition(".")[0] in record)
+    found = (value_at(record, path) for path in paths.split("|") if path.partition(".")[0] in record)
     return {str(value).strip().lower() for value in found if value}
 
 

@@ -16,12 +16,12 @@ from sglang_repro.traffic.read.formats.format import (
     Format,
     Record,
     Skipped,
-    at,
     objects,
     parsed,
     reached_no_model,
+    value_at,
 )
-from sglang_repro.traffic.read.values import count
+from sglang_repro.traffic.read.values import parse_count
 
 _GENERATES = re.compile(
     r"(?!a?(get|delete|cancel|list)_).*(completion|responses|messages|generate_content).*"
@@ -30,13 +30,15 @@ _SPAN_LEVELS = ("resourceSpans", "scopeSpans", "spans")
 _NUMBERED = re.compile(r"(?:gen_ai\.prompt|llm\.request\.functions)\.\d+\..+")
 
 
-def _asked(value: Any, text_is_turn: bool = False) -> dict[str, Any]:
+def _prompt_fields(value: Any, text_is_turn: bool = False) -> dict[str, Any]:
     """What a call was given: a text, its messages, or all its arguments."""
     if not (given := parsed(value)):
         return {}
     if isinstance(given, list) and all(isinstance(one, dict) for one in given):
         # LangChain's integration lists the tools on offer among the messages.
-        tools = [one["content"] for one in given if one.get("role") == "tool" and at(one, "content.function")]
+        tools = [
+            one["content"] for one in given if one.get("role") == "tool" and value_at(one, "content.function")
+        ]
         return {"messages": [one for one in given if one.get("content") not in tools], "tools": tools or None}
     if not isinstance(given, dict):
         return {"messages": [{"role": "user", "content": value}]} if text_is_turn else {"prompt": value}
@@ -44,7 +46,7 @@ def _asked(value: Any, text_is_turn: bool = False) -> dict[str, Any]:
         return {"messages": [given]}
     if (inner := given.get("messages") or given.get("input") or given.get("prompt")) is None:
         return {}
-    return _asked(inner, text_is_turn) | {
+    return _prompt_fields(inner, text_is_turn) | {
         "system": given.get("system") or given.get("instructions"),
         "tools": given.get("tools") or given.get("functions"),
         "parent": given.get("previous_response_id"),
@@ -57,11 +59,13 @@ def _litellm(record: Record) -> Iterator[Entry | Skipped]:
     if skipped := reached_no_model(record) if _GENERATES.fullmatch(kind) else NOT_TEXT:
         yield skipped
         return
-    body = record.get("proxy_server_request") or at(record, "metadata.proxy_server_request")
-    asked = _asked(record.get("messages"), "responses" in kind) or _asked(body, "responses" in kind)
-    parent = asked.get("parent") or at(record, "model_parameters.previous_response_id")
-    own = at(record, "response.id") or record.get("id") or record.get("request_id")
-    yield Entry(record, usage_in(record) | asked | {"id": _response_id(own), "parent": _response_id(parent)})
+    body = record.get("proxy_server_request") or value_at(record, "metadata.proxy_server_request")
+    fields = _prompt_fields(record.get("messages"), "responses" in kind) or _prompt_fields(
+        body, "responses" in kind
+    )
+    parent = fields.get("parent") or value_at(record, "model_parameters.previous_response_id")
+    own = value_at(record, "response.id") or record.get("id") or record.get("request_id")
+    yield Entry(record, usage_in(record) | fields | {"id": _response_id(own), "parent": _response_id(parent)})
 
 
 def _response_id(name: Any) -> Any:
@@ -90,7 +94,7 @@ def _langfuse(record: Record) -> Iterator[Entry | Skipped]:
     def total(pattern: str) -> int | None:
         """Its kinds of usage do not overlap: `input` leaves out `input_cached_tokens`."""
         found = [
-            count(n, name) or 0
+            parse_count(n, name) or 0
             for name, n in counts.items()
             if re.search(pattern, name) and not isinstance(n, dict | None)
         ]
@@ -103,10 +107,10 @@ def _langfuse(record: Record) -> Iterator[Entry | Skipped]:
     elif "embed" in str(record.get("provided_model_name") or record.get("model")):
         yield NOT_TEXT
     else:
-        asked = _asked(record.get("input"))
+        fields = _prompt_fields(record.get("input"))
         lengths = {"input_tokens": total("input|^prompt"), "output_tokens": total("output|^completion")}
-        tools = asked.get("tools") or _defined_tools(parsed(record.get("tool_definitions")))
-        yield Entry(record, asked | lengths | {"tools": tools, "cached_tokens": total("cached|cache_read")})
+        tools = fields.get("tools") or _defined_tools(parsed(record.get("tool_definitions")))
+        yield Entry(record, fields | lengths | {"tools": tools, "cached_tokens": total("cached|cache_read")})
 
 
 def _otlp_value(value: Any) -> Any:
@@ -114,8 +118,8 @@ def _otlp_value(value: Any) -> Any:
         return None
     kind, inner = next(iter(value.items()))
     if kind == "arrayValue":
-        return list(map(_otlp_value, at(inner, "values") or ()))
-    return _attributes(at(inner, "values")) if kind == "kvlistValue" else inner
+        return list(map(_otlp_value, value_at(inner, "values") or ()))
+    return _attributes(value_at(inner, "values")) if kind == "kvlistValue" else inner
 
 
 def _attributes(listed: Any) -> Record:
@@ -146,7 +150,10 @@ def _otel(record: Record) -> Iterator[Entry | Skipped]:
         operation = attributes.get("gen_ai.operation.name") or attributes.get("llm.request.type", "chat")
         if not is_call or operation not in ("chat", "text_completion", "completion", "generate_content"):
             yield Skipped("spans that are no calls of a model")
-        elif re.fullmatch("2|.*ERROR", str(at(span, "status.code")).upper()) or "error.type" in attributes:
+        elif (
+            re.fullmatch("2|.*ERROR", str(value_at(span, "status.code")).upper())
+            or "error.type" in attributes
+        ):
             yield FAILED
         elif skipped := reached_no_model(span):
             yield skipped

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from itertools import count
 
-from sglang_repro.traffic.read.formats.apis import PLACES
+from sglang_repro.traffic.read.formats.apis import PATHS
 from sglang_repro.traffic.read.formats.format import FAILED, Entry, Format, Record, Skipped, objects
-from sglang_repro.traffic.read.values import wait
+from sglang_repro.traffic.read.values import parse_duration
 
 # A sub-agent starts within this many seconds of the reply that asked for it.
 SPAWN_WITHIN = 2
@@ -23,15 +23,15 @@ def _weka(record: Record) -> Iterator[Entry]:
     def of_agent(entries: object, agent: int, origin: float) -> Iterator[Entry]:
         replied = 0.0
         for entry in objects(entries, "requests"):
-            if (time := wait(entry.get("t"), "s", "the time `t`")) is None:
+            if (time := parse_duration(entry.get("t"), "s", "the time `t`")) is None:
                 raise ValueError("each request needs its time `t`, in seconds")
             if "requests" in entry:
                 # The published traces stamp a sub-agent with its end, and the format's docs with its start.
-                began = time - (wait(entry.get("duration_ms"), "ms", "duration_ms") or 0)
+                began = time - (parse_duration(entry.get("duration_ms"), "ms", "duration_ms") or 0)
                 start = began if 0 <= began - replied <= SPAWN_WITHIN else time
                 yield from of_agent(entry["requests"], next(agents), origin + start)
             else:
-                replied = time + (wait(entry.get("api_time"), "s", "api_time") or 0)
+                replied = time + (parse_duration(entry.get("api_time"), "s", "api_time") or 0)
                 tool = "tool" if entry.get("stop") == "tool_use" else None
                 yield Entry(entry, known | {"time": origin + time, "agent": agent, "next_tool": tool})
 
@@ -45,15 +45,15 @@ def _burstgpt(record: Record) -> Iterator[Entry | Skipped]:
 MOONCAKE = Format(
     "Mooncake",
     lambda keys: keys & {"hash_ids", "input_length"} and not keys & {"messages", "prompt"},
-    PLACES | {"hash_ids": "hash_ids", "block_size": "block_size", "think_time": "delay"},
-    lambda record: [Entry(record, {"doubt": WHOLE_PROMPTS if "session_id" in record else None})],
+    PATHS | {"hash_ids": "hash_ids", "block_size": "block_size", "think_time": "delay"},
+    lambda record: [Entry(record, {"caveat": WHOLE_PROMPTS if "session_id" in record else None})],
     time_unit="ms",
     may_lack_prompts=True,
 )
 BAILIAN = Format(
     "Bailian",
     lambda keys: {"chat_id", "input_length"} <= keys,
-    PLACES | {"hash_ids": "hash_ids", "id": "chat_id", "parent": "parent_chat_id"},
+    PATHS | {"hash_ids": "hash_ids", "id": "chat_id", "parent": "parent_chat_id"},
     lambda record: [Entry(record, {"block_size": 16})],
     time_unit="s",
     may_lack_prompts=True,
@@ -77,13 +77,13 @@ WEKA = Format(
 LMCACHE = Format(
     "LMCache",
     lambda keys: {"input", "output"} <= keys and not keys & {"messages", "prompt", "instruction"},
-    PLACES | {"prompt": "input", "output_text": "output"},
+    PATHS | {"prompt": "input", "output_text": "output"},
     time_unit="us",
 )
 AZURE = Format(
     "Azure",
     lambda keys: keys & {"contexttokens", "context_tokens"},
-    PLACES | {"input_tokens": "ContextTokens", "output_tokens": "GeneratedTokens|" + PLACES["output_tokens"]},
+    PATHS | {"input_tokens": "ContextTokens", "output_tokens": "GeneratedTokens|" + PATHS["output_tokens"]},
     may_lack_prompts=True,
 )
 BURSTGPT = Format(
@@ -95,7 +95,7 @@ BURSTGPT = Format(
         "duration": "Elapsed time",
         "model": "Model",
         "input_tokens": "Request tokens",
-        "output_tokens": "Response tokens|" + PLACES["output_tokens"],
+        "output_tokens": "Response tokens|" + PATHS["output_tokens"],
     },
     _burstgpt,
     time_unit="s",
