@@ -1,3 +1,4 @@
+# The other settings and their defaults are in sglang_repro/harness/config.py.
 defaults:
   - run_schema
   - command
@@ -6,36 +7,7 @@ defaults:
   - override hydra/hydra_logging: none
   - _self_
 
-mode: throughput  # latency: one program at a time; arrivals: a stream at `rate`; search: the highest rate within `target`
-rate: null        # of arrivals, in programs a second
-burstiness: 1     # of arrivals: 1 is Poisson, and less is burstier
-scale: small      # or paper
-shuffle: false    # the order of the programs, by `seed`
-repeats: 3
-concurrency: 64
-data:
-  dir: null       # null is the Hub
-  sample: false   # the synthetic sample, which is the same everywhere
-frontend:
-  parallel: true
-  hint: true
-  speculate: true
 out: runs/${now:%Y-%m-%d_%H-%M-%S_%f}
-resume: false     # keep the finished cells of the sweep in `out`
-time_cap: null    # seconds of repeats for each measurement
-profile: false    # write the engine's steps as a Perfetto trace
-quality: true     # compare a system that is not exact with float32
-target:
-  ttft: null      # seconds that a request may take to its first token
-  tpot: null      # and for each later one
-  share: 0.9      # of requests that must meet both, for a rate to count as kept
-  seconds: null   # a limit on `metric`
-  metric: latency_s.p95
-  rate: null      # programs a second that you need to serve, to count replicas
-steady:           # under a target, a rate is kept up for at least this long, and this many programs; ten times that to confirm it
-  seconds: 10
-  programs: 100
-price_per_hour: null
 
 hydra:
   sweep:

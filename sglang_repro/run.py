@@ -14,17 +14,18 @@ from omegaconf import DictConfig, OmegaConf
 from rich.console import Console
 
 from sglang_repro.analysis.markup.markdown import markdown_table, printable
+from sglang_repro.analysis.markup.terminal import rich_table
 from sglang_repro.analysis.statistics.capacity import capacity_rows
-from sglang_repro.analysis.statistics.comparison import comparison_rows, rich_table
+from sglang_repro.analysis.statistics.comparison import comparison_rows
 from sglang_repro.command import exit_on_bad_input, run_command
 from sglang_repro.harness.config import RunConfig
 from sglang_repro.harness.measure.measurement import run_experiment
 from sglang_repro.harness.sweep.plan import describe_duration, plan_experiment
 from sglang_repro.harness.sweep.progress import Countdown
 from sglang_repro.harness.sweep.ray_launcher import (
-    open_home,
+    open_store,
     reserve_whole_machines,
-    run_away_from_home,
+    run_remote_cell,
     uses_ray,
 )
 from sglang_repro.harness.sweep.runner import Cell, Sweep
@@ -40,7 +41,7 @@ ConfigStore.instance().store(name="run_schema", node=RunConfig)
 
 class PrepareSweep(Callback):
     def __getstate__(self) -> dict[str, Any]:
-        """Ray's launcher sends the callbacks with each job, but the folder's lock stays at home."""
+        """Ray's launcher sends the callbacks with each job, but the folder's lock stays here."""
         return {name: value for name, value in vars(self).items() if name != "_lock"}
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
@@ -53,7 +54,7 @@ class PrepareSweep(Callback):
 
                 connect(config.hydra.launcher.ray.init.address)  # The launcher's own start is not private.
                 reserve_whole_machines(config.hydra)
-                self._home = open_home(Path(config.hydra.sweep.dir))
+                self._store = open_store(Path(config.hydra.sweep.dir))
                 self._lock = lock.pop_all()  # Only Ray's cells run as Hydra's jobs. `main` locks for others.
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
@@ -76,7 +77,7 @@ def main() -> None:
             with exit_on_bad_input():
                 experiment[:] = experiment or _plan(config, settings)
         elif settings.mode == RunMode.MULTIRUN and uses_ray(settings):
-            run_away_from_home(config, settings.sweep.subdir)
+            run_remote_cell(config, settings.sweep.subdir)
         elif settings.mode == RunMode.MULTIRUN:  # Hydra only lists the cells, since they are to take turns.
             cells.append(Cell(config, Path(settings.sweep.dir, settings.sweep.subdir)))
         else:
@@ -85,7 +86,7 @@ def main() -> None:
                     raise ValueError("resume=true is for a sweep, which -m starts")
                 out = Path(config.out).expanduser()
                 run_experiment(config, out)
-                if config.seeks_steady_state:
+                if config.measures_capacity:
                     for row in capacity_rows(load_cells(out)[0]):
                         _show([[{"Capacity": name, "": value} for name, value in list(row.items())[2:]]])
 

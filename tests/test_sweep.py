@@ -210,9 +210,11 @@ def test_without_vllms_own_wheel_the_community_build_is_named_and_not_taken(monk
 
 def test_each_precision_of_ours_gets_a_companion_for_a_slow_system():
     def cell(name, **system):
-        return sweeps.Cell(RunConfig(system={"name": name.partition("-")[0], **system}), Path(name))
+        target = "sglang_repro.Engine" if name.startswith("sglang") else "builtins.dict"
+        return sweeps.Cell(RunConfig(system={"_target_": target, **system}), Path(name))
 
     group = [
+        cell("sglang-plain", dtype="float32", quantization="none", serial_branches=True),
         cell("sglang-exact", dtype="float32", quantization="none"),
         cell("sglang-uncached", dtype="float32", quantization="none", cache="none"),
         cell("sglang-int8", dtype="float32", quantization="int8"),

@@ -1,7 +1,8 @@
-"""The types of a run's config. The values are in `configs/`."""
+"""The settings of a run. The manual's tables are made from the docstrings of these fields."""
 
 import inspect
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,9 +12,8 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from omegaconf import MISSING, OmegaConf
 
-from sglang_repro.harness.load.latency_target import Target
 from sglang_repro.lang.settings import Frontend
-from sglang_repro.protocol import require_integer
+from sglang_repro.protocol import System, require_integer
 from sglang_repro.results.secrets import without_secrets
 
 MODES = ("throughput", "latency", "arrivals", "search")
@@ -48,46 +48,100 @@ class ModelConfig:
 @dataclass
 class DataConfig:
     dir: str | None = None
+    """A [folder of data](workloads.md#data), in place of the Hub"""
     sample: bool = False
+    """Use synthetic data, which needs no download"""
 
 
 @dataclass
-class SteadyConfig:
-    """The least that a rate is kept up for, when it is held against a target."""
+class Target:
+    ttft: float | None = None
+    """Seconds that a request may take to its first token"""
+    tpot: float | None = None
+    """Seconds that it may take for each later token"""
+    share: float = 0.9
+    """The share of requests that must meet both limits"""
+    seconds: float | None = None
+    """A limit on `target.metric`"""
+    metric: str = "latency_s.p95"
+    """`latency_s` (of a program), `ttft_s` or `tpot_s`, then `.mean`, `.p50`, `.p95` or `.p99`"""
+    rate: float | None = None
+    """The rate that you need. It gives the number of replicas, if each does what one did alone"""
 
-    seconds: float = 10
+    def check(self) -> None:
+        if not re.fullmatch(r"(latency|ttft|tpot)_s\.(mean|p50|p95|p99)", self.metric):
+            raise ValueError(
+                "target.metric is latency_s, ttft_s or tpot_s, and then .mean, .p50, .p95 or .p99"
+            )
+        if not 0 < self.share <= 1:
+            raise ValueError(f"target.share must be above 0 and at most 1, not {self.share}")
+
+    @property
+    def limits_requests(self) -> bool:
+        return bool(self.ttft or self.tpot)
+
+    @property
+    def is_set(self) -> bool:
+        return self.limits_requests or bool(self.seconds)
+
+
+@dataclass
+class RunLength:
     programs: int = 100
+    """The fewest programs in a short run"""
+    seconds: float = 10
+    """Its least duration. At high rates, 20 times the programs will do instead"""
 
 
 @dataclass
 class RunConfig:
-    # Each of these two has a `_target_`, whose own signature types the other keys.
+    # The workload and the system each have a `_target_`, whose own signature types the other keys.
     workload: Any = MISSING
+    """A [workload](workloads.md), or [your own](traffic.md). `workload.size` is its number of programs"""
     system: Any = MISSING
+    """[This engine](engine.md) or a [baseline](baselines.md). `system.label` renames it in results"""
     model: ModelConfig = field(default_factory=ModelConfig)
-    data: DataConfig = field(default_factory=DataConfig)
-    frontend: Frontend = field(default_factory=Frontend)
-    mode: str = MISSING
-    rate: float | None = None
-    scale: str = MISSING
-    repeats: int = MISSING
-    concurrency: int = MISSING
-    seed: int = MISSING
+    """A [preset](engine.md#presets). `model.path` takes any Hub name or folder"""
     device: str = MISSING
-    out: str = MISSING
-    resume: bool = False
-    target: Target = field(default_factory=Target)
+    """`cpu` or `cuda`, where the model runs"""
+    data: DataConfig = field(default_factory=DataConfig)
+    scale: str = "small"
+    """`paper` has the paper's sizes"""
+    frontend: Frontend = field(default_factory=Frontend)
+    """`frontend.parallel`, `.hint` and `.speculate` switch the [interpreter's ideas](language.md#forks)"""
+    mode: str = "throughput"
+    """How [load](#choosing-the-load) is offered"""
+    concurrency: int = 64
+    """Programs at once, in throughput mode"""
+    rate: float | None = None
+    """Programs a second, in arrivals mode"""
+    burstiness: float = 1
+    """The shape of the gamma distribution of gaps between arrivals. 1 is Poisson, and less is burstier"""
+    shuffle: bool = False
+    """Run the programs in a random order"""
+    seed: int = MISSING
+    """For what is drawn at random, such as arrival times"""
+    repeats: int = 3
+    """How often the programs run"""
     time_cap: float | None = None
+    """Seconds for the warm-up, and again for the repeats. None starts that would pass it, and at three
+    times the cap one is cut short"""
+    quality: bool = True
+    """Measure [what a lower precision costs](results.md#quality)"""
     profile: bool = False
+    """Write the engine's steps to `profile.json`, for ui.perfetto.dev"""
+    price_per_hour: float | None = None
+    """The system's price, which gives the cost of a million tokens"""
+    out: str = MISSING
+    """A new or empty folder for the results"""
+    resume: bool = False
+    """Go on with the sweep in `out`. It is refused if a setting, the data, the model or your code changed"""
+    target: Target = field(default_factory=Target)
+    steady: RunLength = field(default_factory=RunLength)
+    # Only an experiment's file sets these. `sweeps` has lines of overrides under each name.
     sweeps: dict[str, Any] = field(default_factory=dict)
-    """Of an experiment: under each name, lines of overrides."""
     lists: dict[str, Any] = field(default_factory=dict)
     preflight: bool = False
-    quality: bool = True
-    shuffle: bool = False
-    burstiness: float = 1
-    steady: SteadyConfig = field(default_factory=SteadyConfig)
-    price_per_hour: float | None = None
 
     def __post_init__(self) -> None:
         if not any((self.model.shape or {}).values()):  # Stored as null, which a resumed sweep compares.
@@ -127,7 +181,7 @@ class RunConfig:
             raise ValueError(
                 "mode=search needs a limit in seconds: target.ttft, target.tpot or target.seconds"
             )
-        if (self.target.seconds or self.target.rate) and not self.seeks_steady_state:
+        if (self.target.seconds or self.target.rate) and not self.measures_capacity:
             raise ValueError(
                 "target.seconds and target.rate go with mode=search, or mode=arrivals and a limit"
             )
@@ -142,18 +196,14 @@ class RunConfig:
 
     @property
     def is_simulated(self) -> bool:
-        return bool(self.system["name"] == "simulated")
-
-    @property
-    def is_foreign(self) -> bool:
-        return not self.system["_target_"].startswith("sglang_repro.runtime.")
+        return bool(class_attribute(self.system, "is_simulated"))
 
     @property
     def has_arrivals(self) -> bool:
         return self.mode in ("arrivals", "search")
 
     @property
-    def seeks_steady_state(self) -> bool:
+    def measures_capacity(self) -> bool:
         return self.has_arrivals and self.target.is_set
 
     @property
@@ -176,6 +226,15 @@ def factory(config: Mapping[str, Any]) -> partial[Any]:
     except TypeError as error:
         raise ValueError(f"{config['_target_']} {error}") from None
     return build
+
+
+def class_attribute(system: Mapping[str, Any], name: str) -> Any:
+    """What a system's class says of itself, so that one that takes a minute to start need not."""
+    default = getattr(System, name)
+    try:
+        return getattr(factory({"_target_": system["_target_"]}).func, name, default)
+    except ValueError:  # Starting it will say why, and fail that cell alone.
+        return default
 
 
 def system_arguments(system: Mapping[str, Any]) -> dict[str, Any]:

@@ -73,14 +73,13 @@ class Environment:
 
     @cached_property
     def has_users_backend(self) -> bool:
-        """A wrapper, a subclass, or one of ours with a method replaced."""
+        """A wrapper, a subclass, or one of ours with a method replaced. Our own wrappers do not count."""
+        backend: Any = self.backend
+        while type(backend).__module__.startswith("sglang_repro.") and hasattr(backend, "wrapped"):
+            backend = backend.wrapped
         methods = ("submit_generate", "submit_score", "submit_hint", "render_chat")
-        homes = [
-            getattr(getattr(self.backend, name, None), "__globals__", {}).get("__name__") for name in methods
-        ]
-        return not all(
-            str(home).startswith("sglang_repro.") for home in [type(self.backend).__module__, *homes]
-        )
+        homes = [getattr(getattr(backend, name, None), "__globals__", {}).get("__name__") for name in methods]
+        return not all(str(home).startswith("sglang_repro.") for home in [type(backend).__module__, *homes])
 
 
 class Interpreter:

@@ -53,6 +53,8 @@ class System(Backend, Protocol):
     """What it cannot do, with the reason. The keys are those of a workload's `needs`."""
     is_own_engine: ClassVar[bool] = False
     """It is this project's engine, real or simulated, started in the harness's process."""
+    is_simulated: ClassVar[bool] = False
+    """Its times come from a cost model, and pass on a virtual clock."""
 
     def info(self) -> SystemInfo: ...
 

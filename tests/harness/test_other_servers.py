@@ -9,7 +9,7 @@ import pytest
 import sglang_repro as sgl
 from sglang_repro.harness.data.workload import Task
 from sglang_repro.harness.load.driver import Outcome, Repeat, run_repeat
-from sglang_repro.harness.measure.warnings import doubts
+from sglang_repro.harness.measure.warnings import warnings_of
 from sglang_repro.protocol import SamplingParams, finished
 from sglang_repro.results.migrations import warning_kinds
 from tests.lang.backends.scripted_api import forever, refusal, scripted_api, words
@@ -59,7 +59,7 @@ def test_a_server_that_ignores_the_regex_is_flagged(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("sampling", "reply", "doubt"),
+    ("sampling", "reply", "warning"),
     [
         ({}, ("a", "stop", 3), None),
         ({"ignore_eos": True}, ("a", "length", 8), None),
@@ -71,11 +71,11 @@ def test_a_server_that_ignores_the_regex_is_flagged(tmp_path):
         ({"regex": "[0-9]+"}, ("a", "stop", 1), "ignored the regex"),
     ],
 )
-def test_any_system_is_held_to_what_was_asked(sampling, reply, doubt):
+def test_any_system_is_held_to_what_was_asked(sampling, reply, warning):
     text, reason, count = reply
     answer = finished(sgl.Generation(text, reason, sgl.Usage(1, 0, count)))
     repeat = Repeat([], 0, False, {}, asked=[(SamplingParams(8, **sampling), answer)])
-    assert [doubt in one.text for _, one in doubts(repeat, 1, is_foreign=True)] == [True] * bool(doubt)
+    assert [warning in one.text for _, one in warnings_of(repeat, 1)] == [True] * bool(warning)
 
 
 def test_retries_are_counted_and_shown(tmp_path):
@@ -127,11 +127,14 @@ CALM = Repeat([Outcome(None, {}, [], 0, 10, None)], 0, False, {}, {"client": 0.2
         ({"cpu_s": 9.5, "seconds_in": {}}, None),
         ({"seconds_in": {"client": 8}}, "busy for 80%"),
         ({"started_at": -3}, "3.0 s to start"),
-        ({"late_s": [0.001, 2]}, "1 programs started up to 2.0 s late"),
+        (
+            {"outcomes": [replace(CALM.outcomes[0], late_s=late) for late in (0.001, 2)]},
+            "1 programs started up to 2.0 s late",
+        ),
     ],
 )
 def test_the_client_says_when_it_was_the_bottleneck(change, reason):
-    warnings = [one.text for _, one in doubts(replace(CALM, **change), 1, is_foreign=True)]
+    warnings = [one.text for _, one in warnings_of(replace(CALM, **change), 1)]
     assert ["bottleneck" in one and reason in one for one in warnings] == [True] * bool(reason)
 
 

@@ -7,43 +7,41 @@ from types import SimpleNamespace
 
 import pytest
 
-from sglang_repro.harness.config import RunConfig, SteadyConfig
-from sglang_repro.harness.load import fixed_rate as steady
-from sglang_repro.harness.load.arrivals import gaps_at_exactly
+from sglang_repro.harness.config import RunConfig, RunLength, Target
+from sglang_repro.harness.load import fixed_rate
 from sglang_repro.harness.load.driver import Outcome, Repeat
-from sglang_repro.harness.load.latency_target import Target
-from sglang_repro.harness.load.rate_search import capacity_of, search
+from sglang_repro.harness.load.rate_search import RateSearch, capacity_of
 from sglang_repro.protocol import CallRecord, Generation, Usage
 
 
-def play(offer, _):
+def play(run, _):
     """A task is the seconds that its one call takes."""
-    load, running, due = offer._load, [], 0.0
+    load, running, due = run._load, [], 0.0
     free_at, tasks = [0.0] * load.backend.slots, load.workload.tasks
-    gaps = gaps_at_exactly(offer.rate, offer._least, load.seed, 1)
     for number in count():
         while running and running[0][0] <= due:
-            offer._count(*heapq.heappop(running)[1:])
-        if offer._is_over(number, due) if offer.rate else number == steady.IDLE_PROGRAMS:
+            run._count(*heapq.heappop(running)[1:])
+        if run._is_over(number, due) if run.rate else number == fixed_rate.IDLE_PROGRAMS:
             break
         start, seconds = max(due, free_at[0]), tasks[number % len(tasks)]
         heapq.heapreplace(free_at, end := start + seconds)
         reply = Generation("a", "length", Usage(9, 0, 10), first_token_at=start + seconds / 10)
         outcome = Outcome(None, {}, [CallRecord(reply, due, end)], due, end, None)
         heapq.heappush(running, (end, number, outcome))
-        due = due + next(gaps) if offer.rate else end
+        due = due + next(run._gaps) if run.rate else end
     for _, number, outcome in running:
-        offer._count(number, outcome)
-    return Repeat([outcome for _, outcome in sorted(offer._outcomes.items())], 0, False, {})
+        run._count(number, outcome)
+    return Repeat([outcome for _, outcome in sorted(run._outcomes.items())], 0, False, {})
 
 
-def capacity(slots, tasks, **settings):
-    config, repeats = RunConfig(system={"_target_": "queue"}, **settings), []
-    queue = SimpleNamespace(slots=slots, clock=None, info=lambda: SimpleNamespace(details={}))
-    for number in range(3):
-        load = steady.SteadyLoad(config, SimpleNamespace(tasks=tasks), queue, number, None)
-        repeats.append(search(load, "queue", repeats)[1])
-    return median(map(capacity_of, repeats))
+def search(slots, tasks, **settings):
+    """The capacity, and the programs played."""
+    config, searching = RunConfig(**settings), RateSearch()
+    info = SimpleNamespace(details={})
+    queue = SimpleNamespace(slots=slots, clock=None, is_own_engine=True, info=lambda: info)
+    loads = (fixed_rate.FixedRateLoad(config, SimpleNamespace(tasks=tasks), queue, n, None) for n in range(3))
+    repeats = [searching.run(load, "queue")[1] for load in loads]
+    return median(map(capacity_of, repeats)), sum(step["programs"] for steps in repeats for step in steps)
 
 
 @pytest.mark.slow
@@ -56,7 +54,7 @@ def capacity(slots, tasks, **settings):
     ],
 )
 def test_the_default_search_is_within_5_percent_of_one_ten_times_as_long(monkeypatch, slots, tasks, target):
-    monkeypatch.setattr(steady._Offer, "run", play)
-    longer = capacity(slots, tasks, target=target, seed=99, steady=SteadyConfig(100, 1000))
-    found = [capacity(slots, tasks, target=target, seed=seed) for seed in range(0, 50, 10)]
+    monkeypatch.setattr(fixed_rate._Run, "play", play)
+    longer, _ = search(slots, tasks, target=target, seed=99, steady=RunLength(1000, 100))
+    found = [search(slots, tasks, target=target, seed=seed)[0] for seed in range(0, 50, 10)]
     assert found == pytest.approx([longer] * 5, rel=0.05)

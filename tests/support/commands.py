@@ -35,6 +35,9 @@ def call(verb, *arguments, cwd):
         redirect_stderr(errors),
         mock.patch.dict(os.environ),
         mock.patch("sglang_repro.runtime.engine.measure_ceilings", ceilings_once),
+        mock.patch.multiple(
+            "gc", freeze=mock.DEFAULT, unfreeze=mock.DEFAULT
+        ),  # The suite has frozen its own.
         mock.patch.object(sys, "argv", [verb, *map(str, arguments)]),
         mock.patch.object(sys, "path", [str(cwd), *sys.path]),
         warnings.catch_warnings(action="ignore", category=RuntimeWarning),  # runpy's, for a module in use.

@@ -1,4 +1,4 @@
-"""Drives a system: a warm-up, then repeats that each start with a cold cache."""
+"""Runs one repeat of a workload on a system, from a cold cache, and records what happened."""
 
 import time
 from array import array
@@ -9,15 +9,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, cast
 
-from PIL import Image
-
-from sglang_repro.harness.data.workload import Task, exactly
+from sglang_repro.harness.data.workload import Task
+from sglang_repro.harness.load.wrapper import SystemWrapper
 from sglang_repro.lang.interpreter import Environment
-from sglang_repro.lang.primitives import assistant, gen, image, select, user
-from sglang_repro.lang.program import function
 from sglang_repro.lang.run import ProgramRun, run_all
 from sglang_repro.lang.settings import Frontend
-from sglang_repro.lang.state import ProgramState
 from sglang_repro.progress import program_progress
 from sglang_repro.protocol import (
     BackendError,
@@ -34,7 +30,6 @@ from sglang_repro.protocol import (
 )
 from sglang_repro.results.record import ErrorKind
 
-WARM_UP_PROGRAMS = 4
 LONG_PROMPT = 512
 
 
@@ -49,6 +44,10 @@ class Outcome:
     error_kind: ErrorKind | None = None
     late_s: float | None = None
     """How long after it was due it started."""
+
+    @property
+    def latency_s(self) -> float:
+        return self.finished_at - self.started_at
 
     @property
     def in_system_s(self) -> float:
@@ -77,8 +76,7 @@ class Repeat:
     timed_out: bool = False
     """It was interrupted by its time cap, and not by the user."""
     asked: Sequence[tuple[SamplingParams, Future[Generation]]] = ()
-    late_s: Sequence[float] = ()
-    """How long after it was due each program started."""
+    """Each call's settings and reply, unless the system is our own engine."""
     cpu_s: float = 0.0
     """Of this process."""
 
@@ -87,18 +85,15 @@ class Repeat:
         return max((one.finished_at for one in self.outcomes), default=self.started_at) - self.started_at
 
 
-class _Witness:
-    """Stands before a system, and keeps what each call asked for, to be held against its reply later."""
+class _CallLog(SystemWrapper):
+    """Keeps what each call asked for, so that its reply can be checked later."""
 
-    def __init__(self, backend: System) -> None:
-        self._backend = backend
+    def __init__(self, wrapped: System) -> None:
+        super().__init__(wrapped)
         self.asked: list[tuple[SamplingParams, Future[Generation]]] = []
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._backend, name)
-
     def submit_generate(self, request: GenerateRequest, on_progress: OnProgress = None) -> Future[Generation]:
-        call = self._backend.submit_generate(request, on_progress)
+        call: Future[Generation] = self.wrapped.submit_generate(request, on_progress)
         if request.sampling.is_constrained or not request.lookahead:  # Speculation writes more on purpose.
             call.add_done_callback(partial(self._keep, request.sampling))
         return call
@@ -120,51 +115,23 @@ class _PackedCalls(list[CallRecord]):
         super().append(call)
 
 
-@function
-def _warm_up(s: ProgramState, number: int, needs: frozenset[str]) -> None:
-    if "images" in needs:
-        s += user(image(Image.new("RGB", (64, 48), "teal")) + f"Is this number {number}?")
-        s += assistant(gen(**exactly(4)))
-        return
-    s += "Counting upwards: " + ", ".join(map(str, range(32))) + f". Then comes {number}"
-    s += gen(**exactly(4))
-    if "regex" in needs:  # Before the select, which not every server can do.
-        s += gen(max_tokens=8, temperature=0, regex=r", like [0-9]\.")
-    s += "\nThat number is" + select(choices=[" an odd one", " an even one"])
-
-
-def warm_up(
-    backend: System, concurrency: int, needs: frozenset[str], patience_s: float | None = None
-) -> bool:
-    """Touch the code paths with text that no workload has. A failure shows in the repeats, if it matters.
-
-    Returns whether it ended in time.
-    """
-    runs = [_warm_up.prepare([number, needs], {}, Environment(backend)) for number in range(WARM_UP_PROGRAMS)]
-    try:
-        run_all(runs, backend.clock, concurrency, lambda _: None, (), patience_s)
-    except TimeoutError:
-        return False
-    return True
-
-
 class Recorder:
     """One repeat's programs, from the flush of the cache to the record of what they did."""
 
     def __init__(self, backend: System, frontend: Frontend | None) -> None:
-        self._backend, self._witness, self._frontend = backend, _Witness(backend), frontend or Frontend()
-        self.witnessed = cast(System, self._witness)
+        self._log, self._frontend = _CallLog(backend), frontend or Frontend()
+        self.backend = backend if backend.is_own_engine else cast(System, self._log)
 
     def prepare(self, task: Task, backend: System | None = None) -> ProgramRun:
-        """`backend` stands before `witnessed`."""
+        """`backend` may be a wrapper around the recorder's own."""
         settings = {"tenant": task.tenant} if task.tenant else {}
         environment = Environment(
-            backend or self.witnessed, settings, self._frontend, calls=_PackedCalls(), program=task.id
+            backend or self.backend, settings, self._frontend, calls=_PackedCalls(), program=task.id
         )
         return task.program.prepare((), task.arguments, environment)
 
     def begin(self) -> float:
-        backend = self._backend
+        backend = self.backend
         backend.flush_cache()
         self._stats, self._timings, self._retried = (
             backend.stats(),
@@ -177,24 +144,22 @@ class Recorder:
 
     def end(self, outcomes: Mapping[int, Outcome], stop: BaseException | None) -> Repeat:
         """`outcomes` are by their place in the workload, and `stop` is what interrupted it."""
-        backend, cpu_s, before = self._backend, time.process_time() - self._cpu_s, self._stats
+        backend, cpu_s, before = self.backend, time.process_time() - self._cpu_s, self._stats
         # After an interrupt the counts include unfinished programs' work, and asking would wait for a step.
         work = (
             {} if stop else {name: n - before[name] for name, n in backend.stats().items() if name in before}
         )
         if (retried := backend.count_retries()) is not None:
             work.setdefault("retried_calls", retried - (self._retried or 0))
-        ordered = [outcomes[index] for index in sorted(outcomes)]
         return Repeat(
-            ordered,
+            [outcomes[index] for index in sorted(outcomes)],
             self._started_at,
             stop is not None,
             work,
             {part: seconds - self._timings[part] for part, seconds in backend.timings().items()},
             [] if stop else self._stop_recording(),
             isinstance(stop, TimeoutError),
-            self._witness.asked,
-            [one.late_s for one in ordered if one.late_s is not None],
+            self._log.asked,
             cpu_s,
         )
 
@@ -206,9 +171,9 @@ def run_repeat(
     label: str,
     frontend: Frontend | None = None,
     offsets: Sequence[float] = (),
-    patience_s: float | None = None,
+    timeout_s: float | None = None,
 ) -> Repeat:
-    """Ctrl-C or the end of its patience ends the repeat early, and it returns what had finished."""
+    """Ctrl-C or the time-out ends the repeat early, and it returns what had finished."""
     recorder = Recorder(backend, frontend)
     runs = list(map(recorder.prepare, tasks))
     spent = ProgramRun(lambda _: None, Environment(backend, program="spent"))
@@ -224,7 +189,7 @@ def run_repeat(
         started_at = recorder.begin()
         due = [started_at + offset for offset in offsets]
         try:
-            run_all(runs, backend.clock, concurrency, on_finish, due, patience_s)
+            run_all(runs, backend.clock, concurrency, on_finish, due, timeout_s)
         except (KeyboardInterrupt, TimeoutError) as error:
             stop = error
     return recorder.end(outcomes, stop)

@@ -1,63 +1,59 @@
-"""Limits on latency, and which requests keep to them."""
+"""Holds finished programs against the limits on latency."""
 
 import math
-import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
+from sglang_repro.harness.config import Target
 from sglang_repro.harness.load.driver import Outcome
-from sglang_repro.protocol import CallRecord, Generation
+from sglang_repro.harness.load.latency import spread, time_per_output_token, time_to_first_token
+from sglang_repro.protocol import Generation
 
 
-@dataclass
-class Target:
-    """configs/run.yaml says what each means."""
+class Attainment:
+    """Counts what keeps to a target, whose limits are multiplied by `scale`."""
 
-    seconds: float | None = None
-    metric: str = "latency_s.p95"
-    ttft: float | None = None
-    tpot: float | None = None
-    share: float = 0.9
-    rate: float | None = None
-
-    def check(self) -> None:
-        if not re.fullmatch(r"(latency|ttft|tpot)_s\.(mean|p50|p95|p99)", self.metric):
-            raise ValueError(
-                "target.metric is latency_s, ttft_s or tpot_s, and then .mean, .p50, .p95 or .p99"
-            )
-        if not 0 < self.share <= 1:
-            raise ValueError(f"target.share must be above 0 and at most 1, not {self.share}")
-
-    @property
-    def limits_requests(self) -> bool:
-        return bool(self.ttft or self.tpot)
-
-    @property
-    def is_set(self) -> bool:
-        return self.limits_requests or bool(self.seconds)
-
-    def tally(self, outcomes: Iterable[Outcome]) -> tuple[int, int]:
-        """The requests that met both limits, and all. A failed program's miss, as does its failed one."""
-        met = judged = 0
+    def __init__(self, target: Target, outcomes: Iterable[Outcome] = (), scale: float = 1) -> None:
+        self._share = target.share
+        self._ttft, self._tpot, self._seconds = (
+            scale * (limit or math.inf) for limit in (target.ttft, target.tpot, target.seconds)
+        )
+        self._quantity, _, self._statistic = target.metric.partition(".")
+        self.requests = self.met = 0
+        self._samples: list[float] = []
+        self._slow_samples = 0
         for outcome in outcomes:
-            judged += len(outcome.calls) + bool(outcome.error)
-            if not outcome.error:
-                met += sum(
-                    first <= (self.ttft or first) and (each or 0) <= (self.tpot or math.inf)
-                    for first, each in times_at_worst(outcome)
-                )
-        return met, judged
+            self.add(outcome)
 
-    def samples(self, outcomes: Iterable[Outcome]) -> list[float]:
-        """Those that `metric` is a statistic of. Replies of one token give none for the later ones."""
-        quantity = self.metric.partition(".")[0]
-        if quantity == "latency_s":
-            return [outcome.finished_at - outcome.started_at for outcome in outcomes]
-        times = (pair[quantity == "tpot_s"] for outcome in outcomes for pair in times_at_worst(outcome))
-        return [seconds for seconds in times if seconds is not None]
+    def add(self, outcome: Outcome) -> None:
+        """All of a failed program's requests miss, and the one that failed counts too."""
+        times = list(_times_at_worst(outcome))
+        self.requests += len(times) + bool(outcome.error)
+        if not outcome.error:
+            self.met += sum(first <= self._ttft and (each or 0) <= self._tpot for first, each in times)
+        samples = {
+            "latency_s": [outcome.latency_s],
+            "ttft_s": [first for first, _ in times],
+            "tpot_s": [each for _, each in times if each is not None],  # A reply of one token has none.
+        }[self._quantity]
+        self._samples += samples
+        self._slow_samples += sum(seconds > self._seconds for seconds in samples)
+
+    def is_missed(self, tolerance: float = 1) -> bool:
+        """`tolerance` multiplies the share of requests that may miss."""
+        statistic = spread(self._samples)[self._statistic] or 0
+        return statistic > self._seconds or self._has_too_many_misses(tolerance)
+
+    def is_lost(self, tolerance: float) -> bool:
+        """Whether over `tolerance` times the allowed share has missed. It is cheap enough to ask often."""
+        allowed = 1 if self._statistic == "mean" else 1 - int(self._statistic[1:]) / 100
+        is_slow = self._slow_samples > tolerance * allowed * len(self._samples) + 1
+        return is_slow or self._has_too_many_misses(tolerance)
+
+    def _has_too_many_misses(self, tolerance: float) -> bool:
+        return self.requests - self.met > tolerance * (1 - self._share) * self.requests + 1e-9
 
 
-def times_at_worst(outcome: Outcome) -> Iterator[tuple[float, float | None]]:
+def _times_at_worst(outcome: Outcome) -> Iterator[tuple[float, float | None]]:
     """Of each call: to the first token, and for each later one. What is not reported fills the whole call."""
     for call in outcome.calls:
         whole, tokens = call.finished_at - call.started_at, call.reply.usage.output_tokens
@@ -67,19 +63,3 @@ def times_at_worst(outcome: Outcome) -> Iterator[tuple[float, float | None]]:
         if (each := time_per_output_token(call)) is None and has_later:
             each = whole / ((tokens or 2) - 1)
         yield first + (outcome.late_s or 0) * (call is outcome.calls[0]), each
-
-
-def time_to_first_token(call: CallRecord) -> float | None:
-    """A `select` has its whole answer at once."""
-    first = call.reply.first_token_at if isinstance(call.reply, Generation) else call.finished_at
-    return None if first is None else first - call.started_at
-
-
-def time_per_output_token(call: CallRecord) -> float | None:
-    reply = call.reply
-    if not isinstance(reply, Generation) or reply.first_token_at is None or not reply.usage.output_tokens:
-        return None
-    if (came := reply.delivery) is not None:
-        return came.seconds / came.later_tokens if came.seconds and came.later_tokens else None
-    later = reply.usage.output_tokens - 1
-    return (call.finished_at - reply.first_token_at) / later if later else None

@@ -9,10 +9,10 @@ from sglang_repro.protocol import Clock, resolve
 
 
 def run_open_loop(
-    runs: Iterable[tuple[ProgramRun, Callable[[], None]]], clock: Clock, patience_s: float | None
+    runs: Iterable[tuple[ProgramRun, Callable[[], None]]], clock: Clock, timeout_s: float | None
 ) -> None:
     """Each run comes with what to call when it has ended. `runs` is read on a thread that may sleep on the
-    clock. An interrupt, or the end of its patience, cancels the unfinished.
+    clock. An interrupt, or the time-out, cancels the unfinished.
     """
     ended: Future[None] = Future()
     running: dict[ProgramRun, Future[None]] = {}
@@ -41,7 +41,7 @@ def run_open_loop(
 
     try:
         clock.start([dispatch])
-        ended.result(patience_s)
+        ended.result(timeout_s)
     except BaseException:
         ended.cancel()
         for run in list(running):

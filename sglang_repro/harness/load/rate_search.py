@@ -4,44 +4,102 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import count
+from statistics import geometric_mean
 
 from sglang_repro.harness.load.driver import Repeat
-from sglang_repro.harness.load.fixed_rate import SteadyLoad
+from sglang_repro.harness.load.fixed_rate import FixedRateLoad
 from sglang_repro.results.record import Step, deciding
 
-# Short runs, and then long ones, go on until a rate that was kept and one that was not are this close.
-ROUGHLY, PRECISION = 1.1, 1.025
+# Short runs, and then those that decide, go on until a kept rate and a missed one are this close.
+ROUGHLY, PRECISION = 1.1, 1.03
 # In programs at once on an idle system: where it starts, since a high rate fails quickly and a low
 # one passes slowly; and where it gives up, since they then hardly ever meet.
 FIRST_OVERLAP, LEAST_OVERLAP = 4, 0.02
 HIGHEST_RATE = 1e5
+# A later repeat starts close to the answer, so its stride grows only after this many runs.
+EVEN_STRIDES = 3
 # A rate that was missed is tried again if a higher one had a p95 this many times shorter.
 MOST_INVERSION = 3
 
 
-def search(load: SteadyLoad, label: str, earlier: Sequence[list[Step]]) -> tuple[Repeat, list[Step]]:
-    """The run at the highest rate that was kept, or else the last; and every step.
+class RateSearch:
+    """The first repeat finds the rate roughly, and each starts its deciding runs from what is known."""
 
-    `earlier` has the steps of each repeat before.
-    """
-    idle, step = load.offer(0)
-    if step["verdict"] != "ok":
-        return idle, [step]
-    bisection = _Bisection(load, label, idle, step, [step for steps in earlier for step in steps])
-    if not (guess := earlier and capacity_of(earlier[-1])):
-        guess = bisection.run(FIRST_OVERLAP * bisection.alone, 2, is_long=False)
-    if guess:
-        bisection.run(guess, PRECISION, is_long=True)
-    return bisection.best, bisection.steps
+    def __init__(self) -> None:
+        self._earlier_steps: list[Step] = []
+        self._estimates: list[float] = []
+        self._short_runs_up_to = 0.0
 
+    def run(self, load: FixedRateLoad, label: str) -> tuple[Repeat, list[Step]]:
+        """One repeat: the run at the highest rate that was kept, or else the last; and every step."""
+        idle, step = load.run(0)
+        if step["verdict"] != "ok":
+            return idle, [step]
+        self._load, self._label, self._best, self._steps = load, label, idle, [step]
+        self._rate_alone = min(step["programs_per_s"] or math.inf, HIGHEST_RATE / 100)
+        if guess := geometric_mean(self._estimates) if self._estimates else self._first_guess():
+            low, high = self._bisect(guess, PRECISION, decides=True)
+            if low:
+                self._estimates.append(math.sqrt(low * min(high, low * PRECISION)))
+        self._earlier_steps += self._steps
+        return self._best, self._steps
 
-def hold(load: SteadyLoad, rate: float) -> tuple[Repeat, list[Step]]:
-    """One given rate. A short run settles it only if it fails, or passes with much to spare."""
-    repeat, step = load.offer(rate)
-    if step["verdict"] != "ok" or load.is_clear(repeat):
-        return repeat, [step]
-    repeat, confirmed = load.offer(rate, is_long=True)
-    return repeat, [{**step, "is_tentative": True}, confirmed]
+    def _first_guess(self) -> float:
+        """What the system completed under overload is a rate that builds no backlog. If the target is
+        loose, that is about the answer, and up to there a short run can decide.
+        """
+        low, _ = self._bisect(FIRST_OVERLAP * self._rate_alone, 2, decides=False)
+        if low and self._load.has_much_room(self._best):
+            completed = (step["programs_per_s"] or 0 for step in self._steps if step["verdict"] == "backlog")
+            self._short_runs_up_to = max(completed, default=0)
+        return min(low, self._short_runs_up_to / math.sqrt(PRECISION) or low)
+
+    def _bisect(self, rate: float, stride: float, *, decides: bool) -> tuple[float, float]:
+        """The highest rate kept and the lowest missed. The first is 0 if the search cannot go on."""
+        precision, before = PRECISION if decides else ROUGHLY, self._steps[1:]
+        low, high, completed, runs = 0.0, math.inf, math.inf, count(1)
+        while high > 1.01 * precision * low and LEAST_OVERLAP * self._rate_alone < rate < HIGHEST_RATE:
+            repeat, step = self._try(rate := float(f"{rate:.3g}"), decides)
+            verdict = step["verdict"]
+            if verdict == "cut short":
+                self._best = replace(self._best, interrupted=True, timed_out=repeat.timed_out)
+                return 0, high
+            for overruled in before:
+                overruled["is_tentative"] = True
+            if verdict in ("ok", "unequal work") or not low:
+                self._best = repeat
+            if verdict == "unequal work" or (is_bad_input(repeat) and not low):
+                return 0, high
+            low, high = (rate, high) if verdict == "ok" else (low, rate)
+            if verdict == "backlog":  # What it completed meanwhile is a good guess at its limit.
+                completed = step["programs_per_s"] or completed
+            rate = low * stride if high == math.inf else math.sqrt(low * high) or high / stride
+            rate = min(rate, max(completed, low * precision))
+            completed = completed if low < completed else math.inf
+            if not self._estimates or next(runs) >= EVEN_STRIDES:
+                stride = min(stride**2, 4 if low else 2)
+        return low, high
+
+    def _try(self, rate: float, decides: bool) -> tuple[Repeat, Step]:
+        repeat, step = self._play(rate, decides)
+        higher = [other for other in [*self._earlier_steps, *self._steps] if other["rate"] > rate]
+        if step["verdict"] in ("target", "backlog") and any(_is_far_quicker(one, step) for one in higher):
+            step["is_tentative"] = True  # The machine may have stalled.
+            return self._play(rate, decides)
+        return repeat, step
+
+    def _play(self, rate: float, decides: bool) -> tuple[Repeat, Step]:
+        if decides and rate <= self._short_runs_up_to:
+            repeat, steps = self._load.run_until_sure(rate, self._short_runs_up_to)
+        else:
+            repeat, step = self._load.run(rate, is_long=decides)
+            steps = [step]
+        self._steps += steps
+        for step in steps:
+            played = f"{rate:g} programs/s, {step['programs']} programs"
+            print(f"{self._label}: {played}: {step['verdict']}", file=sys.stderr)
+        return repeat, step
 
 
 def is_bad_input(repeat: Repeat) -> bool:
@@ -49,55 +107,11 @@ def is_bad_input(repeat: Repeat) -> bool:
     return any(outcome.error_kind in ("unsupported", "other") for outcome in repeat.outcomes)
 
 
-class _Bisection:
-    def __init__(self, load: SteadyLoad, label: str, idle: Repeat, step: Step, seen: list[Step]) -> None:
-        self._load, self._label, self._seen = load, label, seen
-        self.best, self.steps = idle, [step]
-        self.alone = min(step["programs_per_s"] or math.inf, HIGHEST_RATE / 100)
-
-    def run(self, rate: float, stride: float, *, is_long: bool) -> float:
-        """Returns the highest rate that it kept, or 0 if there is none or the search cannot go on."""
-        precision, before = PRECISION if is_long else ROUGHLY, self.steps[1:]
-        low, high, completed = 0.0, math.inf, math.inf
-        while high > 1.01 * precision * low and LEAST_OVERLAP * self.alone < rate < HIGHEST_RATE:
-            repeat, step = self._try(rate := float(f"{rate:.3g}"), is_long)
-            verdict = step["verdict"]
-            if verdict == "cut short":
-                self.best = replace(self.best, interrupted=True, timed_out=repeat.timed_out)
-                return 0
-            for overruled in before:
-                overruled["is_tentative"] = True
-            if verdict in ("ok", "unequal work") or not low:
-                self.best = repeat
-            if verdict == "unequal work" or (is_bad_input(repeat) and not low):
-                return 0
-            low, high = (rate, high) if verdict == "ok" else (low, rate)
-            if verdict == "backlog":  # What it completed meanwhile is a good guess at its limit.
-                completed = step["programs_per_s"] or completed
-            rate = low * stride if high == math.inf else math.sqrt(low * high) or high / stride
-            rate = min(rate, completed / precision**2 if not low else max(completed, low * precision))
-            completed, stride = completed if low < completed else math.inf, min(stride**2, 4 if low else 2)
-        return low
-
-    def _try(self, rate: float, is_long: bool) -> tuple[Repeat, Step]:
-        repeat, step = self._offer(rate, is_long)
-        higher = [other for other in [*self._seen, *self.steps] if other["rate"] > rate]
-        if step["verdict"] in ("target", "backlog") and any(_belies(other, step) for other in higher):
-            step["is_tentative"] = True  # The machine may have stalled.
-            return self._offer(rate, is_long)
-        return repeat, step
-
-    def _offer(self, rate: float, is_long: bool) -> tuple[Repeat, Step]:
-        repeat, step = self._load.offer(rate, is_long=is_long)
-        self.steps.append(step)
-        length = ", in a long run" * is_long
-        print(f"{self._label}: {rate:g} programs/s{length}: {step['verdict']}", file=sys.stderr)
-        return repeat, step
-
-
-def _belies(higher: Step, step: Step) -> bool:
+def _is_far_quicker(one: Step, other: Step) -> bool:
+    """Near saturation, waits grow with the root of a run's length, which is no sign of a stall."""
+    factor = MOST_INVERSION * math.sqrt(max(1, other["programs"] / (one["programs"] or 1)))
     return any(
-        MOST_INVERSION * (higher[name]["p95"] or math.inf) < (step[name]["p95"] or 0)
+        factor * (one[name]["p95"] or math.inf) < (other[name]["p95"] or 0)
         for name in ("latency_s", "ttft_s", "tpot_s")
     )
 

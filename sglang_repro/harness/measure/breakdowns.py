@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from sglang_repro.harness.load.driver import Outcome
-from sglang_repro.harness.load.latency_target import time_to_first_token
-from sglang_repro.harness.measure.metrics import spread, token_counts
+from sglang_repro.harness.load.latency import spread, time_to_first_token
+from sglang_repro.harness.measure.metrics import token_counts
 from sglang_repro.protocol import CallRecord
 from sglang_repro.results.record import NO_TENANT, OTHER_TENANTS, Figures
 
@@ -44,6 +44,6 @@ def _of_calls(calls: Sequence[CallRecord]) -> dict[str, float | None]:
 
 
 def _of_programs(outcomes: Sequence[Outcome]) -> dict[str, float | None]:
-    latency = spread(outcome.finished_at - outcome.started_at for outcome in outcomes)
+    latency = spread(outcome.latency_s for outcome in outcomes)
     own = {"programs": len(outcomes), "latency_mean_s": latency["mean"], "latency_p95_s": latency["p95"]}
     return own | _of_calls([call for outcome in outcomes for call in outcome.calls])

@@ -17,17 +17,18 @@ from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.harness.data.workload import Workload
 from sglang_repro.harness.load.arrivals import arrival_offsets
 from sglang_repro.harness.load.driver import Repeat, run_repeat
-from sglang_repro.harness.load.fixed_rate import SteadyLoad
-from sglang_repro.harness.load.rate_search import capacity_of, hold, is_bad_input, search
+from sglang_repro.harness.load.fixed_rate import FixedRateLoad
+from sglang_repro.harness.load.rate_search import RateSearch, capacity_of, is_bad_input
+from sglang_repro.harness.load.reply_checks import RunWarning
 from sglang_repro.harness.measure.breakdowns import add_groups
 from sglang_repro.harness.measure.cache_misses import causes_of_misses
+from sglang_repro.harness.measure.input_hashes import local_inputs
 from sglang_repro.harness.measure.interrupts import interrupts_deferred
 from sglang_repro.harness.measure.metrics import add_costs, measure, roofline
 from sglang_repro.harness.measure.records import build_result, program_line, without_text
 from sglang_repro.harness.measure.summary import summary_table
 from sglang_repro.harness.measure.trace_events import trace_events
-from sglang_repro.harness.measure.warnings import Doubt, doubts
-from sglang_repro.harness.sweep.resume import local_inputs
+from sglang_repro.harness.measure.warnings import warnings_of
 from sglang_repro.harness.systems.ceilings import BestCeilings
 from sglang_repro.harness.systems.environment import allow_connections, describe_environment, peak_memory_mb
 from sglang_repro.harness.systems.running import Systems, require_able, warn
@@ -78,7 +79,7 @@ class Measurement:
         self, config: RunConfig, workload: Workload, data: DataSource, folder: ResultFolder, **labels: Any
     ) -> None:
         require_able(config.system, workload.needs)
-        if workload.is_serial and config.seeks_steady_state:
+        if workload.is_serial and config.measures_capacity:
             raise Unsupported(
                 f"workload={workload.name} runs one program at a time, so it has no steady load"
             )
@@ -91,8 +92,9 @@ class Measurement:
         self._events: list[dict[str, Any]] = []
         self.ceilings = BestCeilings()
         self._spans: list[Sequence[Span]] = []
-        self._doubts: dict[object, Doubt] = {}
+        self._warnings: dict[object, RunWarning] = {}
         self._planned, self._spent_s = config.repeats, 0.0
+        self._search = RateSearch()
         self.is_over = False
 
     def run_round(self, systems: Systems) -> float:
@@ -114,12 +116,12 @@ class Measurement:
             )
         if not is_warm:
             text = "time_cap cut the warm-up short, so this may include the system's start."
-            self._note([("warm-up", Doubt("time cap", text))])
+            self._warn([("warm-up", RunWarning("time cap", text))])
         if found := systems.ceilings(config.system):
             self.ceilings.add(found)
-        patience_s = config.time_cap and CUT_AT * config.time_cap - self._spent_s
+        timeout_s = config.time_cap and CUT_AT * config.time_cap - self._spent_s
         started_at = time.monotonic()
-        repeat, steps = self._play(backend, in_flight, patience_s)
+        repeat, steps = self._play(backend, in_flight, timeout_s)
         self._spent_s += (took_s := time.monotonic() - started_at)
         if config.time_cap and self._spent_s + took_s > config.time_cap and not repeat.interrupted:
             self._planned = min(self._planned, len(self._repeats) + 1)
@@ -136,28 +138,28 @@ class Measurement:
             self.is_over = True  # A system that crashed or hung is not waited for again.
         return time.monotonic() - began_at
 
-    def _play(self, backend: System, in_flight: int, patience_s: float | None) -> tuple[Repeat, list[Step]]:
+    def _play(self, backend: System, in_flight: int, timeout_s: float | None) -> tuple[Repeat, list[Step]]:
         """Under a target, also the rates that were tried."""
         config, tasks, frontend = self._config, self._workload.tasks, self._config.frontend
         if config.system.get("serial_branches"):
             frontend = replace(frontend, parallel=False)
-        if config.seeks_steady_state:
-            load = SteadyLoad(
-                replace(config, frontend=frontend), self._workload, backend, len(self._repeats), patience_s
+        if config.measures_capacity:
+            load = FixedRateLoad(
+                replace(config, frontend=frontend), self._workload, backend, len(self._repeats), timeout_s
             )
-            if not self._repeats and (refused := load.refusal()):
+            if not self._repeats and (refused := load.try_longest()):
                 return refused[0], [refused[1]]
             if config.rate is None:
-                return search(load, self._turn(), [one["steps"] for one in self._repeats])
-            return hold(load, config.rate)
+                return self._search.run(load, self._title())
+            return load.run_until_sure(config.rate)
         offsets = self._workload.offsets[: len(tasks)]
         if config.rate is not None:
             offsets = arrival_offsets(len(tasks), config.rate, config.seed, config.burstiness)
         if backend.info().details.get("rehearses") and not self._repeats:  # Belady's rule learns its future.
-            rehearsal = run_repeat(tasks, backend, in_flight, "rehearsal", frontend, offsets, patience_s)
+            rehearsal = run_repeat(tasks, backend, in_flight, "rehearsal", frontend, offsets, timeout_s)
             if rehearsal.interrupted:
                 return replace(rehearsal, outcomes=[]), []
-        return run_repeat(tasks, backend, in_flight, self._turn(), frontend, offsets, patience_s), []
+        return run_repeat(tasks, backend, in_flight, self._title(), frontend, offsets, timeout_s), []
 
     def result(self) -> Result | None:
         return self._result() if self._repeats else None
@@ -166,7 +168,7 @@ class Measurement:
         if errors := [line for line in self.programs if line["error"]]:
             first = f"the first was {errors[0]['id']}: {errors[0]['error']}"
             return f"{len(errors)} of {len(self.programs)} program runs failed; {first}"
-        if not self.programs and "warm-up" in self._doubts:
+        if not self.programs and "warm-up" in self._warnings:
             return "the system finished neither its warm-up nor any program within time_cap"
         return None
 
@@ -175,23 +177,26 @@ class Measurement:
             if quality := systems.quality(self._config.system, self._config.model.path):
                 self._setup["quality"] = quality
         except (Unsupported, ValueError) as error:  # As when the model does not fit on the CPU.
-            self._note([("quality", Doubt("other", f"its quality is not measured: {error}"))])
+            self._warn([("quality", RunWarning("other", f"its quality is not measured: {error}"))])
 
     def _result(self) -> Result:
         setup = self._setup.copy()
-        found = [Doubt("other", text) for text in setup["warnings"]]
-        found += [*self._doubts.values(), *(Doubt("ceilings", text) for text in self.ceilings.warnings())]
+        found = [RunWarning("other", text) for text in setup["warnings"]]
+        found += [
+            *self._warnings.values(),
+            *(RunWarning("ceilings", text) for text in self.ceilings.warnings()),
+        ]
         setup["warnings"], setup["warning_kinds"] = [one.text for one in found], [one.kind for one in found]
         return build_result(setup, self._repeats, self._planned)
 
-    def _note(self, found: Iterable[tuple[object, Doubt]]) -> None:
+    def _warn(self, found: Iterable[tuple[object, RunWarning]]) -> None:
         """Each topic once, with the repeat that first showed it."""
         for topic, (kind, text) in found:
-            if topic not in self._doubts:
-                self._doubts[topic] = Doubt(kind, f"{self._turn()}: {text}")
-                warn([self._doubts[topic].text])
+            if topic not in self._warnings:
+                self._warnings[topic] = RunWarning(kind, f"{self._title()}: {text}")
+                warn([self._warnings[topic].text])
 
-    def _turn(self) -> str:
+    def _title(self) -> str:
         config, number = self._config, len(self._repeats) + 1
         return f"{self._workload.name} on {config.label}, repeat {number} of {config.repeats}"
 
@@ -200,19 +205,19 @@ class Measurement:
         with interrupts_deferred():
             info, number = backend.info(), len(self._repeats)
             is_real = self._data.origin != "sample" and not info.model.get("random_weights")
-            self._note(doubts(repeat, in_flight, is_foreign=self._config.is_foreign))
+            self._warn(warnings_of(repeat, in_flight))
             late = [text for text in info.warnings if text not in self._setup["warnings"]]
-            self._note((text, Doubt("other", text)) for text in late)
+            self._warn((text, RunWarning("other", text)) for text in late)
             if self._config.profile:
                 self._events += trace_events(repeat, number)
                 self._folder.write_profile(self._events)
             peak_mb = peak_memory_mb() if info.in_process else backend.peak_memory_mb()
             is_own_text = self._workload.source and "images" not in self._workload.needs
-            if is_own_text and not (number or self._config.is_foreign or steps):
+            if is_own_text and backend.is_own_engine and not (number or steps):
                 self._setup["causes"] = causes_of_misses(repeat, backend)
             self.programs += [program_line(one, number, repeat.started_at) for one in repeat.outcomes]
             judge = self._workload.is_correct if is_real else None
-            record = measure(repeat, judge, peak_mb, None, info.details.get("kv_tokens"), self._config.target)
+            record = measure(repeat, judge, peak_mb, info.details.get("kv_tokens"), self._config.target)
             self._repeats.append(self._with_extras(record, repeat, steps))
             self._spans.append([span for span in repeat.spans if span.name == "model"])
             # A better probe holds for the earlier repeats too.
@@ -247,7 +252,7 @@ class Measurement:
                 "full_size": self._full_size,
                 "data_source": self._data.origin,
                 "stand_in": workload.stand_in,
-                "is_sampled": workload.is_sampled or config.seeks_steady_state,  # Laps differ by system.
+                "is_sampled": workload.is_sampled or config.measures_capacity,  # Passes differ by system.
                 "is_nearly_greedy": workload.is_nearly_greedy,
                 "fingerprint": workload.fingerprint(),
                 "source": workload.source,
@@ -259,6 +264,7 @@ class Measurement:
                 "dtype": info.dtype,
                 "kernels": info.kernels,
                 **info.details,
+                "is_own_engine": backend.is_own_engine,
             },
             "model": info.model,
             "config": asdict(config),

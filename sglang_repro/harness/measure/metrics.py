@@ -1,29 +1,26 @@
 """From a repeat's records to its figures. What a system did not report is None, never zero."""
 
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from itertools import pairwise
 from typing import Any, cast
 
-import numpy as np
-
+from sglang_repro.harness.config import Target
 from sglang_repro.harness.data.workload import Task
-from sglang_repro.harness.load.driver import Outcome, Repeat
-from sglang_repro.harness.load.latency_target import Target, time_per_output_token, time_to_first_token
+from sglang_repro.harness.load.driver import Repeat
+from sglang_repro.harness.load.latency import latencies, spread
+from sglang_repro.harness.load.latency_target import Attainment
 from sglang_repro.protocol import CallRecord, Ceilings, Span, total_usage
-from sglang_repro.results.record import Metrics, RepeatRecord, Spread, Tokens, Work
+from sglang_repro.results.record import Metrics, RepeatRecord, Tokens, Work
 from sglang_repro.traffic.cache.belady import offline_cached_tokens
 from sglang_repro.traffic.cache.optimal import optimal_hit_rate, uses_of
-
-PERCENTILES = (50, 95, 99)
 
 
 def measure(
     repeat: Repeat,
     is_correct: Callable[[Task, Mapping[str, str]], bool] | None,
     peak_rss_mb: float | None,
-    ceilings: Ceilings | None = None,
     kv_tokens: int | None = None,
     target: Target | None = None,
 ) -> RepeatRecord:
@@ -38,7 +35,7 @@ def measure(
     per_replica = [count for name, count in repeat.work.items() if name.startswith("calls_on_replica_")]
     correct = None if is_correct is None else sum(is_correct(o.task, o.variables) for o in succeeded)
     work, optimum = repeat.work, optimal_hit_rate(call.reply for call in calls)
-    met, judged = target.tally(repeat.outcomes) if target and target.limits_requests else (None, None)
+    attained = Attainment(target, repeat.outcomes) if target and target.limits_requests else None
     return {
         "complete": not repeat.interrupted,
         "metrics": {
@@ -53,12 +50,12 @@ def measure(
             "accuracy": _ratio(correct, len(succeeded)),
             "tree_share": _ratio(repeat.seconds_in.get("tree"), duration),
             "overhead_share": 1 - in_model / duration if in_model and duration else None,
-            "roofline": roofline(repeat.spans, ceilings, duration),
+            "roofline": roofline((), None, duration),  # Filled in once the machine has been probed.
             "peak_rss_mb": peak_rss_mb,
             **cast(Metrics, latencies(succeeded)),
             "in_system_s": spread(outcome.in_system_s for outcome in succeeded),
-            "goodput": _ratio(met, duration),
-            "attainment": _ratio(met, judged),
+            "goodput": attained and _ratio(attained.met, duration),
+            "attainment": attained and _ratio(attained.met, attained.requests),
             "graph_share": _ratio(work.get("graph_passes"), work.get("forward_passes")),
         },
         "counts": {
@@ -73,22 +70,11 @@ def measure(
     }
 
 
-def latencies(succeeded: Sequence[Outcome]) -> dict[str, Spread]:
-    calls = [call for outcome in succeeded for call in outcome.calls]
-    return {
-        "latency_s": spread(outcome.finished_at - outcome.started_at for outcome in succeeded),
-        "ttft_s": spread(map(time_to_first_token, calls)),
-        "tpot_s": spread(map(time_per_output_token, calls)),
-    }
-
-
 def add_costs(record: RepeatRecord, price_per_hour: float) -> None:
-    metrics, prompt, output = (
-        record["metrics"],
-        *map(record["counts"].get, ("prompt_tokens", "output_tokens")),
-    )
+    metrics, counts = record["metrics"], record["counts"]
+    prompt, output = counts["prompt_tokens"], counts["output_tokens"]
     paid = price_per_hour * metrics["duration_s"] / 3600 * 1e6
-    if isinstance(prompt, int) and isinstance(output, int):
+    if prompt is not None and output is not None:
         metrics["cost_per_million_tokens"] = _ratio(paid, prompt + output)
         metrics["cost_per_million_output_tokens"] = _ratio(paid, output)
 
@@ -148,9 +134,3 @@ def medians(values: Sequence[Any]) -> Any:
 
 def _ratio(part: float | None, whole: float | None) -> float | None:
     return part / whole if part is not None and whole else None
-
-
-def spread(samples: Iterable[float | None]) -> Spread:
-    known = [sample for sample in samples if sample is not None]
-    percentiles = {f"p{rank}": float(np.percentile(known, rank)) if known else None for rank in PERCENTILES}
-    return {"mean": statistics.fmean(known) if known else None, **percentiles}

@@ -4,13 +4,13 @@ import hmac
 from typing import Any, cast
 
 from sglang_repro.harness.load.driver import Outcome
-from sglang_repro.harness.load.latency_target import time_to_first_token
+from sglang_repro.harness.load.latency import time_to_first_token
 from sglang_repro.harness.measure.metrics import medians, token_counts
 from sglang_repro.results.record import FORMAT, Figures, ProgramLine, RepeatRecord, Result, Setup
 from sglang_repro.results.secrets import without_secrets
 
 # A median would hide these, if they befell only some of the repeats.
-MISHAPS = ("failed", "retried_calls", "lost_replicas")
+FAULT_COUNTS = ("failed", "retried_calls", "lost_replicas")
 # A first repeat whose hit rate is this far below the later ones' was colder than they.
 COLDER_BY = 0.02
 
@@ -32,7 +32,7 @@ def program_line(outcome: Outcome, repeat: int, origin: float) -> ProgramLine:
         "repeat": repeat,
         "variables": outcome.variables,
         "start_s": outcome.started_at - origin,
-        "latency_s": outcome.finished_at - outcome.started_at,
+        "latency_s": outcome.latency_s,
         "in_system_s": outcome.in_system_s,
         "ttft_s": time_to_first_token(outcome.calls[0]) if outcome.calls else None,
         "calls": len(outcome.calls),
@@ -56,7 +56,7 @@ def build_result(setup: Setup, repeats: list[RepeatRecord], planned: int) -> Res
         if (later["metrics"]["hit_rate"] or 0) - (first["metrics"]["hit_rate"] or 0) > COLDER_BY:
             figures, warm = first, later
     counts = cast(dict[str, Any], figures["counts"])
-    for name in MISHAPS:
+    for name in FAULT_COUNTS:
         known = [count for repeat in repeats if isinstance(count := repeat["counts"].get(name), int)]
         counts[name] = max(known, default=None)
     is_partial = failed or counts["lost_replicas"] or len(complete) < planned

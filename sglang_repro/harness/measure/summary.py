@@ -6,7 +6,7 @@ from typing import cast
 from rich.table import Table
 from rich.text import Text
 
-from sglang_repro.harness.measure.records import MISHAPS
+from sglang_repro.harness.measure.records import FAULT_COUNTS
 from sglang_repro.protocol import NO_CACHED_TOKENS
 from sglang_repro.results.cells import known, precision_of, quality_of, tokens_of
 from sglang_repro.results.record import Result, Spread
@@ -24,9 +24,10 @@ def summary_table(result: Result, of_ceilings: Sequence[str] = ()) -> Table:
     cache = system.get("cache") and f"{system['cache']} cache"
     data = "synthetic sample" if workload["data_source"] == "sample" else f"{workload['data_source']} data"
     failed, retried, lost = (
-        sum(cast(int, repeat["counts"].get(name) or 0) for repeat in result["repeats"]) for name in MISHAPS
+        sum(cast(int, repeat["counts"].get(name) or 0) for repeat in result["repeats"])
+        for name in FAULT_COUNTS
     )
-    mishaps = (
+    faults = (
         f"{failed} failed"
         + f", {retried} calls retried" * bool(retried)
         + f", {lost} replicas lost" * bool(lost)
@@ -39,7 +40,7 @@ def summary_table(result: Result, of_ceilings: Sequence[str] = ()) -> Table:
         "System": ", ".join(filter(None, [system["label"], kernels, precision_of(result), cache])),
         "Model": result["model"]["path"]
         + (", random weights" if result["model"].get("random_weights") else ""),
-        "Status": f"{result['status']}, {mishaps}",
+        "Status": f"{result['status']}, {faults}",
         "Throughput": f"{_show(metrics['programs_per_s'], '.3g')} programs/s{spread}",
         "Output": f"{_show(metrics['output_tokens_per_s'], '.1f')} tokens/s",
         "Latency": _times(metrics["latency_s"]),
@@ -56,7 +57,7 @@ def summary_table(result: Result, of_ceilings: Sequence[str] = ()) -> Table:
     rows |= _of_load(result)
     if len(counts["calls_per_replica"]) > 1:
         rows["Replicas"] = f"{', '.join(map(str, counts['calls_per_replica']))} calls"
-    if counts["cached_tokens"] is None and system["name"] == "openai":
+    if counts["cached_tokens"] is None and "base_url" in config["system"]:
         rows["Hit rate"] = NO_CACHED_TOKENS
     if system.get("is_simulated"):
         rows["System"] += f", SIMULATED on {system['hardware']}"

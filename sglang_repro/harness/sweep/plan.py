@@ -38,7 +38,7 @@ def plan_experiment(experiment: RunConfig, given: Sequence[str], folder: Path) -
 
 
 def describe_duration(cells: Sequence[Cell]) -> str:
-    capped = [cell.config.time_cap for cell in cells if cell.config.system["name"] != "simulated"]
+    capped = [cell.config.time_cap for cell in cells if not cell.config.is_simulated]
     if not capped:
         return f"{len(cells)} cells, all simulated."
     if None in capped:

@@ -1,4 +1,4 @@
-"""A sweep under Hydra's Ray launcher: each cell has a whole machine, and sends its results home."""
+"""A sweep under Hydra's Ray launcher: each cell has a whole machine, and sends its results back."""
 
 import tempfile
 from dataclasses import asdict
@@ -13,7 +13,7 @@ from sglang_repro.harness.sweep.resume import require_same_inputs
 from sglang_repro.protocol import Unsupported
 from sglang_repro.results.folder import ResultFolder, finished_result, require_same_cell, set_aside
 
-HOME = "sglang-repro home"
+STORE = "sglang-repro results"
 
 
 def uses_ray(settings: Any) -> bool:
@@ -33,22 +33,26 @@ def reserve_whole_machines(settings: DictConfig) -> None:
         settings.launcher.ray.remote = {"num_cpus": cpus, "num_gpus": gpus, "max_calls": 1, "max_retries": 0}
 
 
-def open_home(folder: Path) -> Any:
+def open_store(folder: Path) -> Any:
     """An actor on this machine that keeps the sweep's folder, for as long as its handle is held."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    return ray.remote(_Home).options(name=HOME, num_cpus=0, scheduling_strategy=here).remote(folder.resolve())
+    return (
+        ray.remote(_ResultStore)
+        .options(name=STORE, num_cpus=0, scheduling_strategy=here)
+        .remote(folder.resolve())
+    )
 
 
-def run_away_from_home(config: RunConfig, name: str) -> None:
+def run_remote_cell(config: RunConfig, name: str) -> None:
     """The machines need share no disk. Whatever goes wrong ends this cell alone."""
     import ray
 
-    home = ray.get_actor(HOME)
+    store = ray.get_actor(STORE)
     # Not `ray.get`, which would lend this job's cores to the next one while it waits.
-    if stored := home.finished.remote(name, asdict(config)).future().result():
+    if stored := store.finished.remote(name, asdict(config)).future().result():
         require_same_inputs(name, stored, config, load_workload(config)[0])
         return
     with tempfile.TemporaryDirectory() as scratch:
@@ -60,10 +64,10 @@ def run_away_from_home(config: RunConfig, name: str) -> None:
         except Exception as error:
             if not (folder / "result.json").exists():
                 ResultFolder(folder).write_gap(name.partition("_")[2], asdict(config), error)
-        home.store.remote(name, {file.name: file.read_bytes() for file in folder.iterdir()}).future().result()
+        store.save.remote(name, {file.name: file.read_bytes() for file in folder.iterdir()}).future().result()
 
 
-class _Home:
+class _ResultStore:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -71,7 +75,7 @@ class _Home:
         require_same_cell(self._folder / name, config)
         return finished_result(self._folder / name)
 
-    def store(self, name: str, files: dict[str, bytes]) -> None:
+    def save(self, name: str, files: dict[str, bytes]) -> None:
         set_aside(folder := self._folder / name)
         folder.mkdir(parents=True, exist_ok=True)
         for file in sorted(files):

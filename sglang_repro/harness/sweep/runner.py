@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from sglang_repro.harness.config import RunConfig
+from sglang_repro.harness.config import RunConfig, class_attribute
 from sglang_repro.harness.data.workload import Workload
 from sglang_repro.harness.measure.measurement import Measurement, load_workload, program_count
 from sglang_repro.harness.sweep.progress import Countdown
@@ -114,7 +114,9 @@ def _companions(group: list[Cell], workload: Workload) -> list[Cell]:
     """Of our first cell at each precision, since a slow system is set against the one nearest its own."""
     firsts: dict[tuple[object, object], Cell] = {}
     for cell in group:
-        if (system := cell.config.system)["name"] == "sglang":
+        system = cell.config.system
+        is_stand_in = cell.config.is_simulated or system.get("serial_branches")
+        if class_attribute(system, "is_own_engine") and not is_stand_in:
             firsts.setdefault((system.get("dtype"), system.get("quantization")), cell)
     shares = {
         program_count(cell.config, workload): cell.config.system.get("program_share", 1) for cell in group

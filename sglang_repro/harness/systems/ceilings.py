@@ -4,7 +4,7 @@ from dataclasses import astuple
 
 from sglang_repro.protocol import Ceilings
 
-LEAST_STEADY_SHARE = 0.8
+LEAST_SHARE_OF_BEST = 0.8
 
 
 class BestCeilings:
@@ -23,7 +23,7 @@ class BestCeilings:
         spans = [
             f"{low / 1e9:,.0f} to {best / 1e9:,.0f} {unit}"
             for low, best, unit in zip(lowest, astuple(self.best), ("GFLOP/s", "GB/s"), strict=True)
-            if low < LEAST_STEADY_SHARE * best
+            if low < LEAST_SHARE_OF_BEST * best
         ]
         note = f"The probe of the ceilings varies ({', '.join(spans)}); the roofline's share is of the best."
         return [note] * bool(spans)

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any, cast
 
-from sglang_repro.harness.config import factory, system_arguments, system_factory
-from sglang_repro.harness.load.driver import warm_up
+from sglang_repro.harness.config import class_attribute, system_arguments, system_factory
+from sglang_repro.harness.load.wrapper import SystemWrapper
 from sglang_repro.harness.systems.environment import reset_peak_memory
 from sglang_repro.harness.systems.quality import Reference
+from sglang_repro.harness.systems.warm_up import warm_up
 from sglang_repro.protocol import Ceilings, System, Unsupported
 from sglang_repro.results.record import Quality
 from sglang_repro.results.secrets import without_secrets
@@ -21,26 +22,22 @@ def warn(warnings: Iterable[str]) -> None:
         print(f"warning: {without_secrets(warning)}", file=sys.stderr)
 
 
-class _DuckTyped:
-    def __init__(self, own: object) -> None:
-        self._own = own
-
+class _WithDefaults(SystemWrapper):
     def __getattr__(self, name: str) -> Any:
         try:
-            return getattr(self._own, name)
+            return getattr(self.wrapped, name)
         except AttributeError:
             default = getattr(System, name)
-            return default.__get__(self._own) if callable(default) else default
+            return default.__get__(self.wrapped) if callable(default) else default
 
 
 def with_defaults(system: object) -> System:
     """A user's system need not inherit from System. It still gets the defaults of what it leaves out."""
-    return cast(System, system if System in type(system).__mro__ else _DuckTyped(system))
+    return cast(System, system if System in type(system).__mro__ else _WithDefaults(system))
 
 
 def require_able(system: Mapping[str, Any], needs: frozenset[str]) -> None:
-    """Its class says what it lacks, so a system that would take a minute to start need not."""
-    lacks = with_defaults(factory({"_target_": system["_target_"]}).func).lacks
+    lacks = class_attribute(system, "lacks")
     if lacking := lacks.keys() & needs:
         raise Unsupported(lacks[min(lacking)])
 
@@ -56,28 +53,35 @@ class Systems:
         self._reference, self._qualities = cache(Reference), dict[str, Quality]()
 
     def ready(
-        self, system: Mapping[str, Any], needs: frozenset[str], concurrency: int, patience_s: float | None
+        self, system: Mapping[str, Any], needs: frozenset[str], concurrency: int, timeout_s: float | None
     ) -> tuple[System, bool]:
         """Started, and warmed up for a workload with these needs; and whether the warm-up ended in time."""
         key = _key(system)
         if key not in self._live:
-            runs_here = system["_target_"].startswith("sglang_repro.runtime.")
-            for other, (backend, _) in list(self._live.items()):
-                info = backend.info()
-                is_ours = info.in_process or info.details.keys() & {"tp", "replicas"}
-                if (runs_here and is_ours) or info.details.get("device") == "cuda":
-                    self._stop(other)
-            if runs_here:
-                gc.collect()
-            self._live[key] = with_defaults(system_factory(system)()), {}
-            warn(self._live[key][0].info().warnings)
+            self._start(system)
         backend, warmed = self._live[key]
         for live, _ in self._live.values():
             live.set_paused(live is not backend)
         if needs not in warmed:
-            warmed[needs] = warm_up(backend, concurrency, needs, patience_s)
+            warmed[needs] = warm_up(backend, concurrency, needs, timeout_s)
             gc.freeze()  # A full collection of all that torch imports would stop a repeat for 0.3 s.
         return backend, warmed[needs]
+
+    def _start(self, system: Mapping[str, Any]) -> None:
+        self._make_room(for_own_engine=class_attribute(system, "is_own_engine"))
+        backend = with_defaults(system_factory(system)())
+        self._make_room(for_own_engine=backend.is_own_engine)  # A function's result is known only now.
+        self._live[_key(system)] = backend, {}
+        warn(backend.info().warnings)
+
+    def _make_room(self, *, for_own_engine: bool) -> None:
+        for key, (other, _) in list(self._live.items()):
+            info = other.info()
+            runs_here = other.is_own_engine or info.in_process
+            if (for_own_engine and runs_here) or info.details.get("device") == "cuda":
+                self._stop(key)
+                del other
+                gc.collect()
 
     def ceilings(self, system: Mapping[str, Any]) -> Ceilings | None:
         """Measured anew for each round, since a shared machine's speed drifts."""
