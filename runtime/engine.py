@@ -2,20 +2,16 @@
 
 import asyncio
 import os
-import random
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Self
 
-import torch
-
 from sglang_repro.inputs.checkpoint import DEFAULT_MODEL
 from sglang_repro.inputs.devices import CPU, choose_device
 from sglang_repro.protocol import (
-    Ceilings,
     Clock,
     GenerateRequest,
     Generation,
@@ -24,8 +20,6 @@ from sglang_repro.protocol import (
     Origin,
     ScoreRequest,
     Scores,
-    Span,
-    System,
     SystemInfo,
     Visual,
     finished,
@@ -33,6 +27,7 @@ from sglang_repro.protocol import (
 from sglang_repro.runtime.core.assembly import describe, load_vision, make_core, make_input_processor
 from sglang_repro.runtime.core.lockstep import LockstepClock
 from sglang_repro.runtime.core.loop import SHUT_DOWN, Call, EngineLoop, Executor
+from sglang_repro.runtime.core.measuring import MeasuredEngine
 from sglang_repro.runtime.core.output_stream import OutputStream
 from sglang_repro.runtime.features.sessions import Sessions
 from sglang_repro.runtime.kernels.cpu import release_threads
@@ -40,22 +35,18 @@ from sglang_repro.runtime.models.registry import OpenedModel
 from sglang_repro.runtime.models.shard import Shard
 from sglang_repro.runtime.options import EngineOptions
 from sglang_repro.runtime.parallel.ranks import Ranks
-from sglang_repro.runtime.profiling.roofline import Demand, measure_ceilings
 from sglang_repro.runtime.profiling.stopwatch import Stopwatch
 from sglang_repro.runtime.requests.arguments import GenerateArguments, Settings, parse_arguments
 from sglang_repro.runtime.scheduling.schedule_batch import Runner
 from sglang_repro.runtime.scheduling.scheduler import Scheduler
 from sglang_repro.runtime.worker.placement import Placement, place
-from sglang_repro.runtime.worker.threads import default_threads
 
 
-class Engine(System):
+class Engine(MeasuredEngine):
     """Runs a model. Any thread may call it.
 
     `model_path` is a Hub name or a folder. The other keywords are the harness's `system.*` settings.
     """
-
-    is_own_engine = True
 
     def __init__(self, model_path: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
         self._options = options = EngineOptions.from_dict(settings)
@@ -67,15 +58,14 @@ class Engine(System):
         self.clock = self._make_clock()
         self.lora_names, self.reasoning_parser = tuple(options.lora_paths or ()), options.reasoning_parser
         self._sessions = Sessions(self.tokenizer, self.clock.now)
-        self._seeds = None if options.sampling_seed is None else random.Random(int(options.sampling_seed))
         self._tree_time = Stopwatch()
         self._process_failure: Callable[[], str | None] = lambda: None
         with ExitStack() as cleanup:
             vision = load_vision(model, options, self._device)  # First: a GPU's pool takes all that is left.
             self._loop, placement = self._start(model, make_scheduler, cleanup)
             cleanup.callback(self._loop.stop)
-            self._inputs = make_input_processor(model, options, placement.kv_tokens, vision)
-            cleanup.callback(self._inputs.compiler.close)
+            self.inputs = make_input_processor(model, options, placement.kv_tokens, vision)
+            cleanup.callback(self.inputs.decoding.compiler.close)
             self._info, self._placement = describe(model, options, placement), placement
             # Also runs at exit, so that the interpreter is not torn down under a forward pass.
             self._stop = weakref.finalize(self, cleanup.pop_all().close)
@@ -83,14 +73,6 @@ class Engine(System):
 
     def _make_clock(self) -> Clock:
         return LockstepClock() if self._options.lockstep else Clock()
-
-    def _make_runner(self, model: OpenedModel, cleanup: ExitStack) -> tuple[Runner, Placement]:
-        if self._options.tp == 1:
-            return place(model, self._options, self._device, Shard.of(model.config))
-        ranks = Ranks(model, self._options, self._device)
-        cleanup.callback(ranks.stop)
-        self._process_failure = ranks.failure
-        return ranks, ranks.placement
 
     def _start(
         self, model: OpenedModel, make_scheduler: Callable[..., Scheduler], cleanup: ExitStack
@@ -101,7 +83,13 @@ class Engine(System):
             replicas = Replicas(Engine, model, self._options)
             self._process_failure = replicas.failure
             return replicas, replicas.placement
-        runner, placement = self._make_runner(model, cleanup)
+        runner: Runner
+        if self._options.tp == 1:
+            runner, placement = place(model, self._options, self._device, Shard.of(model.config))
+        else:
+            runner = ranks = Ranks(model, self._options, self._device)
+            cleanup.callback(ranks.stop)
+            self._process_failure, placement = ranks.failure, ranks.placement
         tree_time, clock = self._tree_time, self.clock
 
         def timed_scheduler() -> Scheduler:
@@ -130,7 +118,7 @@ class Engine(System):
         outputs = self.prepare(arguments.requests, stream=stream)
         outputs.check()
         if stream:
-            return outputs.ending_with(self._updates(arguments, outputs))
+            return outputs.updates(arguments.update)
         return arguments.results(outputs.results())
 
     async def async_generate(
@@ -146,7 +134,7 @@ class Engine(System):
         outputs = await asyncio.to_thread(self.prepare, arguments.requests, stream=stream)
         await outputs.async_check()
         if stream:
-            return outputs.ending_with(self._async_updates(arguments, outputs))
+            return outputs.async_updates(arguments.update)
         return arguments.results(await outputs.async_results())
 
     def _parse(self, prompt: Any, sampling_params: Any, options: dict[str, Any]) -> GenerateArguments:
@@ -161,20 +149,6 @@ class Engine(System):
         self._sessions.close(session_id, cache_salt)
         self.end_program(session_id)
 
-    # Methods, so that an iterator keeps its engine alive.
-
-    def _updates(self, arguments: GenerateArguments, outputs: OutputStream) -> Iterator[dict[str, Any]]:
-        yield from (arguments.update(*update) for update in outputs)
-
-    async def _async_updates(
-        self, arguments: GenerateArguments, outputs: OutputStream
-    ) -> AsyncIterator[dict[str, Any]]:
-        try:
-            async for update in outputs:
-                yield arguments.update(*update)
-        finally:  # Closing this generator does not close the one that it reads.
-            outputs.cancel()
-
     def prepare(self, requests: Sequence[GenerateRequest], *, stream: bool) -> OutputStream:
         return OutputStream(requests, self._call, self._loop, self.clock, stream)
 
@@ -184,7 +158,7 @@ class Engine(System):
         return self._submit(self._call(request, on_progress))
 
     def submit_score(self, request: ScoreRequest) -> Future[Scores]:
-        return self._submit(Call(self._inputs.score(request), Future()))
+        return self._submit(Call(self.inputs.score(request), Future()))
 
     def submit_hint(
         self,
@@ -196,23 +170,16 @@ class Engine(System):
         # Without a cache it would be wasted work, and make that ablation look worse than it is.
         if self._options.cache == "none":
             return finished()
-        return self._submit(Call(self._inputs.hint(prefix, visuals, origin, add_special_tokens), Future()))
+        return self._submit(Call(self.inputs.hint(prefix, visuals, origin, add_special_tokens), Future()))
 
     def end_program(self, program: str) -> None:
         self._loop.end_program(program)
 
     def _call(self, request: GenerateRequest, on_progress: OnProgress) -> Call:
-        future: Future[Generation] = Future()
-        if self._seeds and request.sampling.seed is None:
-            request = replace(request, sampling=replace(request.sampling, seed=self._seeds.getrandbits(63)))
-        if request.session is not None:
-            request, reply = self._sessions.continued(request, request.session)
-            future, on_progress = reply, reply.naming(on_progress)
-        try:
-            return Call(self._inputs.generate(request, streams=on_progress is not None), future, on_progress)
-        except BaseException:
-            future.cancel()  # Its session is free again.
-            raise
+        def make_call(whole: GenerateRequest, future: Future[Generation], on_progress: OnProgress) -> Call:
+            return Call(self.inputs.generate(whole, streams=on_progress is not None), future, on_progress)
+
+        return self._sessions.call(request, on_progress, make_call)
 
     def _submit(self, call: Call) -> Future[Any]:
         self._loop.submit([call])
@@ -233,48 +200,20 @@ class Engine(System):
         )
 
     def info(self) -> SystemInfo:
-        return replace(self._info, warnings=self._info.warnings + self._inputs.compiler.warnings)
+        return replace(self._info, warnings=self._info.warnings + self.inputs.decoding.compiler.warnings)
 
     def failure(self) -> str | None:
         """For the server: why no call can succeed any more, if that is so. It does not wait."""
         return self._process_failure() if self._stop.alive else SHUT_DOWN
 
-    def token_bytes(self) -> Sequence[bytes]:
-        """For the server: by token id. Empty if the tokenizer is of a kind that does not tell."""
-        try:
-            return self._inputs.compiler.vocabulary.tokens
-        except ValueError:
-            return ()
-
     def stats(self) -> dict[str, int]:
-        vision = self._inputs.vision
+        vision = self.inputs.vision
         return {"encoded_pictures": vision.encoded_pictures if vision else 0} | self._loop.stats()
-
-    def timings(self) -> dict[str, float]:
-        return {} if self._options.has_replicas else {"tree": self._tree_time.seconds}
-
-    def ceilings(self) -> Ceilings | None:
-        """For the harness: measures the machine, which takes half a second. None with replicas."""
-        if not isinstance(self._loop, EngineLoop):
-            return None
-        dtype, threads = getattr(torch, self._placement.dtype), default_threads()
-        # On the engine's own thread, which has the OpenMP workers.
-        one = self._loop.ask(
-            lambda _: measure_ceilings(self._device, dtype, threads, self._options.quantization)
-        )
-        return one.times(1 if self._device == CPU else self._options.tp)
-
-    def record_steps(self) -> Callable[[], list[Span]]:
-        """For the harness: records until the returned function is called."""
-        if not isinstance(loop := self._loop, EngineLoop):
-            return list
-        loop.ask(lambda core: core.recorder.start(Demand(self._inputs.model, self._placement)))
-        return lambda: loop.ask(lambda core: core.recorder.stop())
 
     def flush_cache(self) -> None:
         """Drop every cached prefix and image that no running request is using."""
-        if self._inputs.vision is not None:
-            self._inputs.vision.forget()
+        if self.inputs.vision is not None:
+            self.inputs.vision.forget()
         self._loop.flush_cache()
 
     def shutdown(self) -> None:

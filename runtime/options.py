@@ -1,142 +1,121 @@
-"""The engine's settings, and the parts that they name."""
+"""The engine's settings. Their types drive their checks, and their docstrings are the manual's table."""
 
-import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any
+from types import NoneType
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from sglang_repro.inputs.devices import DTYPES, QUANTIZATIONS
-from sglang_repro.protocol import Clock, reasoning_parser, require_flag, require_integer
+from sglang_repro.protocol import REASONING_PARSERS, Clock, require_flag, require_integer
 from sglang_repro.runtime.aliases import in_our_names
 from sglang_repro.runtime.cache.ablations import BlockTable, NoCache, ShallowTree
-from sglang_repro.runtime.cache.eviction import (
-    EvictionPolicy,
-    FirstInFirstOut,
-    LeastFrequentlyUsed,
-    LeastRecentlyUsed,
-)
 from sglang_repro.runtime.cache.index import PrefixIndex
 from sglang_repro.runtime.cache.pool import SlotPool
 from sglang_repro.runtime.cache.radix import RadixTree
-from sglang_repro.runtime.policies.adaptive import Adaptive
-from sglang_repro.runtime.policies.belady import Belady
-from sglang_repro.runtime.policies.fair_lpm import FairLongestPrefixMatch
-from sglang_repro.runtime.policies.k_lpm import KLongestPrefixMatch
-from sglang_repro.runtime.policies.las import LeastAttainedService
-from sglang_repro.runtime.policies.next_use import NextUse
-from sglang_repro.runtime.policies.slru import SegmentedLru
-from sglang_repro.runtime.policies.ttl import TimeToLive
-from sglang_repro.runtime.scheduling.policies import (
-    FirstComeFirstServed,
-    LongestPrefixMatch,
-    RandomOrder,
-    SchedulePolicy,
-)
+from sglang_repro.runtime.policies.base import EvictionPolicy, RouterPolicy, SchedulePolicy
+from sglang_repro.runtime.policies.eviction.basic import LeastRecentlyUsed
+from sglang_repro.runtime.policies.hooks import PolicyHooks
+from sglang_repro.runtime.policies.registry import ROUTERS, build_policy
+from sglang_repro.runtime.scheduling.host_tier import HostTier
 from sglang_repro.runtime.scheduling.scheduler import Scheduler
 from sglang_repro.runtime.scheduling.waiting import STARVATION_STEPS
 
 INDEXES: Mapping[str, type[PrefixIndex]] = {"radix": RadixTree, "table": BlockTable, "none": NoCache}
-SCHEDULE_POLICIES: Mapping[str, Callable[..., SchedulePolicy]] = {
-    "lpm": LongestPrefixMatch,
-    "fcfs": FirstComeFirstServed,
-    "las": LeastAttainedService,
-    "fair_lpm": FairLongestPrefixMatch,
-    "k_lpm": KLongestPrefixMatch,
-}
-METHODS = {"schedule": ["priority"], "eviction": ["priority", "on_insert", "on_hit", "on_evict"]}
-EVICTION_POLICIES: Mapping[str, Callable[..., EvictionPolicy]] = {
-    "lru": LeastRecentlyUsed,
-    "lfu": LeastFrequentlyUsed,
-    "fifo": FirstInFirstOut,
-    "slru": SegmentedLru,
-    "next_use": NextUse,
-    "ttl": TimeToLive,
-    "adaptive": Adaptive,
-    "belady": Belady,
-}
-CHOICES = {
-    "cache": tuple(INDEXES),
-    "kernels": ("auto", "reference", "cpu", "triton", "flashinfer"),
-    "jump_tokens": ("append", "retokenize"),
-    "device": ("auto", "cpu", "cuda"),
-    "dtype": DTYPES,
-    "quantization": QUANTIZATIONS,
-    "draft": ("none", "lookup"),
-    "router": ("prefix", "round_robin"),
-}
 # A GPU needs a longer step to hide the launches of its kernels.
 STEP_TOKENS = {"cpu": 512, "cuda": 4096}
 
 
+def _require_share(name: str, value: object) -> None:
+    if not (isinstance(value, int | float) and 0 < value <= 1):
+        raise ValueError(f"{name} must be above 0 and at most 1, not {value!r}")
+
+
+# A type's annotation is a check, or else the names that it may have.
+Positive = Annotated[int, partial(require_integer, minimum=1)]
+NonNegative = Annotated[int, partial(require_integer, minimum=0)]
+Share = Annotated[float, _require_share]
+
+
 @dataclass(frozen=True)
 class EngineOptions:
-    """Described in docs/engine.md."""
-
-    cache: str = "radix"
+    cache: Annotated[str, tuple(INDEXES)] = "radix"
+    """`radix` shares any prefix, `table` whole blocks of 32 tokens, and `none` nothing"""
+    cache_depth: Positive | None = None
+    """The tree shares only this many leading tokens"""
     schedule: str | type | SchedulePolicy = "lpm"
-    eviction: str | type | EvictionPolicy = "lru"
-    kernels: str = "auto"
-    kv_tokens: int | None = None
-    step_tokens: int | None = None
-    chunked_prefill: bool = True
-    tree_attention: bool = True
-    jump_forward: bool = True
-    jump_tokens: str = "append"
-    fsm_cache: bool = True
-    split_images: bool = True
-    random_weights: bool = False
-    shape: Mapping[str, Any] | None = None
-    lockstep: bool = False
-    device: str = "auto"
-    seed: int = 0
-    sampling_seed: int | None = None
-    dtype: str = "auto"
-    cuda_graphs: bool = True
-    overlap: bool = True
-    tp: int = 1
-    replicas: int = 1
-    router: str = "prefix"
-    ray_address: str | None = None
-    cache_depth: int | None = None
-    quantization: str = "none"
-    draft: str = "none"
-    starvation_steps: int | None = STARVATION_STEPS
-    host_kv_tokens: int = 0
+    """The [policy](policies.md) that picks the next request"""
     schedule_params: Mapping[str, Any] | None = None
+    """That policy's arguments"""
+    eviction: str | type | EvictionPolicy = "lru"
+    """The [policy](policies.md) that picks what to evict"""
     eviction_params: Mapping[str, Any] | None = None
+    """That policy's arguments"""
+    starvation_steps: NonNegative | None = STARVATION_STEPS
+    """How long newcomers may overtake the oldest request"""
+    kv_tokens: Positive | None = None
+    """The KV pool's size. On a CPU it is otherwise 1 GiB, or the model's context if that is more"""
+    host_kv_tokens: NonNegative = 0
+    """The size of a [second cache](policies.md#the-host-tier) in host memory"""
+    mem_fraction_static: Share | None = None
+    """The share of free memory that weights and pool may take"""
+    step_tokens: Positive | None = None
+    """The most tokens in a forward pass; otherwise 512, or 4,096 on a GPU"""
+    chunked_prefill: bool = True
+    """Split a long prompt over several passes"""
+    tree_attention: bool = True
+    """Requests with a shared prefix read its KV together"""
+    jump_forward: bool = True
+    """Append [forced text](constraints.md#jumping-over-forced-text) in one pass"""
+    jump_tokens: Literal["append", "retokenize"] = "append"
+    """`retokenize` tokenises the whole output again at a jump"""
+    fsm_cache: bool = True
+    """Keep compiled constraints"""
+    draft: Literal["none", "lookup"] = "none"
+    """`lookup` [guesses tokens](#drafting)"""
+    device: Annotated[str, ("auto", "cpu", "cuda")] = "auto"
+    """`cpu` or `cuda`; `auto` prefers a [GPU](gpu.md)"""
+    kernels: Literal["auto", "reference", "cpu", "triton", "flashinfer"] = "auto"
+    """`cpu` (SIMD), `reference` (PyTorch), `triton` or `flashinfer`"""
+    dtype: Annotated[str, DTYPES] = "auto"
+    """The [precision](#precision): `float32`, `bfloat16` or `float16`"""
+    quantization: Annotated[str, QUANTIZATIONS] = "none"
+    """`int8` quantises the weights as they load"""
+    cuda_graphs: bool = True
+    """On a GPU, replay decoding steps as graphs"""
+    overlap: bool = True
+    """On a GPU, plan the next step during this one"""
+    tp: Positive = 1
+    """[Tensor-parallel](parallel.md) ranks"""
+    replicas: Positive = 1
+    """[Data-parallel](parallel.md#replicas) engines"""
+    router: Annotated[str, tuple(ROUTERS)] = "prefix"
+    """`round_robin` ignores what replicas have cached"""
+    ray_address: str | None = None
+    """A Ray cluster for the replicas"""
     lora_paths: Mapping[str, str] | None = None
-    reasoning_parser: str | None = None
-    mem_fraction_static: float | None = None
+    """[Adapters](requests.md#lora-adapters), by name"""
+    reasoning_parser: Annotated[str, tuple(REASONING_PARSERS)] | None = None
+    """Separates [thinking](requests.md#reasoning) from the answer"""
+    split_images: bool = True
+    """SmolVLM cuts an [image](vision.md) into tiles"""
+    random_weights: bool = False
+    """Load no weights, for [timing alone](#presets)"""
+    shape: Mapping[str, Any] | None = None
+    """Overrides the model's `config.json`"""
+    lockstep: bool = False
+    """Step only once every program waits, so that work counts repeat"""
+    seed: int = 0
+    """Seeds `schedule=random`"""
+    sampling_seed: int | None = None
+    """Seeds the requests that have no `seed`"""
+
+    # No setting, but a router's: it gets the keys of each evicted leaf's prefix, up to the leaf's first.
     on_evict: Callable[[list[int]], None] | None = None
-    """For a router: gets the keys of each evicted leaf's prefix, up to the leaf's first."""
 
     def __post_init__(self) -> None:
-        for name, known in CHOICES.items():
-            if (value := getattr(self, name)) not in known:
-                raise ValueError(f"{name}={value} is not known; choose {', '.join(known)}")
-        for name in ("kv_tokens", "step_tokens", "cache_depth"):
-            if getattr(self, name) is not None:
-                require_integer(name, getattr(self, name), 1)
-        if self.starvation_steps is not None:
-            require_integer("starvation_steps", self.starvation_steps, 0)
-        require_integer("host_kv_tokens", self.host_kv_tokens, 0)
-        for name in ("schedule_params", "eviction_params", "lora_paths"):
-            if not isinstance(getattr(self, name) or {}, Mapping):
-                raise ValueError(f"{name} must map names to values, and is {getattr(self, name)!r}")
-        if self.reasoning_parser is not None:
-            reasoning_parser(self.reasoning_parser)
-        share = self.mem_fraction_static
-        if share is not None and not (isinstance(share, int | float) and 0 < share <= 1):
-            raise ValueError(f"mem_fraction_static must be above 0 and at most 1, not {share!r}")
-        require_integer("tp", self.tp, 1)
-        require_integer("replicas", self.replicas, 1)
-        require_integer("seed", self.seed)
-        if self.sampling_seed is not None:
-            require_integer("sampling_seed", self.sampling_seed)
         for option in fields(self):
-            if option.type is bool:
-                require_flag(option.name, getattr(self, option.name))
+            _require_type(option.name, getattr(self, option.name), option.type)
         if self.cache_depth is not None and self.cache != "radix":
             raise ValueError("cache_depth goes with cache=radix")
         if self.host_kv_tokens and self.cache == "none":
@@ -157,66 +136,55 @@ class EngineOptions:
                 raise ValueError(f"unknown engine setting {name!r}; there are {', '.join(known)}")
         return cls(**settings)
 
-    def eviction_policy(self) -> EvictionPolicy:
-        policy: EvictionPolicy = _resolve("eviction", self.eviction, self.eviction_params, EVICTION_POLICIES)
-        return policy
+    def make_router(self, replicas: int) -> RouterPolicy:
+        """Without a cache there are no prefixes to follow."""
+        return ROUTERS["round_robin" if self.cache == "none" else self.router](replicas)
 
     def scheduler_factory(self) -> Callable[..., Scheduler]:
-        """Resolve the policies now, so that a wrong name is refused before any weights are read."""
-        seeded: Callable[..., SchedulePolicy] = partial(RandomOrder, seed=self.seed)
-        schedules = {**SCHEDULE_POLICIES, "random": seeded}
-        schedule = _resolve("schedule", self.schedule, self.schedule_params, schedules)
-        eviction = self.eviction_policy()
+        """Build the policies now, so that a wrong name is refused before any weights are read."""
+        schedule = build_policy("schedule", self.schedule, self.schedule_params, self.seed)
+        eviction = build_policy("eviction", self.eviction, self.eviction_params, self.seed)
         make_index = (
             INDEXES[self.cache] if self.cache_depth is None else partial(ShallowTree, depth=self.cache_depth)
         )
 
         def make(kv_tokens: int, device: str = "cpu", clock: Clock | None = None) -> Scheduler:
-            index, step_tokens = (
-                make_index(SlotPool(kv_tokens), eviction),
-                self.step_tokens or STEP_TOKENS[device],
-            )
+            index, policies = make_index(SlotPool(kv_tokens), eviction), PolicyHooks(schedule, eviction)
             if report := self.on_evict:
                 index.before_evicting.append(
                     lambda leaf: report(leaf.prefix()[: leaf.depth - len(leaf.keys) + 1])
                 )
-            return Scheduler(
+            host_index = RadixTree(SlotPool(self.host_kv_tokens), LeastRecentlyUsed())
+            scheduler = Scheduler(
                 index,
-                schedule,
-                step_tokens,
+                HostTier(host_index) if self.host_kv_tokens else None,
+                policies,
                 clock or Clock(),
-                self.starvation_steps,
-                self.host_kv_tokens,
-                self.chunked_prefill,
+                step_tokens=self.step_tokens or STEP_TOKENS[device],
+                starvation_steps=self.starvation_steps,
+                chunked_prefill=self.chunked_prefill,
             )
+            policies.attach(scheduler)
+            return scheduler
 
         return make
 
 
-def _resolve(
-    setting: str, choice: Any, params: Mapping[str, Any] | None, built_in: Mapping[str, Callable[..., Any]]
-) -> Any:
-    """A policy from its name, its class, the dotted path of its class, or itself."""
-    try:
-        if is_named := isinstance(choice, str) and choice in built_in:
-            found = built_in[choice]
-        else:
-            found = pkgutil.resolve_name(choice) if isinstance(choice, str) else choice
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(
-            f"{setting}={choice} is neither one of {', '.join(built_in)} "
-            f"nor a class that can be built: {error}"
-        ) from error
-    is_class = is_named or isinstance(found, type)
-    if params and not is_class:
-        raise ValueError(f"{setting}_params go with a policy's name or class, and this one is built already")
-    try:
-        policy = found(**(params or {})) if is_class else found
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"{setting}={choice} is no class that can be built "
-            f"with {setting}_params={dict(params or {})}: {error}"
-        ) from error
-    if not all(hasattr(policy, method) for method in METHODS[setting]):
-        raise ValueError(f"{setting}={choice} lacks methods of {setting.title()}Policy")
-    return policy
+def _require_type(name: str, value: object, kind: Any) -> None:
+    """Policies and plain strings are checked where they are used."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if NoneType in arguments:
+        if value is not None:
+            _require_type(name, value, arguments[0])
+    elif origin is Annotated and callable(arguments[1]):
+        arguments[1](name, value)
+    elif origin in (Annotated, Literal):
+        known = arguments if origin is Literal else arguments[1]
+        if value not in known:
+            raise ValueError(f"{name}={value} is not known; choose {', '.join(known)}")
+    elif origin is Mapping and not isinstance(value, Mapping):
+        raise ValueError(f"{name} must map names to values, and is {value!r}")
+    elif kind is bool:
+        require_flag(name, value)
+    elif kind is int:
+        require_integer(name, value)

@@ -46,13 +46,12 @@ if TYPE_CHECKING:
     from sglang_repro.analysis.statistics.frame import load_results
     from sglang_repro.lang.backends.endpoint import RuntimeEndpoint
     from sglang_repro.lang.backends.openai import OpenAI
-    from sglang_repro.runtime.cache.eviction import EvictionPolicy
     from sglang_repro.runtime.constrained.fsm import CompressedFSM
     from sglang_repro.runtime.engine import Engine
     from sglang_repro.runtime.models.llama import Llama
     from sglang_repro.runtime.models.model import Model
     from sglang_repro.runtime.models.registry import register_model
-    from sglang_repro.runtime.scheduling.policies import SchedulePolicy
+    from sglang_repro.runtime.policies.base import EvictionPolicy, SchedulePolicy
     from sglang_repro.runtime.serving.runtime import Runtime
 
 __all__ = [
@@ -111,13 +110,13 @@ __all__ = [
 _LAZY = {
     "CompressedFSM": "sglang_repro.runtime.constrained.fsm",
     "Engine": "sglang_repro.runtime.engine",
-    "EvictionPolicy": "sglang_repro.runtime.cache.eviction",
+    "EvictionPolicy": "sglang_repro.runtime.policies.base",
     "Llama": "sglang_repro.runtime.models.llama",
     "Model": "sglang_repro.runtime.models.model",
     "OpenAI": "sglang_repro.lang.backends.openai",
     "Runtime": "sglang_repro.runtime.serving.runtime",
     "RuntimeEndpoint": "sglang_repro.lang.backends.endpoint",
-    "SchedulePolicy": "sglang_repro.runtime.scheduling.policies",
+    "SchedulePolicy": "sglang_repro.runtime.policies.base",
     "load_results": "sglang_repro.analysis.statistics.frame",
     "plot_results": "sglang_repro.analysis.figures.selection",
     "register_model": "sglang_repro.runtime.models.registry",

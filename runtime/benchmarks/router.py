@@ -8,7 +8,7 @@ import random
 import time
 from collections import deque
 
-from sglang_repro.runtime.parallel.router import PrefixRouter
+from sglang_repro.runtime.policies.routing.prefix import PrefixRouter
 
 CALLS, KEPT = 20_000, 5_000
 

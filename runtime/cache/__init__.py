@@ -1,1 +1,1 @@
-"""The KV pool, the prefix indexes over it, and eviction policies. Holds no tensors."""
+"""The KV pool, and the prefix indexes over it. Holds no tensors."""

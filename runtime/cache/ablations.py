@@ -1,7 +1,6 @@
 """The indexes that the radix tree is measured against."""
 
-from sglang_repro.runtime.cache.eviction import EvictionPolicy
-from sglang_repro.runtime.cache.index import PrefixIndex
+from sglang_repro.runtime.cache.index import EvictionOrder, PrefixIndex
 from sglang_repro.runtime.cache.node import Node
 from sglang_repro.runtime.cache.pool import SlotPool
 from sglang_repro.runtime.cache.radix import RadixTree
@@ -31,7 +30,7 @@ class BlockTable(PrefixIndex):
 class ShallowTree(RadixTree):
     """Shares only the first `depth` tokens of a sequence, which turns the hit rate down at will."""
 
-    def __init__(self, pool: SlotPool, policy: EvictionPolicy, depth: int) -> None:
+    def __init__(self, pool: SlotPool, policy: EvictionOrder, depth: int) -> None:
         super().__init__(pool, policy)
         self._depth = depth
 

@@ -6,13 +6,24 @@ import itertools
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Collection, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from sortedcontainers import SortedDict
 
-from sglang_repro.runtime.cache.eviction import EvictionPolicy
 from sglang_repro.runtime.cache.node import Node, Use
 from sglang_repro.runtime.cache.pool import SlotPool, slot_array
+
+
+class EvictionOrder(Protocol):
+    """What an index asks of an eviction policy."""
+
+    def priority(self, node: Node) -> Any: ...
+
+    def on_insert(self, node: Node) -> None: ...
+
+    def on_hit(self, node: Node) -> None: ...
+
+    def on_evict(self, node: Node) -> None: ...
 
 
 class Insertion(NamedTuple):
@@ -28,7 +39,7 @@ class PrefixIndex(ABC):
     """A match is a multiple of this many tokens."""
     operations = ("match_length", "acquire", "release", "record_hit", "claim", "slots_of", "insert", "evict")
 
-    def __init__(self, pool: SlotPool, policy: EvictionPolicy) -> None:
+    def __init__(self, pool: SlotPool, policy: EvictionOrder) -> None:
         self.pool = pool
         self.root = Node([], slot_array(), parent=None, depth=0, created_at=0, used_at=0)
         self.evictable_tokens = 0

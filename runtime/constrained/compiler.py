@@ -12,13 +12,13 @@ from llguidance import LLTokenizer
 from sglang_repro.protocol import SamplingParams, finished, resolve
 from sglang_repro.runtime.constrained.automaton import AutomatonMachine
 from sglang_repro.runtime.constrained.grammar import GrammarMachine, grammar_tokenizer
+from sglang_repro.runtime.constrained.grammar_builder import regex_grammar, schema_grammar
 from sglang_repro.runtime.constrained.machine import Machine
-from sglang_repro.runtime.constrained.trial import regex_grammar, schema_grammar
 from sglang_repro.runtime.constrained.vocabulary import Vocabulary
 from sglang_repro.runtime.constrained.worker import STACK_BYTES, TooLarge, TooSlow, Worker, thread_with_stack
 
 KEPT_MACHINES = 64
-TRIAL_SECONDS = 2
+GRAMMAR_SECONDS = 2
 LAZY_PATTERN = "A regex was too large for a compressed FSM, so llguidance followed it instead."
 
 
@@ -145,13 +145,13 @@ class ConstraintCompiler:
             except TooLarge as error:
                 if lane.is_express and isinstance(error, TooSlow):
                     raise
-            tried = lane.worker.run("regex", regex_grammar, job.text, TRIAL_SECONDS)
+            grammar = lane.worker.run("regex", regex_grammar, job.text, GRAMMAR_SECONDS)
             self.warnings = (LAZY_PATTERN,)
         else:
-            tried = lane.worker.run("json_schema", schema_grammar, job.text, TRIAL_SECONDS)
+            grammar = lane.worker.run("json_schema", schema_grammar, job.text, GRAMMAR_SECONDS)
         with self._vocabulary_lock:
             tokenizer = self._grammar_tokenizer
-        return GrammarMachine(tried, vocabulary, tokenizer)
+        return GrammarMachine(grammar, vocabulary, tokenizer)
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:

@@ -9,8 +9,8 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from sglang_repro.protocol import Unsupported
-from sglang_repro.runtime.constrained.keys import Keys
-from sglang_repro.runtime.constrained.trial import Grammar, start_matcher
+from sglang_repro.runtime.constrained.grammar_builder import Grammar, start_matcher
+from sglang_repro.runtime.constrained.json_keys import JsonKeys
 from sglang_repro.runtime.constrained.vocabulary import Vocabulary
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ class GrammarMachine:
     def matches(self, text: str) -> bool:
         matcher, tokens = self._start.deep_copy(), self.vocabulary.encode(text.encode())
         fits = matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
-        return fits and not (self._guards_keys and Keys().after(text.encode()) is None)
+        return fits and not (self._guards_keys and JsonKeys().after(text.encode()) is None)
 
 
 class GrammarMatcher:
@@ -100,7 +100,7 @@ class GrammarMatcher:
 class KeyGuardingMatcher(GrammarMatcher):
     def __init__(self, machine: GrammarMachine, matcher: LLMatcher) -> None:
         super().__init__(machine, matcher)
-        self._vocabulary, self._keys = machine.vocabulary, Keys()
+        self._vocabulary, self._keys = machine.vocabulary, JsonKeys()
 
     def advance(self, tokens: list[int]) -> None:
         super().advance(tokens)

@@ -1,5 +1,6 @@
 """Builds the parts of an engine."""
 
+import random
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -12,18 +13,18 @@ from sglang_repro.inputs.devices import CPU, choose_device, choose_dtype
 from sglang_repro.protocol import Clock, SystemInfo
 from sglang_repro.runtime.constrained.compiler import ConstraintCompiler
 from sglang_repro.runtime.constrained.vocabulary import Vocabulary
-from sglang_repro.runtime.core.drafting import DRAFT_ROWS, DraftingCore
 from sglang_repro.runtime.core.engine_core import EngineCore
 from sglang_repro.runtime.core.overlap import OverlapCore
+from sglang_repro.runtime.features.drafting import DraftingCore
 from sglang_repro.runtime.kernels.cpu import CpuKernels, runnable_builds
 from sglang_repro.runtime.models.registry import OpenedModel
 from sglang_repro.runtime.models.shard import Shard
 from sglang_repro.runtime.models.splice import can_move_kv
 from sglang_repro.runtime.models.vision_towers import TOWERS
 from sglang_repro.runtime.options import EngineOptions
-from sglang_repro.runtime.requests.constrained import Jumping
+from sglang_repro.runtime.requests.generate import Decoding
+from sglang_repro.runtime.requests.images import ImageInputs
 from sglang_repro.runtime.requests.input_processor import InputProcessor
-from sglang_repro.runtime.requests.pictures import VisualPrompts
 from sglang_repro.runtime.scheduling.schedule_batch import Runner
 from sglang_repro.runtime.scheduling.scheduler import Scheduler
 from sglang_repro.runtime.worker.placement import Placement, place
@@ -49,11 +50,11 @@ def make_core(
     clock: Clock,
 ) -> EngineCore:
     if options.draft == "lookup":  # A guess needs the last token, so it cannot run ahead.
-        return DraftingCore(make_scheduler, runner, clock, rows=DRAFT_ROWS[placement.details["device"]])
+        return DraftingCore(make_scheduler, runner, clock, device=placement.details["device"])
     return (OverlapCore if placement.runs_ahead else EngineCore)(make_scheduler, runner, clock)
 
 
-def load_vision(model: OpenedModel, options: EngineOptions, device: torch.device) -> VisualPrompts | None:
+def load_vision(model: OpenedModel, options: EngineOptions, device: torch.device) -> ImageInputs | None:
     if not model.checkpoint.has_vision:
         return None
     model.checkpoint.weight_files()  # Fetches them.
@@ -64,11 +65,11 @@ def load_vision(model: OpenedModel, options: EngineOptions, device: torch.device
     elif options.kernels in ("auto", "cpu") and (builds := runnable_builds()) and dtype != torch.float16:
         tower.run_on(CpuKernels(builds[0], dtype))
     spelling = model.tokenizer.decode([tower.image_token], specials=True)
-    return VisualPrompts(tower, spelling, caches=options.cache != "none")
+    return ImageInputs(tower, spelling, caches=options.cache != "none")
 
 
 def make_input_processor(
-    model: OpenedModel, options: EngineOptions, kv_tokens: int, vision: VisualPrompts | None
+    model: OpenedModel, options: EngineOptions, kv_tokens: int, vision: ImageInputs | None
 ) -> InputProcessor:
     config, tokenizer = model.config, model.tokenizer
     compiler = ConstraintCompiler(
@@ -76,17 +77,24 @@ def make_input_processor(
         caches=options.fsm_cache,
         in_background=not options.lockstep,
     )
-    jumping = Jumping(options.jump_forward, retokenises=options.jump_tokens == "retokenize")
-    adapters = tuple(options.lora_paths or ())
+    retokenises = options.jump_tokens == "retokenize"
     return InputProcessor(
-        tokenizer, config, kv_tokens, compiler, jumping, vision, adapters, can_move_kv(model.cls)
+        Decoding(tokenizer, config.eos_ids, compiler, options.jump_forward, retokenises),
+        config,
+        kv_tokens,
+        vision,
+        lora_names=tuple(options.lora_paths or ()),
+        can_move_kv=can_move_kv(model.cls),
+        seeds=None if options.sampling_seed is None else random.Random(int(options.sampling_seed)),
     )
 
 
 def describe(model: OpenedModel, options: EngineOptions, placement: Placement) -> SystemInfo:
     # The bound on eviction learns the future from a run before the measured one.
     rehearses = {"rehearses": True} if options.eviction == "belady" else {}
-    random = ("The weights are random: the timings hold, and the outputs mean nothing.",)
+    warnings = list(placement.warnings)
+    if model.checkpoint.is_random and placement.kernels is not None:
+        warnings.append("The weights are random: the timings hold, and the outputs mean nothing.")
     return SystemInfo(
         # A checkout can run without being installed.
         version=next((found.version for found in metadata.distributions(name="sglang-repro")), None),
@@ -94,6 +102,6 @@ def describe(model: OpenedModel, options: EngineOptions, placement: Placement) -
         kernels=placement.kernels,
         model=model.checkpoint.describe() | {"context_length": model.config.context_length},
         details={**placement.details, "kv_tokens": placement.kv_tokens, **rehearses},
-        warnings=placement.warnings + random * (model.checkpoint.is_random and placement.kernels is not None),
+        warnings=tuple(dict.fromkeys(warnings)),  # Each replica gives the same ones.
         in_process=options.tp == 1 and not options.has_replicas,
     )

@@ -94,7 +94,7 @@ class EngineCore:
 
     def stats(self) -> dict[str, int]:
         index, counts = self._scheduler.index, asdict(self._scheduler.counts)
-        if self._scheduler.mover.host is None:
+        if self._scheduler.host is None:
             del counts["host_cached_tokens"]
         return {
             "kv_tokens": index.pool.capacity,
@@ -149,7 +149,7 @@ class EngineCore:
         return output
 
     def _try_again(self, sequence: TokenSequence, chunk: Chunk) -> bool:
-        sequence.put_back(chunk.sampler_inputs)
+        sequence.sampler_state.put_back(chunk.sampler_inputs)
         return self._scheduler.distrust(sequence)
 
     def _fail(self, request: Request[Any], error: BaseException) -> RequestOutput:

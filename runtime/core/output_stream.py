@@ -35,6 +35,7 @@ class OutputStream:
             for index, request in enumerate(requests):
                 self._calls.append(make_call(request, partial(self._post, index) if stream else None))
         self._loop, self._clock = loop, clock
+        self._engine_alive: object = make_call  # A method of the engine, which must outlive the reading.
         self._lock = threading.RLock()
         self._unread: dict[int, Generation | Future[Generation]] = {}
         self._news: Future[None] = Future()
@@ -79,10 +80,21 @@ class OutputStream:
         latest = {index: generation async for index, generation in self}
         return [generation for _, generation in sorted(latest.items())]
 
-    def ending_with(self, reader: T) -> T:
-        """A generator that is dropped before it has started runs no `finally`."""
-        weakref.finalize(reader, self.cancel)
-        return reader
+    def updates(self, convert: Callable[[int, Generation], T]) -> Iterator[T]:
+        def read() -> Iterator[T]:
+            yield from (convert(*update) for update in self)
+
+        return self._ending_with(read())
+
+    def async_updates(self, convert: Callable[[int, Generation], T]) -> AsyncIterator[T]:
+        async def read() -> AsyncIterator[T]:
+            try:
+                async for update in self:
+                    yield convert(*update)
+            finally:  # Closing this generator does not close the one that it reads.
+                self.cancel()
+
+        return self._ending_with(read())
 
     def cancel(self) -> None:
         for call in self._calls:
@@ -90,6 +102,12 @@ class OutputStream:
         for compiling in self._compiling():
             compiling.cancel()
         self._calls = []  # They refer back to this object, and should not wait for the cycle collector.
+        self._engine_alive = None
+
+    def _ending_with(self, reader: T) -> T:
+        """A generator that is dropped before it has started runs no `finally`."""
+        weakref.finalize(reader, self.cancel)
+        return reader
 
     @contextmanager
     def _cancelled_on_error(self) -> Iterator[None]:

@@ -53,7 +53,7 @@ class OverlapCore(EngineCore):
             outputs = self._process_outputs(current, sampled)
         restarted, self._restarted = self._restarted & batch.keys(), set()
         for sequence in restarted:
-            sequence.put_back(batch[sequence].sampler_inputs)
+            sequence.sampler_state.put_back(batch[sequence].sampler_inputs)
         if restarted:  # Their rows have run already, and are now nobody's.
             batch = {TokenSequence([]) if one in restarted else one: chunk for one, chunk in batch.items()}
         if batch:
@@ -90,7 +90,8 @@ class OverlapCore(EngineCore):
         for sequence in self._blanks:
             chunk = batch[sequence]
             goes_on = sequence in self._requests and sequence.computed == len(sequence.tokens) == chunk.end
-            chunk.sampler_inputs = [sequence.sampler_input(chunk.start, sequence.allowed)] if goes_on else []
+            state, allowed = sequence.sampler_state, sequence.allowed
+            chunk.sampler_inputs = [state.input_for(sequence.tokens, chunk.start, allowed)] if goes_on else []
         self._blanks = set()
         return self._runner.sample([chunk.sampler_inputs for chunk in batch.values()])
 

@@ -9,11 +9,11 @@ import sys
 import threading
 import uuid
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakSet
 
 from cachetools import TTLCache
@@ -27,6 +27,7 @@ from sglang_repro.protocol import (
     SessionTurn,
     Unsupported,
     Visual,
+    without_neutral,
 )
 from sglang_repro.runtime.requests.generate import text_tokens
 
@@ -34,7 +35,19 @@ IDLE_S = 3600
 MAX_SESSIONS, ALL_BYTES, SESSION_BYTES = 4096, 2**29, 2**25
 MAX_ID_LENGTH = 256
 
+Call = TypeVar("Call")
 Prompt = str | tuple[int, ...]
+
+
+def session_turn(params: Any) -> SessionTurn | None:
+    if params is None:
+        return None
+    if not isinstance(params, Mapping) or params.get("id") is None:
+        raise ValueError('session_params must be a dict with the "id" that open_session gave')
+    given = without_neutral(params, {"offset": 0, "replace": False, "drop_previous_output": False})
+    for name in given.keys() - {"id", "rid"}:
+        raise ValueError(f"unknown session parameter {name!r}; there are id, rid")
+    return SessionTurn(**given)
 
 
 class History(NamedTuple):
@@ -140,6 +153,22 @@ class Sessions:
         with self._lock:
             self._find(name, cache_salt)
             self._open.pop(name, None)
+
+    def call(
+        self,
+        request: GenerateRequest,
+        on_progress: OnProgress,
+        make_call: Callable[[GenerateRequest, Future[Generation], OnProgress], Call],
+    ) -> Call:
+        """The engine's call for a request. That of a turn is for the whole text, and its reply is kept."""
+        if request.session is None:
+            return make_call(request, Future(), on_progress)
+        whole, reply = self.continued(request, request.session)
+        try:
+            return make_call(whole, reply, reply.naming(on_progress))
+        except BaseException:
+            reply.cancel()  # Its session is free again.
+            raise
 
     def continued(self, request: GenerateRequest, turn: SessionTurn) -> tuple[GenerateRequest, Reply]:
         """The request for the whole text, and the future to answer it in. Cancel that if it never runs."""

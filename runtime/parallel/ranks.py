@@ -109,7 +109,7 @@ class Ranks:
             "GLOO_SOCKET_IFNAME": LOOPBACK,
             "NCCL_SOCKET_IFNAME": LOOPBACK,
         }
-        command = [sys.executable, "-m", f"{__package__}.rank", str(theirs.fileno())]
+        command = [sys.executable, "-m", f"{__package__}.rank_process", str(theirs.fileno())]
         with theirs:
             # A session of its own: Ctrl-C is for the engine, which then ends its ranks.
             self._processes.append(

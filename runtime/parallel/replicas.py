@@ -17,8 +17,7 @@ from sglang_repro.runtime.core.loop import SHUT_DOWN, Call
 from sglang_repro.runtime.models.registry import OpenedModel
 from sglang_repro.runtime.options import EngineOptions
 from sglang_repro.runtime.parallel.cluster import connect, import_ray
-from sglang_repro.runtime.parallel.replica import Replica, shifted
-from sglang_repro.runtime.parallel.router import PrefixRouter, RoundRobin
+from sglang_repro.runtime.parallel.replica_actor import Replica, shifted
 from sglang_repro.runtime.requests.request import HintRequest
 from sglang_repro.runtime.worker.placement import Placement
 from sglang_repro.runtime.worker.threads import default_threads
@@ -47,10 +46,9 @@ class Replicas:
             model.config.stored_dtype.itemsize,
             first.kernels,
             first.details | {"replicas": count, "router": options.router},
-            tuple(dict.fromkeys(w for info in infos for w in info.warnings if "are random" not in w)),
+            tuple(warning for info in infos for warning in info.warnings),
         )
-        follows_prefixes = options.router == "prefix" and options.cache != "none"
-        self._router = (PrefixRouter if follows_prefixes else RoundRobin)(count)
+        self._router = options.make_router(count)
         self._counts = Counter({f"calls_on_replica_{number}": 0 for number in range(count)})
         self._counts.update(retried_calls=0, lost_replicas=0)
         self._last_stats: dict[int, dict[str, int]] = {}
@@ -177,12 +175,12 @@ class Replicas:
     async def _run(self, call: Call) -> Any:
         request, first = call.request.source, call.request.sequences[0]
         if isinstance(request, GenerateRequest):  # A second try then draws the same tokens.
-            request = replace(request, sampling=replace(request.sampling, seed=first.seed))
+            request = replace(request, sampling=replace(request.sampling, seed=first.sampler_state.seed))
         sent: Generation | None = None
-        on_progress = call.on_progress
+        on_progress, errors = call.on_progress, self._ray.exceptions
         while self._router.in_flight:
             computed = list(first.keys)
-            replica, evicted = self._router.place(computed), []
+            replica, evicted = self._router.place(computed, first.origin), []
             updates = self._actors[replica].run.remote(request, on_progress is not None)
             try:
                 async for reference in updates:
@@ -193,14 +191,10 @@ class Replicas:
                         sent = reply
                         on_progress(reply)
                 computed += list(reply.output_ids or ())[:-1] if isinstance(reply, Generation) else []
-            except self._ray.exceptions.RayActorError:
-                self._lose(replica)
-                self._counts["retried_calls"] += 1
-                continue
-            except self._ray.exceptions.RayTaskError as error:
-                if not isinstance(error.cause, BackendError):
+            except (errors.RayActorError, errors.RayTaskError) as error:
+                if not isinstance(error, errors.RayActorError) and not isinstance(error.cause, BackendError):
                     raise error.cause from None
-                self._lose(replica)  # One of its ranks has died.
+                self._lose(replica)  # It has died, or one of its ranks has.
                 self._counts["retried_calls"] += 1
                 continue
             except BaseException:

@@ -1,1 +1,1 @@
-"""Policies beyond the paper's, a file each. They use only what a user's policy can: see docs/policies.md."""
+"""Who runs next, what is evicted, and which replica gets a call. `registry.py` names every policy."""

@@ -10,11 +10,10 @@ from sglang_repro.protocol import (
     Generation,
     Origin,
     SamplingParams,
-    SessionTurn,
     generation_meta,
     require_integer,
-    without_neutral,
 )
+from sglang_repro.runtime.features.sessions import session_turn
 
 Settings = Mapping[str, Any]
 
@@ -74,7 +73,7 @@ def parse_arguments(
     images, videos = (_for_each(data, len(prompts), is_batch) for data in (image_data, video_data))
     adapters = _one_each("lora_path", lora_path, len(prompts))
     salts = _one_each("cache_salt", cache_salt, len(prompts))
-    sessions = list(map(_session_turn, _one_each("session_params", session_params, len(prompts))))
+    sessions = list(map(session_turn, _one_each("session_params", session_params, len(prompts))))
     for index, (text, (sampling, count)) in enumerate(zip(prompts, samplings, strict=True)):
         start = logprob_start_len if return_logprob and logprob_start_len != -1 else None
         if return_logprob and start is None and sampling.max_new_tokens == 0:
@@ -108,17 +107,6 @@ def _one_each(name: str, given: Any, prompts: int) -> list[Any]:
     if len(entries) != prompts:
         raise ValueError(f"there are {prompts} prompts and {len(entries)} entries of {name}")
     return entries
-
-
-def _session_turn(params: Any) -> SessionTurn | None:
-    if params is None:
-        return None
-    if not isinstance(params, Mapping) or params.get("id") is None:
-        raise ValueError('session_params must be a dict with the "id" that open_session gave')
-    given = without_neutral(params, {"offset": 0, "replace": False, "drop_previous_output": False})
-    for name in given.keys() - {"id", "rid"}:
-        raise ValueError(f"unknown session parameter {name!r}; there are id, rid")
-    return SessionTurn(**given)
 
 
 def _for_each(data: Any, prompts: int, is_batch: bool) -> list[list[Any]]:

@@ -1,37 +1,23 @@
 """Generation under a regex or schema: masks where the model has a choice, and jumps where it has none."""
 
-import codecs
 from collections import deque
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import replace
 
-from sglang_repro.protocol import Generation, TokenLogprob, common_prefix_length
-from sglang_repro.runtime.constrained.machine import Machine, whole_characters
-from sglang_repro.runtime.requests.generate import TextRequest, spelled
+from sglang_repro.protocol import GenerateRequest, Generation, TokenLogprob, common_prefix_length
+from sglang_repro.runtime.constrained.machine import whole_characters
+from sglang_repro.runtime.requests.detokenizer import ByteDetokenizer
+from sglang_repro.runtime.requests.generate import Decoding, TextRequest
 from sglang_repro.runtime.scheduling.schedule_batch import Chunk, SamplerOutput
 from sglang_repro.runtime.scheduling.scheduler import Scheduler
 from sglang_repro.runtime.scheduling.sequence import NO_OUTPUT, TokenSequence
 
 
-@dataclass(frozen=True)
-class Jumping:
-    enabled: bool
-    """Without it the same tokens are forced, one for each forward pass."""
-    retokenises: bool
-
-
 class ConstrainedRequest(TextRequest):
-    """Its text comes from the tokens' bytes, which the machine has checked, and not from the detokenizer."""
-
-    def __init__(self, machine: Future[Machine], jumping: Jumping, *generation: Any) -> None:
-        super().__init__(*generation)
-        self._wait_for(machine)
-        self._compiled = machine
-        self._jumping = jumping
-        self._limit = self._sequence.sampling.max_new_tokens
-        self._decoder = codecs.getincrementaldecoder("utf-8")()
+    def __init__(self, request: GenerateRequest, prompt: list[int], decoding: Decoding) -> None:
+        super().__init__(request, prompt, decoding)
+        self._compiled = self._compile(request.sampling, request, decoding)
+        self._jumps, self._retokenises = decoding.jumps, decoding.retokenises
         self._due: deque[int] = deque()
         """Forced tokens that are not in the output yet."""
         self._repeated = 0
@@ -42,9 +28,13 @@ class ConstrainedRequest(TextRequest):
         self._scheduler, self._machine = scheduler, self._compiled.result()
         self._vocabulary = self._machine.vocabulary
         self._matcher = self._machine.matcher()
+        self._restart_text()
         self._stops.may_end = self._machine.matches
         if self._limit:
             self._begin()
+
+    def _restart_text(self) -> None:
+        self._detokenizer = ByteDetokenizer(self._vocabulary.tokens, self._marks)
 
     def _begin(self) -> None:
         self._go_on()
@@ -63,9 +53,7 @@ class ConstrainedRequest(TextRequest):
 
     def reply(self) -> Generation:
         reply = replace(super().reply(), starts_forced=self._starts_forced)
-        if (
-            self._jumping.retokenises and not self._finish_reason
-        ):  # Its tokens may still change; its text not.
+        if self._retokenises and not self._finish_reason:  # Its tokens may still change; its text not.
             return replace(
                 reply, output_ids=(), output_logprobs=(), usage=replace(reply.usage, output_tokens=0)
             )
@@ -76,22 +64,22 @@ class ConstrainedRequest(TextRequest):
             self._take_forced()
         else:
             # A stop token that is ordinary text counts only where the pattern may end.
-            ends = token in self._end_tokens and self._matcher.may_end()
-            if not ends:
+            is_end = token in self._end_tokens and self._matcher.may_end()
+            if not is_end:
                 self._matcher.advance([token])
-            self._take(token, entry, ends=ends)
+            self._take(token, entry, is_end=is_end)
         self._go_on()
 
     def _go_on(self) -> None:
         """Take what is forced, and then either end or say what the model may sample."""
         if not (self._finish_reason or self._due or self._matcher.must_end()):
-            self._due.extend(self._retokenised() if self._jumping.retokenises else self._appended())
+            self._due.extend(self._retokenised() if self._retokenises else self._appended())
         before = len(self._sequence.tokens)
-        while self._due and not self._finish_reason and (self._jumping.enabled or self._is_rewriting()):
+        while self._due and not self._finish_reason and (self._jumps or self._is_rewriting()):
             self._take_forced()
-        if self._jumping.enabled:
+        if self._jumps:
             self._scheduler.counts.jumped_tokens += max(0, len(self._sequence.tokens) - before)
-        if not self._finish_reason and not self._due and self._matcher.must_end():
+        if not self._finish_reason and self._is_complete():
             self._finish("stop")
         if not self._finish_reason:
             self._sequence.allowed = self._mask()
@@ -114,8 +102,8 @@ class ConstrainedRequest(TextRequest):
             return appended
         keep = common_prefix_length(self._output, tokens)
         del self._output[keep:], self._output_logprobs[keep:]
-        self._decoder.reset()
-        kept = self._decoder.decode(self._vocabulary.spell(self._output))
+        self._restart_text()
+        kept = "".join(map(self._detokenizer.add, self._output))
         self._repeated = len(whole_characters(written).decode()) - len(kept)
         return tokens[keep:]
 
@@ -125,34 +113,24 @@ class ConstrainedRequest(TextRequest):
     def _take_forced(self) -> None:
         token = self._due.popleft()
         certain = TokenLogprob(token, 0.0, forced=True)
-        wanted = self._sequence.alternatives
+        wanted = self._sequence.sampler_state.alternatives
         self._take(
             token, None if wanted is None else replace(certain, alternatives=(certain,) * bool(wanted))
         )
 
-    def _take(self, token: int, entry: TokenLogprob | None, *, ends: bool = False) -> None:
+    def _take(self, token: int, entry: TokenLogprob | None, *, is_end: bool = False) -> None:
         position = len(self._prompt) + len(self._output)
         if position < len(self._sequence.tokens):
             self._scheduler.rewrite(self._sequence, position, [token])
         else:
             self._sequence.tokens.append(token)
-        self._output.append(token)
-
-        pending = self._decoder.getstate()[0]
-        text = "" if ends else self._decoder.decode(self._vocabulary.tokens[token])
-        if entry is not None:
-            self._output_logprobs.append(spelled(entry, text, self._peek(pending)))
+        text = self._write(token, entry, is_end=is_end)
         self._stops.add(text[self._repeated :], may_stop=self._is_long_enough)
         self._repeated = max(0, self._repeated - len(text))
-        if self._stops.matched is not None:
-            self._finish("stop", self._stops.matched)
-        elif ends:
-            self._finish("stop", token)
-        elif len(self._output) == self._limit:
-            self._finish("stop" if not self._due and self._matcher.must_end() else "length")
+        self._finish_if_due(token, is_end=is_end)
 
-    def _peek(self, pending: bytes) -> Callable[[int], str]:
-        return lambda token: (pending + self._vocabulary.tokens[token]).decode(errors="ignore")
+    def _is_complete(self) -> bool:
+        return not self._due and self._matcher.must_end()
 
     def _mask(self) -> bytes:
         if self._due:

@@ -1,6 +1,7 @@
 """Turns tokens into text as they come, at a constant cost for each."""
 
-from collections.abc import Callable, Sequence
+import codecs
+from collections.abc import Callable, Mapping, Sequence
 
 INCOMPLETE = "\ufffd"
 # A character has at most four bytes, and special tokens around it decode to nothing.
@@ -53,3 +54,24 @@ class Detokenizer:
             if text.endswith(INCOMPLETE):  # Nothing can be built on a broken character.
                 context, text = [], ""
         self._context, self._context_length = context, len(text)
+
+
+class ByteDetokenizer:
+    """For output under a constraint, whose text must be the very bytes that the constraint has checked.
+
+    A tokenizer's decoder does not promise that: it may drop a first space, or mend a character that is cut.
+    """
+
+    def __init__(self, token_bytes: Sequence[bytes], marks: Mapping[int, str]) -> None:
+        self._token_bytes, self._marks = token_bytes, marks
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def add(self, token: int) -> str:
+        return self._decoder.decode(self._marks.get(token, "").encode() or self._token_bytes[token])
+
+    def peek(self, token: int) -> str:
+        pending, _ = self._decoder.getstate()
+        return (pending + self._token_bytes[token]).decode(errors="ignore")
+
+    def rest(self) -> str:
+        return ""

@@ -1,44 +1,54 @@
 """Turns one sequence's sampled tokens into text, until a stop or a limit."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, Protocol
+from typing import Literal
 
-from sglang_repro.protocol import GenerateRequest, Generation, TokenLogprob, Usage
-from sglang_repro.runtime.requests.detokenizer import MAX_CONTEXT, Detokenizer
+from sglang_repro.inputs.tokenizer import Tokenizer
+from sglang_repro.protocol import GenerateRequest, Generation, SamplingParams, TokenLogprob, Usage
+from sglang_repro.runtime.constrained.compiler import ConstraintCompiler
+from sglang_repro.runtime.constrained.machine import Machine
+from sglang_repro.runtime.requests.detokenizer import MAX_CONTEXT, ByteDetokenizer, Detokenizer
 from sglang_repro.runtime.requests.request import Request
 from sglang_repro.runtime.requests.stops import StopScanner, compile_stops
 from sglang_repro.runtime.scheduling.schedule_batch import Chunk, SamplerOutput
 from sglang_repro.runtime.scheduling.sequence import TokenSequence
 
 
-class Decode(Protocol):
-    def __call__(self, ids: list[int], *, specials: bool = False) -> str: ...
+@dataclass(frozen=True)
+class Decoding:
+    """What an engine gives every request that writes text."""
+
+    tokenizer: Tokenizer
+    eos_ids: frozenset[int]
+    compiler: ConstraintCompiler
+    jumps: bool = True
+    """Without it the same tokens are forced, one for each forward pass."""
+    retokenises: bool = False
 
 
 class TextRequest(Request[Generation]):
-    def __init__(
-        self,
-        request: GenerateRequest,
-        prompt: list[int],
-        eos_ids: frozenset[int],
-        decode: Decode,
-        marks: Mapping[int, str],
-    ) -> None:
-        """`marks` are special tokens that the text keeps."""
+    """Its subclasses are all built from the same three arguments."""
+
+    def __init__(self, request: GenerateRequest, prompt: list[int], decoding: Decoding) -> None:
         first = len(prompt) if request.prompt_logprobs_from is None else request.prompt_logprobs_from
         targets: dict[int, tuple[int, ...]] = {at: (prompt[at + 1],) for at in range(first, len(prompt) - 1)}
         alternatives = request.alternatives if request.logprobs else None
         self._sequence = TokenSequence(prompt, request.sampling, targets, alternatives)
         super().__init__([self._sequence])
-        self._prompt, self._marks = tuple(prompt), marks
-        sampling = request.sampling
-        self._end_tokens = (frozenset() if sampling.ignore_eos else eos_ids).union(sampling.stop_token_ids)
-        self._sequence.end_tokens = tuple(self._end_tokens)
-        self._decode, self._detokenizer = decode, Detokenizer(decode, text_tokens(prompt))
+        sampling, tokenizer = request.sampling, decoding.tokenizer
+        self._prompt, self._limit = tuple(prompt), sampling.max_new_tokens
+        self._marks = tokenizer.marks([request.tool_calls.tag]) if request.tool_calls else {}
+        """Special tokens that the text keeps."""
+        self._end_tokens = frozenset(() if sampling.ignore_eos else decoding.eos_ids).union(
+            sampling.stop_token_ids
+        )
+        self._sequence.sampler_state.end_tokens = tuple(self._end_tokens)
+        self._decode = decode = tokenizer.decode
+        self._detokenizer: Detokenizer | ByteDetokenizer = Detokenizer(decode, text_tokens(prompt))
         self._stops = StopScanner(sampling.stop, patterns=compile_stops(sampling.stop_regex))
         self._prompt_logprobs: list[TokenLogprob] = []
         if first < len(prompt):
@@ -50,10 +60,13 @@ class TextRequest(Request[Generation]):
         self._finish_reason: Literal["stop", "length"] | None = None
         self._matched: str | int | None = None
 
-    def _wait_for(self, machine: Future[Any]) -> None:
-        self.compiling = machine
+    def _compile(
+        self, constraint: SamplingParams, request: GenerateRequest, decoding: Decoding
+    ) -> Future[Machine]:
+        self.compiling = machine = decoding.compiler.compile(constraint, request.origin.namespace)
         if not machine.done():  # However this request is dropped, it stops waiting.
             weakref.finalize(self, machine.cancel)
+        return machine
 
     def process_output(
         self, sequence: TokenSequence, chunk: Chunk, outputs: list[SamplerOutput], now: float
@@ -71,29 +84,43 @@ class TextRequest(Request[Generation]):
         return chunk.end == len(sequence.tokens)
 
     def _note_prompt_token(self, entry: TokenLogprob) -> None:
-        self._prompt_logprobs.append(_add_spelled(self._prompt_text, entry))
+        others = _alternative_texts(self._prompt_text, entry)
+        self._prompt_logprobs.append(_with_texts(entry, self._prompt_text.add(_id(entry)), others))
 
     def _append(self, token: int, entry: TokenLogprob | None) -> None:
+        """Take a token that the sampler has picked."""
         self._sequence.tokens.append(token)
-        self._output.append(token)
-        at_eos = token in self._end_tokens
-        at_end = at_eos or not self._sequence.outputs_left
-        others = {} if entry is None else _alternative_texts(self._detokenizer, entry)
-        text = "" if at_eos else self._detokenizer.add(token) or self._marks.get(token, "")
-        text += self._detokenizer.rest() if at_end else ""
-        if entry is not None:
-            self._output_logprobs.append(spelled(entry, text, others.__getitem__))
+        is_end = token in self._end_tokens
+        text = self._write(token, entry, is_end=is_end)
         self._stops.add(text, may_stop=self._is_long_enough)
-        if (stops := self._sequence.sampling.stop) and not (text or at_eos or self._decode([token])):
+        if (stops := self._sequence.sampling.stop) and not (text or is_end or self._decode([token])):
             special = self._decode([token], specials=True)
             if any(special in stop for stop in stops):
                 self._stops.add(special, is_shown=False, may_stop=self._is_long_enough)
+        self._finish_if_due(token, is_end=is_end)
+
+    def _write(self, token: int, entry: TokenLogprob | None, *, is_end: bool = False) -> str:
+        """Add a token to the output, and return its text. Every output token comes through here."""
+        self._output.append(token)
+        others = {} if entry is None else _alternative_texts(self._detokenizer, entry)
+        text = "" if is_end else self._detokenizer.add(token) or self._marks.get(token, "")
+        if is_end or len(self._output) == self._limit:
+            text += self._detokenizer.rest()
+        if entry is not None:
+            self._output_logprobs.append(_with_texts(entry, text, others))
+        return text
+
+    def _finish_if_due(self, token: int, *, is_end: bool) -> None:
         if self._stops.matched is not None:
             self._finish("stop", self._stops.matched)
-        elif at_eos:
+        elif is_end:
             self._finish("stop", token)
-        elif at_end:
-            self._finish("length")
+        elif len(self._output) == self._limit:
+            self._finish("stop" if self._is_complete() else "length")
+
+    def _is_complete(self) -> bool:
+        """Whether nothing could follow the output anyway."""
+        return False
 
     @property
     def _is_long_enough(self) -> bool:
@@ -123,21 +150,14 @@ def text_tokens(keys: list[int]) -> list[int]:
     return [key for key in keys[-MAX_CONTEXT:] if key >= 0]
 
 
-def spelled(entry: TokenLogprob, text: str, text_of: Callable[[int], str]) -> TokenLogprob:
+def _with_texts(entry: TokenLogprob, text: str, others: Mapping[int, str]) -> TokenLogprob:
     """With its own text, and that of each alternative."""
-    others = tuple(
-        replace(other, text=text if other.token == entry.token else text_of(_id(other)))
-        for other in entry.alternatives
-    )
-    return replace(entry, text=text, alternatives=others)
+    texts = {**others, _id(entry): text}
+    alternatives = tuple(replace(other, text=texts[_id(other)]) for other in entry.alternatives)
+    return replace(entry, text=text, alternatives=alternatives)
 
 
-def _add_spelled(detokenizer: Detokenizer, entry: TokenLogprob) -> TokenLogprob:
-    others = _alternative_texts(detokenizer, entry)
-    return spelled(entry, detokenizer.add(_id(entry)), others.__getitem__)
-
-
-def _alternative_texts(before: Detokenizer, entry: TokenLogprob) -> dict[int, str]:
+def _alternative_texts(before: Detokenizer | ByteDetokenizer, entry: TokenLogprob) -> dict[int, str]:
     return {_id(other): before.peek(_id(other)) for other in entry.alternatives}
 
 

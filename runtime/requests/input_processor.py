@@ -1,107 +1,71 @@
 """Checks and tokenises requests on the caller's thread, so that bad input never reaches the scheduler."""
 
+import random
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import Any
 
 from sglang_repro.inputs.model_config import ModelConfig
-from sglang_repro.inputs.tokenizer import Tokenizer
 from sglang_repro.protocol import (
     MAX_FRAMES,
     ContextLengthExceeded,
     GenerateRequest,
     Origin,
-    SamplingParams,
     ScoreRequest,
     Unsupported,
     Visual,
     common_prefix_length,
-    reasoning_parser,
 )
-from sglang_repro.runtime.constrained.compiler import ConstraintCompiler
-from sglang_repro.runtime.requests.constrained import ConstrainedRequest, Jumping
-from sglang_repro.runtime.requests.generate import TextRequest
-from sglang_repro.runtime.requests.pictures import Picture, Prepared, VisualPrompts
-from sglang_repro.runtime.requests.reasoning import (
-    ReasoningRequest,
-    ReasoningWithStrictCalls,
-    Thinking,
-    ThinkingFirst,
-)
+from sglang_repro.runtime.features.reasoning import WITH_REASONING
+from sglang_repro.runtime.features.splicing import add_splices
+from sglang_repro.runtime.features.strict_calls import StrictCallsRequest
+from sglang_repro.runtime.requests.constrained import ConstrainedRequest
+from sglang_repro.runtime.requests.generate import Decoding, TextRequest
+from sglang_repro.runtime.requests.images import ImageInputs, Prepared, PromptImage
 from sglang_repro.runtime.requests.request import HintRequest, Request
 from sglang_repro.runtime.requests.score import OptionTokens, SelectRequest
-from sglang_repro.runtime.requests.splices import token_splices
-from sglang_repro.runtime.requests.tool_calls import StrictCallsRequest
-from sglang_repro.runtime.scheduling.sequence import TokenSplice
-
-R = TypeVar("R", bound=Request[Any])
 
 
 @dataclass(frozen=True)
 class InputProcessor:
-    tokenizer: Tokenizer
+    decoding: Decoding
     model: ModelConfig
     kv_tokens: int
-    compiler: ConstraintCompiler
-    jumping: Jumping
-    vision: VisualPrompts | None
-    lora_names: tuple[str, ...] = ()
-    can_splice: bool = False
+    vision: ImageInputs | None
+    lora_names: tuple[str, ...]
+    can_move_kv: bool
+    seeds: random.Random | None
+    """For the requests that have no seed."""
 
     def generate(self, request: GenerateRequest, *, streams: bool = False) -> TextRequest:
         if request.session is not None:
             raise Unsupported("only an Engine keeps sessions")
-        self._require_vocabulary(request.sampling.stop_token_ids, " in stop_token_ids")
-        self._require_vocabulary([token for token, _ in request.sampling.logit_bias], " in logit_bias")
+        sampling = request.sampling
+        seed = self.seeds.getrandbits(63) if self.seeds and sampling.seed is None else sampling.seed
+        self._require_vocabulary(sampling.stop_token_ids, " in stop_token_ids")
+        self._require_vocabulary([token for token, _ in sampling.logit_bias], " in logit_bias")
         if isinstance(request.prompt, str):
-            prompt, pictures = self._with_pictures(request.prompt, request, {})
+            prompt, images = self._with_images(request.prompt, request, {})
         elif request.visuals:
             raise ValueError("images and video need a prompt of text, not input_ids")
         else:
-            prompt, pictures = self._ids(request.prompt), []
-        if (
-            request.prompt_logprobs_from is not None
-            and min(prompt[request.prompt_logprobs_from :], default=0) < 0
-        ):
+            prompt, images = self._ids(request.prompt), []
+        if (first := request.prompt_logprobs_from) is not None and min(prompt[first:], default=0) < 0:
             raise ValueError("an image has no log-probabilities; start those of the prompt after it")
-        self._require_context(len(prompt), room_for_output=request.sampling.max_new_tokens > 0)
-        limit = min(request.sampling.max_new_tokens, self.model.context_length - len(prompt))
+        self._require_context(len(prompt), room_for_output=sampling.max_new_tokens > 0)
+        limit = min(sampling.max_new_tokens, self.model.context_length - len(prompt))
         if request.as_much_as_fits:
             limit = min(limit, max(self.kv_tokens - len(prompt) + 1, 1))
         # An output cut short by the pool would change the answers and flatter the timing, so it is refused.
         self._require_pool(len(prompt), limit)
-        request = replace(request, sampling=replace(request.sampling, max_new_tokens=limit))
-        self._require_adapter(request.origin.lora_path)
-        splices = self._splices(request, request.prompt, prompt)
-        text_request = _complete(
-            self._text_request(request, prompt), request, request.origin, pictures, splices
-        )
-        text_request.streams = streams
-        return text_request
-
-    def _text_request(self, request: GenerateRequest, prompt: list[int]) -> TextRequest:
-        calls, thinking = request.tool_calls, self._thinking(request)
-        tags = [thinking.parser.start, thinking.parser.end] if thinking else []
-        marks = self.tokenizer.marks([*tags, calls.tag] if calls else tags)
-        generation = (request, prompt, self.model.eos_ids, self.tokenizer.decode, marks)
-        compiled = partial(self.compiler.compile, namespace=request.origin.namespace)
-        if request.sampling.is_constrained:
-            constrained = (compiled(request.sampling), self.jumping, *generation)
-            return ThinkingFirst(thinking, *constrained) if thinking else ConstrainedRequest(*constrained)
-        if calls and calls.json_schema:
-            strict = (calls, compiled(SamplingParams(json_schema=calls.json_schema)), *generation)
-            return ReasoningWithStrictCalls(thinking, *strict) if thinking else StrictCallsRequest(*strict)
-        return ReasoningRequest(thinking, *generation) if thinking else TextRequest(*generation)
-
-    def _thinking(self, request: GenerateRequest) -> Thinking | None:
-        if request.reasoning_parser is None:
-            return None
-        prompt = request.prompt
-        text = prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt, specials=True)
-        header = self.tokenizer.chat_template.reply_layout.header
-        return Thinking(reasoning_parser(request.reasoning_parser), text, header)
+        request = replace(request, sampling=replace(sampling, max_new_tokens=limit, seed=seed))
+        made = _request_class(request)(request, prompt, self.decoding)
+        made.streams, made.source = streams, request
+        self._complete(made, request, prompt, images)
+        return made
 
     def hint(
         self, prefix: str, visuals: Sequence[Visual], origin: Origin, add_special_tokens: bool
@@ -109,58 +73,66 @@ class InputProcessor:
         request = GenerateRequest(
             prefix, visuals=tuple(visuals), origin=origin, add_special_tokens=add_special_tokens
         )
-        tokens, pictures = self._with_pictures(prefix, request, {})
+        tokens, images = self._with_images(prefix, request, {})
         self._require_context(len(tokens), room_for_output=False)
         self._require_pool(len(tokens), 0)
-        self._require_adapter(origin.lora_path)
-        return _complete(HintRequest(tokens), (prefix, visuals, origin, add_special_tokens), origin, pictures)
+        made = HintRequest(tokens)
+        made.source = prefix, visuals, origin, add_special_tokens
+        self._complete(made, request, tokens, images)
+        return made
 
     def score(self, request: ScoreRequest) -> SelectRequest:
         prepared: Prepared = {}
-        context, pictures = self._with_pictures(request.context, request, prepared)
+        context, images = self._with_images(request.context, request, prepared)
         self._require_context(len(context), room_for_output=True)
         options = [self._option(request, context, option, prepared) for option in request.options]
         longest = max(option.context_tokens + len(option.ids) for option in options)
         self._require_context(longest, room_for_output=False)
         self._require_pool(longest, 0)
-        self._require_adapter(request.origin.lora_path)
-        shared = context[: min(option.context_tokens for option in options)]
-        splices = self._splices(request, request.context, shared)
-        return _complete(SelectRequest(context, options), request, request.origin, pictures, splices)
+        made = SelectRequest(context, options)
+        made.source = request
+        self._complete(made, request, context[: min(option.context_tokens for option in options)], images)
+        return made
 
-    def _splices(
-        self, request: GenerateRequest | ScoreRequest, text: str | tuple[int, ...], tokens: list[int]
-    ) -> list[TokenSplice]:
-        if not request.splices:
-            return []
-        if not self.can_splice:
-            raise Unsupported("splice_kv needs a model whose only positions are RoPE's, as Llama's are")
-        if request.visuals or not isinstance(text, str):
-            raise Unsupported("splice_kv needs a prompt of text alone")
-        return token_splices(
-            request, text, tokens, partial(self._encode, add_special_tokens=request.add_special_tokens)
-        )
+    def token_bytes(self) -> Sequence[bytes]:
+        """By token id. Empty if the tokenizer is of a kind that does not tell."""
+        with suppress(ValueError):
+            return self.decoding.compiler.vocabulary.tokens
+        return ()
 
-    def _require_adapter(self, name: str | None) -> None:
-        if name is not None and name not in self.lora_names:
+    def _complete(
+        self,
+        made: Request[Any],
+        request: GenerateRequest | ScoreRequest,
+        shared: list[int],
+        images: list[PromptImage],
+    ) -> None:
+        """Give its sequences, which all start with `shared`, what any kind of request may bring along."""
+        if (adapter := request.origin.lora_path) is not None and adapter not in self.lora_names:
             known = ", ".join(self.lora_names) or "none"
-            raise ValueError(f"there is no adapter {name!r}; the engine's lora_paths has {known}")
+            raise ValueError(f"there is no adapter {adapter!r}; the engine's lora_paths has {known}")
+        for sequence in made.sequences:
+            sequence.pictures = images
+            sequence.belong_to(request.origin)
+        if request.splices:
+            encode = partial(self._encode, add_special_tokens=request.add_special_tokens)
+            add_splices(request, made.sequences, shared, encode, can_move_kv=self.can_move_kv)
 
     def _option(
         self, request: ScoreRequest, context: list[int], option: str, prepared: Prepared
     ) -> OptionTokens:
         """An option's tokens are those in which context plus option departs from the context alone."""
-        whole, _ = self._with_pictures(request.context + option, request, prepared)
+        whole, _ = self._with_images(request.context + option, request, prepared)
         shared = common_prefix_length(context, whole)
         if shared == 0:  # The merged token would have nothing before it to be scored on.
-            shared, whole = len(context), context + self._ids(self.tokenizer.encode_piece(option))
+            shared, whole = len(context), context + self._ids(self.decoding.tokenizer.encode_piece(option))
         if shared == len(whole):
             raise ValueError(f"the choice {option!r} adds no token to the prompt")
         return OptionTokens(shared, whole[shared:])
 
-    def _with_pictures(
+    def _with_images(
         self, text: str, request: GenerateRequest | ScoreRequest, prepared: Prepared
-    ) -> tuple[list[int], list[Picture]]:
+    ) -> tuple[list[int], list[PromptImage]]:
         if not (visuals := request.visuals):
             return self._encode(text, request.add_special_tokens), []
         if self.vision is None:
@@ -170,12 +142,14 @@ class InputProcessor:
         return self.vision.encode(text, visuals, self._encode, prepared, request.origin.namespace)
 
     def _encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        if len(text) > self.model.context_length * self.tokenizer.longest_token:  # No need to tokenise it.
+        if (
+            len(text) > self.model.context_length * self.decoding.tokenizer.longest_token
+        ):  # No need to tokenise it.
             raise ContextLengthExceeded(
                 f"the prompt has {len(text)} characters, far more than fit in the model's context "
                 f"of {self.model.context_length} tokens"
             )
-        ids = self.tokenizer.encode(text, add_special_tokens)
+        ids = self.decoding.tokenizer.encode(text, add_special_tokens)
         self._require_vocabulary(ids)
         return ids
 
@@ -211,13 +185,10 @@ class InputProcessor:
             )
 
 
-def _complete(
-    request: R, source: object, origin: Origin, pictures: list[Picture], splices: Sequence[TokenSplice] = ()
-) -> R:
-    request.source = source
-    for sequence in request.sequences:
-        sequence.pictures = pictures
-        sequence.belong_to(origin)
-        for splice in splices:
-            sequence.splice(splice)
-    return request
+def _request_class(request: GenerateRequest) -> type[TextRequest]:
+    kind = TextRequest
+    if request.sampling.is_constrained:
+        kind = ConstrainedRequest
+    elif request.tool_calls and request.tool_calls.json_schema:
+        kind = StrictCallsRequest
+    return kind if request.reasoning_parser is None else WITH_REASONING[kind]

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from sglang_repro.protocol import SamplingParams, TokenLogprob
-from sglang_repro.runtime.scheduling.tally import Tally
+from sglang_repro.runtime.scheduling.token_counts import TokenCounts
+
+MoveKind = Literal["to_host", "from_host", "within_pool"]
 
 
 @dataclass(slots=True)
@@ -26,7 +28,7 @@ class SamplerInput:
     """What a constraint lets it be: a bit for each token, lowest first."""
     alternatives: int | None = None
     """How many likeliest tokens to list with each log-probability; None if the pick needs none."""
-    tally: Tally | None = None
+    token_counts: TokenCounts | None = None
     """Of every token up to this position, if `sampling` has a penalty."""
     banned: Sequence[int] = ()
     """Tokens that would end the output before `min_new_tokens`."""
@@ -46,7 +48,7 @@ class SamplerOutput:
 class Move:
     """Copies the KV in some slots to as many others."""
 
-    kind: Literal["to_host", "from_host", "within_pool"]
+    kind: MoveKind
     source: array[int]
     target: array[int]
     shift: int = 0

@@ -14,19 +14,20 @@ from __future__ import annotations
 import itertools
 import math
 from array import array
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, Protocol
 
 from sglang_repro.protocol import Clock
 from sglang_repro.runtime.cache.index import PrefixIndex
 from sglang_repro.runtime.cache.node import Use
 from sglang_repro.runtime.cache.pool import slot_array
-from sglang_repro.runtime.scheduling.holds import Holds
-from sglang_repro.runtime.scheduling.hooks import Policies
-from sglang_repro.runtime.scheduling.moves import Mover
-from sglang_repro.runtime.scheduling.policies import SchedulePolicy
-from sglang_repro.runtime.scheduling.schedule_batch import Chunk
+from sglang_repro.runtime.scheduling.host_tier import HostTier
+from sglang_repro.runtime.scheduling.schedule_batch import Chunk, Move, MoveKind
 from sglang_repro.runtime.scheduling.sequence import TokenSequence
+from sglang_repro.runtime.scheduling.timed_pins import TimedPins
 from sglang_repro.runtime.scheduling.waiting import KEY_BYTES, WaitingQueue
 
 # Admission leaves each sequence room for this many outputs. Less preempts often; more keeps batches small.
@@ -35,6 +36,19 @@ RESERVED_OUTPUTS = 16
 LONG_PREFILL_STEPS, SHORT_SHARE = 2, 0.25
 
 ScheduleBatch = dict[TokenSequence, Chunk]
+Hook = Literal["on_arrival", "on_admit", "on_finish", "on_program_end"]
+
+
+class Policies(Protocol):
+    """What a scheduler asks and tells its policies."""
+
+    priority: Callable[[TokenSequence, int], Any]
+
+    def victim(self, running: Sequence[TokenSequence]) -> TokenSequence: ...
+
+    def tell(self, hook: Hook, subject: TokenSequence | str) -> None: ...
+
+    def reset(self) -> None: ...
 
 
 @dataclass
@@ -56,23 +70,26 @@ class Scheduler:
     def __init__(
         self,
         index: PrefixIndex,
-        policy: SchedulePolicy,
-        step_tokens: int,
+        host: HostTier | None,
+        policies: Policies,
         clock: Clock,
+        *,
+        step_tokens: int,
         starvation_steps: int | None,
-        host_tokens: int,
-        chunked_prefill: bool = True,
+        chunked_prefill: bool,
     ) -> None:
-        self.index, self.clock = index, clock
+        self.index, self.host, self.policies, self.clock = index, host, policies, clock
         self.counts = WorkCounts()
         self.running: dict[TokenSequence, None] = {}  # An ordered set.
-        self.waiting = WaitingQueue(index, policy, starvation_steps)
-        self.holds = Holds(index)
-        self.mover = Mover(index, self._allocate, host_tokens)
-        self.policies = Policies(self, policy, index.policy)
+        self.waiting = WaitingQueue(index, policies.priority, starvation_steps)
+        self.timed_pins = TimedPins(index)
         self._step_tokens, self._chunked_prefill = step_tokens, chunked_prefill
         self._arrivals = itertools.count(1)
         self._free_rows: list[int] = []
+        self._moves: list[Move] = []
+        """For the step being planned."""
+        if host:
+            index.before_evicting.append(lambda leaf: self._moves.extend(host.offload(leaf, index)))
 
     def add(self, sequence: TokenSequence) -> None:
         sequence.arrival, sequence.arrival_time = next(self._arrivals), self.clock.now()
@@ -88,9 +105,10 @@ class Scheduler:
 
     def remove(self, sequence: TokenSequence) -> None:
         """Take out a finished or cancelled sequence, between steps. What it computed stays cached."""
+        host_hits = self.host.take_hits(sequence) if self.host else 0
         if sequence in self.running:
             self._publish(sequence)
-            self.counts.host_cached_tokens += min(sequence.host_tokens, sequence.cached_tokens)
+            self.counts.host_cached_tokens += host_hits
             self.policies.tell("on_finish", sequence)
             self._vacate(sequence)
         elif sequence in self.waiting:
@@ -107,7 +125,7 @@ class Scheduler:
         self._publish(sequence)
         assert sequence.node is not None
         proven = self.index.hide_unproven(sequence.node)
-        if sequence.is_apart or (borrowed <= proven and not sequence.spliced_tokens):
+        if sequence.is_apart or borrowed <= proven:
             return False
         self._vacate(sequence)
         sequence.set_apart()
@@ -116,9 +134,9 @@ class Scheduler:
 
     def flush(self) -> None:
         """Drop what no running sequence is using, from both tiers. Between steps."""
-        self.holds.expire(math.inf)
+        self.timed_pins.expire(math.inf)
         listeners, self.index.before_evicting = self.index.before_evicting, []
-        for tier in filter(None, (self.index, self.mover.host)):
+        for tier in [self.index, self.host.index] if self.host else [self.index]:
             tier.evict(tier.evictable_tokens)
         self.index.before_evicting = listeners
         if not (self.running or self.waiting):
@@ -131,7 +149,7 @@ class Scheduler:
         """
         assert sequence.node is not None
         sequence.replace_from(keep, replacement)
-        sequence.spelling = sequence.spelling[: keep * KEY_BYTES]
+        sequence.key_bytes = sequence.key_bytes[: keep * KEY_BYTES]
         valid = min(keep, len(sequence.tokens) - 1)
         held = sequence.node
         self.index.pool.free(sequence.slots[max(valid, held.depth) :])
@@ -145,14 +163,14 @@ class Scheduler:
     def schedule(self) -> ScheduleBatch:
         """Plan the next forward pass. It is empty only if there is no sequence at all."""
         preemptions_before = self.counts.preemptions
-        self.mover.moves = []
-        self.holds.expire(self.clock.now())
+        self._moves = []
+        self.timed_pins.expire(self.clock.now())
         for sequence in self.running:
-            while sequence.splices and (count := self.mover.splice(sequence)):
-                sequence.spliced_tokens += count
-                self.counts.spliced_tokens += count
+            if sequence.splicer:
+                copy = partial(self._copy, sequence, "within_pool")
+                self.counts.spliced_tokens += sequence.splicer.splice(sequence, self.index, copy)
         while self.would_preempt():
-            if not self.holds.give_way():
+            if not self.timed_pins.give_way():
                 self._preempt(self.policies.victim(list(self.running)))
         shares = self._share_budget(self._kept_for_newcomer())
         batch = self._decode(
@@ -170,7 +188,7 @@ class Scheduler:
                 reserved += self._outstanding(admitted)
 
         if batch:
-            next(iter(batch.values())).moves = self.mover.moves  # `lend` may yet add to them.
+            next(iter(batch.values())).moves = self._moves  # `lend` may yet add to them.
             self.counts.forward_passes += 1
         self.counts.computed_tokens += self._step_tokens - budget
         return batch
@@ -206,7 +224,7 @@ class Scheduler:
         budget = self._step_tokens - kept
         behind = {sequence: len(sequence.tokens) - len(sequence.slots) for sequence in self.running}
         for sequence in sorted(behind, key=behind.__getitem__):
-            ready = sequence.ready if sequence.splices else behind[sequence]
+            ready = sequence.ready if sequence.splicer else behind[sequence]
             if count := ready if ready < budget else budget:
                 shares[sequence] = count
                 budget -= count
@@ -220,25 +238,25 @@ class Scheduler:
         """Admit the front sequence if it fits. Nobody slips past it, or a large one could wait for ever."""
         sequence = self.waiting.front(self.counts.forward_passes)
         node = self.index.acquire(sequence.keys, sequence.reusable)
-        if any(splice.position == node.depth > 0 for splice in sequence.splices):
-            # A branch is copied at the start of the next step, and this one needs a row.
+        if sequence.splicer and sequence.splicer.next_start(node.depth) == node.depth > 0:
+            # What follows is copied at the start of the next step, and this one needs a row.
             self.index.release(node)
             node = self.index.acquire(sequence.keys, node.depth - 1)
         while self._outstanding(sequence) - node.depth + reserved > self.index.available_tokens:
-            if self.running or not self.holds.give_way():
+            if self.running or not self.timed_pins.give_way():
                 self.index.release(node)
                 return None
         self.waiting.admit(sequence, self.counts.forward_passes)
         sequence.use.time = self.clock.now()
         self.index.record_hit(node, sequence.use)
         sequence.node, sequence.slots = node, self.index.slots_of(node)
-        restored = self.mover.restore(sequence)
+        if self.host:
+            self.host.restore(sequence, partial(self._copy, sequence, "from_host"))
         sequence.borrowed = sequence.computed
         lost = sequence.preempted_at - max(sequence.computed, sequence.cached_tokens)
         self.counts.preempted_tokens += max(lost, 0)
         if not sequence.is_hint:
             sequence.cached_tokens = min(sequence.cached_tokens, sequence.computed - self.index.claim(node))
-            sequence.host_tokens += 0 if sequence.preemptions else restored
         sequence.table_row = self._free_rows.pop() if self._free_rows else len(self.running)
         sequence.unchanged = 0
         self.running[sequence] = None
@@ -252,13 +270,10 @@ class Scheduler:
             start, unchanged = len(sequence.slots), sequence.unchanged
             sequence.slots.append(slot)
             sequence.unchanged = start + 1
-            inputs = [sequence.sampler_input(start, sequence.allowed)]
+            inputs = [sequence.sampler_state.input_for(sequence.tokens, start, sequence.allowed)]
             batch[sequence] = chunk = Chunk(sequence.tokens[start:], start, sequence.slots, start, inputs)
-            chunk.lora_path, chunk.table_row, chunk.unchanged = (
-                sequence.origin.lora_path,
-                sequence.table_row,
-                unchanged,
-            )
+            chunk.lora_path = sequence.origin.lora_path
+            chunk.table_row, chunk.unchanged = sequence.table_row, unchanged
         return batch
 
     def _advance(self, sequence: TokenSequence, count: int) -> Chunk:
@@ -281,6 +296,13 @@ class Scheduler:
             unchanged=unchanged,
         )
 
+    def _copy(self, sequence: TokenSequence, kind: MoveKind, source: array[int], shift: int = 0) -> None:
+        """Its next positions get the KV of these slots, and are not computed."""
+        target = self._allocate(len(source))
+        self._moves.append(Move(kind, source, target, shift))
+        sequence.slots += target
+        sequence.borrowed = sequence.computed
+
     def _allocate(self, count: int) -> array[int]:
         if (lacking := count - self.index.pool.free_tokens) > 0:
             self.counts.evicted_tokens += self.index.evict(lacking)
@@ -293,7 +315,8 @@ class Scheduler:
         use.time = self.clock.now()
         sequence.node, known = self.index.insert(held, keys, sequence.slots, hint=sequence.is_hint, use=use)
         if known > held.depth:  # It takes the index's slots for those.
-            sequence.unchanged, sequence.borrowed = min(sequence.unchanged, held.depth), known
+            sequence.unchanged = min(sequence.unchanged, held.depth)
+            sequence.borrowed = max(sequence.borrowed, known)
         if not sequence.is_hint:
             self.index.claim(sequence.node)  # It has paid for these, or computed them itself.
         if sequence.node.depth > known:

@@ -1,7 +1,7 @@
 """The waiting sequences, kept in a policy's order without matching all of them at every step."""
 
 from array import array
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
@@ -9,7 +9,6 @@ from typing import Any
 from sortedcontainers import SortedDict, SortedList
 
 from sglang_repro.runtime.cache.index import PrefixIndex
-from sglang_repro.runtime.scheduling.policies import SchedulePolicy
 from sglang_repro.runtime.scheduling.sequence import TokenSequence
 
 STARVATION_STEPS = 32
@@ -24,7 +23,7 @@ class _Entry:
     overtaken_at: int | None = None
 
 
-def _spell(keys: list[int]) -> bytes:
+def _as_bytes(keys: list[int]) -> bytes:
     return array("q", keys).tobytes()
 
 
@@ -37,14 +36,16 @@ class WaitingQueue:
     arrival order, and bring more programs into the cache than it can hold.
     """
 
-    def __init__(self, index: PrefixIndex, policy: SchedulePolicy, starvation_steps: int | None) -> None:
+    def __init__(
+        self, index: PrefixIndex, priority: Callable[[TokenSequence, int], Any], starvation_steps: int | None
+    ) -> None:
         self._starvation_steps = starvation_steps
         self._owed_to_policy = 0
         self._index = index
-        self._policy = policy
+        self._priority = priority
         self._by_arrival: SortedDict[int, _Entry] = SortedDict()
         self._by_rank: SortedList[tuple[int, Any, int]] = SortedList()
-        self._by_spelling: SortedList[tuple[bytes, int]] = SortedList()
+        self._by_keys: SortedList[tuple[bytes, int]] = SortedList()
         self._newly_cached: set[bytes] = set()
         self._all_stale = False
         self._stale: set[int] = set()
@@ -56,26 +57,26 @@ class WaitingQueue:
         return sequence.arrival in self._by_arrival
 
     def add(self, sequence: TokenSequence) -> None:
-        entry, sequence.spelling = _Entry(sequence), _spell(sequence.keys)
+        entry, sequence.key_bytes = _Entry(sequence), _as_bytes(sequence.keys)
         self._rematch(entry)
         self._by_arrival[sequence.arrival] = entry
-        self._by_spelling.add((sequence.spelling, sequence.arrival))
+        self._by_keys.add((sequence.key_bytes, sequence.arrival))
 
     def discard(self, sequence: TokenSequence) -> None:
         entry = self._by_arrival.pop(sequence.arrival, None)
         if entry is not None:
             assert entry.rank is not None
             self._by_rank.remove(entry.rank)
-            self._by_spelling.remove((sequence.spelling, sequence.arrival))
+            self._by_keys.remove((sequence.key_bytes, sequence.arrival))
         if not self:
             self._owed_to_policy = 0
 
     def note_cached(self, sequence: TokenSequence, known: int) -> None:
         """The index held `known` of its keys, and now holds more."""
         if self:
-            length, spelled = known + self._index.granularity, len(sequence.spelling) // KEY_BYTES
+            length, converted = known + self._index.granularity, len(sequence.key_bytes) // KEY_BYTES
             self._newly_cached.add(
-                sequence.spelling[: length * KEY_BYTES] + _spell(sequence.keys[spelled:length])
+                sequence.key_bytes[: length * KEY_BYTES] + _as_bytes(sequence.keys[converted:length])
             )
 
     def rerank(self, sequences: Collection[TokenSequence]) -> None:
@@ -113,7 +114,7 @@ class WaitingQueue:
         return step - oldest.overtaken_at >= self._starvation_steps and self._owed_to_policy <= 0
 
     def _rematch_under(self, prefix: bytes) -> None:
-        following = self._by_spelling.irange(minimum=(prefix, -1))
+        following = self._by_keys.irange(minimum=(prefix, -1))
         for _, arrival in takewhile(lambda item: item[0].startswith(prefix), following):
             self._rematch(self._by_arrival[arrival])
 
@@ -129,7 +130,7 @@ class WaitingQueue:
 
     def _rank(self, entry: _Entry) -> None:
         sequence = entry.sequence
-        rank = (-sequence.priority, self._policy.priority(sequence, entry.cached), sequence.arrival)
+        rank = (-sequence.priority, self._priority(sequence, entry.cached), sequence.arrival)
         if rank != entry.rank:
             if entry.rank is not None:
                 self._by_rank.remove(entry.rank)

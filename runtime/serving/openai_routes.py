@@ -65,7 +65,7 @@ def openai_routes(service: Service) -> APIRouter:
     async def chat_completions(http: Request) -> Response:
         body, job = await service.admit(http, ChatBody)
         requests, form = await job.run(partial(chat_requests, service, job, body))
-        spelling = await job.run(engine.token_bytes) if body.logprobs else ()
+        spelling = await job.run(engine.inputs.token_bytes) if body.logprobs else ()
         updates = await job.generate(requests, stream=body.stream)
         choices = [
             ChatChoice(i, r, MessageReader(form), body.stream, spelling) for i, r in enumerate(requests)

@@ -10,13 +10,13 @@ from functools import partial
 from typing import Any
 
 from sglang_repro.inputs.checkpoint import DEFAULT_MODEL
-from sglang_repro.protocol import Ceilings, Clock, Span, SystemInfo
+from sglang_repro.protocol import Ceilings, Clock, SystemInfo
 from sglang_repro.runtime.core.engine_core import EngineCore
 from sglang_repro.runtime.core.loop import EngineLoop, Executor
 from sglang_repro.runtime.engine import Engine
 from sglang_repro.runtime.models.registry import OpenedModel
 from sglang_repro.runtime.options import EngineOptions
-from sglang_repro.runtime.parallel.router import PrefixRouter, RoundRobin
+from sglang_repro.runtime.profiling.roofline import Demand
 from sglang_repro.runtime.scheduling.scheduler import Scheduler
 from sglang_repro.runtime.simulation.clock import VirtualClock
 from sglang_repro.runtime.simulation.cost import HARDWARE, simulate_placement
@@ -57,12 +57,9 @@ class SimulatedEngine(Engine):
     def ceilings(self) -> Ceilings:
         return self._cost.ceilings
 
-    def record_steps(self) -> Callable[[], list[Span]]:
-        """With the cost model's own count, so that no step's work is counted twice."""
-        if not isinstance(loop := self._loop, EngineLoop):
-            return list
-        loop.ask(lambda core: core.recorder.start(self._cost.demand))
-        return lambda: loop.ask(lambda core: core.recorder.stop())
+    def _demand(self) -> Demand:
+        """The cost model's own, so that no step's work is counted twice."""
+        return self._cost.demand
 
     def _make_clock(self) -> Clock:
         return self._virtual
@@ -84,8 +81,7 @@ class SimulatedEngine(Engine):
 
         if self._replicas == 1:
             return start(make_scheduler), placement
-        follows_prefixes = options.router == "prefix" and options.cache != "none"
-        router = (PrefixRouter if follows_prefixes else RoundRobin)(self._replicas)
+        router = options.make_router(self._replicas)
         details = {**placement.details, "replicas": self._replicas, "router": options.router}
         return SimulatedReplicas(router, start_replica), replace(placement, details=details)
 

@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any
 
 from sglang_repro.runtime.core.loop import Call, EngineLoop
-from sglang_repro.runtime.parallel.router import RoundRobin
+from sglang_repro.runtime.policies.base import RouterPolicy
 from sglang_repro.runtime.requests.request import HintRequest
 
 
 class SimulatedReplicas:
     def __init__(
-        self, router: RoundRobin, start: Callable[[Callable[[list[int]], None]], EngineLoop]
+        self, router: RouterPolicy, start: Callable[[Callable[[list[int]], None]], EngineLoop]
     ) -> None:
         """`start` makes a replica that reports its evictions to the function given."""
         self._router, self._lock = router, threading.RLock()
@@ -26,7 +26,8 @@ class SimulatedReplicas:
         placed: defaultdict[int, list[Call]] = defaultdict(list)
         with self._lock:
             for call in calls:
-                replica = self._router.place(call.request.sequences[0].keys[:])
+                first = call.request.sequences[0]
+                replica = self._router.place(first.keys[:], first.origin)
                 placed[replica].append(call)
                 call.future.add_done_callback(partial(self._finish, replica, call))
         for replica, own in placed.items():

@@ -30,10 +30,10 @@ def apply_penalties(logits: Tensor, inputs: Sequence[SamplerInput]) -> None:
             continue
         if sampling.logit_bias:
             biases[row] = [token for token, _ in sampling.logit_bias], [by for _, by in sampling.logit_bias]
-        if one.tally and sampling.repetition_penalty != 1:
-            repeated[row] = one.tally.seen, sampling.repetition_penalty
-        if one.tally and (sampling.frequency_penalty or sampling.presence_penalty):
-            tokens, counts = np.asarray(one.tally.outputs), np.asarray(one.tally.counts)
+        if one.token_counts and sampling.repetition_penalty != 1:
+            repeated[row] = one.token_counts.seen, sampling.repetition_penalty
+        if one.token_counts and (sampling.frequency_penalty or sampling.presence_penalty):
+            tokens, counts = np.asarray(one.token_counts.outputs), np.asarray(one.token_counts.counts)
             counted[row] = tokens, counts * sampling.frequency_penalty + sampling.presence_penalty
         if one.banned and _leaves_a_choice(one, logits.shape[1]):
             banned[row] = list(one.banned), np.inf

@@ -22,7 +22,7 @@ def test_each_changed_input_is_refused(tiny_model, tmp_path):
     (tmp_path / "ask.py").write_text(PROGRAM)
     (tmp_path / "data.txt").write_text("a b")
     (tmp_path / "own_policy.py").write_text(
-        "from sglang_repro.runtime.policies.slru import SegmentedLru as Mine\n"
+        "from sglang_repro.runtime.policies.eviction.slru import SegmentedLru as Mine\n"
     )
     sweep = [*SIMULATED, "workload=custom", "workload.path=ask.py", "model.path=model"]
     sweep += ["system.eviction=own_policy.Mine"]

@@ -117,7 +117,7 @@ def test_a_broken_policy_fails_its_run_with_its_own_traceback(tiny_model, caplog
     broken = type("Broken", (sgl.SchedulePolicy,), {hook: my_mistake})
     with sgl.Engine(tiny_model, kv_tokens=512, schedule=broken) as engine:
         engine.end_program("earlier")
-        with pytest.raises(error):
+        with pytest.raises(RuntimeError if error is SystemExit else error):  # Which would end the caller.
             engine.submit_generate(sgl.GenerateRequest("Hi", sgl.SamplingParams(2))).result(timeout=60)
         assert engine.stats()["free_tokens"] == 512
     assert "my_mistake" in caplog.text

@@ -34,7 +34,7 @@ def call(verb, *arguments, cwd):
         redirect_stdout(out),
         redirect_stderr(errors),
         mock.patch.dict(os.environ),
-        mock.patch("sglang_repro.runtime.engine.measure_ceilings", ceilings_once),
+        mock.patch("sglang_repro.runtime.core.measuring.measure_ceilings", ceilings_once),
         mock.patch.multiple(
             "gc", freeze=mock.DEFAULT, unfreeze=mock.DEFAULT
         ),  # The suite has frozen its own.

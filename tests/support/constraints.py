@@ -2,7 +2,7 @@ import json
 
 from sglang_repro.runtime.constrained.automaton import AutomatonMachine
 from sglang_repro.runtime.constrained.grammar import GrammarMachine
-from sglang_repro.runtime.constrained.trial import regex_grammar, schema_grammar
+from sglang_repro.runtime.constrained.grammar_builder import regex_grammar, schema_grammar
 from sglang_repro.runtime.constrained.worker import Worker
 
 WORKER = Worker()

@@ -104,23 +104,8 @@ class Simulation:
         taken += [slot for sequence in running for slot in sequence.slots[sequence.node.depth :]]
         assert len(set(taken)) == len(taken) == index.pool.capacity - index.pool.free_tokens
         ends = [sequence.node for sequence in running] + [
-            node for node, _ in self.scheduler.holds._held.values()
+            node for node, _ in self.scheduler.timed_pins._held.values()
         ]
         pins = Counter(node for end in ends for node in end.lineage())
         assert all(node.pins == pins[node] for node in nodes)
         assert index.evictable_tokens == sum(len(node.keys) for node in nodes if not pins[node])
-
-
-def one_at_a_time(prompts, kv_tokens, eviction):
-    """The tokens that each prompt found cached. Belady's rule gets its rehearsal."""
-    simulation = Simulation(kv_tokens, eviction=eviction)
-    scheduler = simulation.scheduler
-    for _ in range(1 + (eviction == "belady")):
-        scheduler.flush()
-        cached = []
-        for prompt in prompts:
-            sequence = simulation.add(prompt, outputs=0)
-            scheduler.schedule()
-            simulation.cancel(sequence)
-            cached.append(sequence.cached_tokens)
-    return cached

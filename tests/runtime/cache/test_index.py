@@ -4,10 +4,10 @@ from hypothesis import strategies as st
 
 import sglang_repro as sgl
 from sglang_repro.runtime.cache.ablations import BlockTable, NoCache
-from sglang_repro.runtime.cache.eviction import LeastRecentlyUsed
 from sglang_repro.runtime.cache.pool import SlotPool
 from sglang_repro.runtime.cache.radix import RadixTree
-from sglang_repro.runtime.options import EVICTION_POLICIES
+from sglang_repro.runtime.policies.eviction.basic import LeastRecentlyUsed
+from sglang_repro.runtime.policies.registry import EVICTION_POLICIES
 
 
 class SmallBlocks(BlockTable):

@@ -72,7 +72,7 @@ def test_in_lockstep_the_callers_stack_does_not_matter(tiny_model):
 
 
 def test_what_would_hang_or_exhaust_llguidance_is_refused(tiny_engine, monkeypatch):
-    monkeypatch.setattr(compiler, "TRIAL_SECONDS", 0.3)
+    monkeypatch.setattr(compiler, "GRAMMAR_SECONDS", 0.3)
     for schema, cause in [
         (chain(5000, lambda inner: inner), "nested too deeply"),
         (
@@ -102,13 +102,13 @@ def test_a_constraint_that_fails_midway_is_an_error_not_a_finished_output(tiny_m
 def test_one_output_that_exhausts_a_machine_does_not_spoil_it_for_others(tiny_engine):
     endless = {"type": "string", "pattern": "^a*$", "minLength": 10**9}
     schema = SamplingParams.from_dict({"json_schema": {"anyOf": [{"type": "null"}, endless]}})
-    machine = tiny_engine._inputs.compiler.compile(schema).result()
+    machine = tiny_engine.inputs.decoding.compiler.compile(schema).result()
     matcher, bystander = machine.matcher(), machine.matcher()
     bystander.advance(machine.vocabulary.encode(b"n"))
     matcher.advance(machine.vocabulary.encode(b'"'))
     with pytest.raises(ValueError, match="cannot be followed"):
         matcher.advance(matcher.forced_tokens())
-    assert tiny_engine._inputs.compiler.compile(schema).result().matches("null")
+    assert tiny_engine.inputs.decoding.compiler.compile(schema).result().matches("null")
     bystander.advance(machine.vocabulary.encode(b"ull"))
     assert bystander.may_end()
 
@@ -122,7 +122,7 @@ def test_a_worker_that_dies_is_an_error_and_is_replaced(tiny_engine, runs):
     with pytest.raises(RuntimeError, match="compiling the regex died"):
         call.result()
     assert submit(tiny_engine, regex="yes|no").result().text in ("yes", "no")
-    assert not tiny_engine._inputs.compiler.warnings
+    assert not tiny_engine.inputs.decoding.compiler.warnings
     submit(tiny_engine, regex="a{5000}").result()
     assert "llguidance" in tiny_engine.info().warnings[-1]
     tiny_engine.shutdown()
@@ -142,7 +142,7 @@ def test_what_nobody_waits_for_is_not_compiled(tiny_engine, runs, way):
         call.cancel()
     calls.clear()
     assert submit(tiny_engine, regex="yes|no").result().text in ("yes", "no")
-    for lane in tiny_engine._inputs.compiler._lanes:
+    for lane in tiny_engine.inputs.decoding.compiler._lanes:
         lane.thread.submit(int).result()
     assert len(outcomes) < 20
     assert outcomes[SLOW[0]] == "CancelledError"
@@ -170,4 +170,4 @@ def test_a_job_that_is_too_slow_for_an_express_lane_gets_its_full_time(tiny_engi
     monkeypatch.setattr(compiler, "AutomatonMachine", needing_full_time)
     calls = [submit(tiny_engine, regex=regex) for regex in "abc"]
     assert [call.result().text for call in calls] == list("abc")
-    assert not tiny_engine._inputs.compiler.warnings
+    assert not tiny_engine.inputs.decoding.compiler.warnings

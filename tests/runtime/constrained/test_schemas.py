@@ -108,13 +108,15 @@ def test_real_schemas(request, data_dir, smollm2, record_property):
     for path in sorted(path for path in folder.glob("*/*.json") if path.parent.name != "maskbench"):
         counts["schemas"] += 1
         try:
-            smollm2._inputs.compiler.compile(SamplingParams(json_schema=path.read_text())).result()
+            smollm2.inputs.decoding.compiler.compile(SamplingParams(json_schema=path.read_text())).result()
             accepted.append(json.loads(path.read_text()))
         except ValueError:
             counts["refused"] += 1
     for path in sorted(folder.glob("maskbench/*.json")):
         case = json.loads(path.read_text())
-        compiled = smollm2._inputs.compiler.compile(SamplingParams.from_dict({"json_schema": case["schema"]}))
+        compiled = smollm2.inputs.decoding.compiler.compile(
+            SamplingParams.from_dict({"json_schema": case["schema"]})
+        )
         for test in [] if compiled.exception() else case["tests"]:
             is_produced = can_produce(compiled.result(), json.dumps(test["data"], ensure_ascii=False))
             counts[

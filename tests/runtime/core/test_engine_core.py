@@ -6,7 +6,6 @@ from sglang_repro.protocol import Clock, GenerateRequest, SamplingParams, ScoreR
 from sglang_repro.runtime.core.assembly import open_core
 from sglang_repro.runtime.core.engine_core import EngineCore
 from sglang_repro.runtime.options import EngineOptions
-from sglang_repro.runtime.requests.generate import TextRequest
 from sglang_repro.runtime.scheduling.schedule_batch import SamplerOutput
 from tests.support.engines import assert_nothing_held, greedy
 
@@ -51,7 +50,7 @@ def test_a_refused_constraint_is_an_output_and_the_others_go_on(tiny_model):
     assert (first.request, type(first.error), second.error) == (broken, ValueError, None)
 
 
-def test_a_cost_model_on_virtual_time_can_stand_in_for_the_model():
+def test_a_cost_model_on_virtual_time_can_stand_in_for_the_model(tiny_engine):
     class SecondPerToken(Clock):
         time = 0.0
 
@@ -65,6 +64,6 @@ def test_a_cost_model_on_virtual_time_can_stand_in_for_the_model():
     world = SecondPerToken()
     core = EngineCore(lambda: EngineOptions().scheduler_factory()(100), runner=world, clock=world)
     asked = GenerateRequest(tuple(range(10)), SamplingParams(3))
-    core.add_request(TextRequest(asked, list(asked.prompt), frozenset(), lambda ids: "x" * len(ids), {}))
+    core.add_request(tiny_engine.inputs.generate(asked))
     (output,) = drain(core)
     assert (output.reply.first_token_at, world.now()) == (10, 12)

@@ -107,7 +107,7 @@ def test_a_bug_on_one_request_fails_it_alone_and_is_no_value_error(tiny_model, m
 def test_tenants_share_no_compiled_pattern(tiny_engine):
     def machine(salt):
         asked = GenerateRequest("a", SamplingParams(regex="[ab]"), origin=Origin(cache_salt=salt))
-        waiting = tiny_engine._inputs.generate(asked)
+        waiting = tiny_engine.inputs.generate(asked)
         return waiting.compiling.result()
 
     assert machine("a") is machine("a") is not machine("b")

@@ -2,8 +2,11 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from multiprocessing import Pipe
+from threading import Barrier
 from types import SimpleNamespace
 
 import httpx2
@@ -13,6 +16,7 @@ import sglang_repro as sgl
 from sglang_repro.runtime.core.assembly import make_core
 from sglang_repro.runtime.models.shard import Shard
 from sglang_repro.runtime.parallel.ranks import Ranks
+from sglang_repro.runtime.worker.placement import place
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import assert_same_results, greedy
 from tests.support.processes import descendants, is_gone
@@ -23,22 +27,53 @@ SETTINGS = [greedy(12), greedy(12, frequency_penalty=1), greedy(12, regex="([a-z
 
 
 def rank_processes():
-    return [pid for pid, command in descendants(os.getpid()).items() if "parallel.rank" in command]
+    return [pid for pid, command in descendants(os.getpid()).items() if "parallel.rank_process" in command]
+
+
+SHAPES = {
+    "llama": {"num_attention_heads": 9, "num_key_value_heads": 3, "attention_bias": True, "mlp_bias": True},
+    "mixtral": {"num_local_experts": 4, "num_key_value_heads": 1, "intermediate_size": 101},
+    "gpt2": {"n_inner": 101, "num_key_value_heads": 6},
+}
+
+
+class ThreadRanks:
+    """Two shards in this process, which spares the seconds that a rank takes to import torch."""
+
+    def __init__(self, model, options, device):
+        self.counts, self._parts, self._barrier = {}, [None, None], Barrier(2, timeout=60)
+        shards = [Shard.of(model.config, rank, 2, partial(self._sum, rank)) for rank in range(2)]
+        self._threads = ThreadPoolExecutor(2)
+        self._runners, (self.placement, _) = zip(
+            *(place(model, options, device, one) for one in shards), strict=True
+        )
+        self.stop, self.failure = self._threads.shutdown, lambda: None
+
+    def launch(self, chunks):
+        first, _ = self._threads.map(lambda runner: runner.launch(chunks), self._runners)
+        return first
+
+    def _sum(self, rank, x):
+        self._parts[rank] = x
+        self._barrier.wait()
+        total = self._parts[0] + self._parts[1]
+        self._barrier.wait()
+        return x.copy_(total)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt2"])
+def test_two_shards_give_what_the_whole_model_gives(family, tmp_path, monkeypatch):
+    model = write_checkpoint(tmp_path, family, **SHAPES[family])
+    monkeypatch.setattr("sglang_repro.runtime.engine.Ranks", ThreadRanks)
+    with sgl.Engine(model, kv_tokens=500) as whole, sgl.Engine(model, tp=2, kv_tokens=500) as split:
+        assert_same_results(*(one.generate(PROMPTS, SETTINGS, return_logprob=True) for one in (split, whole)))
 
 
 @pytest.mark.parametrize(
-    ("family", "shape"),
-    [
-        (
-            "llama",
-            {"num_attention_heads": 9, "num_key_value_heads": 3, "attention_bias": True, "mlp_bias": True},
-        ),
-        ("mixtral", {"num_local_experts": 4, "num_key_value_heads": 1, "intermediate_size": 101}),
-        ("gpt2", {"n_inner": 101, "num_key_value_heads": 6}),
-    ],
+    "family", ["llama", *(pytest.param(one, marks=pytest.mark.slow) for one in ("mixtral", "gpt2"))]
 )
-def test_two_ranks_give_what_one_gives_and_a_dead_one_fails_the_run(family, shape, tmp_path, monkeypatch):
-    model = write_checkpoint(tmp_path, family, **shape)
+def test_two_ranks_give_what_one_gives_and_a_dead_one_fails_the_run(family, tmp_path, monkeypatch):
+    model = write_checkpoint(tmp_path, family, **SHAPES[family])
     with sgl.Engine(model) as engine:
         expected = engine.generate(PROMPTS, SETTINGS, return_logprob=True)
     if family == "llama":  # As on a GPU.

@@ -10,7 +10,6 @@ from sglang_repro.inputs.checkpoint import Checkpoint
 from sglang_repro.inputs.tokenizer import Tokenizer
 from sglang_repro.protocol import GenerateRequest, SamplingParams
 from sglang_repro.runtime.requests.detokenizer import Detokenizer
-from sglang_repro.runtime.requests.generate import TextRequest
 from sglang_repro.runtime.requests.stops import StopScanner
 from sglang_repro.runtime.scheduling.schedule_batch import SamplerOutput
 from tests.support.checkpoints import SMOLLM2, byte_level_tokenizer, sentencepiece_tokenizer, write_checkpoint
@@ -81,13 +80,8 @@ def test_the_scanner_agrees_with_searching_all_text_after_each_piece(pieces, sto
 def test_a_special_token_can_be_in_a_stop_and_is_never_in_the_text(tiny_engine, stop, text, matched):
     tokenizer, asked = tiny_engine.tokenizer, SamplingParams(stop=(stop,))
     tokens = tokenizer.encode("The dog<s> fox sleeps")
-    request = TextRequest(
-        GenerateRequest((5,), replace(asked, max_new_tokens=len(tokens))),
-        [5],
-        frozenset(),
-        tokenizer.decode,
-        {},
-    )
+    asked = replace(asked, max_new_tokens=len(tokens), ignore_eos=True)
+    request = tiny_engine.inputs.generate(GenerateRequest((5,), asked))
     for token in tokens:
         if request.process_output(request.sequences[0], None, [SamplerOutput(token)], 0):
             break

@@ -116,7 +116,7 @@ def test_others_are_served_while_a_large_body_is_parsed(http, hold):
     [(TEXT, {"prompt": ["a" * 3000] * 500}), ("/score", {"text": "a" * 3000, "choices": ["b" * 9] * 600})],
 )
 def test_a_batch_is_given_up_half_tokenised_when_its_client_goes(engine, hold, path, body):
-    reached, resume, calls = hold(engine._inputs.__class__, "_encode")
+    reached, resume, calls = hold(engine.inputs.__class__, "_encode")
     with serving(engine, max_queue=600, max_body_bytes=2**21) as url:
         with posted(url, path, body):
             assert reached.wait(60)
@@ -129,7 +129,7 @@ def test_a_batch_is_given_up_half_tokenised_when_its_client_goes(engine, hold, p
 
 
 def test_what_was_prepared_for_a_client_that_has_gone_is_cancelled(engine, hold):
-    reached, resume, _ = hold(engine._inputs.__class__, "_encode")
+    reached, resume, _ = hold(engine.inputs.__class__, "_encode")
     with (
         serving(engine, max_queue=1) as url,
         mock.patch.object(OutputStream, "cancel", autospec=True, side_effect=OutputStream.cancel) as cancel,

@@ -14,7 +14,7 @@ from sglang_repro.protocol import SamplingParams
 from sglang_repro.runtime.kernels.reference import Kernels
 from sglang_repro.runtime.scheduling.schedule_batch import SamplerInput
 from sglang_repro.runtime.scheduling.sequence import TokenSequence
-from sglang_repro.runtime.scheduling.tally import Tally
+from sglang_repro.runtime.scheduling.token_counts import TokenCounts
 from sglang_repro.runtime.worker import placement
 from sglang_repro.runtime.worker.penalties import apply_penalties
 from sglang_repro.runtime.worker.sampler import Sampler
@@ -48,8 +48,8 @@ def test_each_row_of_a_mixed_batch_equals_transformers():
         prompt, output = rng.choices(range(11), k=4), rng.choices(range(12), k=rng.randint(0, 6))
         sequence = TokenSequence([-5, *prompt], sampling)  # A picture's key is no token.
         sequence.tokens += output
-        sequence.end_tokens = [2, 9]
-        inputs.append(sequence.sampler_input(len(sequence.tokens) - 1, None))
+        sequence.sampler_state.end_tokens = [2, 9]
+        inputs.append(sequence.sampler_state.input_for(sequence.tokens, len(sequence.tokens) - 1, None))
         expected.append(processed(row, sampling, prompt, output, [2, 9]))
     apply_penalties(logits, inputs)
     torch.testing.assert_close(logits, torch.stack(expected))
@@ -68,17 +68,17 @@ def test_the_ban_gives_way_only_to_a_constraint_that_allows_nothing_else():
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_no_bias_or_penalty_lets_a_barred_token_through(temperature):
     sampling = SamplingParams(temperature=temperature, repetition_penalty=1e-300, logit_bias=((0, 100),))
-    assert picked(sampling, allowed=bytes([0b1100]), tally=Tally(3).plus([0, 1, 3])).token == 3
+    assert picked(sampling, allowed=bytes([0b1100]), token_counts=TokenCounts(3).plus([0, 1, 3])).token == 3
 
 
 def test_a_step_reads_no_more_tokens_of_a_long_context_than_of_a_short_one(monkeypatch):
-    read, extend = [], Tally.extend
+    read, extend = [], TokenCounts.extend
     monkeypatch.setattr(
-        Tally, "extend", lambda self, tokens: read.append(len(tokens)) or extend(self, tokens)
+        TokenCounts, "extend", lambda self, tokens: read.append(len(tokens)) or extend(self, tokens)
     )
     sequence = TokenSequence(list(range(8000)), SamplingParams(repetition_penalty=1.1, presence_penalty=1))
     for position in range(7999, 8009):
-        sequence.sampler_input(position, None)
+        sequence.sampler_state.input_for(sequence.tokens, position, None)
         sequence.tokens.append(5)
     assert sum(read) == 8000 + 9 * 2
 

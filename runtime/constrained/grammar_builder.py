@@ -1,0 +1,74 @@
+"""Makes a grammar for llguidance and tries it out. This runs in a worker: the engine gets what survives."""
+
+import json
+import re
+from functools import cache
+from typing import Any, NamedTuple
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from sglang_repro.inputs.pattern import translate
+from sglang_repro.runtime.constrained.schema import read_schema
+
+# White space is fixed, as `json.dumps` writes it: more text is forced, and no model can stall on newlines.
+_LAYOUT: Any = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+_NAMES_A_CONTROL_CHARACTER = re.compile(r"\\(u00|x)([01]|7[fF])")
+_ONE_OF = (
+    "it has a oneOf whose alternatives may overlap; use anyOf, or give each one its own type, "
+    "or a required property with its own const string"
+)
+
+
+class Grammar(NamedTuple):
+    text: str
+    guards_keys: bool = False
+    """Whether the text alone would let a wrong key through."""
+
+
+def regex_grammar(regex: str) -> Grammar:
+    return Grammar(_checked("regex", LLMatcher.grammar_from_regex(translate(regex).spelling)))
+
+
+def schema_grammar(text: str) -> Grammar:
+    # llguidance tells keys apart by their spelling, so "\u0061" would escape the schema of "a". Such escapes
+    # are therefore barred, unless the schema may need one.
+    schema = json.dumps(read_schema(text))
+    needs_escapes = bool(_NAMES_A_CONTROL_CHARACTER.search(schema))
+    options = _LAYOUT | {"json_allowed_escapes": 'nrbtf"\\' + "u" * needs_escapes}
+    try:
+        grammar = LLMatcher.grammar_from_json_schema(schema, overrides=options)
+    except ValueError as error:
+        raise ValueError(f"the json_schema is not valid: {error}") from None
+    counts_keys = bool(re.search(r'"minProperties": (?![01]\b)', schema))
+    return Grammar(_checked("json_schema", grammar), needs_escapes or counts_keys)
+
+
+def start_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
+    return LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+
+
+def _checked(kind: str, grammar: str) -> str:
+    """Up to the first choice. A warning counts as an error, since it means that a part would be ignored."""
+    matcher = start_matcher(_byte_tokenizer(), grammar)
+    warnings = matcher.get_grammar_warnings()
+    matcher.consume_tokens(matcher.compute_ff_tokens())
+    if not matcher.is_stopped():
+        matcher.compute_bitmask()
+    if problem := matcher.get_error() or "".join(warnings[:1]):
+        problem = problem.replace("<non-verbose/>", "").replace("NoExtensionBias", "nothing fits it")
+        problem = _ONE_OF if "coerce_one_of" in problem else " ".join(problem.split())[:300]
+        raise ValueError(f"the {kind} is not supported: {problem}")
+    return grammar
+
+
+class _Bytes:
+    tokens = (*(bytes([byte]) for byte in range(256)), b"<end>")
+    special_token_ids, eos_token_id, bos_token_id = (256,), 256, None
+
+    def __call__(self, data: bytes) -> list[int]:
+        return list(data)
+
+
+@cache
+def _byte_tokenizer() -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_Bytes()), slices=[])

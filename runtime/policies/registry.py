@@ -1,0 +1,83 @@
+"""Every policy by name, and how a setting becomes a policy."""
+
+import pkgutil
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from sglang_repro.runtime.policies.base import EvictionPolicy, RouterPolicy, SchedulePolicy
+from sglang_repro.runtime.policies.eviction.adaptive import Adaptive
+from sglang_repro.runtime.policies.eviction.basic import (
+    FirstInFirstOut,
+    LeastFrequentlyUsed,
+    LeastRecentlyUsed,
+)
+from sglang_repro.runtime.policies.eviction.belady import Belady
+from sglang_repro.runtime.policies.eviction.next_use import NextUse
+from sglang_repro.runtime.policies.eviction.slru import SegmentedLru
+from sglang_repro.runtime.policies.eviction.ttl import TimeToLive
+from sglang_repro.runtime.policies.routing.prefix import PrefixRouter
+from sglang_repro.runtime.policies.routing.round_robin import RoundRobin
+from sglang_repro.runtime.policies.scheduling.basic import (
+    FirstComeFirstServed,
+    LongestPrefixMatch,
+    RandomOrder,
+)
+from sglang_repro.runtime.policies.scheduling.fair_lpm import FairLongestPrefixMatch
+from sglang_repro.runtime.policies.scheduling.k_lpm import KLongestPrefixMatch
+from sglang_repro.runtime.policies.scheduling.las import LeastAttainedService
+
+SCHEDULE_POLICIES: Mapping[str, Callable[..., SchedulePolicy]] = {
+    "lpm": LongestPrefixMatch,
+    "fcfs": FirstComeFirstServed,
+    "random": RandomOrder,
+    "las": LeastAttainedService,
+    "fair_lpm": FairLongestPrefixMatch,
+    "k_lpm": KLongestPrefixMatch,
+}
+EVICTION_POLICIES: Mapping[str, Callable[..., EvictionPolicy]] = {
+    "lru": LeastRecentlyUsed,
+    "lfu": LeastFrequentlyUsed,
+    "fifo": FirstInFirstOut,
+    "slru": SegmentedLru,
+    "next_use": NextUse,
+    "ttl": TimeToLive,
+    "adaptive": Adaptive,
+    "belady": Belady,
+}
+ROUTERS: Mapping[str, type[RouterPolicy]] = {"prefix": PrefixRouter, "round_robin": RoundRobin}
+
+_BUILT_IN: Mapping[str, Mapping[str, Callable[..., Any]]] = {
+    "schedule": SCHEDULE_POLICIES,
+    "eviction": EVICTION_POLICIES,
+}
+_METHODS = {"schedule": ["priority"], "eviction": ["priority", "on_insert", "on_hit", "on_evict"]}
+
+
+def build_policy(setting: str, choice: Any, params: Mapping[str, Any] | None, seed: int) -> Any:
+    """A policy from its name, its class, the dotted path of its class, or itself."""
+    built_in = _BUILT_IN[setting]
+    if choice == "random":
+        params = {"seed": seed, **(params or {})}
+    try:
+        if is_named := isinstance(choice, str) and choice in built_in:
+            found = built_in[choice]
+        else:
+            found = pkgutil.resolve_name(choice) if isinstance(choice, str) else choice
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(
+            f"{setting}={choice} is neither one of {', '.join(built_in)} "
+            f"nor a class that can be built: {error}"
+        ) from error
+    is_class = is_named or isinstance(found, type)
+    if params and not is_class:
+        raise ValueError(f"{setting}_params go with a policy's name or class, and this one is built already")
+    try:
+        policy = found(**(params or {})) if is_class else found
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{setting}={choice} is no class that can be built "
+            f"with {setting}_params={dict(params or {})}: {error}"
+        ) from error
+    if not all(hasattr(policy, method) for method in _METHODS[setting]):
+        raise ValueError(f"{setting}={choice} lacks methods of {setting.title()}Policy")
+    return policy
