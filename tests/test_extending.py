@@ -1,11 +1,16 @@
 """Each example of docs/extending.md, with its own commands, in a folder outside the checkout."""
 
+import importlib
 import json
 import re
 import shlex
+import sys
 from pathlib import Path
 
+import pytest
+
 import sglang_repro as sgl
+from sglang_repro.runtime.kernels.cpu import runnable_builds
 from sglang_repro.runtime.models import registry
 from tests.support.checkpoints import load_transformers, write_checkpoint
 from tests.support.commands import call
@@ -38,11 +43,35 @@ def test_a_model(tmp_path, monkeypatch):
     multipliers = {f"{name}_multiplier": 0.4 for name in ("embedding", "attention", "residual")}
     model = write_checkpoint(tmp_path / "granite", "granite", logits_scaling=0.5, **multipliers)
     (result,) = follow("A model", tmp_path)
-    assert (result["status"], result["system"]["fused"]) == ("ok", False)
+    assert (result["status"], result["system"]["fused"]) == ("ok", bool(runnable_builds()))
     prompt = list(range(5, 40))
     with sgl.Engine(model) as engine:
         output = engine.generate(input_ids=prompt, sampling_params=greedy(9), return_logprob=True)
     load_transformers(model).assert_greedy(prompt, output)
+
+
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [
+        ("tiny", {"step_tokens": 7}),
+        ("tiny", {"kernels": "reference"}),
+        pytest.param("tiny", {"tp": 2}, marks=pytest.mark.slow),
+        pytest.param("EleutherAI/pythia-160m", {}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_new_architecture(model, settings, tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "_MODELS", dict(registry._MODELS))
+    monkeypatch.delitem(sys.modules, "my_pythia", raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    follow("A new architecture", tmp_path)
+    if model == "tiny":
+        model = write_checkpoint(tmp_path / "tiny", "gpt_neox", rotary_pct=0.5)
+    prompt = list(range(5, 40))
+    with importlib.import_module("my_pythia").Engine(model, **settings) as engine:
+        output = engine.generate(input_ids=prompt, sampling_params=greedy(9), return_logprob=True)
+        assert engine.info().details["fused"] == (engine.info().kernels == "cpu" and "tp" not in settings)
+    # On the real weights, Transformers' own two ways of attending differ by 0.0006.
+    load_transformers(model).assert_greedy(prompt, output, 3e-3 if isinstance(model, str) else 1e-3)
 
 
 def test_a_workload(tmp_path):

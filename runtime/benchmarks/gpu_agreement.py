@@ -9,8 +9,8 @@ import torch
 from sglang_repro.inputs.devices import CPU, choose_device, dtype_name
 from sglang_repro.runtime.benchmarks.gpu_timings import TINY, Row, Sizes, open_engine, random_prompts
 from sglang_repro.runtime.kernels import gpu_kernels
+from sglang_repro.runtime.kernels.agreement import require_agreement
 from sglang_repro.runtime.kernels.operands import Heads
-from sglang_repro.runtime.kernels.trial import require_agreement
 
 # Heads, and then the window and whether there are head norms.
 CASES = [(Heads(32, 32, 128), 2000, False), (Heads(32, 8, 128), 40, True), (Heads(9, 3, 64), 2000, False)]

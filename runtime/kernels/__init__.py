@@ -5,11 +5,10 @@ import os
 import torch
 
 from sglang_repro.inputs.devices import CPU
+from sglang_repro.runtime.kernels.agreement import require_agreement
 from sglang_repro.runtime.kernels.cpu import CpuKernels, runnable_builds
 from sglang_repro.runtime.kernels.operands import Heads
-from sglang_repro.runtime.kernels.quantised import Int8Kernels
 from sglang_repro.runtime.kernels.reference import Kernels
-from sglang_repro.runtime.kernels.trial import require_agreement
 
 NOT_BUILT = "the SIMD extension is not built (reinstall with a C++17 compiler, OpenMP and Python's headers)"
 ON_GPU = ("triton", "flashinfer")
@@ -25,7 +24,7 @@ def choose_kernels(
     """Return the kernels, and what the user should be told about the choice."""
     if quantization != "none" and (device != CPU or name in ON_GPU):
         raise ValueError(f"quantization={quantization} has no GPU kernels; it needs device=cpu")
-    reference = (Kernels if quantization == "none" else Int8Kernels)(device, dtype)
+    reference = Kernels(device, dtype, quantization)
     if name == "reference":
         return reference, []
     if name in ON_GPU or (name == "auto" and device != CPU):

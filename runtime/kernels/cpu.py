@@ -1,7 +1,5 @@
 """The kernels on the SIMD extension, whose source is in `native/`."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -13,43 +11,15 @@ from torch import Tensor
 
 from sglang_repro.inputs.devices import CPU, dtype_name
 from sglang_repro.runtime.kernels.batch import Batch
-from sglang_repro.runtime.kernels.operands import Linear, Norm, PagedCache, QuantisedTable, Rope, Table
+from sglang_repro.runtime.kernels.formats import FORMATS
+from sglang_repro.runtime.kernels.operands import Matrix, Norm, PagedCache
 from sglang_repro.runtime.kernels.reference import Kernels
-
-Forward = Callable[..., Tensor]
-"""As `Model.forward`. The fused one also takes `adapters`, the number of each row's."""
 
 
 class Plan(NamedTuple):
     positions: Tensor
+    rows: int
     native: Any
-
-
-class FusedLayer(NamedTuple):
-    """The decoder layer that the extension can run by itself. `models/fusion.py` has its equations."""
-
-    attention_norm: Norm
-    qkv: Linear
-    query_norm: Norm | None
-    key_norm: Norm | None
-    out: Linear
-    mlp_norm: Norm
-    gate_up: Linear
-    down: Linear
-    window: int
-
-
-class EncoderLayer(NamedTuple):
-    """A vision encoder's layer: attention and then an MLP, each after a LayerNorm, and added to its input."""
-
-    attention_norm: Norm
-    qkv: Linear
-    out: Linear
-    mlp_norm: Norm
-    up: Linear
-    down: Linear
-    has_quick_gelu: bool
-    """CLIP's. Otherwise it is GELU in its tanh form."""
 
 
 def runnable_builds() -> list[str]:
@@ -76,92 +46,79 @@ def _load(instructions: str) -> ModuleType:
     return import_module(f"{__package__}._simd_{instructions}")
 
 
+class SimdMatrix(Matrix):
+    """Any format that the extension has a product for."""
+
+    def __init__(self, workspace: Any, native: Any, shape: torch.Size, gated: bool) -> None:
+        self.workspace, self.native, self.gated = workspace, native, gated
+        self.outputs, self._inputs = shape
+
+    def multiply(self, x: Tensor) -> Tensor:
+        y = torch.empty(len(x), self.outputs)
+        self.workspace.linear(x.float().contiguous().numpy(), self.native, y.numpy())
+        return y
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        y = torch.empty(len(rows), self._inputs)
+        self.workspace.dequantise(self.native, rows.long().numpy(), y.numpy())
+        return y
+
+
 class CpuKernels(Kernels):
-    """Activations are float32 between operations, whatever the products and the pool are in."""
+    """Activations are float32 between operations, whatever the products and the pool are in.
+
+    These are the operations one by one. `replay/` runs a whole forward pass on the same workspace.
+    """
 
     name = "cpu"
 
     def __init__(
         self, instructions: str, dtype: torch.dtype = torch.float32, quantization: str = "none"
     ) -> None:
-        super().__init__(CPU, dtype)
-        self.instructions, self.quantization = instructions, quantization
-        self._native = _load(instructions)
-        self._workspace = self._native.Workspace(torch.get_num_threads())
+        super().__init__(CPU, dtype, quantization)
+        self.instructions, self.native = instructions, _load(instructions)
+        self.workspace = self.native.Workspace(torch.get_num_threads())
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Linear:
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        formats = self.native.Format.__members__
         products = dtype_name(self.dtype) if self.quantization == "none" else self.quantization
+        if products not in formats:
+            return super().pack(weight, bias)
         weight = weight.bfloat16() if products == "bfloat16" else weight
-        return self._workspace.pack(
+        packed = self.workspace.pack(
             weight.contiguous().view(torch.uint8).numpy(),
-            self._native.Format[dtype_name(weight.dtype)],
-            self._native.Format[products],
+            formats[dtype_name(weight.dtype)],
+            formats[products],
             None if bias is None else bias.float().numpy(),
             gated,
         )
+        return SimdMatrix(self.workspace, packed, weight.shape, gated)
 
-    def attach(self, layer: Linear, adapter: int, down: Tensor, up: Tensor) -> None:
-        """In the fused layers, this adapter's rows add `up @ down` to the matrix, in float32."""
-        self._workspace.attach(layer, adapter, down.contiguous().numpy(), up.contiguous().numpy())
-
-    def pack_table(self, weight: Tensor) -> Table:
-        if self.quantization == "none":
-            return super().pack_table(weight)
-        layer = self.pack(weight)
-        return QuantisedTable(layer, partial(self._dequantise, layer))
-
-    def _dequantise(self, layer: Linear, rows: Tensor) -> Tensor:
-        y = torch.empty(len(rows), layer.inputs)
-        self._workspace.dequantise(layer, rows.long().numpy(), y.numpy())
-        return y
+    def weight_bytes(self, stored: torch.dtype) -> float:
+        """Weights are widened only in registers."""
+        return min(FORMATS[self.quantization].bytes_each(one) for one in (stored, self.dtype))
 
     def plan(self, batch: Batch) -> Plan:
-        native = self._native.Batch(batch.positions, batch.write_slots, batch.slots.numpy(), batch.segments)
-        return Plan(torch.from_numpy(batch.positions), native)
-
-    def linear(self, x: Tensor, layer: Linear) -> Tensor:
-        y = torch.empty(len(x), layer.outputs)
-        self._workspace.linear(x.float().contiguous().numpy(), layer, y.numpy())
-        return y
+        native = self.native.Batch(batch.positions, batch.write_slots, batch.slots.numpy(), batch.segments)
+        return Plan(torch.from_numpy(batch.positions), len(batch.positions), native)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         rows = np.ascontiguousarray(x.float().numpy()).reshape(-1, x.shape[-1])
-        self._workspace.rms_norm(rows, _as_native(norm), y := np.empty_like(rows))
+        self.workspace.rms_norm(rows, norm_arrays(norm, centres=False), y := np.empty_like(rows))
         return torch.from_numpy(y.reshape(x.shape))
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: PagedCache) -> Tensor:
         qkv, y = torch.cat([q, k, v], dim=1).flatten(1), torch.empty(q.shape).flatten(1)
-        self._workspace.attention(
-            qkv.numpy(), _as_array(cache.pool), cache.plan.native, cache.window, y.numpy()
+        self.workspace.attention(
+            qkv.numpy(), pool_array(cache.pool), cache.plan.native, cache.window, y.numpy()
         )
         return y
 
-    def fuse(self, layers: Sequence[FusedLayer], rope: Rope) -> Forward:
-        """Every return to Python costs time, and may have to wait for a program's thread to yield the GIL."""
-        native = [self._native.Layer(*map(_as_native, layer)) for layer in layers]
-        last: list[Any] = [None, []]  # A runner has one pool, and converting it anew would take 3% of a step.
 
-        def forward(x: Tensor, plan: Plan, pool: list[Tensor], wanted_rows: Tensor, **lora: Any) -> Tensor:
-            if pool is not last[0]:
-                last[:] = pool, list(map(_as_array, pool))
-            y, arrays = x.new_empty(len(wanted_rows), x.shape[1]), last[1]
-            cos, sin = (table.numpy() for table in rope.cos_and_sin(plan.positions))
-            self._workspace.layers(
-                x.numpy(), native, arrays, plan.native, cos, sin, wanted_rows.numpy(), y.numpy(), **lora
-            )
-            return y
-
-        return forward
-
-    def add_encoder_layer(self, x: Tensor, layer: EncoderLayer, pool: Tensor, plan: Plan) -> None:
-        self._workspace.encoder_layer(x.numpy(), _as_array(pool), plan.native, *map(_as_native, layer))
-
-
-def _as_array(pool: Tensor) -> Any:
+def pool_array(pool: Tensor) -> Any:
     return (pool.view(torch.int16) if pool.dtype == torch.bfloat16 else pool).numpy()
 
 
-def _as_native(part: Any) -> Any:
-    if not isinstance(part, Norm):
-        return part
-    return part.gain.numpy(), part.epsilon, *([] if part.bias is None else [part.bias.numpy()])
+def norm_arrays(norm: Norm, centres: bool) -> tuple[Any, ...]:
+    bias = norm.bias.numpy() if centres and norm.bias is not None else None
+    return norm.gain.numpy(), norm.epsilon, bias, centres

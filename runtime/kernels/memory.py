@@ -16,10 +16,10 @@ def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
     return tensor if device == CPU else tensor.pin_memory().to(device, non_blocking=True)
 
 
-def allocate(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+def allocate(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Uninitialised. On the CPU it is NumPy's, which asks for huge pages where torch does not."""
     if device != CPU:
-        return torch.empty(shape, dtype=dtype, device=device)
-    size = shape.numel() * dtype.itemsize
+        return torch.empty(count, dtype=dtype, device=device)
+    size = count * dtype.itemsize
     memory = np.empty(size + CACHE_LINE, np.uint8)
-    return torch.from_numpy(memory[-memory.ctypes.data % CACHE_LINE :][:size]).view(dtype).view(shape)
+    return torch.from_numpy(memory[-memory.ctypes.data % CACHE_LINE :][:size]).view(dtype)

@@ -1,27 +1,38 @@
 """What the operations take beside activations: weights, and a layer's part of the KV pool."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from typing import Any, Literal, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
-Linear = Any
-"""A matrix and its bias, as `Kernels.pack` has laid them out."""
+Gelu = Literal["tanh", "erf", "quick"]
 
 
-@dataclass(frozen=True)
-class QuantisedTable:
-    """An embedding that is kept only as a packed matrix, which a tied head then shares."""
+class Matrix(ABC):
+    """A weight and its bias, packed once in some format."""
 
-    layer: Linear
-    rows: Callable[[Tensor], Tensor]
+    outputs: int
 
-    def __getitem__(self, tokens: Tensor) -> Tensor:
-        return self.rows(tokens)
+    @abstractmethod
+    def multiply(self, x: Tensor) -> Tensor:
+        """x Wᵀ + b"""
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        """A quantised embedding is kept only as a matrix, which a tied head then shares."""
+        raise NotImplementedError
 
 
-Table = Tensor | QuantisedTable
+class Format(Protocol):
+    """A subclass of `Matrix` that packs [outputs, inputs] as it is made."""
+
+    def __call__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Matrix: ...
+
+    def bytes_each(self, dtype: torch.dtype) -> float:
+        """Of one weight, which would else be held in `dtype`."""
+
+
+Table = Tensor | Matrix
 
 
 class Heads(NamedTuple):
@@ -39,19 +50,27 @@ class Norm(NamedTuple):
 
 class Rope(NamedTuple):
     frequencies: Tensor
+    """One for each pair of numbers. If they are too few for a head, the rest of it is not rotated."""
     gain: float
 
     def cos_and_sin(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         angles = positions[:, None] * self.frequencies
         return angles.cos() * self.gain, angles.sin() * self.gain
 
+    def rotated(self, x: Tensor, positions: Tensor) -> Tensor:
+        """[row, head, head size]"""
+        cos, sin = (table[:, None] for table in self.cos_and_sin(positions))
+        pairs = self.frequencies.shape[-1]
+        a, b, rest = x[..., :pairs], x[..., pairs : 2 * pairs], x[..., 2 * pairs :]
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+
 
 class Experts(NamedTuple):
     """A mixture of gated MLPs, of which each token takes `per_token`."""
 
-    router: Linear
-    gate_up: list[Linear]
-    down: list[Linear]
+    router: Matrix
+    gate_up: list[Matrix]
+    down: list[Matrix]
     per_token: int
 
 
@@ -62,6 +81,8 @@ class PagedCache(NamedTuple):
     """Which slots each row of the batch writes and reads, from `Kernels.plan`."""
     window: int
     """How many positions a token sees, itself included."""
+    wanted_rows: Tensor | None = None
+    """In the last layer, the only rows that have a use once their KV is written."""
 
     @property
     def positions(self) -> Tensor:

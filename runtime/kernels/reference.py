@@ -11,16 +11,12 @@ from torch import Tensor
 
 from sglang_repro.inputs.devices import CPU
 from sglang_repro.runtime.kernels.batch import NO_WRITE, Batch, Segment
+from sglang_repro.runtime.kernels.formats import FORMATS
 from sglang_repro.runtime.kernels.memory import upload
-from sglang_repro.runtime.kernels.operands import Experts, Heads, Linear, Norm, PagedCache, Rope, Table
+from sglang_repro.runtime.kernels.operands import Experts, Gelu, Heads, Matrix, Norm, PagedCache, Rope, Table
 
 # Odd, so that multiplying by one loses no bit.
 HASH_FACTORS = (0x21F0AAAD, 0x735A2D97)
-
-
-class Dense(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
 
 
 class Plan(NamedTuple):
@@ -36,19 +32,23 @@ class Kernels:
 
     name = "reference"
     instructions: str | None = None
-    quantization = "none"
 
-    def __init__(self, device: torch.device = CPU, dtype: torch.dtype = torch.float32) -> None:
-        self.device, self.dtype = device, dtype
+    def __init__(
+        self, device: torch.device = CPU, dtype: torch.dtype = torch.float32, quantization: str = "none"
+    ) -> None:
+        self.device, self.dtype, self.quantization = device, dtype, quantization
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Linear:
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         """Lay out [outputs, inputs] once. `gated` hints that `silu_and_mul` will follow."""
-        weight = weight.to(self.device).to(self.dtype).contiguous()
-        return Dense(weight, None if bias is None else bias.to(weight))
+        return FORMATS[self.quantization](weight.to(self.device), bias, self.dtype)
 
     def pack_table(self, weight: Tensor) -> Table:
         """An embedding, to be indexed by tokens."""
-        return weight.to(self.device, copy=True)
+        return weight.to(self.device, copy=True) if self.quantization == "none" else self.pack(weight)
+
+    def weight_bytes(self, stored: torch.dtype) -> float:
+        """Of each number of a packed matrix."""
+        return FORMATS[self.quantization].bytes_each(self.dtype)
 
     def plan(self, batch: Batch) -> Any:
         """Prepare the indices that all layers of a step share."""
@@ -56,8 +56,8 @@ class Kernels:
         indices = (batch.positions, new, batch.write_slots[new])
         return Plan(batch.spans, batch.slots, *(upload(array, self.device) for array in indices))
 
-    def linear(self, x: Tensor, layer: Linear) -> Tensor:
-        return F.linear(x.to(self.dtype), layer.weight, layer.bias)
+    def linear(self, x: Tensor, layer: Matrix) -> Tensor:
+        return layer.multiply(x)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         x = x.float()
@@ -70,22 +70,18 @@ class Kernels:
         gate, up = gate_up.chunk(2, dim=-1)
         return F.silu(gate) * up
 
-    def gelu(self, x: Tensor) -> Tensor:
-        """In its tanh form."""
-        return F.gelu(x, approximate="tanh")
+    def gelu(self, x: Tensor, form: Gelu = "tanh") -> Tensor:
+        """`erf` is the exact one, `tanh` GPT-2's approximation, and `quick` CLIP's."""
+        if form == "quick":
+            return x * torch.sigmoid(1.702 * x)
+        return F.gelu(x, approximate="none" if form == "erf" else form)
 
     def split_heads(self, qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
         """Queries, keys and values, each [row, head, head size]."""
         return tuple(qkv.unflatten(1, (-1, heads.size)).split([heads.query, heads.kv, heads.kv], dim=1))
 
     def rope(self, q: Tensor, k: Tensor, rope: Rope, positions: Tensor) -> tuple[Tensor, Tensor]:
-        cos, sin = (table[:, None] for table in rope.cos_and_sin(positions))
-
-        def rotated(x: Tensor) -> Tensor:
-            a, b = x.chunk(2, dim=-1)
-            return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
-
-        return rotated(q), rotated(k)
+        return rope.rotated(q, positions), rope.rotated(k, positions)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: PagedCache) -> Tensor:
         """Causal, paged, and scaled by the root of the head size. Gives each row's heads side by side.
@@ -93,7 +89,7 @@ class Kernels:
         Every row's key and value is written before any row attends: a request may read a prefix that
         another one computes in the same step.
         """
-        pool, plan, window = cache
+        pool, plan, window, _ = cache
         pool[:, :, plan.new_slots] = torch.stack([k, v])[:, plan.new_rows].transpose(1, 2).to(pool)
         attended = pool.new_empty(q.shape)
         for span in plan.spans:
@@ -136,12 +132,6 @@ class Kernels:
                 x *= factor
             x ^= x >> 16
         return upload(x.astype(np.float32), self.device)
-
-    def are_finite(self, logits: Tensor) -> Tensor:
-        """Whether each row's highest is."""
-        if self.device == CPU:
-            return torch.from_numpy(np.asarray(np.isfinite(logits.numpy().max(axis=1)).all()))
-        return logits.amax(dim=1).isfinite().all()
 
     def argmax(self, logits: Tensor) -> Tensor:
         if self.device == CPU:  # NumPy's is vectorised; torch's is many times slower.

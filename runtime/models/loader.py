@@ -1,37 +1,34 @@
 """Takes tensors from a checkpoint by name, keeps one rank's share, and lays that out for the kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from sglang_repro.inputs.model_config import ModelConfig
-from sglang_repro.runtime.kernels.operands import Linear, Norm, QuantisedTable, Table
+from sglang_repro.runtime.kernels.operands import Matrix, Norm, Table
 from sglang_repro.runtime.kernels.reference import Kernels
-from sglang_repro.runtime.models.adapters import Adapters, LowRank
 from sglang_repro.runtime.models.shard import Shard
 from sglang_repro.runtime.models.weights import Weights
 
 
 @dataclass(frozen=True)
 class Projection:
-    weight: Tensor
+    """Some rows and columns of one of the checkpoint's matrices."""
+
+    name: str
+    stored: Tensor
     """[outputs, inputs], not yet read from its file."""
     bias: Tensor | None
-    lora: LowRank | None = None
+    rows: Tensor
+    inputs: slice = field(default_factory=lambda: slice(None))
 
-    def __iter__(self) -> Iterator[Any]:
-        """As `Kernels.pack` takes it."""
-        return iter((self.weight, self.bias))
-
-    def outputs(self, own: slice) -> "Projection":
-        bias = None if self.bias is None else self.bias[own]
-        return Projection(self.weight[own], bias, self.lora and self.lora.part(outputs=own))
+    def outputs(self, own: slice | Tensor) -> "Projection":
+        return replace(self, rows=self.rows[own], bias=None if self.bias is None else self.bias[own])
 
     def split(self, each: int) -> list["Projection"]:
-        return [self.outputs(slice(at, at + each)) for at in range(0, len(self.weight), each)]
+        return [self.outputs(slice(at, at + each)) for at in range(0, len(self.rows), each)]
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,12 @@ class Loader:
     weights: Weights
     ops: Kernels
     shard: Shard
-    adapters: Adapters = field(default_factory=Adapters)
+    adapt: Callable[[Matrix, Sequence[Projection]], Matrix] | None = None
+    """Sees each matrix with what it was made of, and may put another in its place."""
+
+    @property
+    def unadapted(self) -> "Loader":
+        return replace(self, adapt=None)
 
     def projection(
         self, name: str, outputs: int, inputs: int, biased: bool = False, *, transposed: bool = False
@@ -48,7 +50,7 @@ class Loader:
         take, at = self.weights.take, f"{name}.weight"
         weight = take(at, inputs, outputs).T if transposed else take(at, outputs, inputs)
         bias = take(f"{name}.bias", outputs) if biased else None
-        return Projection(weight, bias, self.adapters.of(name, outputs, inputs))
+        return Projection(name, weight, bias, torch.arange(outputs))
 
     def norm(self, name: str, size: int, epsilon: float, biased: bool = False) -> Norm:
         def vector(kind: str) -> Tensor:
@@ -59,45 +61,37 @@ class Loader:
     def embedding(self, name: str, rows: int) -> Table:
         return self.ops.pack_table(self.weights.take(f"{name}.weight", rows, self.config.hidden_size))
 
-    def head(self, embedding: Table) -> Linear:
+    def head(self, embedding: Table, name: str = "lm_head") -> Matrix:
         config = self.config
-        if config.tied_embeddings and "lm_head.weight" not in self.weights:
-            return embedding.layer if isinstance(embedding, QuantisedTable) else self.ops.pack(embedding)
-        head = self.projection("lm_head", config.vocabulary, config.hidden_size)
-        return self._stacked([replace(head, lora=None)])
+        if config.tied_embeddings and f"{name}.weight" not in self.weights:
+            return self.ops.pack(embedding) if isinstance(embedding, Tensor) else embedding
+        biased = config.biased is None and f"{name}.bias" in self.weights
+        return self.unadapted.stacked([self.projection(name, config.vocabulary, config.hidden_size, biased)])
 
     # A rank has some outputs of the projections from the residual stream, and so some inputs of those back.
 
-    def qkv(self, q: Projection, k: Projection, v: Projection) -> Linear:
+    def qkv(self, q: Projection, k: Projection, v: Projection) -> Matrix:
         query, kv = (self.shard.columns(heads) for heads in (self.shard.query_heads, self.shard.kv_heads))
-        return self._stacked([q.outputs(query), k.outputs(kv), v.outputs(kv)])
+        return self.stacked([q.outputs(query), k.outputs(kv), v.outputs(kv)])
 
-    def out(self, projection: Projection) -> Linear:
+    def out(self, projection: Projection) -> Matrix:
         return self._partial_sum(projection, self.shard.columns(self.shard.query_heads))
 
-    def up(self, *gate_and_up: Projection) -> Linear:
-        return self._stacked([one.outputs(self.shard.mlp) for one in gate_and_up], len(gate_and_up) == 2)
+    def up(self, *gate_and_up: Projection) -> Matrix:
+        return self.stacked([one.outputs(self.shard.mlp) for one in gate_and_up], len(gate_and_up) == 2)
 
-    def down(self, projection: Projection) -> Linear:
+    def down(self, projection: Projection) -> Matrix:
         return self._partial_sum(projection, self.shard.mlp)
 
-    def gated_mlp(self, gate: str, up: str, down: str, biased: bool = False) -> tuple[Linear, Linear]:
-        hidden, inner = self.config.hidden_size, self.config.mlp_size
-        load = replace(self, adapters=Adapters()) if self.config.experts else self  # `experts` knows none.
-        gate_up = load.up(*(load.projection(name, inner, hidden, biased) for name in (gate, up)))
-        return gate_up, load.down(load.projection(down, hidden, inner, biased))
-
-    def _stacked(self, parts: list[Projection], gated: bool = False) -> Linear:
-        """As one product. `cat` copies, so nothing holds on to the file."""
+    def stacked(self, parts: list[Projection], gated: bool = False) -> Matrix:
+        """As one product. It is a copy, so nothing holds on to the file."""
+        weights = [part.stored[:, part.inputs].index_select(0, part.rows) for part in parts]
         biases = [part.bias for part in parts if part.bias is not None]
-        weight = torch.cat([part.weight for part in parts])
-        layer = self.ops.pack(weight, torch.cat(biases) if biases else None, gated=gated)
-        self.adapters.attach(layer, [(len(part.weight), part.lora) for part in parts])
-        return layer
+        if 0 < len(biases) < len(parts):
+            biases = [torch.zeros(len(part.rows)) if part.bias is None else part.bias for part in parts]
+        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+        matrix = self.ops.pack(weight, torch.cat(biases) if biases else None, gated=gated)
+        return self.adapt(matrix, parts) if self.adapt else matrix
 
-    def _partial_sum(self, whole: Projection, inputs: slice) -> Linear:
-        bias, lora = (
-            whole.bias if self.shard.is_first else None,
-            whole.lora and whole.lora.part(inputs=inputs),
-        )
-        return self._stacked([Projection(whole.weight[:, inputs], bias, lora)])
+    def _partial_sum(self, whole: Projection, inputs: slice) -> Matrix:
+        return self.stacked([replace(whole, inputs=inputs, bias=whole.bias if self.shard.is_first else None)])

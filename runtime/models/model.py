@@ -1,14 +1,18 @@
 """What all architectures share: the loop over the layers. A subclass gives the equations inside it."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from sglang_repro.inputs.checkpoint import Checkpoint
-from sglang_repro.inputs.model_config import ModelConfig
-from sglang_repro.runtime.kernels.operands import PagedCache
+from sglang_repro.inputs.model_config import ModelConfig, refuse_settings
+from sglang_repro.runtime.kernels.operands import Matrix, Norm, PagedCache, Table
 from sglang_repro.runtime.models.loader import Loader
+from sglang_repro.runtime.models.rope import load_rope, refuse_rope
+from sglang_repro.runtime.models.tensor_table import TensorTable, load_part, names_of
 
 
 class Model(ABC):
@@ -17,27 +21,28 @@ class Model(ABC):
     Activations have a row for each token of the batch, whichever request it belongs to.
     """
 
+    tensors: ClassVar[TensorTable] = {}
+    """Where the checkpoint keeps each part. Names with `{}` are a layer's; the others are the model's own."""
+    ignored_tensors: ClassVar[tuple[str, ...]] = ()
+    """The endings of those that are no weights. Any other that is left over is refused."""
+    layout: ClassVar[tuple[str, ...]] = ()
+    """`transposed` if matrices are stored inputs first; `qkv_by_head` if a head's q, k and v lie together."""
+    implemented: ClassVar[dict[str, Any]] = {}
+    """Settings of config.json for which the equations are right at this one value only."""
+
+    embedding: Table
+    norm: Norm
+    head: Matrix
+
     def __init__(self, load: Loader) -> None:
         self.config, self.ops, self.shard, self.heads = load.config, load.ops, load.shard, load.shard.heads
+        if self.tensors and self.config.setting("rope_parameters"):
+            self.rope = load_rope(self.config, self.ops.device)
+        load.weights.ignore(*self.ignored_tensors)
         self.layers = [self.load_layer(load, index) for index in range(self.config.layers)]
         if self.shard.is_first:
             self.load_ends(load)
             load.weights.refuse_unused()
-        self.adapters = load.adapters
-        self.adapters.refuse_unused()
-
-    @classmethod
-    def configure(cls, checkpoint: Checkpoint) -> ModelConfig:
-        """Runs before any weights are fetched. Refuse here whatever the equations would get wrong."""
-        return ModelConfig.of(checkpoint)
-
-    @abstractmethod
-    def load_layer(self, load: Loader, index: int) -> Any:
-        """One layer's weights, which `attention` and `mlp` are given."""
-
-    @abstractmethod
-    def load_ends(self, load: Loader) -> None:
-        """The weights of `embed` and `logits`."""
 
     @abstractmethod
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor: ...
@@ -51,22 +56,42 @@ class Model(ABC):
     @abstractmethod
     def logits(self, x: Tensor) -> Tensor: ...
 
-    def forward(self, x: Tensor, plan: Any, pool: list[Tensor], wanted_rows: Tensor | None = None) -> Tensor:
-        """Write the batch's KV into each layer's pool, and return the final states of the wanted rows."""
+    def decoder_layer(self, x: Tensor, layer: Any, cache: PagedCache) -> Tensor:
         summed = self.shard.sum_over_ranks
-        x = summed(x)
-        for layer, own_pool, window in zip(self.layers, pool, self.config.windows, strict=True):
-            x = x + summed(self.attention(x, layer, PagedCache(own_pool, plan, window)))
-            if own_pool is pool[-1] and wanted_rows is not None:
-                x = x[wanted_rows]  # All KV is written: the other rows have no further use.
-                if not len(x):
-                    break
-            x = x + summed(self.mlp(x, layer))
+        x = x + summed(self.attention(x, layer, cache))
+        if (rows := cache.wanted_rows) is None:
+            return x + summed(self.mlp(x, layer))
+        if len(rows):
+            x[rows] += summed(self.mlp(x[rows], layer))
         return x
 
+    def forward(self, x: Tensor, plan: Any, pool: list[Tensor], wanted_rows: Tensor | None = None) -> Tensor:
+        """Write the batch's KV into each layer's pool. Only the wanted rows of the result need be final."""
+        x = self.shard.sum_over_ranks(x)
+        for layer, own_pool, kind in zip(self.layers, pool, self.config.caches, strict=True):
+            cache = PagedCache(own_pool, plan, kind.reach, wanted_rows if own_pool is pool[-1] else None)
+            x = self.decoder_layer(x, layer, cache)
+        return x
 
-def refuse_settings(settings: dict[str, Any], **implemented: Any) -> None:
-    """For settings of config.json that are implemented at one value only."""
-    for name, value in implemented.items():
-        if settings.get(name) not in (None, value):
-            raise ValueError(f"the model's setting {name}={settings[name]} is not implemented")
+    # The rest reads a checkpoint.
+
+    @classmethod
+    def configure(cls, checkpoint: Checkpoint) -> ModelConfig:
+        """Runs before any weights are fetched. Refuse here whatever the equations would get wrong."""
+        refuse_settings(checkpoint.text_config, **cls.implemented)
+        if cls.tensors:
+            refuse_rope(checkpoint.text_config)
+        config = ModelConfig.of(checkpoint)
+        return replace(config, mlp_matrices=len(cls.tensors["mlp"])) if "mlp" in cls.tensors else config
+
+    def load_layer(self, load: Loader, index: int) -> Any:
+        """One layer's weights, which `attention` and `mlp` are given."""
+        rows = ((part, names_of(self.tensors, part, index)) for part in self.tensors)
+        return SimpleNamespace(**{part: load_part(load, part, at, self.layout) for part, at in rows if at})
+
+    def load_ends(self, load: Loader) -> None:
+        """The weights of `embed` and `logits`."""
+        for part in sorted(self.tensors):  # The embedding comes before the head that may be tied to it.
+            if names := names_of(self.tensors, part):
+                own = load.head(self.embedding, *names) if part == "head" else load_part(load, part, names)
+                setattr(self, part, own)

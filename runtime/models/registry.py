@@ -2,12 +2,14 @@
 
 import pkgutil
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from sglang_repro.inputs.checkpoint import Checkpoint
+from sglang_repro.inputs.model_config import refuse_settings
 from sglang_repro.inputs.tokenizer import Tokenizer
 from sglang_repro.runtime.models.foreign_formats import refuse_quantised_config, refuse_quantised_tensors
-from sglang_repro.runtime.models.model import Model, refuse_settings
+from sglang_repro.runtime.models.model import Model
 from sglang_repro.runtime.models.vision_towers import TOWERS
 from sglang_repro.runtime.models.weights import RandomWeights, Weights
 
@@ -21,6 +23,8 @@ _MODELS: dict[str, type[Model] | str] = {
     "qwen2": "llama:Llama",
     "qwen3": "llama:Llama",
 }
+# What a family always has, so that its config.json does not say.
+_IMPLIED: dict[str, dict[str, Any]] = {"qwen2": {"biased": frozenset(["qkv"])}, "qwen3": {"head_norms": True}}
 _WRITES_TEXT = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
@@ -75,7 +79,8 @@ class OpenedModel:
         self.cls = cls or model_class(self.checkpoint)
         _refuse_other_attention(self.checkpoint.text_config)
         config, self.tokenizer = self.cls.configure(self.checkpoint), Tokenizer(self.checkpoint)
-        self.config = config.with_eos_of(self.tokenizer)
+        implied = _IMPLIED.get(self.checkpoint.text_config["model_type"], {})
+        self.config = replace(config, **implied).with_eos_of(self.tokenizer)
 
     def weights(self) -> Weights:
         kind = RandomWeights if self.checkpoint.is_random else Weights

@@ -8,7 +8,6 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from sglang_repro.inputs.devices import CPU
 from sglang_repro.inputs.model_config import ModelConfig
 from sglang_repro.runtime.kernels.operands import Rope
-from sglang_repro.runtime.models.model import refuse_settings
 
 # `dynamic` and `longrope` change their frequencies with the length, so cached keys would go stale.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -18,14 +17,14 @@ def refuse_rope(raw: dict[str, Any]) -> None:
     rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     if any(isinstance(value, dict) for value in rope.values()):
         raise ValueError("the model's rope_parameters differ by the kind of layer, which is not implemented")
-    refuse_settings(raw | rope, partial_rotary_factor=1, rope_interleaved=False)
     if (kind := rope.get("rope_type", rope.get("type", "default"))) not in ROPE_TYPES:
         known = ", ".join(ROPE_TYPES)
         raise ValueError(f"the model's rope_scaling type {kind!r} is not implemented; there are {known}")
 
 
 def load_rope(config: ModelConfig, device: torch.device) -> Rope:
-    rope, size = config.settings.rope_parameters, config.head_size
+    rope = config.settings.rope_parameters
+    size = int(config.head_size * (rope.get("partial_rotary_factor") or 1))
     if rope["rope_type"] == "default":
         frequencies, gain = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
     else:

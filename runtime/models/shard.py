@@ -1,10 +1,11 @@
 """The part of each layer that one rank of tensor parallelism holds. A lone engine holds all of it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from sglang_repro.inputs.layer_cache import LayerCache
 from sglang_repro.inputs.model_config import ModelConfig
 from sglang_repro.runtime.kernels.operands import Heads
 
@@ -48,6 +49,9 @@ class Shard:
     @property
     def heads(self) -> Heads:
         return Heads(len(self.query_heads), len(self.kv_heads), self.head_size)
+
+    def caches(self, config: ModelConfig) -> list[LayerCache]:
+        return [replace(cache, kv_heads=len(self.kv_heads)) for cache in config.caches]
 
     def columns(self, heads: range) -> slice:
         return slice(heads.start * self.head_size, heads.stop * self.head_size)

@@ -14,10 +14,7 @@ def can_move_kv(cls: type[Model]) -> bool:
 
 def move_kv(model: Model, pool: list[Tensor], source: Tensor, target: Tensor, shift: int) -> None:
     """Rotations add up, so a key moves `shift` positions on by being rotated once more. Values stay."""
-    assert isinstance(model, Llama)
-    cos, sin = model.rope._replace(gain=1.0).cos_and_sin(source.new_full([1], shift))
+    rope, shifts = model.rope._replace(gain=1.0), source.new_full([1], shift)
     for layer in pool:
         keys, values = layer[:, :, source].float()
-        a, b = keys.chunk(2, dim=-1)
-        rotated = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
-        layer[:, :, target] = torch.stack([rotated, values]).to(layer)
+        layer[:, :, target] = torch.stack([rope.rotated(keys, shifts), values]).to(layer)

@@ -31,7 +31,7 @@ class Weights:
         self.ignore("rotary_emb.inv_freq")  # Old checkpoints store what follows from the config.
 
     def __contains__(self, name: str) -> bool:
-        return name in self._places
+        return self._stored_as(name) in self._places
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._places)
@@ -40,9 +40,9 @@ class Weights:
         self._places = {name: place for name, place in self._places.items() if not name.endswith(endings)}
 
     def take(self, name: str, *shape: int) -> torch.Tensor:
-        if name not in self._places:
+        if name not in self:
             raise ValueError(f"the checkpoint lacks the tensor {name}")
-        file, stored = self._places.pop(name)
+        file, stored = self._places.pop(self._stored_as(name))
         # Mapped for each tensor, so that pages of the file do not stay resident beside the packed weights.
         tensor = mapped(file, stored)[stored]
         if tensor.shape != shape:
@@ -54,6 +54,10 @@ class Weights:
     def refuse_unused(self) -> None:
         for name in self._places:
             raise ValueError(f"the checkpoint has tensors that this model would ignore, such as {name}")
+
+    def _stored_as(self, name: str) -> str:
+        """A model that was saved without its head has no `model.` or `transformer.` before its names."""
+        return name if name in self._places else name.partition(".")[2]
 
 
 class RandomWeights(Weights):

@@ -31,9 +31,9 @@ class Demand:
 
     def __init__(self, config: ModelConfig, placement: Placement) -> None:
         self.config, self._weight_bytes = config, placement.weight_bytes
-        self.kv_bytes = config.kv_bytes_per_token(getattr(torch, placement.dtype))
-        *earlier, self._last_window = config.windows
-        self._earlier_windows, self._narrowest = Counter(earlier), min(config.windows)
+        dtype = getattr(torch, placement.dtype)
+        self.kv_bytes, self._number_bytes = config.kv_bytes_per_token(dtype), dtype.itemsize
+        self._layers_with = Counter(config.caches)
         self._last_attention: tuple[object, bool, Work] = (None, False, (0, 0))
 
     def __call__(self, chunks: Sequence[Chunk]) -> Work:
@@ -54,7 +54,7 @@ class Demand:
         products += rows * layers * keys_and_values + read * head
         experts = min(config.experts, rows * config.experts_per_token) or 1
         weights = layers * (keys_and_values + queries_and_out + experts * mlp) + head * bool(read)
-        return 2 * products, weights * self._weight_bytes
+        return 2 * products, int(weights * self._weight_bytes)
 
     def attention(self, chunks: Sequence[Chunk], *, shares_prefixes: bool) -> Work:
         """Without `shares_prefixes`, each sequence reads its whole context by itself."""
@@ -65,19 +65,21 @@ class Demand:
         return work
 
     def _attention(self, chunks: Sequence[Chunk], shares_prefixes: bool) -> Work:
-        pairs = sum(
-            min(one.position + 1, self._last_window) for chunk in chunks for one in chunk.sampler_inputs
-        )
-        for window, layers in self._earlier_windows.items():
-            pairs += layers * sum(
-                min(one.start + 1, window)
+        last, again = self.config.caches[-1], _keys_read_again(chunks) if shares_prefixes else 0
+        read = (one.position for chunk in chunks for one in chunk.sampler_inputs)
+        products, numbers = sum(min(position + 1, last.reach) for position in read) * last.head_size, 0
+        for cache, layers in self._layers_with.items():
+            reach = cache.reach
+            pairs = sum(
+                min(one.start + 1, reach)
                 if len(one.tokens) == 1
-                else _pairs(one.end, window) - _pairs(one.start, window)
+                else _pairs(one.end, reach) - _pairs(one.start, reach)
                 for one in chunks
             )
-        contexts = [chunk.end - max(0, chunk.start - self._narrowest) for chunk in chunks]
-        keys = max(sum(contexts) - (_keys_read_again(chunks) if shares_prefixes else 0), *contexts)
-        return 4 * self.config.heads * self.config.head_size * pairs, keys * self.kv_bytes
+            products += (layers - (cache == last)) * pairs * cache.head_size
+            contexts = [chunk.end - max(0, chunk.start - reach) for chunk in chunks]
+            numbers += layers * max(sum(contexts) - again, *contexts) * cache.numbers_per_token
+        return 4 * self.config.heads * products, numbers * self._number_bytes
 
 
 def _pairs(length: int, window: int) -> int:

@@ -37,6 +37,7 @@ def gpu_pool_tokens(
 ) -> int:
     """All that is left once the longest step has its activations, unless `kv_tokens` asks for less."""
     rows = options.step_tokens or STEP_TOKENS["cuda"]
+    rows += 0 if options.chunked_prefill else config.context_length  # A whole prompt then joins a step.
     widest = 6 * config.mlp_size * max(config.experts_per_token, 1) + 48 * config.hidden_size
     kept = SPARE_GPU_BYTES + rows * widest + 48 * LOGIT_ROWS * config.vocabulary
     room = max(0, free_bytes - max(kept, withheld)) // bytes_each
@@ -61,12 +62,10 @@ def _within_share(options: EngineOptions) -> str:
 def room_beside_weights(model: OpenedModel, kernels: Kernels, stored: torch.dtype, ranks: int) -> int:
     """Refuses weights that do not fit, before the system would end the process without a word."""
     config, is_cpu = model.config, kernels.device == CPU
-    # The SIMD kernels never widen weights, and the others convert them. An embedding stays as it is stored.
-    each = min(stored.itemsize, kernels.dtype.itemsize) if kernels.name == "cpu" else kernels.dtype.itemsize
-    table = config.vocabulary * config.hidden_size
-    needed = (config.parameters - table * (not config.tied_embeddings)) * each + table * stored.itemsize
-    if kernels.quantization == "int8":
-        needed = config.parameters
+    table, each = config.vocabulary * config.hidden_size, kernels.weight_bytes(stored)
+    needed = int(config.parameters * each)
+    if kernels.quantization == "none":  # The embedding then stays as it is stored, beside any tied head.
+        needed += int(table * (stored.itemsize - each * (not config.tied_embeddings)))
     needed = needed + ranks * SPARE_CPU_BYTES if is_cpu else needed // ranks
     if needed > (present := available_bytes(kernels.device)):
         has = f"this machine has {present / 1e9:.1f} GB for this process"

@@ -17,8 +17,8 @@ class KvPool:
     def __init__(self, model: Model, kv_tokens: int, host_kv_tokens: int) -> None:
         self._model, self._device = model, model.ops.device
         self.layers = self._allocate("kv_tokens", kv_tokens, self._device)
-        """Each [keys or values, KV head, slot, head size]."""
-        self._host = self._allocate("host_kv_tokens", host_kv_tokens, CPU)
+        """Each in the shape that its layer's cache asks for."""
+        self._host = self._allocate("host_kv_tokens", host_kv_tokens, CPU) if host_kv_tokens else []
 
     def move(self, moves: Sequence[Move]) -> None:
         """A layer at a time, so that a long prefix needs little room in between. A copy to the host waits
@@ -36,13 +36,15 @@ class KvPool:
                 _copy(self._host, move.source, self.layers, move.target)
 
     def _allocate(self, setting: str, tokens: int, device: torch.device) -> list[Tensor]:
-        heads, dtype = self._model.heads, self._model.ops.dtype
-        shape = torch.Size([self._model.config.layers, 2, heads.kv, tokens, heads.size])
+        model, dtype = self._model, self._model.ops.dtype
+        caches = model.shard.caches(model.config)
+        sizes = [tokens * cache.numbers_per_token for cache in caches]
         try:
-            return list(allocate(shape, dtype, device)) if tokens else []
+            layers = allocate(sum(sizes), dtype, device).split(sizes)
         except (RuntimeError, MemoryError) as error:
-            size = shape.numel() * dtype.itemsize / 2**30
+            size = sum(sizes) * dtype.itemsize / 2**30
             raise ValueError(f"{setting}={tokens} needs {size:.1f} GiB, which is not available") from error
+        return [layer.view(cache.pool_shape(tokens)) for layer, cache in zip(layers, caches, strict=True)]
 
 
 def _copy(source: list[Tensor], slots: Sequence[int], target: list[Tensor], new_slots: Sequence[int]) -> None:

@@ -3,19 +3,20 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from sglang_repro.runtime.features.lora.adapters import Adapters
 from sglang_repro.runtime.kernels.batch import Batch, BatchBuilder
 from sglang_repro.runtime.kernels.memory import upload
-from sglang_repro.runtime.models.fusion import fuse
-from sglang_repro.runtime.models.lora import AdaptedModel
 from sglang_repro.runtime.models.model import Model
 from sglang_repro.runtime.scheduling.schedule_batch import BatchOutput, Chunk, Pending, SamplerInput
 from sglang_repro.runtime.worker.cuda_graphs import Capture, Graphs
 from sglang_repro.runtime.worker.kv_pool import KvPool
+from sglang_repro.runtime.worker.recorded_model import RecordedModel
 from sglang_repro.runtime.worker.sampler import Sampler
 from sglang_repro.runtime.worker.threads import ThreadGovernor
 
@@ -25,20 +26,31 @@ LOGIT_ROWS = 96
 
 class ModelRunner:
     def __init__(
-        self, model: Model, kv_tokens: int, threads: int, *, tree_attention: bool, host_kv_tokens: int = 0
+        self,
+        model: Model,
+        kv_tokens: int,
+        threads: int,
+        *,
+        tree_attention: bool,
+        host_kv_tokens: int = 0,
+        adapters: Adapters | None = None,
     ) -> None:
         self._model, self._device = model, model.ops.device
         self._batches = BatchBuilder(self._device, share_prefixes=tree_attention)
         self._threads = ThreadGovernor(threads)
-        fused = fuse(model)
-        self._forward, self.is_fused = fused or model.forward, fused is not None
-        self._adapted = AdaptedModel(model, fused)
+        self._adapters = adapters or Adapters(model.ops)
         self._graphs: Graphs | None = None
         self._states: tuple[Tensor, list[int]]
         """What `forward` leaves for `sample`: the wanted rows, and how many of them each chunk has."""
         self._last_tokens: Tensor | None = None
         self.counts: dict[str, int] = {}
         self._pool = KvPool(model, kv_tokens, host_kv_tokens)
+        self._recorded = RecordedModel(model, self._pool.layers)
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether all layers are one call into C++."""
+        return (replay := self._recorded.current()) is not None and replay.is_one_call
 
     def launch(self, chunks: Sequence[Chunk]) -> Pending:
         self.forward(chunks)
@@ -54,13 +66,8 @@ class ModelRunner:
                 for one in chunk.sampler_inputs
             ]
             x, plan, wanted = self._embed(chunks, batch), self._model.ops.plan(batch), self._indices(rows)
-            if adapted := self._adapted.forward_for(chunks, batch.first_rows):
-                states = adapted(x, plan, self._pool.layers, wanted)
-            elif self._graphs and (replayed := self._graphs.forward(x, plan)) is not None:
-                states = replayed[wanted]
-                self.counts["graph_passes"] += 1
-            else:
-                states = self._forward(x, plan, self._pool.layers, wanted)
+            with self._adapters.applied(chunks, batch.first_rows) as is_adapted:
+                states = self._forward(x, plan, wanted, is_adapted)
         self._states = states, [len(chunk.sampler_inputs) for chunk in chunks]
 
     def sample(self, inputs: Sequence[list[SamplerInput]]) -> Pending:
@@ -87,6 +94,14 @@ class ModelRunner:
         with self._on_device():
             self._graphs = Graphs(self._model, self._pool.layers, capture)
         self.counts["graph_passes"] = 0
+
+    def _forward(self, x: Tensor, plan: Any, wanted: Tensor, is_adapted: bool) -> Tensor:
+        if replay := self._recorded.current():
+            return replay(x, plan, wanted)
+        if self._graphs and not is_adapted and (states := self._graphs.forward(x, plan)) is not None:
+            self.counts["graph_passes"] += 1
+            return states[wanted]
+        return self._model.forward(x, plan, self._pool.layers, None if is_adapted else wanted)[wanted]
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:

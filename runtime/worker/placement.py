@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from sglang_repro.inputs.devices import CPU, available_bytes, choose_dtype, dtype_name
+from sglang_repro.runtime.features.lora.adapters import Adapters
 from sglang_repro.runtime.kernels import ON_GPU, choose_kernels
-from sglang_repro.runtime.models.adapters import Adapters
 from sglang_repro.runtime.models.loader import Loader
 from sglang_repro.runtime.models.registry import OpenedModel
 from sglang_repro.runtime.models.shard import Shard
@@ -29,7 +29,7 @@ class Placement:
 
     kv_tokens: int
     dtype: str
-    weight_bytes: int
+    weight_bytes: float
     """Of each number, as the kernels read it."""
     kernels: str | None
     details: dict[str, Any]
@@ -47,14 +47,15 @@ def place(
     stated = torch.bfloat16 if model.checkpoint.is_random else config.stored_dtype
     room_beside_weights(model, kernels, stated, options.tp)  # Before they are fetched.
     withheld = int(available_bytes(device) * (1 - (options.mem_fraction_static or 1)))
-    adapters, weights = Adapters(options.lora_paths), model.weights()
+    adapters, weights = Adapters(kernels, options.lora_paths), model.weights()
     room = room_beside_weights(model, kernels, weights.dtype, options.tp)  # A config may not say.
     try:
-        loaded = model.cls(Loader(config, weights, kernels, shard, adapters))
+        loaded = model.cls(Loader(config, weights, kernels, shard, adapters.adapt))
     except torch.OutOfMemoryError as error:
         raise ValueError(
             "the weights do not fit in the GPU's free memory; raise tp, or free the GPU"
         ) from error
+    adapters.refuse_unused()
 
     details = {
         "device": device.type,
@@ -70,7 +71,7 @@ def place(
             warnings.append(f"Memory is short, so the KV pool holds only {kv_tokens} tokens.")
     else:
         details["gpu"] = torch.cuda.get_device_name(device)
-        each = each // config.kv_heads * shard.heads.kv
+        each = sum(cache.numbers_per_token for cache in shard.caches(config)) * dtype.itemsize
         kv_tokens = gpu_pool_tokens(config, options, each, available_bytes(device), withheld)
 
     runner = ModelRunner(
@@ -79,6 +80,7 @@ def place(
         threads,
         tree_attention=options.tree_attention,
         host_kv_tokens=options.host_kv_tokens,
+        adapters=adapters,
     )
     details["fused"] = runner.is_fused
     if device != CPU:
@@ -86,7 +88,7 @@ def place(
         details["cuda_graphs"] = problem is None
         warnings += [problem] if problem else []
     runs_ahead = options.overlap and (device != CPU or kernels.name in ON_GPU)
-    weight_bytes = min(weights.dtype.itemsize, dtype.itemsize) if options.quantization == "none" else 1
+    weight_bytes = min(weights.dtype.itemsize, kernels.weight_bytes(weights.dtype))
     return runner, Placement(
         kv_tokens, dtype_name(dtype), weight_bytes, kernels.name, details, tuple(warnings), runs_ahead
     )

@@ -98,7 +98,7 @@ class Judge(NamedTuple):
         """The next-token distributions at the last positions, from one plain forward pass."""
         return self.model(torch.tensor([ids]), logits_to_keep=last, use_cache=False).logits[0].log_softmax(-1)
 
-    def assert_greedy(self, prompt_ids, result):
+    def assert_greedy(self, prompt_ids, result, tolerance=NEAR_TIE / 2):
         """Each token is Transformers' choice after the tokens before it, or in a near-tie with that."""
         output = result["output_ids"]
         assert output
@@ -106,7 +106,7 @@ class Judge(NamedTuple):
         chosen = expected[range(len(output)), output]
         assert (expected.amax(-1) - chosen).max() < NEAR_TIE
         ours = torch.tensor([entry[0] for entry in result["meta_info"]["output_token_logprobs"]])
-        torch.testing.assert_close(ours, chosen, atol=NEAR_TIE / 2, rtol=0)
+        torch.testing.assert_close(ours, chosen, atol=tolerance, rtol=0)
 
 
 def load_transformers(model):

@@ -10,9 +10,9 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from sglang_repro.inputs.devices import CPU
+from sglang_repro.runtime.kernels.agreement import require_agreement
 from sglang_repro.runtime.kernels.gpu.on_triton import TritonKernels
 from sglang_repro.runtime.kernels.operands import Heads
-from sglang_repro.runtime.kernels.trial import require_agreement
 
 # Every target gets the largest tiles. With --all, each also gets the other shapes.
 LARGEST = (Heads(32, 8, 128), torch.float16, False)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from triton import cdiv, next_power_of_2
 
 from sglang_repro.runtime.kernels.gpu import rowwise
 from sglang_repro.runtime.kernels.memory import upload
-from sglang_repro.runtime.kernels.operands import Experts, Heads, Linear, Norm, PagedCache, Rope
+from sglang_repro.runtime.kernels.operands import Experts, Heads, Norm, PagedCache, Rope
 from sglang_repro.runtime.kernels.reference import HASH_FACTORS, Kernels
 
 BLOCK, HEAD_BLOCK, EXPERT_BLOCK = 1024, 8, 64
@@ -40,6 +41,8 @@ class GpuKernels(Kernels, ABC):
         return y
 
     def rope(self, q: Tensor, k: Tensor, rope: Rope, positions: Tensor) -> tuple[Tensor, Tensor]:
+        if 2 * len(rope.frequencies) < self.heads.size:
+            return super().rope(q, k, rope, positions)
         (q, k), (query, kv, size) = map(self._dense_rows, (q, k)), self.heads
         y = q.new_empty(len(q), query + kv, size)
         rowwise.rotate[len(y), cdiv(query + kv, HEAD_BLOCK)](
@@ -79,7 +82,7 @@ class GpuKernels(Kernels, ABC):
         bounds = torch.searchsorted(experts, numbers, out_int32=True)
         rows = 16 if len(choices) <= 16 * len(weights.down) else 64
 
-        def products(x: Tensor, layers: list[Linear], per_row: int) -> Tensor:
+        def products(x: Tensor, layers: list[Any], per_row: int) -> Tensor:
             outputs, inputs = layers[0].weight.shape
             y = x.new_empty(len(choices), outputs)
             grid = cdiv(outputs, EXPERT_BLOCK), max(1, cdiv(len(choices), rows * len(layers)))

@@ -45,7 +45,7 @@ class FlashInferKernels(GpuKernels):
         return CascadePlan(batch, int(batch.positions.max()) + 1, write_slots, positions)
 
     def attend(self, q: Tensor, cache: PagedCache) -> Tensor:
-        pool, plan, window = cache
+        pool, plan, window, _ = cache
         window_left = window - 1 if window < plan.longest else NO_WINDOW
         if window_left not in plan.planned:
             plan.planned[window_left] = self._planned(plan.batch, window_left)

@@ -19,7 +19,7 @@ class TritonKernels(GpuKernels):
         return TiledPlan.of(batch, self.heads, self.device)
 
     def attend(self, q: Tensor, cache: PagedCache) -> Tensor:
-        (pool, plan, window), heads = cache, self.heads
+        (pool, plan, window, _), heads = cache, self.heads
         shape = {"HEADS": heads.query, **self._head_shape}
         parts = q.new_empty(len(plan.parts), heads.query, shape["PADDED"], dtype=torch.float32)
         part_weights = parts.new_empty(parts.shape[:2])

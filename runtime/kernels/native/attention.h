@@ -9,7 +9,7 @@
 
 #include "attend_narrow.h"
 #include "attend_wide.h"
-#include "memory.h"
+#include "rowwise.h"
 
 namespace INSTRUCTIONS {
 
@@ -20,7 +20,6 @@ struct Segment {
 
 struct Heads {
   int query, kv, size;
-  int64_t row_width() const { return int64_t(query + 2 * kv) * size; }  // of the fused q, k, v projection
 };
 
 // One layer of the pool: keys and values, each [kv head][slot][head size].
@@ -46,10 +45,25 @@ constexpr int kShortRun = 512;
 
 struct AttentionPlan {
   int64_t rows, segment_count;
-  const int32_t *positions, *slots;
+  const int32_t *positions, *write_slots, *slots;
   const Segment* segments;
-  const char* is_wanted = nullptr;  // by row; null means all. What the others get is undefined.
 };
+
+// Stores the rows that have a slot, and leaves the queries in `queries`, with the softmax's scale in them.
+template <class Kv>
+void store_kv(Source q, const Source k, const Source v, Heads heads, const AttentionPlan& plan, LayerCache<Kv> cache, float* queries) {
+  const int size = heads.size;
+  q.scale /= std::sqrt(float(size));
+#pragma omp parallel for schedule(static) if (plan.rows > 4) firstprivate(q, k, v)
+  for (int64_t row = 0; row < plan.rows; row++) {
+    float* const own = queries + row * q.width;
+    for (int head = 0; plan.write_slots[row] >= 0 && head < heads.kv; head++) {
+      const int64_t at = (head * cache.slots + plan.write_slots[row]) * size;
+      k.read(row, head * size, own, cache.keys + at), v.read(row, head * size, own, cache.values + at);
+    }
+    for (int64_t column = 0; column < q.width; column += size) q.read(row, column, own + column, own + column);
+  }
+}
 
 // Merges the parts of one query, which lie `stride` apart, into the first one's `out`.
 inline void merge_parts(const Query* query, int parts, int64_t stride, int size) {
@@ -64,10 +78,10 @@ inline void merge_parts(const Query* query, int parts, int64_t stride, int size)
   }
 }
 
-// `qkv` holds rotated and scaled queries. Returns [row][query head][head size], which lies in `result`.
+// `q` and `out` are [row][query head][head size]. With `is_wanted`, what the other rows get is undefined.
 template <class Kv>
-float* attend(const float* qkv, Heads heads, LayerCache<Kv> cache, int window, const AttentionPlan& plan,
-              Buffer& result, Buffer& scratch, int threads) {
+void attend(const float* q, Heads heads, LayerCache<Kv> cache, int window, const AttentionPlan& plan, const char* is_wanted,
+            float* out, Buffer& scratch, int threads) {
   // A task is one KV head of a full block of queries. With too few of those to keep the threads level, as when
   // one request decodes, each takes only a part of the keys.
   const int group = heads.query / heads.kv;
@@ -75,10 +89,11 @@ float* attend(const float* qkv, Heads heads, LayerCache<Kv> cache, int window, c
   const int parts = blocks * heads.kv < 4 * threads ? threads : 1;
   const int team = omp_get_max_threads();
   const int64_t query_count = plan.rows * heads.query, vectors_per_thread = wide_vectors<Kv>(heads.size);
-  float* const out = result.floats(parts * query_count * heads.size);
-  Vec* const vectors = reinterpret_cast<Vec*>(
-      scratch.floats(team * vectors_per_thread * kLanes + parts * query_count * sizeof(Query) / sizeof(float)));
-  Query* const all = reinterpret_cast<Query*>(vectors + team * vectors_per_thread);  // [part][kv head][row][group]
+  const int64_t part_floats = ceil_div(query_count * heads.size, kLanes) * kLanes;  // the first part's sums are `out`
+  Vec* const vectors = reinterpret_cast<Vec*>(scratch.floats(team * vectors_per_thread * kLanes + (parts - 1) * part_floats +
+                                                             parts * query_count * sizeof(Query) / sizeof(float)));
+  float* const later_parts = reinterpret_cast<float*>(vectors + team * vectors_per_thread);
+  Query* const all = reinterpret_cast<Query*>(later_parts + (parts - 1) * part_floats);  // [part][kv head][row][group]
 
 #pragma omp parallel
   {
@@ -93,13 +108,13 @@ float* attend(const float* qkv, Heads heads, LayerCache<Kv> cache, int window, c
           const int count = (bottom - top) * group;
           Query* const queries = all + part * query_count + (head * plan.rows + top) * group;
           for (int i = 0; i < count; i++) {
-            const int64_t row = top + i / group, column = (head * group + i % group) * heads.size;
-            float* const sums = out + (part * query_count + row * heads.query) * heads.size + column;
-            queries[i] = {qkv + row * heads.row_width() + column, sums, plan.positions[row], kNoPeak, 0.f};
+            const int64_t row = top + i / group, at = (row * heads.query + head * group + i % group) * heads.size;
+            float* const sums = (part ? later_parts + (part - 1) * part_floats : out) + at;
+            queries[i] = {q + at, sums, plan.positions[row], kNoPeak, 0.f};
             for (int d = 0; d < heads.size; d += 16) __builtin_prefetch(queries[i].q + d);
             std::fill(sums, sums + heads.size, 0.f);
           }
-          if (plan.is_wanted && !std::count(plan.is_wanted + top, plan.is_wanted + bottom, true)) continue;
+          if (is_wanted && !std::count(is_wanted + top, is_wanted + bottom, true)) continue;
 
           const int64_t head_at = head * cache.slots * heads.size;
           for (const Segment* segment = plan.segments; segment < plan.segments + plan.segment_count; segment++) {
@@ -124,7 +139,6 @@ float* attend(const float* qkv, Heads heads, LayerCache<Kv> cache, int window, c
       for (int64_t i = 0; i < query_count; i++) merge_parts(all + i, parts, query_count, heads.size);
     }
   }
-  return out;
 }
 
 }  // namespace INSTRUCTIONS

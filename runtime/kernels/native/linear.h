@@ -9,9 +9,9 @@
 
 #include "amx.h"
 #include "low_rank.h"
-#include "memory.h"
 #include "products.h"
 #include "quantise.h"
+#include "rowwise.h"
 
 namespace INSTRUCTIONS {
 
@@ -21,16 +21,15 @@ constexpr int kRunWords = 16;                  // of one row, that stay adjacent
 constexpr int kBlockBytes = 256 << 10;         // of the tiles that share a panel, and are to stay in L2
 constexpr int kPrefetchBytes = 4096;
 
-// Whether a product replaces its destination, is added to it, or goes there through an activation.
-enum class Into { replace, add, silu_and_mul, gelu, quick_gelu };
-
 // A gated layer holds the gate's rows, then as many of the up projection's. A panel has a vector of each.
 class Linear {
  public:
   Linear(int64_t outputs, int64_t inputs, bool gated) : inputs(inputs), outputs(outputs), gated(gated) {}
   virtual ~Linear() = default;
-  virtual void apply(const float* x, int64_t rows, Norm norm, float* y, Into into, Buffer& scratch,
-                     AdaptedRows* adapted = nullptr) const = 0;
+  // All of `x` is read before anything is written.
+  virtual void apply(const float* x, int64_t rows, Norm norm, Into into, Buffer& scratch, AdaptedRows* adapted = nullptr) const = 0;
+
+  bool has_adapters() const { return !adapters_.empty(); }
 
   void attach(size_t adapter, const float* down, const float* up, int rank, Arena& arena) {
     std::vector<int64_t> in_column(ceil_div(outputs, kPanel) * kPanel, -1);
@@ -43,8 +42,6 @@ class Linear {
   const bool gated;
 
  protected:
-  int64_t width(Into into) const { return into == Into::silu_and_mul ? outputs / 2 : outputs; }
-
   // Where an output lies among the panels' columns.
   int64_t column_of(int64_t output) const {
     const int64_t each = gated ? outputs / 2 : outputs, own = output % each;
@@ -53,17 +50,16 @@ class Linear {
 
   // Writes two vectors a row. Not inlined, so that its constants take no registers from the product.
   __attribute__((noinline)) void finish(Vec* sums, int rows, int64_t panel, const Update* updates, float* to, int64_t room,
-                                        Into into) const {
+                                        const Into& shared) const {
+    const Into into = shared;  // or else each store would make the compiler read it again
     for (int row = 0; updates && row < rows; row++)
       if (const Update& own = updates[row]; own.adapter)
-        for (int half = 0; half < 2; half++) sums[2 * row + half] += own.scale * own.adapter->expand(2 * panel + half, own.low);
-    for (int i = 0; into == Into::gelu && i < 2 * rows; i++) sums[i] = gelu(sums[i]);
-    for (int i = 0; into == Into::quick_gelu && i < 2 * rows; i++) sums[i] = quick_gelu(sums[i]);
-    const auto put = [into](float* to, Vec v, int64_t room) { store(to, into == Into::add ? widen(to, room) + v : v, room); };
-    for (int row = 0; row < rows; row++, sums += 2, to += width(into)) {
-      if (into == Into::silu_and_mul) put(to, silu(sums[0]) * sums[1], room);
-      else if (gated) put(to, sums[0], room), put(to + outputs / 2, sums[1], room);
-      else put(to, sums[0], room), put(to + kLanes, sums[1], room - kLanes);
+        for (int half = 0; half < 2; half++) sums[2 * row + half] += own.adapter->expand(2 * panel + half, own.low);
+    into.activate(sums, 2 * rows);
+    for (int64_t row = 0, width = into.width(outputs); row < rows; row++, sums += 2, to += width) {
+      if (into.activation == Activation::silu_and_mul) into.put(to, silu(sums[0]) * sums[1], room);
+      else if (gated) into.put(to, sums[0], room), into.put(to + outputs / 2, sums[1], room);
+      else into.put(to, sums[0], room), into.put(to + kLanes, sums[1], room - kLanes);
     }
   }
 
@@ -119,21 +115,25 @@ class PackedLinear final : public Linear {
     std::copy_n(row, inputs, to);
   }
 
-  void apply(const float* x, int64_t rows, Norm norm, float* y, Into into, Buffer& scratch, AdaptedRows* adapted) const override {
+  void apply(const float* x, int64_t rows, Norm norm, Into into, Buffer& scratch, AdaptedRows* adapted) const override {
     if (rows == 0) return;
     if (adapted && !adapted->turn_to(adapters_)) adapted = nullptr;
     const int64_t level = ceil_div(rows, ceil_div(rows, kTileRows));  // 16 rows are 8 + 8, not 12 + 4
     const int64_t height = kOnAmx ? 2 * kAmxRows : level;
-    const int64_t tiles = ceil_div(rows, height);
+    const int64_t tiles = ceil_div(rows, height), width = into.width(outputs);
     const int64_t blocks = ceil_div(tiles, std::max<int64_t>(kBlockBytes / (height * depth_ * sizeof(Input)), 8));
     const auto rows_in = [&](int64_t tile) { return int(std::min(height, rows - tile * height)); };
 
     const int64_t own_floats = omp_get_max_threads() * depth_;
     const int64_t overhang = kAmxRows * kRunWords;  // AMX loads 16 rows even where a tile has fewer
-    float* const floats = scratch.floats(own_floats + rows * (depth_ / kWord + sizeof(Quantised) / sizeof(float)) + overhang);
-    Input* const packed = reinterpret_cast<Input*>(floats + own_floats);
+    const int64_t normed_floats = adapted && norm.gain ? rows * depth_ : 0;  // adapters take their input in float32
+    float* const floats =
+        scratch.floats(own_floats + normed_floats + rows * (depth_ / kWord + sizeof(Quantised) / sizeof(float)) + overhang);
+    float* const normed = floats + own_floats;
+    Input* const packed = reinterpret_cast<Input*>(normed + normed_floats);
     Quantised* const quantised = reinterpret_cast<Quantised*>(packed + rows * depth_);
     const auto pack = [&](int64_t row) {
+      if (normed_floats) normalise(x + row * inputs, inputs, norm, normed + row * inputs);
       Input* const to = packed + row / height * height * depth_ + row % height * kRun;
       quantised[row] = pack_row(x + row * inputs, norm, to, rows_in(row / height), floats + omp_get_thread_num() * depth_);
     };
@@ -146,7 +146,7 @@ class PackedLinear final : public Linear {
 #pragma omp for schedule(static)
         for (int64_t row = 0; row < rows; row++) pack(row);
       }
-      if (adapted) adapted->project(x, inputs, norm);
+      if (adapted) adapted->project(normed_floats ? normed : x, inputs);
 #pragma omp for collapse(2) schedule(guided) nowait
       for (int64_t block = 0; block < blocks; block++)
         for (int64_t panel = 0; panel < panels_; panel++)
@@ -156,7 +156,7 @@ class PackedLinear final : public Linear {
             const Update* const updates = adapted ? &adapted->updates[top] : nullptr;
             if (adapted && tile == first)
               for (const LowRank* adapter : adapted->active) adapter->prefetch(panel);
-            dispatch(rows_in(tile), packed + top * depth_, quantised + top, updates, panel, ahead, y + top * width(into), into);
+            dispatch(rows_in(tile), packed + top * depth_, quantised + top, updates, panel, ahead, into.y + top * width, into);
           }
     }
   }
@@ -185,7 +185,7 @@ class PackedLinear final : public Linear {
 
   // The rows of a tile take turns, a run each, so that the product reads the tile as one stream.
   Quantised pack_row(const float* x, Norm norm, Input* to, int tile_rows, float* floats) const {
-    if (norm.bias) subtract_mean(x, inputs, floats), x = floats;
+    if (norm.centres) subtract_mean(x, inputs, floats), x = floats;
     const float scale = norm.gain ? inverse_rms(x, inputs, norm.epsilon) : 1.f;
     const auto put = [=](uint64_t k, auto v) { store(to + k / kRun * kRun * tile_rows + k % kRun, v); };
     for (int64_t k = 0, size = inputs, depth = depth_; k < depth; k += kLanes) {
@@ -202,7 +202,7 @@ class PackedLinear final : public Linear {
   // Vector registers need the row count as a template argument.
   template <int Rows = kTileRows>
   void dispatch(int rows, const Input* tile, const Quantised* quantised, const Update* updates, int64_t panel, Ahead ahead,
-                float* y, Into into) const {
+                float* y, const Into& into) const {
     if constexpr (kOnAmx) return on_amx(rows, tile, quantised, updates, panel, ahead, y, into);
     else {
       if constexpr (Rows > 1)
@@ -213,9 +213,9 @@ class PackedLinear final : public Linear {
 
   template <int Rows>
   __attribute__((noinline)) void multiply(const Input* tile, const Quantised* quantised, const Update* updates, int64_t panel,
-                                          Ahead ahead, float* y, Into into) const {
+                                          Ahead ahead, float* y, const Into& into) const {
     const int64_t column = panel * (gated ? kLanes : kPanel), room = (gated ? outputs / 2 : outputs) - column;
-    UNROLL for (int row = 0; row < Rows; row++) __builtin_prefetch(y + row * width(into) + column, 1);
+    UNROLL for (int row = 0; row < Rows; row++) __builtin_prefetch(y + row * into.width(outputs) + column, 1);
     typename Product::Sums left[Rows], right[Rows];
     UNROLL for (int row = 0; row < Rows; row++) {
       if constexpr (kIsQuantised) left[row] = right[row] = IntVec{} - Product::kOffset * quantised[row].sum;
@@ -248,7 +248,7 @@ class PackedLinear final : public Linear {
 
   // The same layouts serve AMX: a run of 16 rows is one register, and so is a run of a panel's half.
   void on_amx(int rows, const Input* tile, const Quantised* quantised, const Update* updates, int64_t panel, Ahead ahead,
-              float* y, Into into) const {
+              float* y, const Into& into) const {
     const int64_t column = panel * (gated ? kLanes : kPanel), room = (gated ? outputs / 2 : outputs) - column;
     constexpr int64_t kLine = sizeof(Vec);
     const AmxOperand a{tile, kLine, kAmxRows * kLine, rows * kLine};
@@ -259,8 +259,8 @@ class PackedLinear final : public Linear {
       for (int64_t at = 0; at < kRunWords * ahead.stride; at += 64) __builtin_prefetch(ahead.at + at, 0, 2);
       ahead.at += kRunWords * ahead.stride;
       for (int row = step * each; row < std::min<int>(rows, (step + 1) * each); row++) {
-        __builtin_prefetch(y + row * width(into) + column, 1);
-        if (!gated) __builtin_prefetch(y + row * width(into) + column + kLanes, 1);
+        __builtin_prefetch(y + row * into.width(outputs) + column, 1);
+        if (!gated) __builtin_prefetch(y + row * into.width(outputs) + column + kLanes, 1);
       }
     };
     Vec sums[4 * kAmxRows];

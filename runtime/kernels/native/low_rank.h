@@ -7,13 +7,6 @@
 
 namespace INSTRUCTIONS {
 
-// Normalisation of the input, applied while it is packed. No gain means none.
-struct Norm {
-  const float* gain = nullptr;
-  float epsilon = 0;
-  const float* bias = nullptr;  // LayerNorm has one, and RMSNorm none. Adapters only ever follow the latter.
-};
-
 // A x is computed in blocks of this many rows and ranks, whose sums fill half the registers.
 constexpr int kGroupRows = kRegisters / 8, kRankBlock = 4;
 
@@ -48,16 +41,15 @@ class LowRank {
             widen(down + r * inputs + step * kLanes, inputs - step * kLanes);
   }
 
-  // One block of A (x * gain), for a group of rows.
-  void project(int block, const float* const* x, int64_t inputs, const float* gain, float* const* low) const {
+  // One block of A x, for a group of rows.
+  void project(int block, const float* const* x, int64_t inputs, float* const* low) const {
     Vec sums[kGroupRows][kRankBlock] = {};
     const Vec* a = down_ + block * steps_ * kRankBlock;
     const auto step = [&](auto read) __attribute__((always_inline)) {
       UNROLL for (int at = 0; at < int(kRankBlock * sizeof(Vec)); at += 64)
         __builtin_prefetch(reinterpret_cast<const char*>(a) + kAheadBytes + at, 0, 2);
-      const Vec scale = gain ? read(gain) : splat(1);
       UNROLL for (int row = 0; row < kGroupRows; row++) {
-        const Vec v = read(x[row]) * scale;
+        const Vec v = read(x[row]);
         UNROLL for (int r = 0; r < kRankBlock; r++) sums[row][r] += v * a[r];
       }
       a += kRankBlock;
@@ -102,18 +94,17 @@ class LowRank {
   Vec *down_ = nullptr, *up_ = nullptr;
 };
 
-// What a row is to add: scale * B low.
+// What a row is to add: B low.
 struct Update {
   const LowRank* adapter = nullptr;
   float* low = nullptr;
-  float scale = 1;
 };
 
 // A batch's rows in groups of one adapter, and their updates to the matrix in hand.
 class AdaptedRows {
  public:
   // A negative number is no adapter.
-  explicit AdaptedRows(const std::vector<int32_t>& adapters) : updates(adapters.size()) {
+  explicit AdaptedRows(const std::vector<int32_t>& adapters) : numbers(adapters), updates(adapters.size()) {
     std::vector<int64_t> rows(adapters.size());
     std::iota(rows.begin(), rows.end(), 0);
     std::stable_sort(rows.begin(), rows.end(), [&](int64_t a, int64_t b) { return adapters[a] < adapters[b]; });
@@ -140,7 +131,7 @@ class AdaptedRows {
   }
 
   // For all threads of a parallel region together.
-  void project(const float* x, int64_t inputs, Norm norm) {
+  void project(const float* x, int64_t inputs) {
 #pragma omp for collapse(2) schedule(static)
     for (size_t number = 0; number < groups_.size(); number++)
       for (int block = 0; block < blocks_; block++) {
@@ -150,12 +141,11 @@ class AdaptedRows {
         const float* from[kGroupRows];
         float* to[kGroupRows];
         for (int i = 0; i < kGroupRows; i++) from[i] = x + group.rows[i] * inputs, to[i] = updates[group.rows[i]].low;
-        adapter->project(block, from, inputs, norm.gain, to);
-        if (block == 0 && norm.gain)
-          for (int i = 0; i < group.count; i++) updates[group.rows[i]].scale = inverse_rms(from[i], inputs, norm.epsilon);
+        adapter->project(block, from, inputs, to);
       }
   }
 
+  const std::vector<int32_t> numbers;
   std::vector<Update> updates;
   std::vector<const LowRank*> active;
 

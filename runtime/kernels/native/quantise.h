@@ -1,4 +1,4 @@
-// Rows of floats as int8, with one scale a row. `quantised.py` defines this, and says why rows are rotated first.
+// Rows of floats as int8, with one scale a row. `formats/int8.py` defines this, and says why rows are rotated first.
 #pragma once
 
 #include "simd.h"

@@ -141,9 +141,18 @@ ALWAYS_INLINE Vec rough_exp(Vec x) {
 
 ALWAYS_INLINE Vec times_sigmoid(Vec x, Vec of) { return x / (1.f + exp(-of)); }
 ALWAYS_INLINE Vec silu(Vec x) { return times_sigmoid(x, x); }
-ALWAYS_INLINE Vec quick_gelu(Vec x) { return times_sigmoid(x, 1.702f * x); }
-// In its tanh form, since (1 + tanh u) / 2 is the sigmoid of 2u.
-ALWAYS_INLINE Vec gelu(Vec x) { return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x)); }
+ALWAYS_INLINE Vec gelu_quick(Vec x) { return times_sigmoid(x, 1.702f * x); }
+// (1 + tanh u) / 2 is the sigmoid of 2u.
+ALWAYS_INLINE Vec gelu_tanh(Vec x) { return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x)); }
+
+// The normal distribution's tail to about 1e-7, by formula 7.1.26 of Abramowitz and Stegun.
+ALWAYS_INLINE Vec gelu_erf(Vec x) {
+  const Vec t = 1.f / (1.f + 0.3275911f * 0.70710678f * max(x, -x));
+  Vec series = splat(1.061405429f);
+  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) series = series * t + term;
+  const Vec tail = 0.5f * series * t * exp(-0.5f * x * x);
+  return x * (x < 0.f ? tail : 1.f - tail);
+}
 
 inline float inverse_rms(const float* x, int64_t n, float epsilon) {
   return 1.f / std::sqrt(dot(x, x, n) / n + epsilon);

@@ -11,8 +11,8 @@ import torch
 
 from sglang_repro.inputs.devices import CPU, choose_device
 from sglang_repro.runtime.kernels import gpu_kernels
+from sglang_repro.runtime.kernels.agreement import require_agreement
 from sglang_repro.runtime.kernels.operands import Heads
-from sglang_repro.runtime.kernels.trial import require_agreement
 
 pytest.importorskip("triton")
 pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.gpu]

@@ -1,6 +1,4 @@
-import runpy
 import shutil
-from importlib import import_module
 
 import pytest
 import torch
@@ -9,13 +7,12 @@ from hypothesis import strategies as st
 
 from sglang_repro.runtime import kernels
 from sglang_repro.runtime.benchmarks import kernels as benchmark
-from sglang_repro.runtime.benchmarks.moved import MOVED
 from sglang_repro.runtime.cache.pool import slot_array
+from sglang_repro.runtime.kernels.agreement import require_agreement
 from sglang_repro.runtime.kernels.batch import Segment, build_batch
 from sglang_repro.runtime.kernels.cpu import CpuKernels, runnable_builds
 from sglang_repro.runtime.kernels.operands import Heads, PagedCache
 from sglang_repro.runtime.kernels.reference import Kernels
-from sglang_repro.runtime.kernels.trial import require_agreement
 from sglang_repro.runtime.scheduling.schedule_batch import Chunk
 
 every_build = pytest.mark.parametrize("build", runnable_builds())
@@ -87,7 +84,7 @@ def test_attention_on_ragged_batches_and_deep_trees(build, seed, heads, size, wi
     assert errors["attention"] < 2e-5
 
 
-def test_the_trial_catches_a_kernel_that_is_slightly_wrong():
+def test_the_check_catches_a_kernel_that_is_slightly_wrong():
     class ShortSighted(Kernels):
         def attention(self, q, k, v, cache):
             return super().attention(q, k, v, cache._replace(window=cache.window - 1))
@@ -132,13 +129,3 @@ def test_the_benchmark_prints_a_line_for_each_row_count(monkeypatch, capsys):
     monkeypatch.setitem(benchmark.SHAPES, "smollm2-135m", (2, [(64, 32)]))
     benchmark.main(["--rows", "1", "7", "--rounds", "1"])
     assert sum("x " in line and "│" in line for line in capsys.readouterr().out.splitlines()) == 2
-
-
-@pytest.mark.skipif(not runnable_builds(), reason="the extension is not built")
-def test_the_released_path_of_the_benchmark_still_runs(monkeypatch, capsys):
-    monkeypatch.setitem(benchmark.SHAPES, "smollm2-135m", (1, [(64, 32)]))
-    monkeypatch.setattr("sys.argv", ["", "--rows", "1", "--rounds", "1"])
-    runpy.run_module("sglang_repro.runtime.kernels.benchmark", run_name="__main__")
-    assert "Speed-up" in capsys.readouterr().out
-    for old in MOVED:
-        assert import_module(old).main is import_module(MOVED[old]).main

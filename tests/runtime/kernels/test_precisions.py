@@ -10,11 +10,10 @@ from transformers.models.clip.modeling_clip import CLIPEncoderLayer
 
 import sglang_repro as sgl
 from sglang_repro.runtime.kernels import choose_kernels, cpu
+from sglang_repro.runtime.kernels.agreement import require_agreement
 from sglang_repro.runtime.kernels.cpu import CpuKernels, runnable_builds
 from sglang_repro.runtime.kernels.operands import Heads
-from sglang_repro.runtime.kernels.quantised import Int8Kernels
 from sglang_repro.runtime.kernels.reference import Kernels
-from sglang_repro.runtime.kernels.trial import require_agreement
 from sglang_repro.runtime.models.vision_layers import replace_layers
 from tests.support.emulation import BUILDS, emulated_module
 from tests.support.engines import greedy
@@ -64,7 +63,12 @@ def check_attention(kernels, tolerance):
 def check_vision_layer(kernels, tolerance):
     torch.manual_seed(0)
     sizes = {"hidden_size": 42, "intermediate_size": 75, "num_attention_heads": 3}
-    for activation, patches in [("quick_gelu", 1), ("quick_gelu", 37), ("gelu_pytorch_tanh", 50)]:
+    for activation, patches in [
+        ("quick_gelu", 1),
+        ("quick_gelu", 37),
+        ("gelu_pytorch_tanh", 50),
+        ("gelu", 9),
+    ]:
         layer = CLIPEncoderLayer(CLIPVisionConfig(**sizes, hidden_act=activation, attn_implementation="sdpa"))
         for parameter in layer.parameters():
             parameter.normal_(std=0.5 if parameter.ndim == 1 else 0.15)
@@ -76,7 +80,7 @@ def check_vision_layer(kernels, tolerance):
 
 
 def check_int8(build):
-    kernels, definition = CpuKernels(build, quantization="int8"), Int8Kernels()
+    kernels, definition = CpuKernels(build, quantization="int8"), Kernels(quantization="int8")
     for x, weight, bias, gated in layers():
         # Few bits, so that the rotation is exact and only the last rounding can differ, at a tie.
         x, weight = (x * 64).round() / 64, (weight * 64).round() / 64
@@ -106,15 +110,8 @@ def test_natively(build, check):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="no compiler")
-@pytest.mark.parametrize(
-    "build",  # One always runs, so that the emulation is itself checked where there is real hardware.
-    [
-        pytest.param(
-            build, marks=[pytest.mark.slow] * (build in runnable_builds() and build != "avx512_bf16")
-        )
-        for build in BUILDS
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("build", BUILDS)
 def test_emulated(build, tmp_path, monkeypatch):
     module = emulated_module(build, tmp_path)
     monkeypatch.setattr(cpu, "_load", lambda _: module)
@@ -126,7 +123,7 @@ def test_the_rotation_keeps_an_outlier_from_drowning_its_row():
     torch.manual_seed(0)
     x, weight = torch.randn(8, 576), torch.randn(64, 576)
     x[:, 5], weight[:, 5] = 200, 0
-    error = (product(Int8Kernels(), x, weight, None) - x @ weight.T).std()
+    error = (product(Kernels(quantization="int8"), x, weight, None) - x @ weight.T).std()
     unrotated = ((x * 127 / 200).round() * 200 / 127 - x) @ weight.T
     assert error < unrotated.std() / 4
 

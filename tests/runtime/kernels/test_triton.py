@@ -13,9 +13,9 @@ import sglang_repro as sgl
 from sglang_repro.inputs.devices import choose_device
 from sglang_repro.runtime import kernels
 from sglang_repro.runtime.cache.pool import slot_array
+from sglang_repro.runtime.kernels.agreement import require_agreement
 from sglang_repro.runtime.kernels.batch import build_batch
 from sglang_repro.runtime.kernels.operands import Heads
-from sglang_repro.runtime.kernels.trial import require_agreement
 from sglang_repro.runtime.models.llama import Llama
 from sglang_repro.runtime.models.loader import Loader
 from sglang_repro.runtime.models.registry import OpenedModel
@@ -33,7 +33,7 @@ from sglang_repro.runtime.kernels.gpu.on_triton import TritonKernels
 
 DEVICE = choose_device("auto")
 ROOT = Path(__file__).parents[3]
-# The interpreter computes with NumPy, which warns of the NaN that the trial leaves in unused slots.
+# The interpreter computes with NumPy, which warns of the NaN that the check leaves in unused slots.
 pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.gpu]
 
 
@@ -137,8 +137,10 @@ def test_padded_batches_in_reused_buffers_give_the_same_readings_and_write_nothi
     torch.testing.assert_close(padded._pool.layers, plain._pool.layers)
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_each_gpu_within_its_shared_memory(tmp_path):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    env["TRITON_HOME"] = str(tmp_path)  # Its cache would go into the user's home.
     command = [sys.executable, "-m", "tests.support.compile_kernels"]
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]

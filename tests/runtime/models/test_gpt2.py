@@ -14,6 +14,7 @@ def test_greedy_tokens_and_their_logprobs_cold_and_cached():
     judge = load_transformers(GPT2)
     with sgl.Engine(GPT2) as engine:
         assert engine.info().kernels == ("cpu" if runnable_builds() else "reference")
+        assert engine.info().details["fused"] == bool(runnable_builds())
         cold, *cached = (
             result
             for batch in (PROMPTS[:1], PROMPTS)

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 import sglang_repro as sgl
 from sglang_repro.protocol import Origin, ScoreRequest
 from sglang_repro.runtime.kernels.cpu import runnable_builds
+from sglang_repro.runtime.models import registry
 from tests.support.checkpoints import SMOLLM2, load_transformers, write_adapter, write_checkpoint
 from tests.support.engines import assert_nothing_held, assert_same_results, greedy
 from tests.support.hub import serving_hub
@@ -104,7 +105,7 @@ def test_adapters_hold_under_preemption_and_drafting(settings, tiny_model, adapt
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize("family", ["gpt2", "mixtral"])
-def test_models_that_are_not_fused(family, tmp_path):
+def test_layer_norms_fused_projections_and_experts(family, tmp_path):
     base = write_checkpoint(tmp_path / "base", family, num_key_value_heads=6)
     targets = "all-linear" if family == "gpt2" else ["q_proj", "o_proj"]
     judges = {
@@ -112,7 +113,26 @@ def test_models_that_are_not_fused(family, tmp_path):
         None: load_transformers(base),
     }
     with sgl.Engine(base, lora_paths={"one": tmp_path / "one"}) as engine:
+        assert engine.info().details["fused"] == bool(runnable_builds())
         assert_merged(engine, judges)
+
+
+class Split(sgl.Llama):
+    def mlp(self, x, layer):
+        return super().mlp(x.clone(), layer)
+
+
+class Unrecorded(sgl.Llama):
+    def mlp(self, x, layer):
+        return super().mlp(x[: len(x)], layer)
+
+
+@pytest.mark.parametrize("cls", [Split, Unrecorded])
+def test_adapters_apply_to_a_model_that_is_not_one_call(cls, tiny_model, adapters, monkeypatch):
+    monkeypatch.setitem(registry._MODELS, "llama", cls)
+    with sgl.Engine(tiny_model, lora_paths=adapters[0]) as engine:
+        assert not engine.info().details["fused"]
+        assert_merged(engine, adapters[1])
 
 
 def test_an_adapter_loads_from_the_hub_and_from_a_pickle(tiny_model, adapters, tmp_path, point_at):

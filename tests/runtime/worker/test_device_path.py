@@ -85,6 +85,11 @@ def test_a_step_and_a_capture_select_the_models_device(tiny_model, monkeypatch):
 
 def test_the_pool_takes_the_free_memory_and_a_lack_of_it_names_the_setting(tiny_model):
     config, options = OpenedModel(str(tiny_model), False, None).config, EngineOptions()
+    chunked, whole = (
+        capacity.gpu_pool_tokens(config, replace(options, chunked_prefill=one), 2**19, 10**10)
+        for one in (True, False)
+    )
+    assert whole < chunked
     assert 16_000 < capacity.gpu_pool_tokens(config, options, 2**19, 10**10) < 10**10 / 2**19
     assert capacity.gpu_pool_tokens(config, replace(options, kv_tokens=99), 2**19, 10**10) == 99
     with pytest.raises(ValueError, match="lower kv_tokens"):

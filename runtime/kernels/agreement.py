@@ -1,4 +1,4 @@
-"""Tries kernels against the reference on a small random input: at start-up on a GPU, and in the checks."""
+"""Checks kernels against the reference on a small random input: at start-up on a GPU, and in the checks."""
 
 import random
 from typing import Any
@@ -45,7 +45,7 @@ def require_agreement(
     """Returns each result's error, as a share of its largest value. Raises if one is too large."""
     tree = tree_of_chunks(random.Random(seed), chunks)
     actual, expected = (
-        _Trial(one, seed).results(tree, heads, window, head_norms, share_prefixes)
+        _Sample(one, seed).results(tree, heads, window, head_norms, share_prefixes)
         for one in (kernels, Kernels())
     )
     errors = {}
@@ -56,7 +56,7 @@ def require_agreement(
     return errors
 
 
-class _Trial:
+class _Sample:
     def __init__(self, kernels: Kernels, seed: int) -> None:
         self._kernels, self._generator = kernels, torch.Generator().manual_seed(seed)
 

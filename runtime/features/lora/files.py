@@ -1,13 +1,17 @@
-"""A LoRA adapter's files and settings, as PEFT saves them."""
+"""Reads a LoRA adapter, as PEFT saves it."""
 
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from sglang_repro.inputs.checkpoint import Repository, read_json
+from sglang_repro.runtime.models.weights import NESTED, mapped
 
+_FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 # Settings that are read here, that show in which tensors there are, or that matter only in training.
 _HARMLESS = {
     *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora"),
@@ -26,7 +30,42 @@ _IMPLEMENTED: Mapping[str, tuple[Any, ...]] = {
 }
 
 
-class Adapter(Repository):
+class Factors(NamedTuple):
+    """An adapter adds `up @ down` to a matrix."""
+
+    down: Tensor
+    """[rank, inputs]"""
+    up: Tensor
+    """[outputs, rank], with the scale in it."""
+
+
+def read_adapter(name: str, path: str) -> dict[str, Factors]:
+    """By the plain name of each module."""
+    if not isinstance(name, str):
+        raise ValueError(f"an adapter's name must be a string, not {name!r}")
+    adapter, factors = _Adapter(path), {}
+    if not (tensors := mapped(adapter.weight_file())):
+        raise ValueError(f"adapter {name!r} has no tensors")
+    for key in tensors:
+        if not _FACTOR.fullmatch(key):
+            raise ValueError(f"adapter {name!r} has the tensor {key}, which is not implemented")
+    for module in {_FACTOR.sub(r"\1", key) for key in tensors}:
+        rank, scale = adapter.rank_and_scale(module)
+        down, up = (tensors.get(f"base_model.model.{module}.lora_{factor}.weight") for factor in "AB")
+        if down is None or up is None or not down.shape[:-1] == up.shape[1:] == (rank,):
+            raise ValueError(f"adapter {name!r} lacks a lora_A and a lora_B of rank {rank} for {module}")
+        factors[plain_name(module)] = own = Factors(down.float(), up.float() * scale)
+        if not all(one.isfinite().all() for one in own):  # It would fail the others in its batch.
+            raise ValueError(f"adapter {name!r} has numbers that are not finite in {module}")
+    return factors
+
+
+def plain_name(module: str) -> str:
+    """Checkpoints and adapters differ in what they put before a layer's name."""
+    return NESTED.sub("model.", module).removeprefix("transformer.")
+
+
+class _Adapter(Repository):
     kind, config_file = "adapter", "adapter_config.json"
 
     def __init__(self, path: str | os.PathLike[str]) -> None:

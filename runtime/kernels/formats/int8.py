@@ -7,14 +7,12 @@ is QuaRot's (Ashkboos et al., 2024); the rotation here is a Hadamard matrix on b
 """
 
 from functools import reduce
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sglang_repro.runtime.kernels.operands import Linear, QuantisedTable, Table
-from sglang_repro.runtime.kernels.reference import Kernels
+from sglang_repro.runtime.kernels.operands import Matrix
 
 ROTATED = 64
 HADAMARD = reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * 6) / 8
@@ -33,23 +31,19 @@ def quantise(rows: Tensor) -> tuple[Tensor, Tensor]:
     return (rotated / scales).round().to(torch.int8), scales
 
 
-class Quantised(NamedTuple):
-    integers: Tensor
-    scales: Tensor
-    bias: Tensor | None
+class Int8(Matrix):
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        self.outputs, self._inputs = weight.shape
+        self._integers, self._scales = quantise(weight)
+        self._bias = 0 if bias is None else bias.float()
 
+    @staticmethod
+    def bytes_each(dtype: torch.dtype) -> float:
+        return 1
 
-class Int8Kernels(Kernels):
-    quantization = "int8"
-
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Linear:
-        return Quantised(*quantise(weight), None if bias is None else bias.float())
-
-    def pack_table(self, weight: Tensor) -> Table:
-        layer, width = self.pack(weight), weight.shape[1]
-        return QuantisedTable(layer, lambda at: rotate(layer.integers[at] * layer.scales[at])[:, :width])
-
-    def linear(self, x: Tensor, layer: Linear) -> Tensor:
+    def multiply(self, x: Tensor) -> Tensor:
         integers, scales = quantise(x)
-        y: Tensor = F.linear(integers.float(), layer.integers.float()) * scales * layer.scales.T
-        return y if layer.bias is None else y + layer.bias
+        return F.linear(integers.float(), self._integers.float()) * scales * self._scales.T + self._bias
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        return rotate(self._integers[rows] * self._scales[rows])[:, : self._inputs]

@@ -1,0 +1,67 @@
+"""Loads a model's parts from a table of tensor names. A part's own name says its shapes and its sharding."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+
+from sglang_repro.runtime.kernels.operands import Experts, Matrix, Norm
+from sglang_repro.runtime.models.loader import Loader, Projection
+
+TensorTable = Mapping[str, str | tuple[str, ...]]
+
+_EPSILONS = ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps", "norm_epsilon")
+
+
+def names_of(table: TensorTable, part: str, layer: int | None = None) -> list[str]:
+    """In this layer, or else outside the layers; none if the part does not belong there."""
+    names = [row] if isinstance(row := table[part], str) else row
+    return [name.replace("{}", str(layer), 1) for name in names if ("{}" in name) == (layer is not None)]
+
+
+def load_part(load: Loader, part: str, names: list[str], layout: Collection[str] = ()) -> Any:
+    config = load.config
+    hidden, inner, size = config.hidden_size, config.mlp_size, config.head_size
+    q, kv = config.heads * size, config.kv_heads * size
+
+    def has_bias(name: str) -> bool:
+        return f"{name}.bias" in load.weights if config.biased is None else part in config.biased
+
+    def projection(name: str, outputs: int, inputs: int) -> Projection:
+        return load.projection(name, outputs, inputs, has_bias(name), transposed="transposed" in layout)
+
+    def norm(name: str, width: int) -> Norm:
+        for epsilon in filter(lambda one: one is not None, map(config.setting, _EPSILONS)):
+            return load.norm(name, width, epsilon, has_bias(name))
+        raise ValueError(f"the model's config.json has none of {', '.join(_EPSILONS)}")
+
+    def mlp(load: Loader, *names: str) -> tuple[Matrix, Matrix]:
+        up = load.up(*(projection(name, inner, hidden) for name in names[:-1]))
+        return up, load.down(projection(names[-1], hidden, inner))
+
+    match part, *names:
+        case "embedding", name:
+            return load.embedding(name, config.vocabulary)
+        case "position_embedding", name:
+            return load.embedding(name, config.context_length)
+        case "qkv", _, _, _:
+            return load.qkv(*map(projection, names, (q, kv, kv), [hidden] * 3))
+        case "qkv", name:
+            rows = torch.arange(q + 2 * kv).view(config.kv_heads if "qkv_by_head" in layout else 1, -1)
+            shares = rows.split([width // len(rows) for width in (q, kv, kv)], dim=1)
+            whole = projection(name, q + 2 * kv, hidden)
+            return load.qkv(*(whole.outputs(share.flatten()) for share in shares))
+        case "head_norms", _, _:
+            return [norm(name, size) for name in names if config.head_norms]
+        case "out", name:
+            return load.out(projection(name, hidden, q))
+        case "mlp", _, _, *_:
+            return mlp(load, *names)
+        case "experts", router, _, _, _:
+            each = ([name.format(number) for name in names[1:]] for number in range(config.experts))
+            gate_up, down = zip(*(mlp(load.unadapted, *own) for own in each), strict=True)
+            scores = load.unadapted.stacked([projection(router, config.experts, hidden)])
+            return Experts(scores, list(gate_up), list(down), config.experts_per_token)
+        case _, name if part.endswith("norm"):
+            return norm(name, hidden)
+    raise ValueError(f"a model's tensors cannot have the part {part!r} with {len(names)} names")
