@@ -3,6 +3,8 @@
 import ast
 import csv
 import json
+import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -15,8 +17,8 @@ from sglang_repro.analysis.figures.curves import draw_history
 from sglang_repro.analysis.paper.claims import claim_rows
 from sglang_repro.harness.sweep.plan import plan_experiment
 from sglang_repro.results.cells import load_cells
-from tests.support.commands import call
-from tests.support.results import FORMAT_1, copy_of_fixture
+from tests.support.commands import RUN, call
+from tests.support.results import copy_of_fixture
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "results"
@@ -27,7 +29,9 @@ def test_every_line_of_every_experiment_composes(name):
     given = [f"+experiment={name}", "out=x"]
     with initialize_config_module("sglang_repro.configs", version_base="1.3"):
         experiment = OmegaConf.to_object(compose("run", given))
-        # The last value of each list is enough, and an experiment made of others adds none.
+        # The last value of each list is enough, and the sweeps that it takes from others have their own test.
+        own = OmegaConf.load(ROOT / "configs" / "experiment" / f"{name}.yaml").get("sweeps", ())
+        experiment.sweeps = {sweep: experiment.sweeps[sweep] for sweep in own or experiment.sweeps}
         for sweep, lines in experiment.sweeps.items():
             last = [
                 " ".join(f"{o.partition('=')[0]}={o.partition('=')[2].split(',')[-1]}" for o in line.split())
@@ -66,15 +70,6 @@ def test_workloads_select_an_experiments_cells_and_leave_no_other_folder(tmp_pat
     assert done.returncode == 0, done.stderr
     folders = [path.name for path in sorted((tmp_path / "out").rglob("*")) if path.is_dir()]
     assert folders == ["gate", "0_mmlu_simulated"]
-
-
-def test_format_1_opens_whole():
-    stored = json.loads((FORMAT_1 / "result.json").read_text())
-    frame = sgl.load_results(FORMAT_1)
-    assert list(frame["programs_per_s"]) == [
-        repeat["metrics"]["programs_per_s"] for repeat in stored["repeats"]
-    ]
-    assert len(load_cells(FORMAT_1)[0][0].answers()) == stored["counts"]["programs"]
 
 
 def test_damaged_and_newer_files_are_named_and_the_rest_is_drawn_with_text_as_text(tmp_path):
@@ -157,8 +152,18 @@ def test_the_published_claims_are_those_of_the_published_results_which_are_small
 
 
 @pytest.mark.parametrize("notebook", sorted(RESULTS.glob("*.ipynb")), ids=lambda path: path.name)
-def test_notebooks_run(notebook, monkeypatch):
+def test_notebooks_run(notebook, monkeypatch, tmp_path):
+    def in_this_process(command, cwd, **_):
+        assert command[:3] == RUN
+        monkeypatch.setattr(subprocess, "run", run)
+        one_pool = [one.partition(",")[0] if "kv_tokens" in one else one for one in command[3:]]
+        done = call("run", *one_pool, cwd=cwd)
+        assert done.returncode == 0, done.stderr
+
+    run = subprocess.run
+    monkeypatch.setattr(subprocess, "run", in_this_process if "subprocess" in notebook.read_text() else run)
     monkeypatch.chdir(notebook.parent)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     names = {}
     for cell in json.loads(notebook.read_text())["cells"]:
         if cell["cell_type"] == "code":

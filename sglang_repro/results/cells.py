@@ -64,7 +64,8 @@ class Cell:
 
     @property
     def simulated_hardware(self) -> str | None:
-        return (self.config["system"] | self.result.get("system", {})).get("hardware")
+        system: Settings = self.config["system"] | self.result.get("system", {})
+        return system.get("hardware")
 
     @property
     def rounds(self) -> dict[int, Metrics]:

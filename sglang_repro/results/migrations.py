@@ -1,8 +1,18 @@
 """Brings what an earlier version stored up to today's record, in memory. A new format adds its step here."""
 
+import math
 from typing import Any, cast
 
-from sglang_repro.results.record import FORMAT, Answer, ErrorKind, Result, WarningKind
+from sglang_repro.results.record import (
+    FORMAT,
+    Answer,
+    ErrorKind,
+    RepeatRecord,
+    Result,
+    Settings,
+    Step,
+    WarningKind,
+)
 from sglang_repro.results.secrets import without_secrets
 
 _KIND_BY_CLASS: dict[str, ErrorKind] = {"Unsupported": "unsupported", "BackendError": "backend"}
@@ -44,6 +54,20 @@ def warning_kinds(result: Result) -> list[WarningKind]:
         next((kind for words, kind in _KIND_BY_WORDS.items() if words in warning), "other")
         for warning in result.get("warnings", ())
     ]
+
+
+def steps_of(repeat: RepeatRecord, config: Settings) -> list[Step]:
+    """An older result has none, since it played the workload just once."""
+    if "steps" in repeat:
+        return repeat["steps"]
+    metrics: Any = repeat["metrics"]
+    name, _, statistic = config["target"]["metric"].partition(".")
+    counts = repeat["counts"]
+    has_none = name == "tpot_s" and (counts["output_tokens"] or math.inf) <= counts.get("calls", 0)
+    is_kept = has_none or (metrics[name][statistic] or math.inf) <= config["target"]["seconds"]
+    verdict = "failures" if counts["failed"] else "ok" if is_kept else "target"
+    verdict = verdict if repeat["complete"] else "cut short"
+    return [cast(Step, {**metrics, "rate": config["rate"], "verdict": verdict})]
 
 
 def migrated_line(line: Answer) -> Answer:

@@ -122,7 +122,9 @@ class WorkloadRecord(TypedDict):
     fingerprint: str
     is_sampled: bool
     is_nearly_greedy: NotRequired[bool]
+    """Its outputs are random only at near-ties."""
     stand_in: NotRequired[str | None]
+    """What replaces data that the paper had."""
     source: NotRequired[str | None]
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sglang_repro.analysis.paper.evidence import Gain
 from sglang_repro.analysis.paper.optimisations import (
     FSM,
-    PAPERS_OPTIMISATIONS,
+    THE_PAPERS,
     TREE_ATTENTION,
     is_plain,
     optimisations_of,
@@ -19,7 +19,7 @@ from sglang_repro.analysis.statistics.pairing import bits_of, groups_of, on_the_
 from sglang_repro.results.cells import Cell
 
 ENGINE = "kernels and engine"
-PARTS = (ENGINE, *PAPERS_OPTIMISATIONS, TREE_ATTENTION)
+PARTS = (ENGINE, *THE_PAPERS, TREE_ATTENTION)
 # Only over a peer that has none of the optimisations either is the first step the engine's alone.
 PLAIN_PEERS = ("vllm_paper",)
 
@@ -66,14 +66,14 @@ def attribution_rows(cells: list[Cell]) -> list[dict[str, str]]:
     rows, names = [], part_names(found := ladders(cells))
     for ladder in found:
         parts = {name: gain.estimate.spelled() for name, gain in ladder.parts.items()}
-        weaknesses = dict.fromkeys(weakness for gain in ladder.parts.values() for weakness in gain.weaknesses)
+        caveats = dict.fromkeys(caveat for gain in ladder.parts.values() for caveat in gain.caveats)
         rows.append(
             {
                 "Workload": workload_name(ladder.rungs[0], cells),
                 "Over": display_name(ladder.rungs[0]),
                 **{f"{number}. {name}": parts.get(name, "") for number, name in enumerate(names, 1)},
                 "Whole gain": ladder.whole.estimate.spelled(),
-                "Notes": "; ".join(weaknesses),
+                "Notes": "; ".join(caveats),
             }
         )
     return rows

@@ -4,11 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import product
 from typing import Literal, NamedTuple
 
-from sglang_repro.analysis.paper.optimisations import (
-    TREE_ATTENTION,
-    has_papers_optimisations,
-    optimisations_of,
-)
+from sglang_repro.analysis.paper.optimisations import TREE_ATTENTION, is_optimised, optimisations_of
 from sglang_repro.analysis.statistics.pairing import (
     bits_of,
     groups_of,
@@ -27,13 +23,13 @@ class Finding(NamedTuple):
     outcome: Outcome | None
     """None if the intervals allow more than one."""
     cells: Sequence[Cell]
-    weaknesses: Sequence[str] = ()
+    caveats: Sequence[str] = ()
     """Each alone makes it inconclusive."""
 
     @property
     def why_inconclusive(self) -> list[str]:
         straddles = ["the interval straddles the rule"] * (self.outcome is None)
-        return list(dict.fromkeys([*_too_little_data(self.cells), *self.weaknesses])) or straddles
+        return list(dict.fromkeys([*_too_little_data(self.cells), *self.caveats])) or straddles
 
 
 def grade(holds: bool, partly: bool) -> Outcome:
@@ -64,10 +60,10 @@ class Gain(NamedTuple):
         return Ratio.of_rounds(self.ours.speeds, self.baseline.speeds).estimate
 
     @property
-    def weaknesses(self) -> list[str]:
+    def caveats(self) -> list[str]:
         unequal = unequal_work(self.baseline, self.ours)
-        weaknesses = [f"unequal work ({more:+.0%} {kind} tokens)" for kind, more in unequal]
-        return weaknesses + ["the two did not take turns"] * (not took_turns(self.ours, self.baseline))
+        caveats = [f"unequal work ({more:+.0%} {kind} tokens)" for kind, more in unequal]
+        return caveats + ["the two did not take turns"] * (not took_turns(self.ours, self.baseline))
 
 
 def find_gain(
@@ -78,12 +74,12 @@ def find_gain(
     for group in groups_of([one for one in cells if (one.workload, one.config["mode"]) == (workload, mode)]):
         gains = [Gain(ours, one) for one in filter(is_baseline, group) if (ours := _counterpart(one, group))]
         found += [min(gains, key=lambda gain: gain.estimate.value)] if gains else []
-    return max(found, key=lambda gain: soundness(gain, gain.weaknesses), default=None)
+    return max(found, key=lambda gain: soundness(gain, gain.caveats), default=None)
 
 
-def soundness(cells: Sequence[Cell], weaknesses: Sequence[str] = ()) -> tuple[bool, int, str]:
-    """Orders runs: those without a weakness, then by their rounds, then by their date."""
-    is_sound = not (weaknesses or any(_too_little_data(cells)))
+def soundness(cells: Sequence[Cell], caveats: Sequence[str] = ()) -> tuple[bool, int, str]:
+    """Orders runs: those without a caveat, then by their rounds, then by their date."""
+    is_sound = not (caveats or any(_too_little_data(cells)))
     return is_sound, min(len(cell.rounds) for cell in cells), cells[0].result.get("created", "")
 
 
@@ -94,6 +90,6 @@ def _counterpart(baseline: Cell, group: list[Cell]) -> Cell | None:
         has_addition = TREE_ATTENTION in (optimisations_of(cell) or ())
         return has_addition == bool(baseline.config["system"].get("tree_attention", True))
 
-    same = [one for one in on_the_same_programs(baseline, group) if has_papers_optimisations(one)]
+    same = [one for one in on_the_same_programs(baseline, group) if is_optimised(one)]
     same = [one for one in same if one is not baseline and bits_of(one) == bits_of(baseline)]
     return max(same, key=is_alike, default=None)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from sglang_repro.analysis.paper import reported_values as paper
-from sglang_repro.analysis.paper.optimisations import has_papers_optimisations, is_plain, optimisations_of
+from sglang_repro.analysis.paper.optimisations import is_optimised, is_plain, optimisations_of
 from sglang_repro.analysis.paper.rules import at_the_papers_sizes
 from sglang_repro.analysis.statistics.pairing import bits_of, speed_ups
 from sglang_repro.results.cells import Cell, known
@@ -84,7 +84,7 @@ def _against_our_runs(cells: list[Cell]) -> Iterator[tuple[str, Point]]:
     for cell in here:
         if cell.path in twins:
             seconds = (one.metrics["duration_s"] for one in (cell, twins[cell.path]))
-            name = cell.workload + " plain" * (not has_papers_optimisations(cell))
+            name = cell.workload + " plain" * (not is_optimised(cell))
             yield "Our measured seconds", Point(name, *seconds)
     for one in speed_ups(here):
         if one.cell.path in twins and one.reference.path in twins:

@@ -3,7 +3,7 @@
 from sglang_repro.results.cells import Cell
 
 CACHE, SCHEDULING, FRONTEND, FSM = "prefix cache", "scheduling", "frontend parallelism", "compressed FSM"
-PAPERS_OPTIMISATIONS = (CACHE, SCHEDULING, FRONTEND, FSM)
+THE_PAPERS = (CACHE, SCHEDULING, FRONTEND, FSM)
 TREE_ATTENTION = "shared-prefix attention"
 # The engine's defaults, which `system=custom` need not spell out.
 ALL_ON = {"cache": "radix", "schedule": "lpm", "jump_forward": True, "tree_attention": True}
@@ -28,12 +28,13 @@ def optimisations_of(cell: Cell) -> frozenset[str] | None:
         FSM: system["jump_forward"],
         TREE_ATTENTION: system["tree_attention"],
     }
-    return frozenset(optimisation for optimisation, is_on in switches.items() if is_on)
+    return frozenset(name for name, is_on in switches.items() if is_on)
 
 
 def is_plain(cell: Cell) -> bool:
     return optimisations_of(cell) == frozenset()
 
 
-def has_papers_optimisations(cell: Cell) -> bool:
-    return (optimisations_of(cell) or frozenset()) >= set(PAPERS_OPTIMISATIONS)
+def is_optimised(cell: Cell) -> bool:
+    """With all of the paper's."""
+    return (optimisations_of(cell) or frozenset()) >= set(THE_PAPERS)

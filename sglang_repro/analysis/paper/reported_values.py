@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from sglang_repro.analysis.paper.optimisations import has_papers_optimisations, is_plain
+from sglang_repro.analysis.paper.optimisations import is_optimised, is_plain
 from sglang_repro.analysis.statistics.pairing import SpeedUp
 
 BASELINES = ("vllm_paper", "guidance_paper", "lmql")
@@ -55,7 +55,7 @@ def quoted(ours: SpeedUp) -> Quoted | None:
     """The paper's value for the same comparison, if it has one. The plain engine stands for its vLLM."""
     cell, workload = ours.cell, ours.cell.workload
     mode, model = cell.config["mode"], cell.result["model"]["path"].lower()
-    if not has_papers_optimisations(ours.reference) or cell.config.get("shuffle"):
+    if not is_optimised(ours.reference) or cell.config.get("shuffle"):
         return None
     baseline = "vllm_paper" if is_plain(cell) else cell.system
     if baseline in BASELINES and workload in BARS and mode in ("throughput", "latency"):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import pandas as pd
 
 from sglang_repro.analysis.paper.evidence import Finding, Outcome, find_gain, grade, judged, soundness
-from sglang_repro.analysis.paper.optimisations import ALL_ON, has_papers_optimisations, is_plain
+from sglang_repro.analysis.paper.optimisations import ALL_ON, is_optimised, is_plain
 from sglang_repro.analysis.paper.reported_values import BARS, FIG8C, FIG8C_WORKLOADS
 from sglang_repro.analysis.statistics.pairing import groups_of
 from sglang_repro.analysis.statistics.ratio import Estimate, Ratio
@@ -38,7 +38,7 @@ def ablation(setting: str) -> IsBaseline:
             return False
         part = "frontend" if name in cell.config["frontend"] else "system"
         restored = {**cell.config, part: cell.config[part] | {name: ALL_ON.get(name, True)}}
-        is_alone = has_papers_optimisations(Cell(cell.path, {**cell.result, "config": restored}))
+        is_alone = is_optimised(Cell(cell.path, {**cell.result, "config": restored}))
         return is_alone and str(cell.config[part].get(name)) == value
 
     return is_it
@@ -49,7 +49,7 @@ def gain(theirs: float, workload: str, is_baseline: IsBaseline, mode: str = "thr
         """Holds at 80% of the paper's gain, and partly from 1.1x."""
         if (found := find_gain(cells, workload, is_baseline, mode)) is None:
             return None
-        return Finding(found.estimate.spelled(), _near(theirs, found.estimate), found, found.weaknesses)
+        return Finding(found.estimate.spelled(), _near(theirs, found.estimate), found, found.caveats)
 
     return rule
 
@@ -66,7 +66,7 @@ def chat(is_baseline: IsBaseline) -> Rule:
             return None
         ours = f"{short.estimate.spelled()} and {long.estimate.spelled()}"
         found = judged(outcome, short.estimate, long.estimate)
-        return Finding(ours, found, [*short, *long], short.weaknesses + long.weaknesses)
+        return Finding(ours, found, [*short, *long], short.caveats + long.caveats)
 
     return rule
 
@@ -86,8 +86,8 @@ def share_of_optimum(cells: list[Cell]) -> Finding | None:
     if not (cells := at_the_papers_sizes(cells)):
         return None
     share = statistics.fmean(reached / optimal for reached, optimal in map(_reached_and_optimal, cells))
-    weaknesses = _missing(cells) + ["nothing was evicted"] * (not any(map(_evicts, cells)))
-    return Finding(f"{share:.1%}", grade(share >= 0.95, share >= NEAR), cells, weaknesses)
+    caveats = _missing(cells) + ["nothing was evicted"] * (not any(map(_evicts, cells)))
+    return Finding(f"{share:.1%}", grade(share >= 0.95, share >= NEAR), cells, caveats)
 
 
 def theorem(cells: list[Cell]) -> Finding | None:
@@ -111,11 +111,9 @@ def larger_model(cells: list[Cell]) -> Finding | None:
         return None
     least, most = (pick((one.estimate for one in gains), key=lambda one: one.value) for pick in (min, max))
     found = judged(lambda low, high: grade(low >= LEAST_GAIN, high >= LEAST_GAIN), least, most)
-    weaknesses = _missing([one.ours for one in gains]) + [
-        weakness for one in gains for weakness in one.weaknesses
-    ]
+    caveats = _missing([one.ours for one in gains]) + [caveat for one in gains for caveat in one.caveats]
     return Finding(
-        f"{least.spelled()} to {most.spelled()}", found, [c for one in gains for c in one], weaknesses
+        f"{least.spelled()} to {most.spelled()}", found, [c for one in gains for c in one], caveats
     )
 
 
@@ -146,35 +144,31 @@ def more_hits(cells: list[Cell]) -> Finding | None:
 def every_part(cells: list[Cell]) -> Finding | None:
     """Each of the six ablations costs 1.1x on some workload; partly if some do and some do on none."""
     used: list[Cell] = []
-    parts, weaknesses, are_needed = [], [], []
+    parts, caveats, are_needed = [], [], []
     for setting in FIG8C:
         found = [one for name in FIG8C_WORKLOADS if (one := find_gain(cells, name, ablation(setting)))]
         if not found:
             continue
         if setting.startswith("schedule") and not any(_evicts(one.baseline) for one in found):
-            weaknesses.append(NO_CONTRAST)
+            caveats.append(NO_CONTRAST)
         worst = max(found, key=lambda one: (one.estimate.interval or [one.estimate.value])[0])
         parts.append(f"{setting} {worst.estimate.spelled()} on {worst.ours.workload}")
         used += worst
-        weaknesses += worst.weaknesses
+        caveats += worst.caveats
         costs = {judged(lambda loss: grade(loss >= LEAST_GAIN, False), one.estimate) for one in found}
         are_needed.append(True if "yes" in costs else None if None in costs else False)
     if len(parts) < 2:
         return None
-    weaknesses += ["an ablation is missing"] * (len(parts) < len(FIG8C))
+    caveats += ["an ablation is missing"] * (len(parts) < len(FIG8C))
     is_open = None in are_needed and not {True, False} <= {*are_needed}
     return Finding(
-        "; ".join(parts), None if is_open else grade(all(are_needed), any(are_needed)), used, weaknesses
+        "; ".join(parts), None if is_open else grade(all(are_needed), any(are_needed)), used, caveats
     )
 
 
 def tree_overhead(cells: list[Cell]) -> Finding | None:
     """Under 0.3%, over 100 requests of 100 prompt tokens or more that share little; partly under 1%."""
-    timed = [
-        cell
-        for cell in cells
-        if cell.metrics.get("tree_share") is not None and has_papers_optimisations(cell)
-    ]
+    timed = [cell for cell in cells if cell.metrics.get("tree_share") is not None and is_optimised(cell)]
     unshared = [
         cell for cell in timed if cell.workload == "sharegpt" or cell.config["workload"].get("shared") == 0
     ]
@@ -202,10 +196,8 @@ def speculation(cells: list[Cell]) -> Finding | None:
     speculating, plain = max(billed, key=soundness)
     tokens = (cell.by_round("prompt_tokens") for cell in (plain, speculating))
     saving = Ratio.of_rounds(*tokens).estimate
-    weaknesses = ["the answers differ"] * (speculating.answers() != plain.answers())
-    return Finding(
-        f"{saving.spelled()} fewer input tokens", _near(3, saving), [speculating, plain], weaknesses
-    )
+    caveats = ["the answers differ"] * (speculating.answers() != plain.answers())
+    return Finding(f"{saving.spelled()} fewer input tokens", _near(3, saving), [speculating, plain], caveats)
 
 
 def router(cells: list[Cell]) -> Finding | None:
@@ -234,7 +226,7 @@ def at_the_papers_sizes(cells: Sequence[Cell]) -> list[Cell]:
         cell
         for cell in cells
         if cell.workload in BARS
-        and has_papers_optimisations(cell)
+        and is_optimised(cell)
         and (cell.config["scale"], cell.config["mode"]) == ("paper", "throughput")
         and cell.config["workload"].get("size") is None
     ]

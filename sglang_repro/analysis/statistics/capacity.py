@@ -5,10 +5,11 @@ import math
 from collections.abc import Iterator
 from itertools import takewhile
 from statistics import median, median_low
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 from sglang_repro.analysis.statistics.labels import differences, of_workload, system_name
 from sglang_repro.results.cells import Cell
+from sglang_repro.results.migrations import steps_of
 from sglang_repro.results.record import Metrics, RepeatRecord, Settings, Step, deciding
 
 LIMITS = {"ttft": "first token", "tpot": "each later token"}
@@ -37,7 +38,7 @@ class Series(NamedTuple):
     def rounds(self) -> list[list[Step]]:
         """Each one's steps by rising rate, up to the first cell that never ran."""
         cells = list(takewhile(lambda cell: cell.result.get("repeats"), self.cells))
-        by_cell = [[_steps(cell, repeat) for repeat in _counted(cell)] for cell in cells]
+        by_cell = [[steps_of(repeat, cell.config) for repeat in _counted(cell)] for cell in cells]
         rounds = ([step for steps in one for step in steps] for one in zip(*by_cell, strict=False))
         return [sorted(steps, key=lambda step: step["rate"]) for steps in rounds]
 
@@ -153,20 +154,6 @@ def _metrics_at(series: Series, rate: float, round_number: int) -> Metrics:
 
 def _counted(cell: Cell) -> list[RepeatRecord]:
     return [repeat for repeat in cell.result["repeats"] if repeat["complete"]] or cell.result["repeats"]
-
-
-def _steps(cell: Cell, repeat: RepeatRecord) -> list[Step]:
-    """An older result has none, since it played the workload just once."""
-    if "steps" in repeat:
-        return repeat["steps"]
-    metrics: Any = repeat["metrics"]
-    name, _, statistic = cell.config["target"]["metric"].partition(".")
-    counts = repeat["counts"]
-    has_none = name == "tpot_s" and (counts["output_tokens"] or math.inf) <= counts.get("calls", 0)
-    is_kept = has_none or (metrics[name][statistic] or math.inf) <= cell.config["target"]["seconds"]
-    verdict = "failures" if repeat["counts"]["failed"] else "ok" if is_kept else "target"
-    verdict = verdict if repeat["complete"] else "cut short"
-    return [cast(Step, {**metrics, "rate": cell.config["rate"], "verdict": verdict})]
 
 
 def _writes_less(series: Series, everyone: list[Series]) -> bool:

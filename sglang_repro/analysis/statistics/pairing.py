@@ -43,15 +43,9 @@ def speed_ups(cells: list[Cell], *, on_one_scale: bool = False) -> list[SpeedUp]
     found = []
     for cell, group, _ in in_groups(cells):
         reference = reference_of(cell, group, on_one_scale=on_one_scale)
-        if (
-            cell.is_measured
-            and reference
-            and reference is not cell
-            and (ratio := speed_ratio(reference, cell))
-        ):
-            found.append(
-                SpeedUp(cell, variant_name(cell, reference), ratio.factor, ratio.interval, reference)
-            )
+        is_paired = cell.is_measured and reference is not cell
+        if is_paired and reference and (ratio := speed_ratio(reference, cell)):
+            found.append(SpeedUp(cell, variant_name(cell, reference), *ratio.estimate, reference))
     return found
 
 

@@ -5,13 +5,20 @@ from pathlib import Path
 
 import pytest
 
+import sglang_repro as sgl
+from sglang_repro.analysis.markup.markdown import markdown_table
+from sglang_repro.analysis.statistics.capacity import capacity_rows
+from sglang_repro.analysis.statistics.comparison import comparison_rows
 from sglang_repro.results.cells import load_cells
+from sglang_repro.results.migrations import warning_kinds
 from sglang_repro.results.publish import publish
 from sglang_repro.results.record import Counts, Metrics, ProgramLine, Result, WorkloadRecord
 from tests.support.commands import call, read_result
 from tests.support.results import FORMAT_1, copy_of_fixture
 
 RESULTS = Path(__file__).parents[2] / "results"
+# As the first release wrote them: systems that failed in three ways, a private log, and a search.
+RELEASED_SWEEPS = FORMAT_1.with_name("format_1_sweeps")
 
 OWN = """
 import sglang_repro as sgl
@@ -31,13 +38,54 @@ class Failing(sgl.SimpleBackend):
 
 def test_every_stored_file_opens_with_the_very_keys_that_it_has(tmp_path):
     copy_of_fixture(tmp_path / "0", lambda result: result["metrics"].update(joules=3) or result.update(x=[1]))
-    for folder in (tmp_path, FORMAT_1, RESULTS):
+    for folder in (tmp_path, FORMAT_1, RELEASED_SWEEPS, RESULTS):
         cells, problems = load_cells(folder)
         files = [*folder.rglob("result.json"), *folder.rglob("gap.json")]
         assert problems == []
         assert {cell.path: cell.result for cell in cells} == {
             file.parent: json.loads(file.read_text()) for file in files
         }
+
+
+def test_format_1_opens_whole():
+    stored = json.loads((FORMAT_1 / "result.json").read_text())
+    frame = sgl.load_results(FORMAT_1)
+    assert list(frame["programs_per_s"]) == [
+        repeat["metrics"]["programs_per_s"] for repeat in stored["repeats"]
+    ]
+    assert len(load_cells(FORMAT_1)[0][0].answers()) == stored["counts"]["programs"]
+
+
+@pytest.mark.parametrize(
+    ("sweep", "then", "now"),
+    [
+        ("log", "", ""),
+        ("faults", "warm cache", "warm cache; replies NOT AS LONG as asked"),
+        ("search", "| 429 |", "| 450 |"),  # The capacity, and not one run's throughput.
+    ],
+)
+def test_a_released_sweep_has_the_tables_that_it_had(sweep, then, now):
+    cells, _ = load_cells(RELEASED_SWEEPS / sweep)
+    tables = "\n".join(
+        markdown_table(rows) for rows in (comparison_rows(cells), capacity_rows(cells)) if rows
+    )
+    assert tables == (RELEASED_SWEEPS / sweep / "comparison.md").read_text().replace(then, now)
+
+
+def test_what_a_released_result_lacks_is_derived():
+    cells = [*load_cells(RELEASED_SWEEPS)[0], *load_cells(FORMAT_1)[0]]
+    assert [(cell.system, cell.is_own_engine, cell.is_simulated) for cell in cells] == [
+        *[("custom", False, False)] * 3,
+        *[("simulated", True, True)] * 2,
+        ("sglang", True, False),
+    ]
+    assert warning_kinds(cells[1].result)[-1] == "unequal work"
+
+
+def test_a_released_log_is_published_without_the_hashes_that_had_no_key(tmp_path):
+    publish(load_cells(RELEASED_SWEEPS / "log")[0], tmp_path)
+    assert not [file for file in tmp_path.rglob("*.json*") if "sha256 " in file.read_text()]
+    assert [*load_cells(tmp_path)[0][0].result["by_tenant"]] == ["tenant-1", "tenant-2"]
 
 
 @pytest.mark.parametrize(
