@@ -151,10 +151,8 @@ def explained(options: argparse.Namespace) -> tuple[dict[str, Any], list[str]]:
     # Seconds are the longest unit, so what does not expire in seconds expires in none.
     if summary and any(finding["kind"] == "expired_cache" for finding in found["findings"]):
         summary.require_unit("whether the cache expires", "time")
-    check, (too_long, warnings) = (
-        explanation.check,
-        too_long_prompts(dict(explanation.lengths), checkpoint.text_config),
-    )
+    check = explanation.check
+    too_long, warnings = too_long_prompts(dict(explanation.lengths), checkpoint.text_config)
     counts = {
         "too_long": too_long,
         "counted_tokens": {"ours": check.ours, "log": check.logged} if check.logged else None,

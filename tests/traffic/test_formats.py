@@ -126,7 +126,17 @@ def test_what_is_no_request_or_is_not_read_is_named(read):
     assert (summary.requests, summary.skipped.total(), summary.ignored_fields) == (1, 3, {"colour"})
 
 
-@pytest.mark.parametrize("mark", ["redacted-by-litellm", "[REDACTED]", "__REDACTED__"])
+MARKS = [
+    "redacted-by-litellm",
+    "[REDACTED]",
+    "__REDACTED__",
+    "*****",
+    "<omitted>",
+    "[Scrubbed due to 'auth']",
+]
+
+
+@pytest.mark.parametrize("mark", MARKS)
 def test_a_redacted_log_has_lengths_only(read, mark):
     hidden = {"messages": [{"role": "user", "content": mark}]}
     trace = read([litellm(0) | hidden, anthropic(0) | hidden, langfuse(0) | {"input": mark}])
@@ -229,7 +239,15 @@ def test_dates_that_a_spreadsheet_has_spoilt_are_refused(read, date, cause):
 
 
 @pytest.mark.parametrize(
-    "head", ["Prompt,Output Tokens", "PROMPT,outputTokens", "Input Tokens,Output-Tokens"]
+    "head",
+    [
+        "Prompt,Output Tokens",
+        "PROMPT,outputTokens",
+        "Input Tokens,Output-Tokens",
+        "promptTokens,completionTokens",
+        "prompt,usage.completion_tokens",
+        "usage.input_tokens,usage.output_tokens",
+    ],
 )
 def test_columns_in_any_spelling(tmp_path, head):
     (tmp_path / "log").write_text(f"{head}\n60,7\n")
@@ -240,6 +258,32 @@ def test_columns_in_any_spelling(tmp_path, head):
 def test_counts_with_thousands_separators_and_gaps(read):
     records = [{"prompt": "A", "output_tokens": count} for count in ("1,200", "1 200", float("nan"))]
     assert [one.output_tokens for one in read(records)] == [1200, 1200, None]
+
+
+@pytest.mark.parametrize("gap", ["NA", "NaN", "NULL", "None", "\\N", "#N/A"])
+def test_gaps_as_databases_and_data_frames_spell_them(tmp_path, gap):
+    head = "prompt,session_id,tools,output_tokens,Cached Tokens,start_time\n"
+    (tmp_path / "log").write_text(head + "".join(f"{gap},{gap},{gap},{gap},3,{EPOCH + n}\n" for n in (0, 9)))
+    _, one = Trace(tmp_path / "log")
+    assert (one.prompt, one.conversation, one.output_tokens, one.cached_tokens, one.time) == (
+        gap,
+        "1",
+        None,
+        3,
+        9,
+    )
+
+
+def test_the_size_of_a_time_shows_its_unit_only_if_the_log_does_not_count_from_its_start(read):
+    assert read([{"input_length": 9, "timestamp": EPOCH + n} for n in (0, 30)]).summary.span_s == 30
+    assert read([{"input_length": 9, "timestamp": n} for n in (0, 2e9)]).summary.span_s == 2e6
+    records = [{"prompt": text, "timestamp": n} for text, n in zip("abc", (0, 5e10, 2e11), strict=True)]
+    assert [one.prompt for one in read(records)] == [*"abc"]
+
+
+def test_a_question_that_is_json_is_text(read):
+    (request,) = read([{"model": "m", "input": '{"city": "Leeds"}'}])
+    assert request.messages == ({"role": "user", "content": '{"city": "Leeds"}'},)
 
 
 def span(at):
@@ -257,6 +301,8 @@ def span(at):
         (langfuse, {"metadata": {"cache_hit": "true"}}),
         (span, {"status": {"status_code": "ERROR"}}),
         (span, {"status": {"code": "2"}}),
+        (span, {"status.status_code": "ERROR"}),
+        (litellm, {"metadata.status": "failure"}),
         (openai, {"response": {"error": {"code": "rate_limit_exceeded"}}}),
         (anthropic, {"status_code": 529}),
     ],
@@ -292,7 +338,32 @@ def tools_in_a_column(at):
     return langfuse(at) | {"input": json.dumps(MESSAGES), "tool_definitions": definitions}
 
 
-@pytest.mark.parametrize("record", [span, bare_attributes, flat_attributes, spend_row, tools_in_a_column])
+def spend_row_with_messages(at):
+    return spend_row(at) | {"messages": MESSAGES}
+
+
+def an_event_for_each_message(at):
+    def event(message):
+        attributes = {key: json.dumps(v) if key == "tool_calls" else v for key, v in message.items()}
+        role, attributes["id"] = attributes.pop("role"), attributes.pop("tool_call_id", None)
+        return {"name": f"gen_ai.{role}.message", "attributes": attributes}
+
+    attributes = {"gen_ai.operation.name": "chat", "gen_ai.tool.definitions": [TOOL]}
+    return {"attributes": attributes, "events": [*map(event, MESSAGES), {"name": "gen_ai.choice"}]}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        span,
+        bare_attributes,
+        flat_attributes,
+        an_event_for_each_message,
+        spend_row,
+        spend_row_with_messages,
+        tools_in_a_column,
+    ],
+)
 def test_other_exports_of_the_same_tools(read, record):
     (request,) = read([record(0)])
     assert (list(request.messages), list(map(parsed_tool, request.tools))) == (MESSAGES, [TOOL])
@@ -310,6 +381,43 @@ def test_litellm_follows_the_previous_response(read, is_wrapped):
     _, continued, _, whole = trace
     assert ([turn["content"] for turn in continued.messages], list(whole.messages)) == ([*"ABC"], MESSAGES)
     assert (trace.summary.conversations, trace.summary.warnings()) == (2, [])
+
+
+@pytest.mark.parametrize(
+    "link",
+    [
+        {"proxy_server_request": {"input": "C", "previous_response_id": "r1"}},
+        {"response": {"previous_response_id": "r1"}},
+        {"model_parameters": {"conversation": "conv_1"}},
+    ],
+)
+def test_litellm_follows_a_conversation_wherever_it_is_logged(read, link):
+    call = {"call_type": "aresponses", "startTime": EPOCH}
+    response = {"id": "r1", "output": [{"role": "assistant", "content": "B"}]}
+    first = call | {"messages": "A", "response": response, "model_parameters": link.get("model_parameters")}
+    _, continued = read([first, call | {"messages": "C"} | link])
+    assert [turn["content"] for turn in continued.messages] == [*"ABC"]
+
+
+@pytest.mark.parametrize(
+    ("attributes", "events", "text"),
+    [
+        ({"gen_ai.prompt.0.role": "user"}, [], None),
+        ({"gen_ai.input.messages": '[{"role": "user", "parts": []}]'}, [], None),
+        ({}, [{"gen_ai.system": "openai"}], None),
+        ({}, [{"gen_ai.event.content": '{"content": "Hi"}'}], "Hi"),
+    ],
+)
+def test_a_span_has_a_prompt_only_if_its_content_was_captured(read, attributes, events, text):
+    events = [{"name": "gen_ai.user.message", "attributes": one} for one in events]
+    (request,) = read([{"attributes": attributes | {"gen_ai.usage.input_tokens": 50}, "events": events}])
+    assert ([turn["content"] for turn in request.messages], request.input_tokens) == ([text] * bool(text), 50)
+
+
+def test_spans_after_a_banner_are_no_table(tmp_path):
+    log = write_log(tmp_path / "log", list(map(opentelemetry, range(10))))
+    log.write_text("# exported\n" + log.read_text())
+    assert Trace(log).summary.requests == 10
 
 
 def test_a_mapped_field_may_have_dots_and_must_match(read):

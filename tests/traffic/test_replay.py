@@ -7,7 +7,7 @@ import pytest
 import sglang_repro as sgl
 from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.harness.data.workload import Task, Workload
-from sglang_repro.harness.load.cache_busting import Marked
+from sglang_repro.harness.load.cache_busting import CacheBuster
 from sglang_repro.harness.load.driver import run_repeat
 from sglang_repro.inputs.checkpoint import Checkpoint
 from sglang_repro.inputs.tokenizer import Tokenizer
@@ -133,7 +133,7 @@ def test_a_replay_at_the_logs_pace_needs_the_unit_of_its_times(load):
 
 
 @pytest.mark.parametrize("workload", ["text", "ids", "select"])
-def test_the_marks_of_laps_are_no_hits(load, engine, workload):
+def test_the_prefixes_that_keep_passes_apart_are_no_hits(load, engine, workload):
     @sgl.function
     def pick(s, text):
         s += text + sgl.select("choice", choices=[" day", " night"])
@@ -145,18 +145,18 @@ def test_the_marks_of_laps_are_no_hits(load, engine, workload):
         "select": [Task(text, pick, {"text": text}) for text in texts],
     }[workload]
     replies = [call.reply for call in calls_of(Workload("one", tasks), engine)]
-    laps = []
-    for lap in (1, 2, 261):
+    passes = []
+    for number in (1, 2, 261):
         for task in tasks:
-            environment = Environment(Marked(engine, lap), calls=[])
+            environment = Environment(CacheBuster(engine, number), calls=[])
             run_all([task.program.prepare((), task.arguments, environment)], engine.clock, 1, lambda _: None)
-            laps += [call.reply for call in environment.calls]
+            passes += [call.reply for call in environment.calls]
     hits = sum(reply.usage.cached_tokens for reply in replies)
-    assert sum(reply.usage.cached_tokens for reply in laps) <= 3 * hits
-    assert sum(reply.usage.cached_tokens for reply in laps[1:3]) == sum(
+    assert sum(reply.usage.cached_tokens for reply in passes) <= 3 * hits
+    assert sum(reply.usage.cached_tokens for reply in passes[1:3]) == sum(
         reply.usage.cached_tokens for reply in replies[1:]
     )
-    assert optimal_hit_rate(laps) == optimal_hit_rate(replies)
+    assert optimal_hit_rate(passes) == optimal_hit_rate(replies)
 
 
 def test_turns_without_ids_are_one_program_to_the_engine_if_their_blocks_continue(load, engine):
@@ -188,6 +188,11 @@ def test_tools_go_as_tools_and_a_cap_is_not_forced(load, sent_to_a_server):
 def test_a_real_system_gets_a_word_for_each_token_of_a_block(load, sent_to_a_server):
     first, *_ = sent_to_a_server(load([weka_trace()]))
     assert len(first.prompt.split()) == 265
+
+
+def test_a_prompt_that_is_too_long_is_told_of_shrink(load, engine):
+    (outcome,) = run_repeat(load([{"input_length": 9000}]).tasks, engine, 1, "replay").outcomes
+    assert "workload.shrink=N" in outcome.error
 
 
 def test_a_count_far_from_the_logs_own_is_a_warning(tmp_path):

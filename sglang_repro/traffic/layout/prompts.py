@@ -31,16 +31,17 @@ class PromptEncoder:
 
     def __init__(self, tokenizer: "Tokenizer") -> None:
         self._tokenizer = tokenizer
-        self._lead = tokenizer.encode("")
-        marks = [
+        self._bos = tokenizer.encode("")
+        specials = [
             re.escape(token["content"])
             for token in json.loads(tokenizer.to_json())["added_tokens"]
             if token["special"]
             and not any(token[flag] for flag in ("lstrip", "normalized", "single_word"))
             and tokenizer.encode_piece(token["content"]) == [token["id"]]
         ]
-        self._marks = re.compile(f"(?={'|'.join(marks)})" if marks else "(?!)")
-        self._dtype: type[np.integer[Any]] = np.uint16 if len(tokenizer.spelling()) <= 2**16 else np.int32
+        self._before_special = re.compile(f"(?={'|'.join(specials)})" if specials else "(?!)")
+        self.vocabulary = tokenizer.spelling()
+        self._dtype: type[np.integer[Any]] = np.uint16 if len(self.vocabulary) <= 2**16 else np.int32
         self._recent: dict[str, Tokens] = {}
         self._older: dict[str, Tokens] = {}
         self._kept = 0
@@ -63,11 +64,12 @@ class PromptEncoder:
                 for (number, request, _), tokens in zip(batch, encoded.result(), strict=True):
                     if request.blocks:
                         tokens = self._block_tokens(request.blocks, number)
-                    elif not request.messages and tokens[: len(self._lead)].tolist() != self._lead:
-                        tokens = np.insert(
-                            tokens, 0, self._lead
-                        )  # In a chat, BOS is the template's to write.
+                    elif not request.messages and tokens[: len(self._bos)].tolist() != self._bos:
+                        tokens = np.insert(tokens, 0, self._bos)  # In a chat, the template writes BOS.
                     yield Prompt(request, tokens)
+
+    def decode(self, tokens: Tokens) -> str:
+        return self._tokenizer.decode(tokens.tolist(), specials=True)
 
     def _laid_out(
         self, requests: Iterable[Request], on_refused: Callable[[int, Request, str], None] | None
@@ -93,7 +95,7 @@ class PromptEncoder:
             tools = list(map(parsed_tool, request.tools))
             text = self._tokenizer.chat_template.render(request.messages, True, tools=tools)
         require_unicode(text)
-        first, *rest = self._marks.split(text) if request.messages else [text]
+        first, *rest = self._before_special.split(text) if request.messages else [text]
         return [first, *rest] if first or not rest else rest
 
     def _encode(self, texts: list[list[str]]) -> list[Tokens]:

@@ -1,18 +1,15 @@
 """Finds the causes of a log's misses, and chains their fixes. A fix is worth what making it saves."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from sglang_repro.traffic.layout.prefix_tree import PrefixTree, Tokens, shared_length
-from sglang_repro.traffic.layout.prompts import Prompt
+from sglang_repro.traffic.layout.prefix_tree import PrefixTree, shared_length
+from sglang_repro.traffic.layout.prompts import PromptEncoder
 from sglang_repro.traffic.miss_causes.cause import Example, RequestCause, TokenCause, excerpt
 from sglang_repro.traffic.miss_causes.near_duplicates import Similarity
 from sglang_repro.traffic.miss_causes.varying_text import VaryingText
 from sglang_repro.traffic.progress import with_progress
 from sglang_repro.traffic.requests import Request
-
-if TYPE_CHECKING:
-    from sglang_repro.inputs.tokenizer import Tokenizer
 
 # A cause costs this share of the prompt tokens, or else this many tokens in every request, on average.
 LEAST_SHARE, LEAST_EACH = 0.01, 24
@@ -49,12 +46,10 @@ class Diagnosis:
         tree: PrefixTree,
         is_text: Sequence[int],
         requests: Callable[[], Iterable[Request]],
-        encode: Callable[[Iterable[Request]], Iterable[Prompt]],
-        tokenizer: "Tokenizer",
+        encoder: PromptEncoder,
     ) -> None:
-        self._tree, self._requests, self._encode = tree, requests, encode
-        self._decode: Callable[[Tokens], str] = lambda ids: tokenizer.decode(ids.tolist(), specials=True)
-        self._varying = VaryingText(Similarity(tokenizer.spelling(), is_text), self._decode)
+        self._tree, self._requests, self._encoder = tree, requests, encoder
+        self._varying = VaryingText(Similarity(encoder.vocabulary, is_text), encoder.decode)
         self.least = min(LEAST_SHARE * tree.prompt_tokens, LEAST_EACH * len(tree))
         self._counts: dict[tuple[Cause, ...], Count] = {(): _count(tree)}
         self._latest: tuple[tuple[Cause, ...], PrefixTree] = ((), tree)
@@ -113,7 +108,7 @@ class Diagnosis:
             requests, tree = with_progress(self._requests(), "Trying a fix"), PrefixTree()
             for cause in in_requests:
                 requests = self._rewritten(requests, cause)
-            for number, prompt in enumerate(self._encode(requests)):
+            for number, prompt in enumerate(self._encoder.prompts(requests)):
                 tree.add(prompt.tokens, 0, self._tree.caches[number])
         for one in causes:
             if isinstance(one, TokenCause):
@@ -131,10 +126,10 @@ class Diagnosis:
                 changed, first = changed + 1, first or (number, request, fixed)
         self._changed[cause] = max(changed, self._changed.get(cause, 0))
         if first and cause not in self._examples:
-            logged, rewritten = (prompt.tokens for prompt in self._encode(first[1:]))
+            logged, rewritten = (prompt.tokens for prompt in self._encoder.prompts(first[1:]))
             begin = shared_length(logged, rewritten)
             end = len(logged) - shared_length(logged[begin:][::-1], rewritten[begin:][::-1])
-            text = cause.excerpt or excerpt(logged, begin, end, self._decode)
+            text = cause.excerpt or excerpt(logged, begin, end, self._encoder.decode)
             self._examples[cause] = Example(first[0], begin, text)
 
 

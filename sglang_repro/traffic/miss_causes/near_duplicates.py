@@ -47,9 +47,9 @@ class Similarity:
         """A token's hash is the sum of its characters', so a sum over tokens tells which characters they
         have, in whatever order and however they were tokenised.
         """
-        table = np.random.default_rng(0).integers(0, 2**64, 2**16, np.uint64).tolist()
-        sums = [sum(table[ord(character) % 2**16] for character in text) % 2**64 for text in vocabulary]
-        self._hashes = np.array(sums, np.uint64)
+        table = np.random.default_rng(0).integers(0, 2**64, 2**16, np.uint64)
+        characters = np.frombuffer("".join(["\0", *vocabulary]).encode("utf-32-le"), np.uint32)
+        self._hashes = np.diff(table[characters % 2**16].cumsum()[np.cumsum([0, *map(len, vocabulary)])])
         self.is_text = is_text
 
     def partners(self, tree: PrefixTree) -> dict[int, int]:

@@ -19,12 +19,14 @@ from sglang_repro.traffic.read.messages import as_json, text_of, tools_of, turns
 from sglang_repro.traffic.read.summary import CUT, ReadSummary
 from sglang_repro.traffic.read.text_files import BrokenRecord
 from sglang_repro.traffic.read.values import (
+    UNITS,
     identifier,
     parse_blocks,
     parse_count,
     parse_duration,
     parse_time,
     unit_in,
+    unit_since_1970,
 )
 from sglang_repro.traffic.requests import Blocks, Request
 
@@ -38,7 +40,12 @@ BODIES = ("body", "request", "params")
 MOONCAKE_BLOCK, MOST_SHAPES = 512, 1024
 _PROMPTS = ("messages", "prompt", "hash_ids", "input_tokens")
 ABRIDGED = "(litellm_truncated"
-_REDACTED = re.compile(r"[\W_]*(redacted(-by-litellm)?|masked)[\W_]*", re.IGNORECASE)
+_REDACTED = re.compile(
+    r"[\W_]*(redacted(-by-litellm)?|masked)[\W_]*|\*{3,}"
+    r"|[\[<][\w ]{0,20}(redacted|masked|filtered|omitted|scrubbed|elided|truncated)[\w ']{0,40}[\]>]",
+    re.IGNORECASE,
+)
+_GAPS = {"NA", "N/A", "#N/A", "NaN", "nan", "NaT", "<NA>", "NULL", "null", "None", "\\N"}
 
 Lookups = list[tuple[str, str, str | None]]
 """A field, a key, and the path inside its value if there is one."""
@@ -58,6 +65,7 @@ class Reader:
         self._lookups: dict[tuple[object, ...], Lookups] = {}
         self._records = self._traces = 0
         self._hashed_file: str | None = None
+        self._counts_from_start: set[Format] = set()
         self.unmatched = {name for name, path in self._fields.items() if path}
         self.replies: dict[str | None, Request] = {}
         """Those that were logged apart from their requests, by id."""
@@ -118,7 +126,8 @@ class Reader:
         if keys not in self._formats:
             if len(self._formats) > MOST_SHAPES:
                 self._formats.clear()
-            lowered = {re.sub(r"[\s-]+", "_", key.strip().lower()) for key in keys}
+            lowered = {re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", key.strip()).lower() for key in keys}
+            lowered |= {key.strip().lower() for key in keys}
             is_mapped = any(_steps(self._fields.get(name, ""), keys) for name in _PROMPTS)
             known = (f for f in (*FORMATS, *LAST_RESORTS * (not is_mapped)) if f.matches(lowered))
             self._formats[keys] = next(known, OPENAI if is_mapped else None)
@@ -134,7 +143,7 @@ class Reader:
         for name, key, inner in self._lookups[shape]:
             if name not in found:
                 value = entry.values[key] if inner is None else value_at(entry.values[key], inner)
-                if value is not None and value == value:  # A data frame writes NaN for a gap.
+                if not _is_gap(value, name):
                     found[name] = value
                     if name in ("time", "think_time"):
                         found[f"unit_of_{name}"] = unit_in(inner or key)
@@ -175,13 +184,25 @@ class Reader:
             self._summary.unitless.add("think_time")
         request.duration = parse_duration(found.get("duration"), unit, "the duration")
         if "time" in found:
-            units = format.time_unit, self._time_unit or found.get("unit_of_time")
-            request.time, is_unitless = parse_time(found["time"], *units)
-            if is_unitless:
-                self._summary.unitless.add("time")
-            if "end_time" in found:
-                request.duration = max(0, parse_time(found["end_time"], *units)[0] - request.time)
+            stated_unit = self._time_unit or found.get("unit_of_time")
+            request.time = self._seconds(found["time"], format, stated_unit)
+            if found.get("end_time"):
+                request.duration = max(
+                    0, self._seconds(found["end_time"], format, stated_unit) - request.time
+                )
         return request
+
+    def _seconds(self, time: Any, format: Format, stated_unit: str | None) -> float:
+        """A long trace in a fine unit reaches numbers as large as those that count from 1970."""
+        number, is_date = parse_time(time)
+        if is_date:
+            return number
+        if not (evident_unit := unit_since_1970(number)):
+            self._counts_from_start.add(format)
+        unit = stated_unit or (format.time_unit if format in self._counts_from_start else evident_unit)
+        if unit is None:
+            self._summary.unitless.add("time")
+        return number / UNITS[unit or "s"]
 
     def _with_prompts(self, request: Request, found: Record, format: Format) -> Iterator[Request]:
         """A list of prompts is several requests."""
@@ -229,16 +250,25 @@ class Reader:
 
 def _checked(request: Request) -> Request:
     """Marks in place of text would be shared by every prompt, so a redacted request has only its lengths."""
-    texts = [turn["content"] for turn in request.messages if turn["role"] != "system"] or [request.prompt]
-    is_abridged = any(ABRIDGED in turn["content"] for turn in request.messages)
-    if is_abridged or (any(texts) and all(_REDACTED.fullmatch(text) for text in texts if text)):
+    texts = [turn["content"] for turn in request.messages] or [request.prompt]
+    spoken = [turn["content"] for turn in request.messages if turn["role"] != "system"] or [request.prompt]
+    is_redacted = any(spoken) and all(_REDACTED.fullmatch(text) for text in spoken if text)
+    is_blank = request.messages and not any(texts)
+    if is_redacted or is_blank or any(ABRIDGED in text for text in texts):
         if not request.input_tokens:
-            raise ValueError("the prompt is redacted, and its length is not logged")
+            raise ValueError("the prompt is redacted or empty, and its length is not logged")
         return replace(request, prompt="", messages=(), tools=(), adds_turns=False)
-    for text in (request.prompt, *request.tools, *(turn["content"] for turn in request.messages)):
+    for text in (*texts, *request.tools):
         if not text.isascii() and re.search("[\ud800-\udfff]", text):
             raise ValueError("the text is not valid Unicode")
     return request
+
+
+def _is_gap(value: Any, name: str) -> bool:
+    """As data frames and databases write one. A prompt may really be such a word."""
+    if isinstance(value, str):
+        return value in _GAPS and name not in ("prompt", "output_text")
+    return value is None or value != value
 
 
 def _plain(name: str) -> str:

@@ -41,8 +41,8 @@ def parse_duration(value: Any, unit: str | None, what: str) -> float | None:
     return max(0.0, number / UNITS[unit or "s"])
 
 
-def parse_time(value: Any, unit: str | None, stated_unit: str | None) -> tuple[float, bool]:
-    """In seconds, and whether the unit is unknown. `unit` is the format's, and `stated_unit` the user's."""
+def parse_time(value: Any) -> tuple[float, bool]:
+    """The number, and whether it was a date. Then it is in seconds."""
     if (number := _number(value)) is None:
         try:
             date = datetime.fromisoformat(str(value).strip().removesuffix(" UTC").replace("/", "-"))
@@ -50,13 +50,15 @@ def parse_time(value: Any, unit: str | None, stated_unit: str | None) -> tuple[f
             raise ValueError(
                 "the time must be a number, or a date and time in ISO 8601, as in 2026-01-31 14:05:09"
             ) from None
-        return date.replace(tzinfo=date.tzinfo or UTC).timestamp(), False
+        return date.replace(tzinfo=date.tzinfo or UTC).timestamp(), True
     if isinstance(value, str) and re.fullmatch(r"\d[.]\d{1,6}E\+(09|1\d)", value.strip()):
         raise ValueError("a spreadsheet has rounded the time to a few digits; save it with all of them")
-    # A long trace in a fine unit passes 1e9 too, so only a format in seconds is overruled by that.
-    evident = (name for name, least in _EPOCH_FROM if number >= least and (name != "s" or unit is None))
-    unit = stated_unit or next(evident, unit)
-    return number / UNITS[unit or "s"], unit is None
+    return number, False
+
+
+def unit_since_1970(time: float) -> str | None:
+    """None if the number is too small to count from then."""
+    return next((unit for unit, least in _EPOCH_FROM if time >= least), None)
 
 
 def unit_in(name: str) -> str | None:

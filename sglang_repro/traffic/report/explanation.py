@@ -70,7 +70,7 @@ class Explanation:
         cache_ttl_s: float = CACHE_TTL_S,
         prices: Prices | None = None,
     ) -> None:
-        self._tokenizer, self._ttl_s, self._prices = tokenizer, cache_ttl_s, prices
+        self._ttl_s, self._prices = cache_ttl_s, prices
         self._encoder, self._tree = PromptEncoder(tokenizer), PrefixTree()
         self._curves = list(map(HitCurve, page_sizes))
         self._detectors = HistoryEdits(), ToolChanges(), PassageOrder()
@@ -80,7 +80,7 @@ class Explanation:
         self._files: list[str] = []
         self._lines, self._is_text = array("q"), bytearray()
         self._starts, self._ends, self._logged_hits = array("d"), array("d"), array("d")
-        self._names: dict[object, Any] = {}
+        self._interned: dict[object, Any] = {}
         self.check = TokenCheck()
         self.lengths = {"prompt": array("q"), "output": array("q")}
 
@@ -104,13 +104,11 @@ class Explanation:
     def add(self, prompt: Prompt) -> None:
         (request, tokens, outputs), number = prompt, len(self._tree)
         cache = (*request.cache, request.blocks and request.blocks.scope)
-        runs, length = (
-            self._tree.add(tokens, outputs, self._names.setdefault(cache, cache)),
-            len(tokens) - outputs,
-        )
+        runs = self._tree.add(tokens, outputs, self._interned.setdefault(cache, cache))
+        length = len(tokens) - outputs
         for curve in self._curves:
             curve.add(number, len(tokens), length - 1, runs)
-        self._files.append(self._names.setdefault(request.file, request.file))
+        self._files.append(self._interned.setdefault(request.file, request.file))
         self._lines.append(request.line)
         self._is_text.append(not request.blocks)
         self._starts.append(start := math.nan if request.time is None else request.time)
@@ -147,13 +145,11 @@ class Explanation:
     def findings(self) -> list[Finding]:
         if not self._tree:
             return []
-        diagnosis = Diagnosis(
-            self._tree, self._is_text, self._with_prompts, self._encoder.prompts, self._tokenizer
-        )
-        links, fixed = diagnosis.chain([cause for detector in self._detectors for cause in detector.causes()])
+        diagnosis = Diagnosis(self._tree, self._is_text, self._with_prompts, self._encoder)
+        fixes, fixed = diagnosis.chain([cause for detector in self._detectors for cause in detector.causes()])
         findings = [
             self._finding(cause.kind, cause.summary, cause.advice, example, requests, before, after)
-            for cause, example, requests, before, after in links
+            for cause, example, requests, before, after in fixes
         ]
         if not any(start > self._ttl_s for start in reversed(self._starts)):
             return findings
@@ -217,6 +213,5 @@ def causes(requests: Sequence[Request], tokenizer: "Tokenizer") -> list[Finding]
 
 
 def _spread(lengths: Sequence[int]) -> dict[str, int]:
-    return dict(
-        zip(("p50", "p95", "max"), np.percentile(lengths, (50, 95, 100)).astype(int).tolist(), strict=True)
-    )
+    p50, p95, longest = np.percentile(lengths, (50, 95, 100)).astype(int).tolist()
+    return {"p50": p50, "p95": p95, "max": longest}

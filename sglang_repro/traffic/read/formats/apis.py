@@ -25,12 +25,14 @@ PATHS = {
     "prompt": "prompt",
     "system": "system|system_prompt|prefix",
     "tools": "tools|functions",
-    "time": "timestamp|time|created|created_at|timestamp_ms|timestamp_us|timestamp_ns",
+    "time": "timestamp|time|created|created_at|start_time|timestamp_ms|timestamp_us|timestamp_ns",
     "end_time": "end_time",
     "conversation": "conversation_id|session_id",
-    "input_tokens": "input_length|input_tokens|prompt_tokens|prompt_tokens_count|input_tokens_count",
+    "input_tokens": "input_length|input_tokens|prompt_tokens|prompt_tokens_count|input_tokens_count|"
+    "usage.prompt_tokens|usage.input_tokens",
     "output_tokens": "output_length|output_tokens|completion_tokens|"
-    "output_tokens_count|completion_tokens_count",
+    "output_tokens_count|completion_tokens_count|usage.completion_tokens|usage.output_tokens",
+    "cached_tokens": "cached_tokens",
     "max_tokens": "max_completion_tokens|max_tokens|max_output_tokens",
     "model": "model",
     "cache_salt": "cache_salt|extra_body.cache_salt",
@@ -70,10 +72,11 @@ def _bare(record: Record) -> list[Entry | Skipped]:
 
 
 def _responses(record: Record) -> list[Entry | Skipped]:
-    said = record.get("input")
+    text = record.get("input")
+    is_text = text and isinstance(text, str) and not isinstance(parsed(text), list)
     return _with_usage(
         record,
-        messages=[{"role": "user", "content": said}] if said and isinstance(parsed(said), str) else None,
+        messages=[{"role": "user", "content": text}] if is_text else None,
         adds_turns=bool(record.get("conversation")),
     )
 
@@ -124,7 +127,10 @@ OPENAI = Format(
 )
 LENGTHS = Format(
     "Lengths",
-    lambda keys: keys & {"input_tokens", "prompt_tokens"} and keys & {"output_tokens", "completion_tokens"},
+    lambda keys: (
+        keys & {"input_tokens", "prompt_tokens", "usage.input_tokens", "usage.prompt_tokens"}
+        and keys & {"output_tokens", "completion_tokens", "usage.output_tokens", "usage.completion_tokens"}
+    ),
     PATHS,
     _with_usage,
     also_reads=_READS,

@@ -37,7 +37,7 @@ def whole(record: Record) -> Iterable[Entry | Skipped]:
 class Format:
     name: str
     matches: Callable[[Set[str]], object]
-    """Given a record's keys, in lower case."""
+    """Given a record's keys, in lower case and in snake case."""
     paths: Mapping[str, str]
     """For each field, the paths at which it is looked for, parted by `|`."""
     entries: Callable[[Record], Iterable[Entry | Skipped]] = whole
@@ -91,7 +91,7 @@ def reached_no_model(record: Record) -> Skipped | None:
 
 def _flags(record: Record, paths: str) -> set[str]:
     """As text, since each database and table spells a flag in its own way."""
-    found = (value_at(record, path) for path in paths.split("|") if path.partition(".")[0] in record)
+    found = (value_at(record, path) for path in paths.split("|"))
     return {str(value).strip().lower() for value in found if value}
 
 

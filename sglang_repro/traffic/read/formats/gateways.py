@@ -27,6 +27,7 @@ _GENERATES = re.compile(
     r"(?!a?(get|delete|cancel|list)_).*(completion|responses|messages|generate_content).*"
 )
 _SPAN_LEVELS = ("resourceSpans", "scopeSpans", "spans")
+_GEN_AI = re.compile(r"[\w.]*gen_ai\.[\w.]+")
 _NUMBERED = re.compile(r"(?:gen_ai\.prompt|llm\.request\.functions)\.\d+\..+")
 
 
@@ -60,11 +61,17 @@ def _litellm(record: Record) -> Iterator[Entry | Skipped]:
         yield skipped
         return
     body = record.get("proxy_server_request") or value_at(record, "metadata.proxy_server_request")
-    fields = _prompt_fields(record.get("messages"), "responses" in kind) or _prompt_fields(
-        body, "responses" in kind
-    )
-    parent = fields.get("parent") or value_at(record, "model_parameters.previous_response_id")
+    logged, sent = (_prompt_fields(one, "responses" in kind) for one in (record.get("messages"), body))
+    fields = logged | {"tools": logged.get("tools") or sent.get("tools")} if logged else sent
+
+    def setting(name: str) -> Any:
+        places = record.get("model_parameters"), body, record.get("response")
+        return next(filter(None, (value_at(place, name) for place in places)), None)
+
+    if conversation := setting("conversation"):
+        fields |= {"conversation": value_at(conversation, "id") or conversation, "adds_turns": True}
     own = value_at(record, "response.id") or record.get("id") or record.get("request_id")
+    parent = fields.get("parent") or setting("previous_response_id")
     yield Entry(record, usage_in(record) | fields | {"id": _response_id(own), "parent": _response_id(parent)})
 
 
@@ -137,6 +144,16 @@ def _numbered(attributes: Record, prefix: str) -> list[Record]:
     return [item | {"tool_calls": _numbered(item, "tool_calls")} for _, item in sorted(items.items())]
 
 
+def _messages_in(events: list[Record]) -> Iterator[Record]:
+    """Others gave each message an event of its own."""
+    for event in events:
+        if named := re.fullmatch(r"gen_ai\.(system|user|assistant|tool)\.message", str(event.get("name"))):
+            message = _attributes(event.get("attributes"))
+            message = message | _attributes(message.get("gen_ai.event.content"))
+            calls = {"tool_calls": parsed(message.get("tool_calls")), "tool_call_id": message.get("id")}
+            yield {"role": named[1], "content": message.get("content"), **calls}
+
+
 def _otel(record: Record) -> Iterator[Entry | Skipped]:
     spans = [record]
     for level in dropwhile(lambda level: level not in record, _SPAN_LEVELS):
@@ -144,7 +161,8 @@ def _otel(record: Record) -> Iterator[Entry | Skipped]:
     for span in spans:
         flat = {k.removeprefix("attributes."): v for k, v in span.items() if "gen_ai." in k and v is not None}
         attributes = flat | _attributes(span.get("attributes"))
-        for event in objects(parsed(span.get("events")) or [], "events"):
+        events = objects(parsed(span.get("events")) or [], "events")
+        for event in events:
             attributes = _attributes(event.get("attributes")) | attributes
         is_call = any(key.startswith("gen_ai.") for key in attributes)
         operation = attributes.get("gen_ai.operation.name") or attributes.get("llm.request.type", "chat")
@@ -162,7 +180,9 @@ def _otel(record: Record) -> Iterator[Entry | Skipped]:
                 {key: parsed(value) for key, value in tool.items() if key != "tool_calls"}
                 for tool in _numbered(attributes, "llm.request.functions")
             ]
-            known = {"messages": _numbered(attributes, "gen_ai.prompt") or None, "tools": tools or None}
+            messages = _numbered(attributes, "gen_ai.prompt") or list(_messages_in(events))
+            has_text = any(message.get("content") for message in messages)
+            known = {"messages": messages if has_text else None, "tools": tools or None}
             named = {key: value for key, value in attributes.items() if not _NUMBERED.fullmatch(key)}
             yield Entry(span | named | {"attributes": attributes}, known)
 
@@ -250,5 +270,5 @@ OPENTELEMETRY = Format(
 )
 BARE_SPANS = replace(
     OPENTELEMETRY,
-    matches=lambda keys: keys & {"attributes", "spans"} or any("gen_ai." in key for key in keys),
+    matches=lambda keys: keys & {"attributes", "spans"} or any(map(_GEN_AI.fullmatch, keys)),
 )
