@@ -90,7 +90,7 @@ class Engine(MeasuredEngine):
             runner = ranks = Ranks(model, self._options, self._device)
             cleanup.callback(ranks.stop)
             self._process_failure, placement = ranks.failure, ranks.placement
-        tree_time, clock = self._tree_time, self.clock
+        tree_time, clock = self._tree_time, self.clock  # Its thread must not keep the engine alive.
 
         def timed_scheduler() -> Scheduler:
             scheduler = make_scheduler(placement.kv_tokens, placement.details["device"], clock)

@@ -170,6 +170,6 @@ class Ranks:
 
 
 def _to_send(chunk: Chunk, *, is_first: bool) -> Chunk:
-    """Sending a picture encodes it, so only those go that are needed. So with slots."""
-    pictures = [one for one in chunk.pictures if is_first and one.rows_in(chunk.tokens)]
-    return replace(chunk, slots=chunk.slots[chunk.unchanged :], pictures=pictures)
+    """Sending an image encodes it, so only those go that are needed. So with slots."""
+    images = [one for one in chunk.images if is_first and one.rows_in(chunk.tokens)]
+    return replace(chunk, slots=chunk.slots[chunk.unchanged :], images=images)

@@ -112,7 +112,7 @@ class InputProcessor:
             known = ", ".join(self.lora_names) or "none"
             raise ValueError(f"there is no adapter {adapter!r}; the engine's lora_paths has {known}")
         for sequence in made.sequences:
-            sequence.pictures = images
+            sequence.images = images
             sequence.belong_to(request.origin)
         if request.splices:
             encode = partial(self._encode, add_special_tokens=request.add_special_tokens)

@@ -59,15 +59,10 @@ def _parts(tree: Any) -> int:
 
 
 class StopScanner:
-    """With `may_end`, a stop counts only if the text before it passes that test."""
-
-    def __init__(
-        self,
-        stops: Sequence[str],
-        may_end: Callable[[str], bool] | None = None,
-        patterns: Sequence[regex.Pattern[str]] = (),
-    ) -> None:
-        self._stops, self.may_end, self._patterns = stops, may_end, patterns
+    def __init__(self, stops: Sequence[str], patterns: Sequence[regex.Pattern[str]] = ()) -> None:
+        self._stops, self._patterns = stops, patterns
+        self.may_end: Callable[[str], bool] | None = None
+        """If set, a stop counts only if the text before it passes this test."""
         self._search_s = SEARCH_S
         self.text = ""
         """What is certain to precede any stop. It only grows."""

@@ -68,7 +68,7 @@ class Chunk:
     write_from: int
     """Earlier positions have their KV in the pool already, and run only for their logits."""
     sampler_inputs: list[SamplerInput] = field(default_factory=list)
-    pictures: Sequence[Any] = ()
+    images: Sequence[Any] = ()
     """What the negative tokens stand for. Only the runner looks inside."""
     follows: int | None = None
     """If set, its one token is not known yet: it is the sampler's output of this number in the last step."""

@@ -282,7 +282,7 @@ class Scheduler:
         # Outputs are published when the sequence leaves; a node for each of them would only slow the tree.
         known = self._publish(sequence) if start < sequence.prompt_length else 0
         inputs = sequence.take_sampler_inputs(start, end)
-        pictures = sequence.pictures if start < sequence.prompt_length else ()
+        images = sequence.images if start < sequence.prompt_length else ()
         unchanged, sequence.unchanged = sequence.unchanged, end
         return Chunk(
             sequence.tokens[start:end],
@@ -290,7 +290,7 @@ class Scheduler:
             sequence.slots,
             max(start, known),
             inputs,
-            pictures,
+            images,
             lora_path=sequence.origin.lora_path,
             table_row=sequence.table_row,
             unchanged=unchanged,

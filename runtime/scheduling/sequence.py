@@ -48,7 +48,7 @@ class TokenSequence:
         """What a constraint lets the next token be."""
         self.is_hint = is_hint
         self.origin = Origin()
-        self.pictures: Sequence[Any] = ()
+        self.images: Sequence[Any] = ()
         self.splicer: Splicer | None = None
 
         # Its place in the queue.

@@ -22,7 +22,7 @@ class TokenCounts:
 
     def extend(self, tokens: Sequence[int]) -> None:
         for position, token in enumerate(tokens, self.length):
-            if token < 0:  # It stands for a picture.
+            if token < 0:  # It stands for an image.
                 continue
             if token // 8 >= len(self.seen):
                 self.seen += bytes(token // 8 + 1 - len(self.seen))

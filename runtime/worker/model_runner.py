@@ -123,9 +123,9 @@ class ModelRunner:
             tokens[self._indices(list(follows))] = self._last_tokens[self._indices(list(follows.values()))]
         x = self._model.embed(tokens, upload(batch.positions, self._device)).float()
         for row, chunk in placed:
-            for picture in chunk.pictures:
-                if places := picture.rows_in(chunk.tokens):
-                    x[row + self._indices(list(places))] = picture.embeddings()[list(places.values())].to(x)
+            for image in chunk.images:
+                if places := image.rows_in(chunk.tokens):
+                    x[row + self._indices(list(places))] = image.embeddings()[list(places.values())].to(x)
         return x
 
     def _indices(self, numbers: list[int]) -> Tensor:

@@ -13,6 +13,7 @@ import sglang_repro as sgl
 from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.harness.load.driver import run_repeat
 from sglang_repro.harness.measure.metrics import measure
+from sglang_repro.runtime.parallel import reaper
 from sglang_repro.workloads import mmlu
 from tests.support.data import write_data
 from tests.support.engines import assert_same_results, greedy
@@ -43,6 +44,7 @@ def test_two_replicas_keep_the_hits_serve_and_outlive_the_death_of_one(tiny_engi
     before = descendants(os.getpid())
     with sgl.Engine(tiny_model, replicas=2) as engine:
         started = {pid: name for pid, name in descendants(os.getpid()).items() if pid not in before}
+        assert any(reaper.__file__ in command for command in started.values())
         assert set() < listening_addresses([os.getpid(), *started]) <= set(LOOPBACK)
 
         routed = measure(run_repeat(tasks, engine, 64, ""), None, None)
@@ -76,6 +78,20 @@ def test_two_replicas_keep_the_hits_serve_and_outlive_the_death_of_one(tiny_engi
     wait_until(lambda: all(map(is_gone, started)))
 
 
+def test_the_reaper_ends_the_children_of_a_killed_process():
+    with subprocess.Popen(["sh", "-c", "sleep 600 & echo $!; wait"], stdout=subprocess.PIPE) as raylet:
+        agent = int(raylet.stdout.readline())
+        with subprocess.Popen(
+            [sys.executable, "-P", reaper.__file__, str(raylet.pid)], stdout=subprocess.PIPE
+        ) as one:
+            one.stdout.readline()
+            was_alive = not is_gone(agent)
+            raylet.kill()
+    assert was_alive
+    wait_until(lambda: is_gone(agent))
+
+
+@pytest.mark.slow
 def test_a_killed_process_leaves_no_ray_behind():
     script = "from sglang_repro.runtime.parallel.cluster import connect; connect(None, 1); print(); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
