@@ -66,12 +66,12 @@ class Model(ABC):
         return x
 
     def forward(self, x: Tensor, plan: Any, pool: list[Tensor], wanted_rows: Tensor | None = None) -> Tensor:
-        """Write the batch's KV into each layer's pool. Only the wanted rows of the result need be final."""
+        """Write the batch's KV into each layer's pool, and return the final states of the wanted rows."""
         x = self.shard.sum_over_ranks(x)
         for layer, own_pool, kind in zip(self.layers, pool, self.config.caches, strict=True):
             cache = PagedCache(own_pool, plan, kind.reach, wanted_rows if own_pool is pool[-1] else None)
             x = self.decoder_layer(x, layer, cache)
-        return x
+        return x if wanted_rows is None else x[wanted_rows]
 
     # The rest reads a checkpoint.
 

@@ -101,7 +101,9 @@ class ModelRunner:
         if self._graphs and not is_adapted and (states := self._graphs.forward(x, plan)) is not None:
             self.counts["graph_passes"] += 1
             return states[wanted]
-        return self._model.forward(x, plan, self._pool.layers, None if is_adapted else wanted)[wanted]
+        if is_adapted:  # Every row goes on to the end, so that each keeps its adapter.
+            return self._model.forward(x, plan, self._pool.layers)[wanted]
+        return self._model.forward(x, plan, self._pool.layers, wanted)
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:

@@ -64,7 +64,7 @@ def test_each_family_is_one_call_that_equals_the_reference(opened, build):
     expected = reference.forward(x.clone(), plan_of(reference.ops, 41), expected_pool)
     for rows in ([], [0], [40, 3, 3, 17], list(range(41))):
         wanted = torch.tensor(rows, dtype=torch.int64)
-        for actual in (replay(x, plan, wanted), model.forward(x, plan, pool, wanted)[wanted]):
+        for actual in (replay(x, plan, wanted), model.forward(x, plan, pool, wanted)):
             torch.testing.assert_close(actual, expected[wanted], atol=1e-4, rtol=1e-4)
         torch.testing.assert_close(pool, expected_pool, atol=1e-4, rtol=1e-4)
     with pytest.raises(ValueError, match="outside the batch"):
