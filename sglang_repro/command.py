@@ -1,5 +1,6 @@
 """What the Hydra commands share: a failure is one line and a non-zero exit."""
 
+import argparse
 import os
 import re
 import sys
@@ -7,12 +8,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from sglang_repro.harness.measure.interrupts import raise_on_stop_signals
-from sglang_repro.hydra_shim import accept_lazy_help
 from sglang_repro.protocol import BackendError
 from sglang_repro.results.secrets import without_secrets
 
@@ -23,7 +23,8 @@ def run_command(command: Callable[[], None], bad_input_status: int = 1) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Makes Hydra raise, instead of printing a report of its own.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # Else each of its retries is two lines.
-    accept_lazy_help()
+    # Since Python 3.14 argparse formats an option's help as it is added, and one of Hydra's is no string.
+    argparse.ArgumentParser._check_help = lambda parser, action: None  # type: ignore[attr-defined]
     raise_on_stop_signals()
     try:
         with exit_on_bad_input(bad_input_status), _configs_without_secrets():
@@ -70,7 +71,7 @@ def _one_line(error: BaseException) -> str:
         return f"unknown override {unknown[1]!r}; --cfg job lists the settings"
     if isinstance(error, HydraException) and error.__cause__:
         return f"{first_line}: {_one_line(error.__cause__)}"
-    if isinstance(error, HydraException) and "grammar" in str(error):
+    if isinstance(error, OverrideParseException):
         return f"cannot read the overrides, which have the form key=value: {first_line}"
     if isinstance(error, OmegaConfBaseException):
         return first_line

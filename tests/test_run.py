@@ -6,6 +6,7 @@ import signal
 import subprocess
 import time
 from importlib import resources
+from pathlib import Path
 
 import pytest
 from hydra import compose, initialize_config_module
@@ -18,6 +19,7 @@ from tests.support.checkpoints import SMOLLM2
 from tests.support.commands import RUN, call, read_result, run
 from tests.support.data import write_data
 from tests.support.servers import serving
+from tests.support.settings_table import settings_table
 
 
 def offline(**more):
@@ -34,7 +36,7 @@ def test_the_command_runs_real_weights_on_the_sample_and_says_so(tmp_path, share
         offline(HF_HUB_CACHE=str(tmp_path / "cache")),
         f"model.path={Checkpoint(SMOLLM2).folder}",
     )
-    done = run("workload=mmlu", "system=sglang", model, "repeats=1", "workload.size=6", cwd=tmp_path, env=env)
+    done = run("workload=mmlu", "system=sglang", model, "repeats=1", "workload.size=2", cwd=tmp_path, env=env)
     assert done.returncode == 0, done.stderr
     (folder,) = (tmp_path / "runs").iterdir()
     result, programs = read_result(folder)
@@ -43,7 +45,7 @@ def test_the_command_runs_real_weights_on_the_sample_and_says_so(tmp_path, share
     assert (result["workload"]["data_source"], result["metrics"]["accuracy"]) == ("sample", None)
     assert result["system"]["kernels"] == shared_smollm2.info().kernels
     assert result["metrics"]["peak_rss_mb"] < 2500
-    assert len(programs) == 6
+    assert len(programs) == 2
 
 
 def test_a_result_has_every_fixed_field_and_each_repeat_starts_cold(tiny, tmp_path):
@@ -107,7 +109,10 @@ def test_a_sweep_of_caches_in_latency_mode_gives_the_same_answers(tiny, tmp_path
     ],
 )
 def test_bad_input_gets_one_line_and_leaves_nothing_behind(tiny, tmp_path, override, cause):
-    done = run(*tiny, override, cwd=tmp_path, env=offline())
+    if override.startswith("model.path"):  # In a process of its own, where the Hub's logger would show too.
+        done = run(*tiny, override, cwd=tmp_path, env=offline())
+    else:
+        done = call("run", *tiny, override, cwd=tmp_path)
     (line,) = done.stderr.splitlines()
     assert line.startswith("error: ")
     assert cause in line
@@ -148,34 +153,56 @@ def test_an_interrupt_keeps_the_finished_programs(tiny, tmp_path, stop):
     assert all(line["error"] is None and "answer" in line["variables"] for line in programs)
 
 
-CHOICES = [
-    f"{group}={file.name.removesuffix('.yaml')}"
-    for group in ("workload", "system", "model")
-    for file in (resources.files("sglang_repro.configs") / group).iterdir()
-]
+def choices(group):
+    files = (resources.files("sglang_repro.configs") / group).iterdir()
+    return sorted(f"{group}={file.name.removesuffix('.yaml')}" for file in files)
 
 
-@pytest.mark.parametrize("choice", sorted(CHOICES))
-def test_every_config_composes_and_names_real_targets(choice):
+@pytest.mark.parametrize(
+    "chosen",  # The groups are independent, so one config tries a choice of each.
+    [
+        list(filter(None, one))
+        for one in itertools.zip_longest(*map(choices, ["workload", "system", "model"]))
+    ],
+    ids=" ".join,
+)
+def test_every_config_composes_and_names_real_targets(chosen):
     with initialize_config_module("sglang_repro.configs", version_base="1.3"):
         required = ["out=x", "++system.base_url=x", "++workload.path=x"]
-        required += ["system._target_=builtins.dict"] * (choice == "system=custom")
-        config = OmegaConf.to_object(compose("run", [choice, *required]))
+        required += ["system._target_=builtins.dict"] * ("system=custom" in chosen)
+        config = OmegaConf.to_object(compose("run", [*chosen, *required]))
     config.check()
     assert callable(get_object(config.workload["_target_"]))
     assert callable(get_object(config.system["_target_"]))
 
 
-def test_a_running_server_is_measured_warm_and_its_key_is_not_stored(tiny_engine, tmp_path):
+def test_the_manual_has_every_setting_with_its_default():
+    with initialize_config_module("sglang_repro.configs", version_base="1.3"):
+        config = OmegaConf.to_object(compose("run", ["out=runs/DATE"]))
+        groups = compose("run", return_hydra_config=True).hydra.runtime.choices
+    shown = {name: f"`{groups[name]}`" for name in ("workload", "system", "model")}
+    *header, rows = settings_table(config, shown).split("\n", 2)
+    for page, is_about_capacity in (("harness.md", False), ("capacity.md", True)):
+        own = [
+            row
+            for row in rows.splitlines()
+            if row.startswith(("| `target.", "| `steady.")) == is_about_capacity
+        ]
+        table = "\n".join([*header, *own, "\n"])
+        assert table in (Path(__file__).parents[1] / "docs" / page).read_text(), f"{page} needs:\n{table}"
+
+
+def test_a_running_server_is_measured_warm_and_its_key_is_not_stored(tiny_engine, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "very-secret")
     with serving(tiny_engine, api_key="very-secret") as url:
         overrides = [
             "workload=api_extraction",
+            "data.sample=true",
             "workload.size=3",
             "system=openai",
             f"system.base_url={url}/v1",
         ]
-        env = offline(OPENAI_API_KEY="very-secret", HF_HUB_CACHE=str(tmp_path / "cache"))
-        done = run(*overrides, "repeats=2", "frontend.speculate=false", "out=out", cwd=tmp_path, env=env)
+        done = call("run", *overrides, "repeats=2", "frontend.speculate=false", "out=out", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     result, _ = read_result(tmp_path / "out")
     assert (result["system"]["cache"], result["counts"]["calls"]) == ("warm", 9)

@@ -1,7 +1,6 @@
 """Sweeps, as a user meets them. Scripts stand in for a baseline's Python, to make it crash or hang."""
 
 import json
-import os
 import signal
 import subprocess
 from pathlib import Path
@@ -15,7 +14,7 @@ from sglang_repro.harness.config import RunConfig
 from sglang_repro.harness.data.workload import Workload
 from sglang_repro.harness.sweep import runner as sweeps
 from sglang_repro.protocol import BackendError
-from tests.support.commands import RUN, call, read_result, run
+from tests.support.commands import RUN, call, read_result
 from tests.support.data import write_data
 from tests.support.processes import is_gone
 from tests.support.servers import scripted_server, wait_until
@@ -132,8 +131,15 @@ def test_labels_stay_text_in_the_table_and_on_the_terminal(tmp_path):
 
 
 def test_an_unsupported_pairing_is_a_labelled_gap(tmp_path):
-    env = os.environ | {"HF_HUB_OFFLINE": "1"}
-    done = run("-m", "workload=llava_video,sharegpt", "system=lmql", "out=out", cwd=tmp_path, env=env)
+    sweep = [
+        "-m",
+        "workload=llava_video,sharegpt",
+        "system=lmql",
+        "data.sample=true",
+        "workload.size=1",
+        "out=out",
+    ]
+    done = call("run", *sweep, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert "unsupported: LMQL takes no images" in done.stdout
     assert "unsupported: LMQL stops at the end of text" in done.stdout
@@ -160,7 +166,7 @@ def test_tokens_are_the_servers_count_and_a_broken_stream_is_a_failure(tiny, tmp
         return 200, "".join(f"data: {json.dumps(event)}\n\n" for event in events)
 
     with scripted_server(respond) as url:
-        done = run(*tiny, "system=openai", f"system.base_url={url}", "workload.size=4", cwd=tmp_path)
+        done = call("run", *tiny, "system=openai", f"system.base_url={url}", "workload.size=4", cwd=tmp_path)
     result, _ = read_result(tmp_path / "out" / "0_mmlu_openai")
     counts, metrics = result["counts"], result["metrics"]
     assert (done.returncode, result["status"], counts["failed"]) == (1, "partial", 1)

@@ -48,6 +48,7 @@ class Capable:
     def log(self): return "last words"
     def peak_memory_mb(self): return 12.5
 
+class Heir(Duck, sgl.Backend): pass
 class CapableDuck(Capable, Duck): pass
 class CapableSimple(Capable, Simple): pass
 
@@ -61,7 +62,7 @@ def run_own(name, folder, *overrides):
     return call("run", *own, "repeats=1", *overrides, cwd=folder)
 
 
-@pytest.mark.parametrize("name", ["Duck", "make_duck", "Simple", "CapableDuck", "CapableSimple"])
+@pytest.mark.parametrize("name", ["Heir", "make_duck", "Simple", "CapableDuck", "CapableSimple"])
 def test_a_capability_is_used_if_it_is_there(name, tmp_path):
     is_capable = name.startswith("Capable")
     done = run_own(name, tmp_path, "out=good")

@@ -6,6 +6,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
+from sglang_repro.protocol import Ceilings
 from sglang_repro.runtime.cache.pool import slot_array
 from sglang_repro.runtime.models.registry import OpenedModel
 from sglang_repro.runtime.profiling.roofline import Demand
@@ -41,17 +42,25 @@ def test_the_keys_read_are_the_distinct_slots_of_any_tree_or_each_context_whole(
         assert read == [len(slots), sum(map(len, texts))]
 
 
-def test_a_result_has_its_roofline_and_a_profile_has_every_step(tiny_model, tmp_path):
+def test_a_profile_has_every_step_and_the_roofline_is_of_the_best_probe(tiny_model, tmp_path, monkeypatch):
+    probes = iter([Ceilings(93e9, 20e9), Ceilings(181e9, 19e9)])
+    monkeypatch.setattr("tests.support.commands.ceilings_once", lambda *_: next(probes))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     shape = ["workload=shared_prefix", "workload.size=3", "workload.shared=40", "workload.output=5"]
     done = call(
-        "run", f"model.path={tiny_model}", *shape, "profile=true", "repeats=1", "out=out", cwd=tmp_path
+        "run", f"model.path={tiny_model}", *shape, "profile=true", "repeats=2", "out=out", cwd=tmp_path
     )
     assert done.returncode == 0, done.stderr
     result, _ = read_result(tmp_path / "out")
     events = json.loads((tmp_path / "out" / "profile.json").read_text())["traceEvents"]
-    passes = [event["args"] for event in events if event["name"] == "model"]
-    assert len(passes) == result["counts"]["forward_passes"]
-    assert sum(one["tokens"] for one in passes) == result["counts"]["computed_tokens"]
-    roofline = result["metrics"]["roofline"]
-    assert roofline["operations"] == sum(one["operations"] for one in passes)
-    assert roofline["share"] == roofline["limit_s"] / result["metrics"]["duration_s"]
+    passes = [event["args"] for event in events if (event["name"], event["pid"]) == ("model", 1)]
+    counts, metrics = result["repeats"][0]["counts"], result["repeats"][0]["metrics"]
+    assert len(passes) == counts["forward_passes"]
+    assert sum(one["tokens"] for one in passes) == counts["computed_tokens"]
+    assert metrics["roofline"]["operations"] == sum(one["operations"] for one in passes)
+    assert metrics["roofline"]["share"] == metrics["roofline"]["limit_s"] / metrics["duration_s"]
+
+    assert [one["metrics"]["roofline"]["operations_per_s"] for one in result["repeats"]] == [181e9] * 2
+    assert "varies (93 to 181 GFLOP/s)" in result["warnings"][-1]
+    assert (result["warning_kinds"][-1], "varies" in done.stdout) == ("ceilings", True)
+    assert not (tmp_path / "cache" / "sglang-repro").exists()

@@ -34,13 +34,16 @@ def play(run, _):
     return Repeat([outcome for _, outcome in sorted(run._outcomes.items())], 0, False, {})
 
 
+def load_on(slots, tasks, config, repeat):
+    info = SimpleNamespace(details={})
+    queue = SimpleNamespace(slots=slots, clock=None, is_own_engine=True, info=lambda: info)
+    return fixed_rate.FixedRateLoad(config, SimpleNamespace(tasks=tasks), queue, repeat, None)
+
+
 def search(slots, tasks, **settings):
     """The capacity, and the programs played."""
     config, searching = RunConfig(**settings), RateSearch()
-    info = SimpleNamespace(details={})
-    queue = SimpleNamespace(slots=slots, clock=None, is_own_engine=True, info=lambda: info)
-    loads = (fixed_rate.FixedRateLoad(config, SimpleNamespace(tasks=tasks), queue, n, None) for n in range(3))
-    repeats = [searching.run(load, "queue")[1] for load in loads]
+    repeats = [searching.run(load_on(slots, tasks, config, repeat), "queue")[1] for repeat in range(3)]
     return median(map(capacity_of, repeats)), sum(step["programs"] for steps in repeats for step in steps)
 
 
@@ -58,3 +61,16 @@ def test_the_default_search_is_within_5_percent_of_one_ten_times_as_long(monkeyp
     longer, _ = search(slots, tasks, target=target, seed=99, steady=RunLength(1000, 100))
     found = [search(slots, tasks, target=target, seed=seed)[0] for seed in range(0, 50, 10)]
     assert found == pytest.approx([longer] * 5, rel=0.05)
+
+
+def test_under_a_loose_target_the_saturated_throughput_spares_most_long_runs(monkeypatch):
+    monkeypatch.setattr(fixed_rate._Run, "play", play)
+    capacity, programs = search(1, [1 / 3], target=Target(ttft=600), seed=0)
+    assert (capacity, programs < 5000) == (pytest.approx(3, rel=0.05), True)
+
+
+@pytest.mark.parametrize(("rate", "verdict"), [(2.75, "ok"), (3.25, "backlog")])
+def test_a_queue_that_strays_near_saturation_is_no_backlog(monkeypatch, rate, verdict):
+    monkeypatch.setattr(fixed_rate._Run, "play", play)
+    load = load_on(1, [1 / 3], RunConfig(target=Target(ttft=600), seed=0), 0)
+    assert {load.run(rate, is_long=True)[1]["verdict"] for _ in range(6)} == {verdict}

@@ -99,7 +99,7 @@ def test_the_search_finds_the_rate_that_the_server_can_do(tmp_path, server):
     result, _ = read_result(tmp_path / "out")
     metrics, (low, high) = result["metrics"], map(float, row["Interval"].split(" to "))
     assert 5.5 < metrics["capacity"] == low < high < 6.6
-    assert (metrics["hit_rate"], metrics["attainment"]) == (0, 1)  # No lap found another in the cache.
+    assert (metrics["hit_rate"], metrics["attainment"]) == (0, 1)  # No pass found another in the cache.
     assert metrics["goodput"] == pytest.approx(metrics["programs_per_s"])
     assert metrics["cost_per_million_tokens"] == pytest.approx(2e6 / 3600 / (100 * metrics["goodput"]))
     assert row["Replicas"] in done.stdout
@@ -134,8 +134,8 @@ def test_a_rate_that_was_slower_than_a_higher_one_is_tried_again(tmp_path):
 
 
 def test_a_sweep_that_kept_a_higher_rate_than_it_missed_has_a_wide_interval(tmp_path):
-    rates = ["-m", "mode=arrivals", "rate=0.5,1,9", "target.ttft=2", "steady.programs=20"]
-    _, (row,) = run(tmp_path, *rates, "+system.flushes=1", system="Stalling")
+    rates = ["-m", "mode=arrivals", "rate=0.5,1,9", "target.ttft=2", *SMALL]
+    _, (row,) = run(tmp_path, *rates, "+system.flushes=1", system="Stalling", program=BRIEF)
     assert (row["Highest rate"], row["Interval"], "ERRATIC" in row["Notes"]) == ("not known", "0 to 9", True)
 
 
@@ -199,7 +199,7 @@ def test_a_short_log_is_no_burst_that_any_rate_gets_through(tmp_path):
 )
 def test_a_server_that_writes_less_or_never_ran_gets_no_capacity(tmp_path, fault, note):
     _, (sound, faulty) = run(
-        tmp_path, "-m", "mode=arrivals", "rate=1", "target.ttft=5", "steady.programs=16", fault
+        tmp_path, "-m", "mode=arrivals", "rate=1", "target.ttft=5", *SMALL, fault, program=BRIEF
     )
     assert (sound["Highest rate"], faulty["Highest rate"], note in faulty["Notes"]) == (
         "1 or more",
@@ -257,7 +257,7 @@ def test_a_real_server_gets_a_looped_load_and_a_cold_cache_in_each_repeat(tiny_e
     result, programs = read_result(tmp_path / "out")
     assert (done.returncode, result["model"]["path"]) == (0, tiny_engine.info().model["path"])
     assert result["counts"]["programs"] >= 10
-    for repeat in (0, 1):  # Whichever came first found nothing, and no later lap found its own prompt.
+    for repeat in (0, 1):  # Whichever came first found nothing, and no later pass found its own prompt.
         lines = [line for line in programs if line["repeat"] == repeat]
         assert min(line["cached_tokens"] for line in lines[:4]) == 0
         assert all(line["cached_tokens"] < line["prompt_tokens"] - 10 for line in lines)

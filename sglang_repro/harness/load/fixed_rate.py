@@ -36,7 +36,7 @@ PLENTY = 20
 # Near saturation a queue takes long to build, so a long run has this many times the programs and seconds.
 LONGER, LONG_LATENCIES = 10, 32
 # A short run is enough if it would have kept to limits this many times tighter.
-MARGIN = 3
+MARGIN = 4
 
 
 class FixedRateLoad:

@@ -28,7 +28,7 @@ class RateSearch:
 
     def __init__(self) -> None:
         self._earlier_steps: list[Step] = []
-        self._estimates: list[float] = []
+        self._answers: list[float] = []
         self._short_runs_up_to = 0.0
 
     def run(self, load: FixedRateLoad, label: str) -> tuple[Repeat, list[Step]]:
@@ -38,10 +38,9 @@ class RateSearch:
             return idle, [step]
         self._load, self._label, self._best, self._steps = load, label, idle, [step]
         self._rate_alone = min(step["programs_per_s"] or math.inf, HIGHEST_RATE / 100)
-        if guess := geometric_mean(self._estimates) if self._estimates else self._first_guess():
-            low, high = self._bisect(guess, PRECISION, decides=True)
-            if low:
-                self._estimates.append(math.sqrt(low * min(high, low * PRECISION)))
+        guess = geometric_mean(self._answers) if self._answers else self._first_guess()
+        if guess and (answer := self._bisect(guess, PRECISION, decides=True)):
+            self._answers.append(answer)
         self._earlier_steps += self._steps
         return self._best, self._steps
 
@@ -49,14 +48,14 @@ class RateSearch:
         """What the system completed under overload is a rate that builds no backlog. If the target is
         loose, that is about the answer, and up to there a short run can decide.
         """
-        low, _ = self._bisect(FIRST_OVERLAP * self._rate_alone, 2, decides=False)
+        low = self._bisect(FIRST_OVERLAP * self._rate_alone, 2, decides=False)
         if low and self._load.has_much_room(self._best):
             completed = (step["programs_per_s"] or 0 for step in self._steps if step["verdict"] == "backlog")
             self._short_runs_up_to = max(completed, default=0)
         return min(low, self._short_runs_up_to / math.sqrt(PRECISION) or low)
 
-    def _bisect(self, rate: float, stride: float, *, decides: bool) -> tuple[float, float]:
-        """The highest rate kept and the lowest missed. The first is 0 if the search cannot go on."""
+    def _bisect(self, rate: float, stride: float, *, decides: bool) -> float:
+        """Returns the highest rate that it kept, or 0 if there is none or the search cannot go on."""
         precision, before = PRECISION if decides else ROUGHLY, self._steps[1:]
         low, high, completed, runs = 0.0, math.inf, math.inf, count(1)
         while high > 1.01 * precision * low and LEAST_OVERLAP * self._rate_alone < rate < HIGHEST_RATE:
@@ -64,22 +63,22 @@ class RateSearch:
             verdict = step["verdict"]
             if verdict == "cut short":
                 self._best = replace(self._best, interrupted=True, timed_out=repeat.timed_out)
-                return 0, high
+                return 0
             for overruled in before:
                 overruled["is_tentative"] = True
             if verdict in ("ok", "unequal work") or not low:
                 self._best = repeat
             if verdict == "unequal work" or (is_bad_input(repeat) and not low):
-                return 0, high
+                return 0
             low, high = (rate, high) if verdict == "ok" else (low, rate)
             if verdict == "backlog":  # What it completed meanwhile is a good guess at its limit.
                 completed = step["programs_per_s"] or completed
             rate = low * stride if high == math.inf else math.sqrt(low * high) or high / stride
             rate = min(rate, max(completed, low * precision))
             completed = completed if low < completed else math.inf
-            if not self._estimates or next(runs) >= EVEN_STRIDES:
+            if not self._answers or next(runs) >= EVEN_STRIDES:
                 stride = min(stride**2, 4 if low else 2)
-        return low, high
+        return low
 
     def _try(self, rate: float, decides: bool) -> tuple[Repeat, Step]:
         repeat, step = self._play(rate, decides)

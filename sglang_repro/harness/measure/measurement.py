@@ -81,7 +81,7 @@ class Measurement:
         require_able(config.system, workload.needs)
         if workload.is_serial and config.measures_capacity:
             raise Unsupported(
-                f"workload={workload.name} runs one program at a time, so it has no steady load"
+                f"workload={workload.name} runs one program at a time, so no rate can be offered"
             )
         self._config, self._data, self._folder, self._labels = config, data, folder, labels
         self._workload = replace(workload, tasks=workload.tasks[: program_count(config, workload)])

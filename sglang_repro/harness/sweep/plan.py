@@ -26,8 +26,10 @@ def plan_experiment(experiment: RunConfig, given: Sequence[str], folder: Path) -
         for number, overrides in enumerate(one for line in lines for one in _expand(line.split())):
             choices = {"workload": "mmlu", "system": "sglang"} | _by_key(overrides)
             if all(choices[key] in values for key, values in chosen.items()):
-                config = cast(RunConfig, OmegaConf.to_object(compose("run", [*overrides, *rest])))
-                config.sweeps, config.lists, config.out = {}, {}, str(folder)
+                composed = compose("run", [*overrides, *rest])
+                composed.sweeps = {}  # Resolving them for each cell would be slow.
+                config = cast(RunConfig, OmegaConf.to_object(composed))
+                config.lists, config.out = {}, str(folder)
                 cells.append(
                     Cell(config, folder / name / f"{number}_{choices['workload']}_{choices['system']}")
                 )
