@@ -5,11 +5,12 @@ import csv
 import json
 import subprocess
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import pytest
 from hydra import compose, initialize_config_module
-from omegaconf import OmegaConf
+from omegaconf import OmegaConf, grammar_parser
 
 import sglang_repro as sgl
 import sglang_repro.run
@@ -22,10 +23,12 @@ from tests.support.results import copy_of_fixture
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "results"
+parse_once = cache(grammar_parser.parse)  # Every cell has the same interpolations.
 
 
 @pytest.mark.parametrize("name", sorted(file.stem for file in (ROOT / "configs" / "experiment").iterdir()))
-def test_every_line_of_every_experiment_composes(name):
+def test_every_line_of_every_experiment_composes(name, monkeypatch):
+    monkeypatch.setattr("omegaconf.base.parse", parse_once)
     given = [f"+experiment={name}", "out=x"]
     with initialize_config_module("sglang_repro.configs", version_base="1.3"):
         experiment = OmegaConf.to_object(compose("run", given))

@@ -63,9 +63,7 @@ def hit_rates(cells: list[Cell]) -> Figure:
     for cell in cells:
         quoted = paper.BARS[cell.workload].fig13 if cell.path in are_the_papers else (None, None)
         name, group = "achieved" if has_one_system else names[cell.path], workload_name(cell, cells)
-        rate = (
-            Estimate.of_mean(cell.by_round("hit_rate").values()) if cell.metrics["hit_rate"] else Estimate(0)
-        )
+        rate = Estimate.of_mean(cell.by_round("hit_rate").values() if cell.metrics["hit_rate"] else [0])
         optimal = Estimate(cell.metrics["optimal_hit_rate"] or 0)
         bars.append(
             Bar(group, name, rate, cell.label if has_one_system else name, quoted[0] and quoted[0] / 100)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sglang_repro.analysis.paper.evidence import Gain
 from sglang_repro.analysis.paper.optimisations import (
     FSM,
-    THE_PAPERS,
+    IN_THE_PAPER,
     TREE_ATTENTION,
     is_plain,
     optimisations_of,
@@ -19,7 +19,7 @@ from sglang_repro.analysis.statistics.pairing import bits_of, groups_of, on_the_
 from sglang_repro.results.cells import Cell
 
 ENGINE = "kernels and engine"
-PARTS = (ENGINE, *THE_PAPERS, TREE_ATTENTION)
+PARTS = (ENGINE, *IN_THE_PAPER, TREE_ATTENTION)
 # Only over a peer that has none of the optimisations either is the first step the engine's alone.
 PLAIN_PEERS = ("vllm_paper",)
 

@@ -3,7 +3,7 @@
 from sglang_repro.results.cells import Cell
 
 CACHE, SCHEDULING, FRONTEND, FSM = "prefix cache", "scheduling", "frontend parallelism", "compressed FSM"
-THE_PAPERS = (CACHE, SCHEDULING, FRONTEND, FSM)
+IN_THE_PAPER = (CACHE, SCHEDULING, FRONTEND, FSM)
 TREE_ATTENTION = "shared-prefix attention"
 # The engine's defaults, which `system=custom` need not spell out.
 ALL_ON = {"cache": "radix", "schedule": "lpm", "jump_forward": True, "tree_attention": True}
@@ -37,4 +37,4 @@ def is_plain(cell: Cell) -> bool:
 
 def is_optimised(cell: Cell) -> bool:
     """With all of the paper's."""
-    return (optimisations_of(cell) or frozenset()) >= set(THE_PAPERS)
+    return (optimisations_of(cell) or frozenset()) >= set(IN_THE_PAPER)

@@ -176,9 +176,8 @@ def tree_overhead(cells: list[Cell]) -> Finding | None:
         return None
 
     def is_large(cell: Cell) -> bool:
-        return (
-            cell.result["counts"]["programs"] >= 100 and (cell.result["counts"]["prompt_tokens"] or 0) >= 1e4
-        )
+        counts = cell.result["counts"]
+        return counts["programs"] >= 100 and (counts["prompt_tokens"] or 0) >= 1e4
 
     cell = max(unshared, key=lambda one: (is_large(one), one.workload == "sharegpt", soundness([one])))
     share = Estimate.of_mean(cell.by_round("tree_share").values())
