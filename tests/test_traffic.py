@@ -106,10 +106,10 @@ def test_a_log_of_lengths_is_described_and_has_no_hit_rate(tmp_path):
     assert "nothing on prefixes" in (tmp_path / "page").read_text()
 
 
-def test_the_page_replaces_only_an_earlier_page(tmp_path):
+def test_the_page_replaces_only_an_earlier_page(tmp_path, tiny_model):
     log = write_log(tmp_path / "a.jsonl", [{"hash_ids": [block]} for block in (7, 7 + 2**32)])
     for _ in range(2):
-        assert explained(tmp_path, log, "--html", "page")["optimal_hit_rate"] == 0
+        assert explained(tmp_path, log, "--model", tiny_model, "--html", "page")["optimal_hit_rate"] == 0
     (tmp_path / "empty.jsonl").touch()
     (tmp_path / "other.html").write_text("<!doctype html><title>Mine</title>")
     for name in ("a.jsonl", "empty.jsonl", "other.html"):
@@ -119,9 +119,9 @@ def test_the_page_replaces_only_an_earlier_page(tmp_path):
         assert (tmp_path / name).read_bytes() == before
 
 
-def test_an_expiry_that_hangs_on_the_unit_of_time_is_refused(tmp_path):
+def test_an_expiry_that_hangs_on_the_unit_of_time_is_refused(tmp_path, tiny_model):
     log = write_log(tmp_path / "log", [{"prompt": " day" * 99, "timestamp": time} for time in (0, 3000)])
-    assert "--time-unit" in call("explain", log, cwd=tmp_path).stderr
+    assert "--time-unit" in call("explain", log, "--model", tiny_model, cwd=tmp_path).stderr
 
 
 def test_the_page_has_no_text_of_the_log_unless_asked_and_then_escapes_it(tmp_path):

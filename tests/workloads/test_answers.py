@@ -16,8 +16,9 @@ def run_at_the_optimum(workload, engine):
     return repeat.outcomes
 
 
-def test_hellaswag_choices(request, data_dir, smollm2, smollm2_transformers, record_property):
-    rows = request.config.getoption("--hellaswag-rows")
+def test_hellaswag_choices(request, data_dir, smollm2, smollm2_transformers, record_property, monkeypatch):
+    if (rows := request.config.getoption("--hellaswag-rows")) <= 2:
+        monkeypatch.setattr(hellaswag, "SHOTS", 2)  # Transformers computes them again for every ending.
     encode, parted = smollm2_transformers.tokenizer.encode, 0
     for outcome in run_at_the_optimum(hellaswag.build(DataSource(str(data_dir)), "small", rows), smollm2):
         arguments = outcome.task.arguments

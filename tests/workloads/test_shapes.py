@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import cache
 
 import pytest
 from hydra import compose, initialize_config_module
@@ -38,9 +39,14 @@ SHAPES = {
 SMALL = {"model_type": "llama", "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 
 
-def build(name, data, *overrides):
+@cache
+def config_of(*overrides):
     with initialize_config_module("sglang_repro.configs", version_base="1.3"):
-        return factory(compose("run", [f"workload={name}", *overrides]).workload)(data)
+        return compose("run", list(overrides))
+
+
+def build(name, data, *overrides):
+    return factory(config_of(f"workload={name}", *overrides).workload)(data)
 
 
 @pytest.fixture(scope="module")
@@ -143,10 +149,7 @@ def test_a_bad_row_is_named(name, file, line, cause, data_dir, tmp_path):
 
 
 def test_vision_workloads_default_to_the_vision_model_with_one_tile():
-    with initialize_config_module("sglang_repro.configs", version_base="1.3"):
-        default, chosen = (
-            compose("run", ["workload=llava_image", *more]) for more in ([], ["model=llava-1.5-7b"])
-        )
+    default, chosen = (config_of("workload=llava_image", *more) for more in ([], ["model=llava-1.5-7b"]))
     assert (default.system.model_path, default.system.split_images) == (
         "HuggingFaceTB/SmolVLM-256M-Instruct",
         False,

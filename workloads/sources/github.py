@@ -1,4 +1,8 @@
-"""The data that its authors keep on GitHub, each file pinned to a commit and a checksum."""
+"""The data that its authors keep on GitHub, each file pinned to a commit and a checksum.
+
+The checksums are those of copies. ReAct's copy is of the pinned commit. SGLang's three are of an earlier one,
+and were compared with an index of the pinned commits: the topics in full, the others by length and ending.
+"""
 
 from sglang_repro.harness.data.downloads import GitHubFile
 

@@ -116,9 +116,9 @@ def _hub_client(repository: str, files: str) -> Iterator[Any]:
 def _failed_url(error: BaseException | None) -> str:
     import httpx2
 
-    while error and not isinstance(error, httpx2.RequestError | httpx2.HTTPStatusError):
-        error = error.__cause__
-    return str(error.request.url) if error else ""
+    if isinstance(error, httpx2.RequestError | httpx2.HTTPStatusError):
+        return str(error.request.url)
+    return _failed_url(error.__cause__) if error else ""
 
 
 def _timeout() -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 from sglang_repro.traffic.read.csv_tables import DELIMITERS, Header, find_header, iter_rows
 from sglang_repro.traffic.read.json_values import iter_json_values
-from sglang_repro.traffic.read.text_files import PIECE, Broken, pieces_of
+from sglang_repro.traffic.read.text_files import PIECE, BrokenRecord, read_pieces
 
 MAX_FILE_BYTES, LEADING_BYTES = 256 * 2**20, 64 * 2**20
 
@@ -69,7 +69,7 @@ def _read_text(path: Path, first_characters: int | None = None) -> str:
     too_large = ValueError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
     if first_characters is None and path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
         raise too_large
-    text = "".join(islice(pieces_of(path), (first_characters or MAX_FILE_BYTES) // PIECE + 1))
+    text = "".join(islice(read_pieces(path), (first_characters or MAX_FILE_BYTES) // PIECE + 1))
     if first_characters is None and len(text) > MAX_FILE_BYTES:  # It was gzipped.
         raise too_large
     if "\0" in text:
@@ -80,7 +80,7 @@ def _read_text(path: Path, first_characters: int | None = None) -> str:
 def _rows(values: Iterable[tuple[int, Any]], path: Path) -> Iterator[Row]:
     """A data set is taken whole or not at all."""
     for line, value in values:
-        if isinstance(value, Broken):
+        if isinstance(value, BrokenRecord):
             raise ValueError(f"{path}, line {line}: {value.cause}")
         yield Row(f"{path}, line {line}", {"text": value} if isinstance(value, str) else value)
 

@@ -49,7 +49,8 @@ class Similarity:
         """
         table = np.random.default_rng(0).integers(0, 2**64, 2**16, np.uint64)
         characters = np.frombuffer("".join(["\0", *vocabulary]).encode("utf-32-le"), np.uint32)
-        self._hashes = np.diff(table[characters % 2**16].cumsum()[np.cumsum([0, *map(len, vocabulary)])])
+        ends = np.cumsum([0, *map(len, vocabulary)])
+        self._hashes: NDArray[np.uint64] = np.diff(table[characters % 2**16].cumsum()[ends])
         self.is_text = is_text
 
     def partners(self, tree: PrefixTree) -> dict[int, int]:

@@ -13,6 +13,7 @@ WHOLE_PROMPTS = "each is read as a whole prompt, where AIPerf would add its sess
 
 
 def _weka(record: Record) -> Iterator[Entry]:
+    """Its hashes hold within one trace, unless `hash_id_scope` is global."""
     agents = count(1)
     known = {
         "block_size": record.get("block_size", 64),
