@@ -1,6 +1,7 @@
 """A stand-in for a paid API: our own server in a process of its own, reached as any other would be."""
 
 import re
+import secrets
 import sys
 from dataclasses import replace
 
@@ -13,13 +14,14 @@ from sglang_repro.protocol import BackendError, SystemInfo
 class OwnApi(OpenAI):
     def __init__(self, model_path: str) -> None:
         command = [sys.executable, "-m", "sglang_repro.serve", "port=0", f"model.path='{model_path}'"]
-        self._child = Child([*command, "api_key=null"], is_offline=False)
+        key = secrets.token_hex()
+        self._child = Child(command, environment={"SGLANG_REPRO_API_KEY": key}, is_offline=False)
         while not (address := re.search(r"http://127\.0\.0\.1:\d+", self._child.log())):
             if self._child.wait(timeout=0.1) is not None:
                 self._child.kill()
                 raise BackendError(f"the server did not start: {self._child.last_words()}", self._child.log())
-        super().__init__(model_path, base_url=f"{address[0]}/v1", stream=True)
-        self._native = RuntimeEndpoint(address[0])
+        super().__init__(model_path, base_url=f"{address[0]}/v1", api_key=key, stream=True)
+        self._native = RuntimeEndpoint(address[0], key)
 
     def info(self) -> SystemInfo:
         return replace(super().info(), details={}, warnings=())

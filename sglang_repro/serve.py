@@ -11,7 +11,7 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import MISSING, DictConfig
 
 from sglang_repro.command import exit_on_bad_input, run_command
-from sglang_repro.harness.config import ModelConfig, system_factory
+from sglang_repro.harness.config import ModelConfig, class_attribute, system_factory
 
 KEY_VARIABLE = "SGLANG_REPRO_API_KEY"
 
@@ -54,7 +54,9 @@ def listen() -> None:
         from sglang_repro.runtime.serving.server import ServerOptions, serve  # Loads torch; --help need not.
 
         with exit_on_bad_input():
-            if config.system.name != "sglang":
+            if not class_attribute(config.system, "is_own_engine") or class_attribute(
+                config.system, "is_simulated"
+            ):
                 raise ValueError(f"system={config.system.name} cannot be served; only system=sglang can")
             settings = {option.name: config[option.name] for option in fields(ServerOptions)}
             settings |= texts

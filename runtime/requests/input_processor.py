@@ -178,7 +178,7 @@ class InputProcessor:
     def _require_pool(self, prompt_tokens: int, output_tokens: int) -> None:
         if prompt_tokens + max(output_tokens - 1, 0) > self.kv_tokens:
             output = f" and up to {output_tokens} new ones" if output_tokens > 1 else ""
-            raise ContextLengthExceeded(
+            raise ValueError(
                 f"the prompt has {prompt_tokens} tokens{output}, too long for the KV pool "
                 f"(kv_tokens={self.kv_tokens}); a larger pool takes a higher kv_tokens if that is set, "
                 "and else more ranks (tp) or a larger card"

@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from contextlib import suppress
 from functools import partial
 from json import JSONDecodeError
 
@@ -77,12 +76,14 @@ def seeded(environment, backend, settings=(), *args, **kwargs):
     return environment(backend, {"seed": 0, **dict(settings)}, *args, **kwargs)
 
 
-@pytest.mark.parametrize("name", NAMES)
+def case(name):
+    error = BEYOND_THE_MODEL.get(name)
+    return pytest.param(name, marks=pytest.mark.xfail(bool(error), raises=error, reason="beyond this model"))
+
+
+@pytest.mark.parametrize("name", list(map(case, NAMES)))
 def test_it_runs(name, programs, backend, monkeypatch):
     monkeypatch.setattr(sgl.global_config, "default_backend", backend)
     monkeypatch.setattr(program, "Environment", partial(seeded, program.Environment))
     test = programs[f"test_{name}"]
-    with suppress(BEYOND_THE_MODEL.get(name, ())):
-        test(
-            **dict.fromkeys(inspect.signature(test).parameters, False)
-        )  # As SGLang's own suite may: no quiz.
+    test(**dict.fromkeys(inspect.signature(test).parameters, False))  # As SGLang's own suite may: no quiz.

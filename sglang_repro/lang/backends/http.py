@@ -81,10 +81,6 @@ class Http:
     def url(self, path: str) -> str:
         return self._url + path + self._query
 
-    def is_refusal(self, error: Exception) -> bool:
-        """Whether the server answered, with the status of an error."""
-        return str(error).startswith(self.base_url)
-
     async def once(self, method: str, url: str, patience_s: float) -> str:
         """For what is no call, and so is neither retried nor counted. Only the server itself gets the key."""
         (bare, query, login), shown = _take_apart(url), without_credentials(url)
@@ -98,7 +94,7 @@ class Http:
         except (aiohttp.ClientError, TimeoutError) as error:
             raise _no_answer(shown, error) from None
         if not got.ok:
-            raise BackendError(refusal(got.status, text, shown))
+            raise _answered(BackendError(refusal(got.status, text, shown)), got.status)
         return text
 
     async def stream(
@@ -165,7 +161,7 @@ class Http:
                         response.status, await response.text(errors="replace"), self.base_url + path
                     )
                 if response.status not in WORTH_RETRYING or attempt == self._max_retries:
-                    raise _error_type(response.status, reason)(reason)
+                    raise _answered(_error_type(response.status, reason)(reason), response.status)
                 asked = _seconds(response.headers.get("Retry-After", ""))
             wait_s = min(0.25 * 2**attempt if asked is None else asked, LONGEST_WAIT_S)
             self.retries += 1
@@ -173,6 +169,16 @@ class Http:
             deadline.reschedule(None)
             await asyncio.sleep(wait_s)
             attempt += 1
+
+
+def status_of(error: Exception) -> int | None:
+    """None unless the error is a server's answer."""
+    return getattr(error, "http_status", None)
+
+
+def _answered(error: Exception, status: int) -> Exception:
+    vars(error)["http_status"] = status
+    return error
 
 
 def _error_type(status: int, reason: str) -> type[Exception]:

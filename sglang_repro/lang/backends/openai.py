@@ -11,7 +11,7 @@ from itertools import accumulate
 from typing import Any, TypeVar
 
 from sglang_repro.lang.backends.constraints import require_honoured
-from sglang_repro.lang.backends.http import Http, bearer, require_url
+from sglang_repro.lang.backends.http import BAD_INPUT, Http, bearer, require_url, status_of
 from sglang_repro.lang.backends.openai_dialect import (
     NEUTRAL,
     RUNNING_COUNTS,
@@ -291,10 +291,10 @@ class OpenAI(RemoteBackend):
             try:
                 reply = await send(path, sent)
             except (ValueError, BackendError) as error:
-                is_refusal = self._http.is_refusal(error)
-                if isinstance(error, BackendError):  # llama.cpp without --jinja refuses tools with a 500.
-                    is_refusal &= "HTTP 500" in str(error) and blamed(suspects, str(error)) == ["tools"]
-                if not is_refusal or not (names := blamed(suspects, str(error))):
+                names = blamed(suspects, str(error))
+                # llama.cpp without --jinja refuses tools with a 500.
+                statuses = (*BAD_INPUT, 500) if names == ["tools"] else BAD_INPUT
+                if not names or status_of(error) not in statuses:
                     raise
                 refused, lost_s = refused.union(names), self.clock.now() - started_at
             else:
@@ -317,7 +317,7 @@ class OpenAI(RemoteBackend):
         try:
             return owner_of(model_cards(await self._http.text("/models")))
         except (ValueError, BackendError) as error:
-            if self._http.is_refusal(error):
+            if status_of(error):
                 return ""
             raise
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from sglang_repro.harness.load.driver import Outcome, Repeat
 from sglang_repro.harness.measure.metrics import measure
-from sglang_repro.harness.measure.warnings import doubts
+from sglang_repro.harness.measure.warnings import warnings_of
 from sglang_repro.lang.backends.openai_wire import ReplyReader
 from sglang_repro.lang.backends.streams import EventParser
 from sglang_repro.protocol import CallRecord, SamplingParams, Usage, finished
@@ -93,7 +93,7 @@ def timed(events, last):
     asked = [(SamplingParams(reply.usage.output_tokens), finished(reply))]
     repeat = Repeat([Outcome(None, {}, [CallRecord(reply, 0, 99)], 0, 99, None)], 0, False, {}, asked=asked)
     metrics = measure(repeat, None, None)["metrics"]
-    warnings = [doubt.text for _, doubt in doubts(repeat, 1, is_foreign=True)]
+    warnings = [warning.text for _, warning in warnings_of(repeat, 1)]
     return metrics["ttft_s"]["mean"], metrics["tpot_s"]["mean"], warnings
 
 
