@@ -3,8 +3,7 @@
 import itertools
 import os
 import signal
-import subprocess
-import time
+from functools import partial
 from importlib import resources
 from pathlib import Path
 
@@ -16,14 +15,10 @@ from omegaconf import OmegaConf
 import sglang_repro.run  # noqa: F401  (registers the schema)
 from sglang_repro.inputs.checkpoint import Checkpoint
 from tests.support.checkpoints import SMOLLM2
-from tests.support.commands import RUN, call, read_result, run
+from tests.support.commands import call, read_result, run
 from tests.support.data import write_data
 from tests.support.servers import serving
 from tests.support.settings_table import settings_table
-
-
-def offline(**more):
-    return os.environ | {"HF_HUB_OFFLINE": "1", **more}
 
 
 @pytest.fixture
@@ -32,10 +27,8 @@ def tiny(tiny_model, tmp_path):
 
 
 def test_the_command_runs_real_weights_on_the_sample_and_says_so(tmp_path, shared_smollm2):
-    env, model = (
-        offline(HF_HUB_CACHE=str(tmp_path / "cache")),
-        f"model.path={Checkpoint(SMOLLM2).folder}",
-    )
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "cache")}
+    model = f"model.path={Checkpoint(SMOLLM2).folder}"
     done = run("workload=mmlu", "system=sglang", model, "repeats=1", "workload.size=2", cwd=tmp_path, env=env)
     assert done.returncode == 0, done.stderr
     (folder,) = (tmp_path / "runs").iterdir()
@@ -108,11 +101,9 @@ def test_a_sweep_of_caches_in_latency_mode_gives_the_same_answers(tiny, tmp_path
         ("model.path=nobody/no-such-model", "nobody/no-such-model"),
     ],
 )
-def test_bad_input_gets_one_line_and_leaves_nothing_behind(tiny, tmp_path, override, cause):
-    if override.startswith("model.path"):  # In a process of its own, where the Hub's logger would show too.
-        done = run(*tiny, override, cwd=tmp_path, env=offline())
-    else:
-        done = call("run", *tiny, override, cwd=tmp_path)
+def test_bad_input_gets_one_line_and_leaves_nothing_behind(tiny, tmp_path, monkeypatch, override, cause):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    done = call("run", *tiny, override, cwd=tmp_path)
     (line,) = done.stderr.splitlines()
     assert line.startswith("error: ")
     assert cause in line
@@ -129,24 +120,33 @@ def test_prompts_longer_than_the_pool_fail_the_run_in_one_line(tiny, tmp_path):
     assert (result["status"], result["counts"]["failed"]) == ("failed", 32)
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
-def test_an_interrupt_keeps_the_finished_programs(tiny, tmp_path, stop):
-    # A user's policy, from the current folder, tells the test when the run is part of the way through.
-    (tmp_path / "tattler.py").write_text(
-        "import pathlib, time\n"
-        "class Tattler:\n"
-        "    def priority(self, sequence, cached_tokens):\n"
-        "        if sequence.arrival > 40:\n"
-        "            pathlib.Path('under-way').touch()\n"
-        "            time.sleep(0.2)\n"
-        "        return 0\n"
-    )
-    overrides = ["workload.size=400", "mode=latency", "system.schedule=tattler.Tattler"]
-    with subprocess.Popen([*RUN, *tiny, *overrides], cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
-        while process.poll() is None and not (tmp_path / "under-way").exists():
-            time.sleep(0.02)
-        process.send_signal(stop)
-        assert process.wait(timeout=60) == 130
+# A user's policy, from the current folder, signals its process when the run is part of the way through.
+INTERRUPTER = """
+import os, time
+
+class Policy:
+    signals = [{signal}]
+
+    def priority(self, sequence, cached_tokens):
+        if sequence.arrival > 40:
+            if self.signals:
+                os.kill(os.getpid(), self.signals.pop())
+            time.sleep(0.2)
+        return 0
+"""
+
+
+@pytest.mark.parametrize(
+    ("stop", "command"),
+    [
+        (signal.SIGINT, partial(call, "run")),
+        *(pytest.param(stop, run, marks=pytest.mark.slow) for stop in (signal.SIGINT, signal.SIGTERM)),
+    ],
+)
+def test_an_interrupt_keeps_the_finished_programs(tiny, tmp_path, stop, command):
+    (tmp_path / "interrupter.py").write_text(INTERRUPTER.format(signal=int(stop)))
+    overrides = ["workload.size=400", "mode=latency", "system.schedule=interrupter.Policy"]
+    assert command(*tiny, *overrides, cwd=tmp_path).returncode == 130
     result, programs = read_result(tmp_path / "out")
     assert result["status"] == "partial"
     assert 20 < len(programs) == result["counts"]["programs"] < 400

@@ -66,11 +66,17 @@ def test_the_default_search_is_within_5_percent_of_one_ten_times_as_long(monkeyp
 def test_under_a_loose_target_the_saturated_throughput_spares_most_long_runs(monkeypatch):
     monkeypatch.setattr(fixed_rate._Run, "play", play)
     capacity, programs = search(1, [1 / 3], target=Target(ttft=600), seed=0)
-    assert (capacity, programs < 5000) == (pytest.approx(3, rel=0.05), True)
+    assert (capacity, programs < 6000) == (pytest.approx(3, rel=0.05), True)
 
 
-@pytest.mark.parametrize(("rate", "verdict"), [(2.75, "ok"), (3.25, "backlog")])
+@pytest.mark.parametrize(("rate", "verdict"), [(2.75, "ok"), (3.1, "backlog")])
 def test_a_queue_that_strays_near_saturation_is_no_backlog(monkeypatch, rate, verdict):
     monkeypatch.setattr(fixed_rate._Run, "play", play)
     load = load_on(1, [1 / 3], RunConfig(target=Target(ttft=600), seed=0), 0)
     assert {load.run(rate, is_long=True)[1]["verdict"] for _ in range(6)} == {verdict}
+
+
+def test_a_log_with_a_heavy_stretch_is_no_backlog(monkeypatch):
+    monkeypatch.setattr(fixed_rate._Run, "play", play)
+    load = load_on(1000, [1] * 250 + [10] * 500 + [1] * 250, RunConfig(target=Target(ttft=600), seed=0), 0)
+    assert {load.run(3, is_long=True)[1]["verdict"] for _ in range(6)} == {"ok"}

@@ -1,4 +1,4 @@
-"""Finds whether a system is falling behind its load, from how waits grow during a run."""
+"""Finds whether a system is falling behind its load."""
 
 import math
 from collections.abc import Sequence
@@ -9,8 +9,12 @@ import numpy as np
 from sglang_repro.harness.load.driver import Outcome
 from sglang_repro.harness.load.latency import time_to_first_token
 
-# A system has fallen behind if its waits grow by this many seconds a second.
-MOST_GROWTH, MOST_GROWTH_IF_LONG = 0.05, 0.01
+# In a short run, a system has fallen behind if its waits grow by this many seconds a second.
+MOST_WAIT_GROWTH = 0.05
+# After a long run, a queue of under this share of its programs is no backlog.
+LEAST_SHARE_LEFT = 0.005
+# Closer to saturation than this, even a long run is too short to show the queue that would build.
+HEADROOM = 1.015
 # Waits grow anyway at the start of a run, so this share of it is left out.
 RAMP_SHARE = 0.2
 # Growth within this many standard errors is taken for noise.
@@ -18,21 +22,23 @@ STANDARD_ERRORS = 3
 
 
 def has_backlog(outcomes: Sequence[Outcome], is_long: bool) -> bool:
-    """A long run can tell a slower growth. But near saturation a stable queue strays for long enough to
-    look like that, so the queue must also have stopped emptying.
+    return _is_saturated(outcomes) if is_long else wait_growth(outcomes) > MOST_WAIT_GROWTH
+
+
+def _is_saturated(outcomes: Sequence[Outcome]) -> bool:
+    """Whether a queue is left at the end, and even its busier half of the time could not outpace the rate.
+
+    A fitted slope will not do: near saturation, a stable queue strays by chance for long enough to fool it.
     """
-    if not is_long:
-        return wait_growth(outcomes) > MOST_GROWTH
-    return min(wait_growth(outcomes), _queue_growth(outcomes)) > MOST_GROWTH_IF_LONG
-
-
-def _queue_growth(outcomes: Sequence[Outcome]) -> float:
-    """By how much the fewest programs in flight rose with each arrival, from the first half to the end."""
+    starts = np.array([one.started_at for one in outcomes])
     ends = np.sort([one.finished_at for one in outcomes])
-    in_flight = np.arange(len(outcomes)) - np.searchsorted(ends, [one.started_at for one in outcomes])
-    ramp = math.ceil(RAMP_SHARE * len(outcomes))
-    early, late = in_flight[ramp : len(outcomes) // 2], in_flight[-ramp:]
-    return float(late.min() - early.min()) / (len(outcomes) - 2 * ramp) if len(early) else 0
+    if not (loaded := int(np.searchsorted(ends[:-1], starts[-1]))):
+        return False
+    in_flight = np.searchsorted(starts, ends[:loaded]) - np.arange(loaded)
+    gaps = np.diff(ends)[:loaded][in_flight >= np.median(in_flight)]
+    calm = np.percentile(in_flight, 2)
+    left = in_flight[-1] - calm - STANDARD_ERRORS * math.sqrt(max(calm, 0))
+    return bool(left > LEAST_SHARE_LEFT * len(outcomes) and HEADROOM * gaps.mean() > np.diff(starts).mean())
 
 
 def wait_growth(outcomes: Sequence[Outcome]) -> float:

@@ -105,6 +105,3 @@ def _without_hits(usage: Usage, prefix_tokens: int) -> Usage:
         return usage
     hits = min(usage.cached_tokens, prefix_tokens)
     return replace(usage, prompt_tokens=usage.prompt_tokens - hits, cached_tokens=usage.cached_tokens - hits)
-
-
-Marked = CacheBuster

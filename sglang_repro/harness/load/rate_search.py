@@ -17,6 +17,8 @@ ROUGHLY, PRECISION = 1.1, 1.03
 # one passes slowly; and where it gives up, since they then hardly ever meet.
 FIRST_OVERLAP, LEAST_OVERLAP = 4, 0.02
 HIGHEST_RATE = 1e5
+# This share of the throughput under overload builds no backlog.
+SURELY_BELOW = 0.98
 # A later repeat starts close to the answer, so its stride grows only after this many runs.
 EVEN_STRIDES = 3
 # A rate that was missed is tried again if a higher one had a p95 this many times shorter.
@@ -45,21 +47,19 @@ class RateSearch:
         return self._best, self._steps
 
     def _first_guess(self) -> float:
-        """What the system completed under overload is a rate that builds no backlog. If the target is
-        loose, that is about the answer, and up to there a short run can decide.
-        """
+        """Under a loose target the answer is near the saturated throughput. Short runs decide below it."""
         low = self._bisect(FIRST_OVERLAP * self._rate_alone, 2, decides=False)
         if low and self._load.has_much_room(self._best):
             completed = (step["programs_per_s"] or 0 for step in self._steps if step["verdict"] == "backlog")
-            self._short_runs_up_to = max(completed, default=0)
-        return min(low, self._short_runs_up_to / math.sqrt(PRECISION) or low)
+            self._short_runs_up_to = _rounded(SURELY_BELOW * max(completed, default=0))
+        return min(low, self._short_runs_up_to or low)
 
     def _bisect(self, rate: float, stride: float, *, decides: bool) -> float:
         """Returns the highest rate that it kept, or 0 if there is none or the search cannot go on."""
         precision, before = PRECISION if decides else ROUGHLY, self._steps[1:]
         low, high, completed, runs = 0.0, math.inf, math.inf, count(1)
         while high > 1.01 * precision * low and LEAST_OVERLAP * self._rate_alone < rate < HIGHEST_RATE:
-            repeat, step = self._try(rate := float(f"{rate:.3g}"), decides)
+            repeat, step = self._try(rate := _rounded(rate), decides)
             verdict = step["verdict"]
             if verdict == "cut short":
                 self._best = replace(self._best, interrupted=True, timed_out=repeat.timed_out)
@@ -104,6 +104,10 @@ class RateSearch:
 def is_bad_input(repeat: Repeat) -> bool:
     """Whether a program failed through no fault of the system, and so would at any load."""
     return any(outcome.error_kind in ("unsupported", "other") for outcome in repeat.outcomes)
+
+
+def _rounded(rate: float) -> float:
+    return float(f"{rate:.3g}")
 
 
 def _is_far_quicker(one: Step, other: Step) -> bool:

@@ -54,8 +54,8 @@ def measure(
             "peak_rss_mb": peak_rss_mb,
             **cast(Metrics, latencies(succeeded)),
             "in_system_s": spread(outcome.in_system_s for outcome in succeeded),
-            "goodput": attained and _ratio(attained.met, duration),
-            "attainment": attained and _ratio(attained.met, attained.requests),
+            "goodput": _ratio(attained.met, duration) if attained else None,
+            "attainment": _ratio(attained.met, attained.requests) if attained else None,
             "graph_share": _ratio(work.get("graph_passes"), work.get("forward_passes")),
         },
         "counts": {

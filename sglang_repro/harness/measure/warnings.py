@@ -29,7 +29,3 @@ def warnings_of(repeat: Repeat, in_flight: int) -> Iterator[tuple[object, RunWar
     if reason := bottleneck(repeat, in_flight):
         text = f"The client was the bottleneck, so the system may be faster than this: {reason}."
         yield "client", RunWarning("client", text)
-
-
-def doubts(repeat: Repeat, in_flight: int, is_foreign: bool) -> Iterator[tuple[object, RunWarning]]:
-    return warnings_of(repeat, in_flight)
