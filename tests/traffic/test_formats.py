@@ -313,6 +313,13 @@ def test_a_row_that_reached_no_model_is_skipped(read, record, mark):
     assert (summary.requests, summary.skipped.total()) == (2, 1)
 
 
+@pytest.mark.parametrize(("record", "key"), [(litellm, "id"), (langfuse, "id")])
+def test_a_call_that_two_exports_both_hold_counts_once(read, record, key):
+    calls = [record(at) | {key: name} for at, name in ((0, "a"), (0, "b"), (1, "a"))]
+    summary = read(calls, calls[:2]).summary
+    assert (summary.requests, summary.skipped.total()) == (3, 2)
+
+
 def test_a_request_of_a_batch_that_failed_is_skipped(read):
     asked = [{"custom_id": name, "body": {"prompt": name}} for name in "ab"]
     usage = {"prompt_tokens": 1, "completion_tokens": 2}

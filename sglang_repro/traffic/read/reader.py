@@ -64,6 +64,7 @@ class Reader:
         self._formats: dict[tuple[str, ...], Format | None] = {}
         self._lookups: dict[tuple[object, ...], Lookups] = {}
         self._records = self._traces = 0
+        self._calls: set[int] = set()
         self._hashed_file: str | None = None
         self._counts_from_start: set[Format] = set()
         self.unmatched = {name for name, path in self._fields.items() if path}
@@ -114,6 +115,13 @@ class Reader:
     def _entry_requests(self, found: Record, format: Format, file: str, line: int) -> list[Request]:
         request = self._request(found, format, file, line)
         requests = [_checked(one) for one in self._with_prompts(request, found, format)]
+        name = found.get("record_id", request.id)
+        if name is not None and request.time is not None:  # Exports of one log may overlap.
+            asked = [(one.prompt, repr(one.messages[-1:]), one.input_tokens) for one in requests]
+            if (call := hash((str(name), request.time, *asked))) in self._calls:
+                self._summary.skipped["calls that are logged a second time"] += 1
+                return []
+            self._calls.add(call)
         self._summary.formats[format.name] += 1
         if "caveat" in found:
             self._summary.caveats[found["caveat"]] += 1

@@ -226,6 +226,7 @@ LANGFUSE = Format(
     ),
     {
         "tools": "model_parameters.tools",
+        "record_id": "id",
         "time": "start_time",
         "end_time": "end_time",
         "conversation": "session_id",
@@ -252,6 +253,7 @@ OPENTELEMETRY = Format(
         "prompt": "gen_ai.prompt",
         "system": "gen_ai.system_instructions",
         "tools": "gen_ai.tool.definitions",
+        "record_id": "span_id|context.span_id",
         "time": "startTimeUnixNano|start_time",
         "end_time": "endTimeUnixNano|end_time",
         "conversation": "gen_ai.conversation.id|session.id",
