@@ -37,6 +37,8 @@ class CallForm:
     tag: str = ""
     """What a call follows. Without one, any object that names a tool is a call."""
     starts_untagged: bool = False
+    """A call at the very start of the reply needs no tag."""
+    is_json: bool = False
     """Under a schema the reply is JSON alone, and a call only if all of it is one."""
     is_single: bool = False
 
@@ -50,7 +52,8 @@ class CallForm:
 
     def triggers(self, names: Collection[str], arguments_key: str) -> tuple[tuple[str, str], ...]:
         """For `ToolCalls`: a call of one of these tools has begun, or a call whose name is still to come."""
-        start = rf"(?:{self._opening}|\}} [,;]? )\{{ {_ASIDES}"
+        first = r"\A (?:\[ )?|" * self.starts_untagged
+        start = rf"(?:{first}{self._opening}|\}} [,;]? )\{{ {_ASIDES}"
         named = f'{start}"name" : "({"|".join(map(re.escape, names))})"'
         return (_spaced(named), r'{"name": "\1"'), (_spaced(start + _KEY), f'{{"{arguments_key}"')
 
@@ -93,7 +96,7 @@ class CallReader:
     def __init__(self, form: CallForm) -> None:
         self.calls = self.whole_calls = 0
         self._form, self._at = form, 0
-        self._adjoins_at = 0 if form.starts_untagged else None
+        self._adjoins_at = 0 if form.starts_untagged or form.is_json else None
         """Where a call needs no tag."""
         self._arguments: _ObjectScanner | None = None
         self._candidate: _ObjectScanner | None = None
@@ -140,7 +143,7 @@ class CallReader:
             return None
         if self._at == self._adjoins_at and (head := _ADJOINING.match(text, self._at, partial=partial)):
             return head
-        return None if form.starts_untagged else form.head.search(text, self._at, partial=partial)
+        return None if form.is_json else form.head.search(text, self._at, partial=partial)
 
     def _more_arguments(self, scanner: _ObjectScanner, text: str, is_final: bool) -> str:
         """As the model wrote them, up to the brace that closes them."""

@@ -56,7 +56,8 @@ class ToolChoice:
         if sampling.regex is not None:
             raise ValueError("regex leaves no room for a call of a tool; set tool_choice to none")
         is_single = self.parallel is False or not layout.takes_parallel_calls
-        form = CallForm(self.functions.keys(), layout.tag, is_single=is_single)
+        # A model that was not trained on the default layout often leaves its tag out.
+        form = CallForm(self.functions.keys(), layout.tag, not layout.lists_tools, is_single=is_single)
         if not self.is_required and sampling.json_schema is None:
             return replace(request, tool_calls=self._when_begun(form, layout.arguments_key)), form
         calls = [
@@ -70,7 +71,7 @@ class ToolChoice:
         elif request.reasoning_parser is None:  # Otherwise the thinking comes first.
             prompt = f"{prompt}{layout.opening.removesuffix('[' if is_list else '')}"
         sampling = replace(sampling, json_schema=json.dumps(schema))
-        return replace(request, prompt=prompt, sampling=sampling), replace(form, starts_untagged=True)
+        return replace(request, prompt=prompt, sampling=sampling), replace(form, is_json=True)
 
     def _when_begun(self, form: CallForm, key: str) -> ToolCalls:
         """A call that starts with its arguments may turn out to be of any tool, and then fits that one."""

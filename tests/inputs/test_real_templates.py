@@ -251,14 +251,16 @@ def test_a_stop_inside_a_call_does_not_pass_for_a_call(model):
     assert model.chat(tools=TOOLS).choices[0].finish_reason == "tool_calls"
 
 
-@on("qwen3", "llama-3.1")
+@on("qwen3", "llama-3.1", "gemma-3")
 @pytest.mark.parametrize(
     "start",
     ['{"name": "add", "arguments": {"m": 7}}', '{"name":"add"}', '{"arguments":{"m": 7}, "name": "add"}'],
 )
 def test_a_strict_tools_arguments_keep_to_its_schema(model, start):
     strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
-    model.will_write("So." + model.engine.chat_template.tool_layout.opening + start, ends=False)
+    layout = model.engine.chat_template.tool_layout
+    prose = "So." if layout.lists_tools else None  # Else the call starts the reply, without its tag.
+    model.will_write(prose + layout.opening + start if prose else start, ends=False)
     (choice,) = model.chat(tools=strict, logit_bias={2: 100}, logprobs=True).choices
-    assert (choice.finish_reason, choice.message.content) == ("tool_calls", "So.")
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", prose)
     jsonschema.validate(json.loads(choice.message.tool_calls[0].function.arguments), PARAMETERS)

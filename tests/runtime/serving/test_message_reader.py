@@ -73,9 +73,14 @@ def test_other_models_forms():
     assert_reads('Use {x} or {"name": "Bo"}', 'Use {x} or {"name": "Bo"}', [], tag="")
 
 
+def test_in_the_default_layout_a_call_that_starts_the_reply_needs_no_tag():
+    assert_reads(f"{CALL}\nOr {CALL}\n{TAGGED}", "", [ADD, ADD], starts_untagged=True)
+    assert_reads(f"Try {CALL}", f"Try {CALL}", [], starts_untagged=True)
+
+
 def test_under_a_schema_only_the_whole_reply_can_be_a_call():
-    assert_reads(f" [{CALL}, {CALL}]", "", [ADD, ADD], starts_untagged=True)
-    assert_reads(f'{{"tip": {CALL}}}', f'{{"tip": {CALL}}}', [], starts_untagged=True, tag="")
+    assert_reads(f" [{CALL}, {CALL}]", "", [ADD, ADD], is_json=True)
+    assert_reads(f'{{"tip": {CALL}}}', f'{{"tip": {CALL}}}', [], is_json=True, tag="")
 
 
 @pytest.mark.parametrize("arguments", ['{"a": "cut', "{'a': 1}}", '{"a": NaN}}'])
