@@ -57,7 +57,8 @@ def calls_of(module, data_dir):
     with simulated(UNLIMITED) as engine:
         outcomes = run_repeat(workload.tasks, engine, 64, workload.name).outcomes
     turns = itertools.zip_longest(*(outcome.calls for outcome in outcomes))
-    return [(call.reply.prompt_ids, len(call.reply.output_ids)) for calls in turns for call in calls if call]
+    replies = [call.reply for calls in turns for call in calls if call]
+    return [(tuple(reply.prompt_ids), len(reply.output_ids)) for reply in replies]
 
 
 def through_our_engine(calls, kv_tokens, **settings):

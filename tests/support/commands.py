@@ -8,6 +8,7 @@ import sys
 import warnings
 from contextlib import chdir, redirect_stderr, redirect_stdout
 from functools import cache
+from pathlib import Path
 from unittest import mock
 
 from sglang_repro.harness.measure.interrupts import STOP_SIGNALS
@@ -49,6 +50,8 @@ def call(verb, *arguments, cwd):
         finally:
             for number, handler in handlers.items():
                 signal.signal(number, handler)
+            for file in Path(cwd).glob("*.py"):  # Another test's file may have the same name.
+                sys.modules.pop(file.stem, None)
     return subprocess.CompletedProcess(arguments, status, out.getvalue(), errors.getvalue())
 
 

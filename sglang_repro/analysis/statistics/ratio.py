@@ -34,9 +34,7 @@ class Ratio:
 
     def __init__(self, first: list[float], second: list[float]) -> None:
         self._logs = [math.log(a / b) for a, b in zip(first, second, strict=True)]
-        mean, ends = Estimate.of_mean(self._logs)
-        self.rounds, self.factor = len(self._logs), math.exp(mean)
-        self.interval = ends and (math.exp(ends[0]), math.exp(ends[1]))
+        self.rounds, self.factor = len(self._logs), math.exp(statistics.fmean(self._logs))
 
     @classmethod
     def of_rounds(cls, first: Mapping[int, float], second: Mapping[int, float]) -> Self:
@@ -44,6 +42,11 @@ class Ratio:
         if both := sorted(first.keys() & second.keys()):
             return cls([first[n] for n in both], [second[n] for n in both])
         return cls(*([statistics.geometric_mean(one.values())] for one in (first, second)))
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        ends = Estimate.of_mean(self._logs).interval
+        return ends and (math.exp(ends[0]), math.exp(ends[1]))
 
     @property
     def estimate(self) -> Estimate:
