@@ -77,6 +77,8 @@ class EngineOptions:
     """`cpu` or `cuda`; `auto` prefers a [GPU](gpu.md)"""
     kernels: Literal["auto", "reference", "cpu", "triton", "flashinfer"] = "auto"
     """`cpu` (SIMD), `reference` (PyTorch), `triton` or `flashinfer`"""
+    model_impl: Literal["auto", "native", "transformers"] = "auto"
+    """Whose [code](models.md) runs the model; `auto` prefers ours"""
     dtype: Annotated[str, DTYPES] = "auto"
     """The [precision](#precision): `float32`, `bfloat16` or `float16`"""
     quantization: Annotated[str, QUANTIZATIONS] = "none"

@@ -19,6 +19,7 @@ schedule_params: {}  # arguments of the policy's class: +system.schedule_params.
 eviction_params: {}
 starvation_steps: 32
 kernels: auto
+model_impl: auto
 kv_tokens: null
 host_kv_tokens: 0
 mem_fraction_static: null

@@ -74,6 +74,20 @@ class Experts(NamedTuple):
     per_token: int
 
 
+class Scoring(NamedTuple):
+    """How attention turns a query's products with the keys into weights."""
+
+    scale: float | None = None
+    """Otherwise 1 over the root of the head size."""
+    soft_cap: float | None = None
+    """A score s becomes cap * tanh(s / cap)."""
+    sinks: Tensor | None = None
+    """For each query head, in float32, one more score in the softmax, which has no value."""
+
+
+PLAIN_SCORING = Scoring()
+
+
 class PagedCache(NamedTuple):
     pool: Tensor
     """One layer's [keys or values, KV head, slot, head size]."""

@@ -13,7 +13,18 @@ from sglang_repro.inputs.devices import CPU
 from sglang_repro.runtime.kernels.batch import NO_WRITE, Batch, Segment
 from sglang_repro.runtime.kernels.formats import FORMATS
 from sglang_repro.runtime.kernels.memory import upload
-from sglang_repro.runtime.kernels.operands import Experts, Gelu, Heads, Matrix, Norm, PagedCache, Rope, Table
+from sglang_repro.runtime.kernels.operands import (
+    PLAIN_SCORING,
+    Experts,
+    Gelu,
+    Heads,
+    Matrix,
+    Norm,
+    PagedCache,
+    Rope,
+    Scoring,
+    Table,
+)
 
 # Odd, so that multiplying by one loses no bit.
 HASH_FACTORS = (0x21F0AAAD, 0x735A2D97)
@@ -83,8 +94,10 @@ class Kernels:
     def rope(self, q: Tensor, k: Tensor, rope: Rope, positions: Tensor) -> tuple[Tensor, Tensor]:
         return rope.rotated(q, positions), rope.rotated(k, positions)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: PagedCache) -> Tensor:
-        """Causal, paged, and scaled by the root of the head size. Gives each row's heads side by side.
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: PagedCache, scoring: Scoring = PLAIN_SCORING
+    ) -> Tensor:
+        """Causal and paged. Gives each row's heads side by side.
 
         Every row's key and value is written before any row attends: a request may read a prefix that
         another one computes in the same step.
@@ -98,8 +111,7 @@ class Kernels:
             distance = plan.positions[rows, None] - torch.arange(span.key_end, device=self.device)
             visible = (distance >= 0) & (distance < window)
             queries = q[None, rows].transpose(1, 2).to(pool)
-            result = F.scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
-            attended[rows] = result[0].transpose(0, 1)
+            attended[rows] = _attend(queries, keys, values, visible, scoring)[0].transpose(0, 1)
         return attended.flatten(1)
 
     def route(self, x: Tensor, weights: Experts) -> tuple[Tensor, Tensor]:
@@ -137,3 +149,17 @@ class Kernels:
         if self.device == CPU:  # NumPy's is vectorised; torch's is many times slower.
             return torch.from_numpy(logits.numpy().argmax(axis=1))
         return logits.argmax(dim=1)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scoring: Scoring) -> Tensor:
+    """Each is [1, head, position, head size]."""
+    scale, cap, sinks = scoring
+    if cap is None and sinks is None:
+        return F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
+    k, v = (x.float().repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
+    scores = q.float() @ k.mT * (scale or q.shape[-1] ** -0.5)
+    scores = (cap * torch.tanh(scores / cap) if cap else scores).masked_fill(~visible, -torch.inf)
+    total = scores.logsumexp(dim=-1, keepdim=True)
+    if sinks is not None:
+        total = torch.logaddexp(total, sinks[:, None, None])
+    return ((scores - total).exp() @ v).to(q.dtype)
