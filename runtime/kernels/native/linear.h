@@ -5,13 +5,12 @@
 // number of rows, so a row's result does not depend on its batch.
 #pragma once
 
-#include <omp.h>
-
 #include "amx.h"
 #include "low_rank.h"
 #include "products.h"
 #include "quantise.h"
 #include "rowwise.h"
+#include "threads.h"
 
 namespace INSTRUCTIONS {
 
