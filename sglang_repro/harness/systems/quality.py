@@ -22,8 +22,9 @@ class Reference:
     """Our engine in float32, which runs once and is then shut down."""
 
     def __init__(self, model_path: str) -> None:
-        settings = {"model_path": model_path, "device": "cpu", "kv_tokens": len(TOPICS) * TOKENS_EACH}
-        with factory({"_target_": "sglang_repro.runtime.engine.Engine", **settings})() as engine:
+        settings = {"device": "cpu", "dtype": "float32", "kv_tokens": len(TOPICS) * TOKENS_EACH}
+        own = {"_target_": "sglang_repro.runtime.engine.Engine", "model_path": model_path}
+        with factory(own | settings)() as engine:
             length = min(TOKENS_EACH, engine.info().model["context_length"] - 1)
             texts = (" ".join(topics[name].split()) for name in TOPICS)
             self._passages = [tuple(engine.tokenizer.encode(text)[:length]) for text in texts]
