@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, dataclass, field
 from typing import Any, Literal
 
@@ -63,6 +63,24 @@ class Delivery:
 
 
 @dataclass(frozen=True)
+class Service:
+    """What an engine of ours knows of a call's way through it. The times are on the back end's clock."""
+
+    queued_at: float
+    changes: tuple[float, ...]
+    """When it was admitted, and then by turns when it was preempted and admitted again."""
+    replica: int = 0
+    prefill_replica: int | None = None
+    """Where its prompt was computed, if that was elsewhere."""
+    transfer: tuple[float, float] | None = None
+    """From its prompt's end there, until it was admitted here."""
+
+    @property
+    def queued_s(self) -> float:
+        return self.changes[0] - self.queued_at
+
+
+@dataclass(frozen=True)
 class Generation:
     text: str
     finish_reason: Literal["stop", "length"] | None
@@ -87,6 +105,9 @@ class Generation:
     """The thinking, if the back end has parted it from the text."""
     is_thinking: bool = False
     """That thinking has not been closed."""
+    token_times: Sequence[float] = field(default=(), repr=False, compare=False)
+    """When each token came, or each chunk of several. Only their gaps are used, so any clock will do."""
+    service: Service | None = field(default=None, compare=False)
 
 
 OnProgress = Callable[[Generation], None] | None
@@ -134,6 +155,7 @@ class Scores:
     context_ids: tuple[int, ...] | None = None
     chosen: int | None = None
     """From a system that picks by a rule of its own, and gives no scores."""
+    service: Service | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,9 @@ class Span:
     sequences: int = 0
     operations: int = 0
     bytes: int = 0
+    replica: int = 0
+    counters: Mapping[str, int] | None = None
+    """For a timeline: the queue and the pool during a forward pass, and the tokens that it moved."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,10 @@ class System(Backend, Protocol):
     def record_steps(self) -> Callable[[], list[Span]]:
         """Record its steps, until the returned function is called for them."""
         return list
+
+    def record_timeline(self) -> Callable[[], list[Span]]:
+        """As `record_steps`, with what is too costly to record always: counters, and replicas' steps."""
+        return self.record_steps()
 
     def ceilings(self) -> Ceilings | None:
         """How fast its hardware can compute and read, for the roofline."""
