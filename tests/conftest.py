@@ -77,7 +77,7 @@ def tiny_engine(tiny_model):
 
 @pytest.fixture(scope="session")
 def shared_smollm2():
-    with sgl.Engine(SMOLLM2) as engine:
+    with sgl.Engine(SMOLLM2, dtype="float32") as engine:
         yield engine
 
 

@@ -43,7 +43,7 @@ def test_one_prompt_cold_warm_and_in_a_batch(smollm2, smollm2_transformers):
 
 @pytest.mark.parametrize("kernels", ["auto", pytest.param("reference", marks=pytest.mark.slow)])
 def test_chunked_under_eviction_and_preemption(kernels, smollm2_transformers):
-    with sgl.Engine(SMOLLM2, kernels=kernels, kv_tokens=110, step_tokens=9) as engine:
+    with sgl.Engine(SMOLLM2, kernels=kernels, dtype="float32", kv_tokens=110, step_tokens=9) as engine:
         check(engine, smollm2_transformers, PROMPTS, tokens=32)
         assert engine.stats()["preemptions"] > 0
         assert engine.stats()["evicted_tokens"] > 0
