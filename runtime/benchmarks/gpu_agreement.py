@@ -27,6 +27,7 @@ def check_kernels(name: str, sizes: Sizes) -> Iterator[Row]:
                 "chunks": 3 if is_tiny else 14,
                 "window": window,
                 "head_norms": head_norms,
+                "odd_scoring": head_norms and name == "triton",
             }
             try:
                 kernels = gpu_kernels(name, heads, choose_device("auto"), dtype)

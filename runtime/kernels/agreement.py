@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sglang_repro.runtime.cache.pool import slot_array
 from sglang_repro.runtime.kernels.batch import build_batch
-from sglang_repro.runtime.kernels.operands import Experts, Heads, Norm, PagedCache, Rope
+from sglang_repro.runtime.kernels.operands import Experts, Heads, Norm, PagedCache, Rope, Scoring
 from sglang_repro.runtime.kernels.reference import Kernels
 from sglang_repro.runtime.scheduling.schedule_batch import Chunk
 
@@ -41,11 +41,15 @@ def require_agreement(
     window: int = POOL_SLOTS,
     head_norms: bool = False,
     share_prefixes: bool = True,
+    odd_scoring: bool = False,
 ) -> dict[str, float]:
-    """Returns each result's error, as a share of its largest value. Raises if one is too large."""
+    """Returns each result's error, as a share of its largest value. Raises if one is too large.
+
+    `odd_scoring` gives attention a scale, a soft cap and sinks.
+    """
     tree = tree_of_chunks(random.Random(seed), chunks)
     actual, expected = (
-        _Sample(one, seed).results(tree, heads, window, head_norms, share_prefixes)
+        _Sample(one, seed).results(tree, heads, window, head_norms, share_prefixes, odd_scoring)
         for one in (kernels, Kernels())
     )
     errors = {}
@@ -61,7 +65,13 @@ class _Sample:
         self._kernels, self._generator = kernels, torch.Generator().manual_seed(seed)
 
     def results(
-        self, chunks: list[Chunk], heads: Heads, window: int, head_norms: bool, share_prefixes: bool
+        self,
+        chunks: list[Chunk],
+        heads: Heads,
+        window: int,
+        head_norms: bool,
+        share_prefixes: bool,
+        odd_scoring: bool,
     ) -> dict[str, Tensor]:
         batch = build_batch(chunks, self._kernels.device, share_prefixes=share_prefixes)
         ops, rows = self._kernels, len(batch.tokens)
@@ -76,6 +86,7 @@ class _Sample:
         if head_norms:
             q, k = ops.rms_norm(q, self._norm(heads.size)), ops.rms_norm(k, self._norm(heads.size))
         q, k = ops.rope(q, k, Rope(self._random(heads.size // 2), 1.1), cache.positions)
+        scoring = Scoring(0.2, 3.0, self._random(heads.query) + 2) if odd_scoring else Scoring()
 
         gate_up = [self._layer(2 * 72, HIDDEN, gated=True) for _ in range(3)]
         down = [self._layer(HIDDEN, 72) for _ in range(3)]
@@ -84,7 +95,7 @@ class _Sample:
         logits, masks = self._random(3, 1001), random.Random(rows)
         ops.mask(logits, {row: masks.randbytes(126) for row in (0, 2)})
         return {
-            "attention": ops.attention(q, k, v, cache),
+            "attention": ops.attention(q, k, v, cache, scoring),
             "the KV pool": pool.nan_to_num(nan=4.0),
             "the MLP": ops.linear(ops.silu_and_mul(ops.linear(x, gate_up[0])), down[0]),
             "the experts": ops.experts(routed, Experts(ops.pack(torch.eye(3, HIDDEN)), gate_up, down, 2)),

@@ -14,7 +14,7 @@ from torch import Tensor
 from sglang_repro.runtime.kernels.gpu.plan import TiledPlan
 from sglang_repro.runtime.models.model import Model
 
-SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+SIZES = (1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, 1025, 64))
 
 Replay = Callable[[], None]
 Capture = Callable[[Replay], Replay]

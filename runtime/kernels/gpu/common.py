@@ -11,11 +11,23 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from sglang_repro.runtime.kernels.gpu import rowwise
+from sglang_repro.runtime.kernels.gpu.experts import expert_products
 from sglang_repro.runtime.kernels.memory import upload
-from sglang_repro.runtime.kernels.operands import Experts, Heads, Norm, PagedCache, Rope
+from sglang_repro.runtime.kernels.operands import (
+    PLAIN_SCORING,
+    Experts,
+    Heads,
+    Matrix,
+    Norm,
+    PagedCache,
+    Rope,
+    Scoring,
+)
 from sglang_repro.runtime.kernels.reference import HASH_FACTORS, Kernels
 
-BLOCK, HEAD_BLOCK, EXPERT_BLOCK = 1024, 8, 64
+BLOCK, HEAD_BLOCK = 1024, 8
+# An expert's product by its rows: those of a block, its columns, the bytes of its depth, warps and stages.
+FEW_ROWS, MANY_ROWS = (16, 64, 256, 4, 3), (64, 128, 128, 4, 3)
 
 
 class GpuKernels(Kernels, ABC):
@@ -23,9 +35,11 @@ class GpuKernels(Kernels, ABC):
         super().__init__(device, dtype)
         self.heads = heads
         self._head_shape = {"SIZE": heads.size, "PADDED": max(16, next_power_of_2(heads.size))}
+        self._weight_addresses: dict[Matrix, Tensor] = {}
+        """Of a layer's experts, by the first of them."""
 
     @abstractmethod
-    def attend(self, q: Tensor, cache: PagedCache) -> Tensor:
+    def attend(self, q: Tensor, cache: PagedCache, scoring: Scoring) -> Tensor:
         """The pool has every key and value by now."""
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -52,14 +66,16 @@ class GpuKernels(Kernels, ABC):
         )
         return y[:, :query], y[:, query:]
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: PagedCache) -> Tensor:
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: PagedCache, scoring: Scoring = PLAIN_SCORING
+    ) -> Tensor:
         (q, k, v), pool, kv = map(self._dense_rows, (q, k, v)), cache.pool, self.heads.kv
         rowwise.store_kv[len(k), cdiv(kv, HEAD_BLOCK)](
             *(k, v, pool, cache.plan.write_slots, pool.shape[2], k.stride(0), v.stride(0), kv),
             HEAD_BLOCK=HEAD_BLOCK,
             **self._head_shape,
         )
-        return self.attend(q, cache)
+        return self.attend(q, cache, scoring)
 
     def mask(self, logits: Tensor, allowed: Mapping[int, bytes]) -> None:
         if allowed:
@@ -80,16 +96,21 @@ class GpuKernels(Kernels, ABC):
         experts, choices = chosen.flatten().sort()
         numbers = torch.arange(len(weights.down) + 1, device=self.device)
         bounds = torch.searchsorted(experts, numbers, out_int32=True)
-        rows = 16 if len(choices) <= 16 * len(weights.down) else 64
+        count = len(weights.down)
+        rows, columns, depth, warps, stages = FEW_ROWS if len(choices) <= 16 * count else MANY_ROWS
 
         def products(x: Tensor, layers: list[Any], per_row: int) -> Tensor:
+            if (addresses := self._weight_addresses.get(layers[0])) is None:
+                addresses = torch.tensor([layer.weight.data_ptr() for layer in layers], device=self.device)
+                self._weight_addresses[layers[0]] = addresses
             outputs, inputs = layers[0].weight.shape
             y = x.new_empty(len(choices), outputs)
-            grid = cdiv(outputs, EXPERT_BLOCK), max(1, cdiv(len(choices), rows * len(layers)))
-            for number, layer in enumerate(layers):
-                rowwise.expert_product[grid](
-                    x, layer.weight, y, choices, bounds, number, per_row, outputs, inputs, rows, EXPERT_BLOCK
-                )
+            expert_products[cdiv(outputs, columns), min(len(choices), count + len(choices) // rows)](
+                *(x, addresses, y, choices, bounds, count, next_power_of_2(count), per_row, outputs, inputs),
+                *(rows, columns, depth // x.itemsize),
+                num_warps=warps,
+                num_stages=stages,
+            )
             return y
 
         inner = products(x.to(self.dtype).contiguous(), weights.gate_up, weights.per_token)

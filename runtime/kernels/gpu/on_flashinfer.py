@@ -3,7 +3,7 @@
 import os
 import sysconfig
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import flashinfer
 import torch
@@ -13,10 +13,18 @@ from sglang_repro.runtime.kernels.batch import Batch
 from sglang_repro.runtime.kernels.gpu.cascade import cascade_levels
 from sglang_repro.runtime.kernels.gpu.common import GpuKernels
 from sglang_repro.runtime.kernels.memory import upload
-from sglang_repro.runtime.kernels.operands import Heads, PagedCache
+from sglang_repro.runtime.kernels.operands import Heads, PagedCache, Scoring
 
 WORKSPACE_BYTES = 256 * 2**20
 NO_WINDOW = -1
+
+
+class Variant(NamedTuple):
+    """Under FlashInfer's names."""
+
+    window_left: int
+    sm_scale: float | None
+    logits_soft_cap: float | None
 
 
 @dataclass(frozen=True)
@@ -25,8 +33,8 @@ class CascadePlan:
     longest: int
     write_slots: Tensor
     positions: Tensor
-    planned: dict[int, Any] = field(default_factory=dict)
-    """A cascade for each window that a layer has asked for."""
+    planned: dict[Variant, Any] = field(default_factory=dict)
+    """A cascade for each variant that a layer has asked for."""
 
 
 class FlashInferKernels(GpuKernels):
@@ -38,25 +46,27 @@ class FlashInferKernels(GpuKernels):
         if (scripts := sysconfig.get_path("scripts")) not in os.get_exec_path():
             os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), scripts])
         self._workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
-        self._cascades: dict[tuple[int, int], Any] = {}
+        self._cascades: dict[tuple[int, Variant], Any] = {}
 
     def plan(self, batch: Batch) -> CascadePlan:
         write_slots, positions = upload(batch.write_slots, self.device), upload(batch.positions, self.device)
         return CascadePlan(batch, int(batch.positions.max()) + 1, write_slots, positions)
 
-    def attend(self, q: Tensor, cache: PagedCache) -> Tensor:
-        pool, plan, window, _ = cache
-        window_left = window - 1 if window < plan.longest else NO_WINDOW
-        if window_left not in plan.planned:
-            plan.planned[window_left] = self._planned(plan.batch, window_left)
+    def attend(self, q: Tensor, cache: PagedCache, scoring: Scoring) -> Tensor:
+        if scoring.sinks is not None:
+            raise ValueError("kernels=flashinfer has no attention sinks; kernels=triton has")
+        pool, plan, window = cache.pool, cache.plan, cache.window
+        variant = Variant(window - 1 if window < plan.longest else NO_WINDOW, scoring.scale, scoring.soft_cap)
+        if variant not in plan.planned:
+            plan.planned[variant] = self._planned(plan.batch, variant)
         keys, values = pool.transpose(1, 2)[:, :, None]  # Views, each [page, token, KV head, head size].
-        attended: Tensor = plan.planned[window_left].run(q.contiguous(), (keys, values))
+        attended: Tensor = plan.planned[variant].run(q.contiguous(), (keys, values))
         return attended.flatten(1)
 
-    def _planned(self, batch: Batch, window_left: int) -> Any:
+    def _planned(self, batch: Batch, variant: Variant) -> Any:
         # A window counts back from the end of each level's own keys, so with one there is a single level.
-        levels = cascade_levels(batch, share_prefixes=window_left == NO_WINDOW)
-        if (key := (len(levels), window_left)) not in self._cascades:
+        levels = cascade_levels(batch, share_prefixes=variant.window_left == NO_WINDOW)
+        if (key := (len(levels), variant)) not in self._cascades:
             self._cascades[key] = flashinfer.MultiLevelCascadeAttentionWrapper(
                 len(levels), self._workspace, "NHD"
             )
@@ -71,7 +81,7 @@ class FlashInferKernels(GpuKernels):
             head_dim=self.heads.size,
             page_size=1,
             causal=True,
-            window_left=window_left,
             q_data_type=self.dtype,
+            **variant._asdict(),
         )
         return self._cascades[key]

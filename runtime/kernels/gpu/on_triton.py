@@ -5,11 +5,15 @@ from torch import Tensor
 from triton import cdiv
 
 from sglang_repro.runtime.kernels.batch import Batch
+from sglang_repro.runtime.kernels.gpu import tiles
 from sglang_repro.runtime.kernels.gpu.attention import attend_tiles, merge_parts
-from sglang_repro.runtime.kernels.gpu.common import HEAD_BLOCK, GpuKernels
+from sglang_repro.runtime.kernels.gpu.common import GpuKernels
 from sglang_repro.runtime.kernels.gpu.plan import TiledPlan
-from sglang_repro.runtime.kernels.gpu.tiles import NARROW, PROGRAMS, WIDE
-from sglang_repro.runtime.kernels.operands import PagedCache
+from sglang_repro.runtime.kernels.operands import PagedCache, Scoring
+
+# More tiles than this are taken in turns, so that a graph's launch is not mostly idle programs.
+MOST_PROGRAMS = 2048
+MERGED_HEADS, MERGED_PARTS = 4, 4
 
 
 class TritonKernels(GpuKernels):
@@ -18,36 +22,36 @@ class TritonKernels(GpuKernels):
     def plan(self, batch: Batch) -> TiledPlan:
         return TiledPlan.of(batch, self.heads, self.device)
 
-    def attend(self, q: Tensor, cache: PagedCache) -> Tensor:
-        (pool, plan, window, _), heads = cache, self.heads
+    def attend(self, q: Tensor, cache: PagedCache, scoring: Scoring) -> Tensor:
+        pool, plan, heads = cache.pool, cache.plan, self.heads
         shape = {"HEADS": heads.query, **self._head_shape}
+        attended = q.new_empty(len(q), heads.query * heads.size)
         parts = q.new_empty(len(plan.parts), heads.query, shape["PADDED"], dtype=torch.float32)
         part_weights = parts.new_empty(parts.shape[:2])
-        for tiles, count, queries in (
-            (plan.narrow, plan.narrow_count, NARROW),
-            (plan.wide, plan.wide_count, WIDE),
+        for own, count, kind in (
+            (plan.narrow, plan.narrow_count, tiles.NARROW),
+            (plan.wide, plan.wide_count, tiles.WIDE),
         ):
-            if len(tiles):
-                attend_tiles[min(len(tiles), cdiv(2 * PROGRAMS, heads.kv)), heads.kv](
-                    q,
-                    pool,
-                    plan.positions,
-                    plan.table_address.view(torch.int64),
-                    tiles,
-                    count,
-                    parts,
-                    part_weights,
-                    pool.shape[2],
-                    window,
+            if len(own):
+                attend_tiles[heads.kv, min(len(own), cdiv(MOST_PROGRAMS, heads.kv))](
+                    *(q, pool, plan.positions, plan.table_address.view(torch.int64), own, count),
+                    *(plan.part_bounds, parts, part_weights, attended, scoring.sinks),
+                    *(pool.shape[2], cache.window),
+                    SCALE=scoring.scale or heads.size**-0.5,
+                    SOFT_CAP=scoring.soft_cap,
                     ROW_STRIDE=q.stride(0),
                     KV_HEADS=heads.kv,
-                    QUERIES=queries,
-                    KEYS=128 // self.dtype.itemsize,  # Two stages of these fit an A10G's shared memory.
-                    num_stages=2,
+                    QUERIES=kind.queries,
+                    KEYS=max(16, kind.key_bytes // (max(128, shape["PADDED"]) * self.dtype.itemsize)),
+                    num_warps=kind.warps,
+                    num_stages=kind.stages,
                     **shape,
                 )
-        attended = q.new_empty(len(q), heads.query * heads.size)
-        merge_parts[len(q), cdiv(heads.query, HEAD_BLOCK)](
-            parts, part_weights, plan.parts, plan.part_bounds, attended, HEAD_BLOCK=HEAD_BLOCK, **shape
-        )
+        if len(plan.parts) > len(q):
+            merge_parts[len(q), cdiv(heads.query, MERGED_HEADS)](
+                *(parts, part_weights, plan.parts, plan.part_bounds, attended),
+                HEAD_BLOCK=MERGED_HEADS,
+                PART_BLOCK=MERGED_PARTS,
+                **shape,
+            )
         return attended

@@ -49,7 +49,7 @@ class TiledPlan:
     def blank(cls, rows: int, heads: Heads, device: torch.device) -> Self:
         """Room for a plan of up to this many rows. It attends to nothing, and writes nothing."""
         zeros, parts = partial(torch.zeros, dtype=torch.int32, device=device), most_parts(rows)
-        tiles = (parts * -(-heads.query // heads.kv // WIDE), len(Tile._fields))
+        tiles = (parts * -(-heads.query // heads.kv // WIDE.queries), len(Tile._fields))
         return cls(
             write_slots=zeros(rows).fill_(NO_WRITE),
             positions=zeros(rows),

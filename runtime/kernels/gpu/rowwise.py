@@ -104,33 +104,3 @@ def hash_numbers(
         x = (x ^ (x >> 16)) * SECOND
         x ^= x >> 16
     tl.store(y + row * count + number, x.to(tl.float32), mask=number < count)
-
-
-@triton.jit
-def expert_product(
-    x: tl.tensor,
-    weight: tl.tensor,
-    y: tl.tensor,
-    choices: tl.tensor,
-    bounds: tl.tensor,
-    expert: int,
-    PER_ROW: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """y[c] = weight @ x[c // PER_ROW] for each choice c of this expert. The host never learns how many."""
-    output = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    end = tl.load(bounds + expert + 1)
-    for first in range(tl.load(bounds + expert) + tl.program_id(1) * ROWS, end, tl.num_programs(1) * ROWS):
-        place = first + tl.arange(0, ROWS)[:, None]
-        choice = tl.load(choices + place, mask=place < end, other=0)
-        sums = tl.zeros([ROWS, BLOCK], tl.float32)
-        for start in range(0, INPUTS, BLOCK):
-            k = start + tl.arange(0, BLOCK)
-            rows = tl.load(x + choice // PER_ROW * INPUTS + k[None, :], mask=k[None, :] < INPUTS, other=0.0)
-            exists = (k[:, None] < INPUTS) & (output < OUTPUTS)
-            columns = tl.load(weight + output.to(tl.int64) * INPUTS + k[:, None], mask=exists, other=0.0)
-            sums = tl.dot(rows, columns, sums, input_precision="ieee")
-        tl.store(y + choice * OUTPUTS + output, sums, mask=(place < end) & (output < OUTPUTS))

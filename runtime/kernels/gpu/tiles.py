@@ -12,10 +12,20 @@ from numpy.typing import NDArray
 from sglang_repro.runtime.kernels.batch import Batch, Indices
 from sglang_repro.runtime.kernels.operands import Heads
 
-# Queries in a tile. A query is one row's one head, among the heads that share a KV head.
-NARROW, WIDE = 16, 64
-# Keys are split until about this many programs have work, but into runs no shorter than this.
-PROGRAMS, SHORTEST_RUN = 1024, 256
+
+class TileKind(NamedTuple):
+    queries: int
+    """A query is one row's one head, among the heads that share a KV head."""
+    programs: int
+    """Keys are split until about this many programs have work."""
+    key_bytes: int
+    """Of the keys that a program takes at a time."""
+    warps: int
+    stages: int
+
+
+NARROW, WIDE = TileKind(16, 1024, 2**14, 4, 3), TileKind(64, 256, 2**14, 4, 3)
+SHORTEST_RUN = 128
 PARTS_PER_ROW, SPARE_PARTS = 12, 128
 
 Integers = NDArray[np.signedinteger[Any]]
@@ -50,29 +60,31 @@ def cut_into_tiles(batch: Batch, heads: Heads) -> Tiling:
     group = heads.query // heads.kv
     row_begin, row_end, _, key_begin, key_end = batch.segments.T
     rows, keys = row_end - row_begin, (key_end - key_begin).astype(np.int64)
-    work = int(_cdiv(rows * group, WIDE) @ keys)
-    run = max(SHORTEST_RUN, work * heads.kv // PROGRAMS // SHORTEST_RUN * SHORTEST_RUN)
+    is_narrow = rows * group <= NARROW.queries
+    work = _cdiv(rows * group, WIDE.queries) * keys * heads.kv
+    run = np.where(is_narrow, work @ is_narrow // NARROW.programs, work @ ~is_narrow // WIDE.programs)
+    run = np.maximum(_cdiv(run, SHORTEST_RUN), 1) * SHORTEST_RUN
     while (runs := _cdiv(keys, run)) @ rows > most_parts(len(batch.tokens)) and runs.max() > 1:
         run *= 2
 
     segment, number = _repeated(runs)  # From here on, an entry is one run of a segment's keys.
     row_begin, row_end, slots_at, key_begin, key_end = batch.segments[segment].T
-    rows, key_begin = row_end - row_begin, key_begin + number * run
-    key_end, part_of_row_0 = np.minimum(key_begin + run, key_end), rows.cumsum() - row_end
+    rows, key_begin = row_end - row_begin, key_begin + number * run[segment]
+    key_end, part_of_row_0 = np.minimum(key_begin + run[segment], key_end), rows.cumsum() - row_end
     entry, number = _repeated(rows)
     row_of_part = row_begin[entry] + number
     bounds = np.append(0, np.bincount(row_of_part, minlength=len(batch.tokens)).cumsum())
 
     whole = [row_begin * group, row_end * group, slots_at, key_begin, key_end, part_of_row_0]
-    entry, number = _repeated(_cdiv(rows * group, WIDE))
-    tiles, is_narrow = np.array(whole, np.int32).T[entry], (rows * group <= NARROW)[entry]
-    tiles[:, 0] += number * WIDE
-    tiles[:, 1] = np.minimum(tiles[:, 0] + WIDE, tiles[:, 1])
+    entry, number = _repeated(_cdiv(rows * group, WIDE.queries))
+    tiles, is_narrow = np.array(whole, np.int32).T[entry], is_narrow[segment][entry]
+    tiles[:, 0] += number * WIDE.queries
+    tiles[:, 1] = np.minimum(tiles[:, 0] + WIDE.queries, tiles[:, 1])
     parts = row_of_part.argsort(kind="stable")
     return Tiling(tiles[is_narrow], tiles[~is_narrow], parts.astype(np.int32), bounds.astype(np.int32))
 
 
-def _cdiv(numbers: Integers, divisor: int) -> Integers:
+def _cdiv(numbers: Integers, divisor: int | Integers) -> Integers:
     return -(-numbers // divisor)
 
 

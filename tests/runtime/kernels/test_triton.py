@@ -43,6 +43,7 @@ pytestmark = [pytest.mark.filterwarnings("ignore::RuntimeWarning"), pytest.mark.
         (Heads(3, 1, 64), torch.float32, {"seed": 3, "chunks": 9}),
         (Heads(2, 2, 128), torch.float16, {"seed": 1, "head_norms": True}),
         (Heads(4, 2, 64), torch.bfloat16, {"seed": 4, "window": 40}),
+        (Heads(4, 1, 16), torch.float32, {"seed": 3, "chunks": 9, "window": 90, "odd_scoring": True}),
         (Heads(9, 3, 12), torch.float32, {"seed": 1, "window": 5, "share_prefixes": False}),
     ],
 )
