@@ -5,12 +5,13 @@ from __future__ import annotations
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from sglang_repro.protocol import SamplingParams, TokenLogprob
 from sglang_repro.runtime.scheduling.token_counts import TokenCounts
 
-MoveKind = Literal["to_host", "from_host", "within_pool"]
+MoveKind = Literal["to_host", "from_host", "within_pool", "place_windows", "save_state", "load_state"]
+NO_STATE = -1
 
 
 @dataclass(slots=True)
@@ -46,13 +47,25 @@ class SamplerOutput:
 
 @dataclass(slots=True)
 class Move:
-    """Copies the KV in some slots to as many others."""
+    """Copies the KV in some slots to as many others, or a state slot to a checkpoint's slots or back.
+
+    `place_windows` copies nothing: it names, for each source, the slots of that token's window layers.
+    """
 
     kind: MoveKind
     source: array[int]
     target: array[int]
     shift: int = 0
     """Within the pool: the copy stands this many positions later, so its keys are rotated on."""
+
+
+class StateRun(NamedTuple):
+    """A chunk's positions up to `end` take the recurrent state from one state slot to another, or the same."""
+
+    end: int
+    read: int
+    """`NO_STATE` for zeros."""
+    write: int
 
 
 @dataclass(slots=True)
@@ -80,6 +93,8 @@ class Chunk:
     """This many of `slots` are as in the last chunk with this `table_row`."""
     moves: Sequence[Move] = ()
     """For the whole batch, so only its first chunk has any. They run in order, before the forward pass."""
+    state_runs: Sequence[StateRun] = ()
+    """For a recurrent model. A run may read what an earlier one of the batch writes."""
 
     @property
     def end(self) -> int:

@@ -1,12 +1,39 @@
 """What a layer keeps of earlier tokens. The pool, its capacity and the roofline all read this."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 UNBOUNDED = 2**30
+STATE_NUMBER_BYTES = 4
+# Windows are freed only if laying the layers out for that makes a token at most this much larger.
+MOST_PADDING = 1.25
 
 
 @dataclass(frozen=True)
-class FullCache:
+class LayerCache:
+    """By itself, that of a layer which keeps nothing, such as a lone MLP."""
+
+    @property
+    def reach(self) -> int:
+        """How many positions' slots a token reads, its own included."""
+        return 0
+
+    @property
+    def numbers_per_token(self) -> int:
+        return math.prod(self.pool_shape(1))
+
+    @property
+    def state_bytes(self) -> int:
+        """For each sequence, whatever its length."""
+        return 0
+
+    def pool_shape(self, slots: int) -> tuple[int, ...]:
+        return 0, 0, slots, 0
+
+
+@dataclass(frozen=True)
+class FullCache(LayerCache):
     """The key and the value of every token."""
 
     kv_heads: int
@@ -14,12 +41,7 @@ class FullCache:
 
     @property
     def reach(self) -> int:
-        """How many positions a token sees, itself included."""
         return UNBOUNDED
-
-    @property
-    def numbers_per_token(self) -> int:
-        return 2 * self.kv_heads * self.head_size
 
     def pool_shape(self, slots: int) -> tuple[int, ...]:
         return 2, self.kv_heads, slots, self.head_size
@@ -27,7 +49,7 @@ class FullCache:
 
 @dataclass(frozen=True)
 class WindowCache(FullCache):
-    """Only the last `window` tokens are read. The older ones keep their slots, for the prefix tree."""
+    """Only the last `window` tokens are read, so the older ones' keys can be freed."""
 
     window: int
 
@@ -36,4 +58,65 @@ class WindowCache(FullCache):
         return self.window
 
 
-LayerCache = FullCache | WindowCache
+@dataclass(frozen=True)
+class LatentCache(LayerCache):
+    """One vector for every token, from which all heads get their keys and values."""
+
+    size: int
+
+    @property
+    def reach(self) -> int:
+        return UNBOUNDED
+
+    def pool_shape(self, slots: int) -> tuple[int, ...]:
+        return 1, 1, slots, self.size
+
+
+@dataclass(frozen=True)
+class StateCache(LayerCache):
+    """A recurrent layer's tensors of these shapes, in float32, which sum up all the tokens so far."""
+
+    shapes: tuple[tuple[int, ...], ...]
+
+    @property
+    def state_bytes(self) -> int:
+        return STATE_NUMBER_BYTES * sum(map(math.prod, self.shapes))
+
+
+@dataclass(frozen=True)
+class PoolLayout:
+    """How the layers share one pool of equal slots, each of which holds a token in all the full layers."""
+
+    slot_bytes: int = 1
+    window: int = 0
+    """The longest window, or 0 if all keys are kept."""
+    window_slots: int = 0
+    """How many more slots a token takes for as long as its window layers' keys are kept."""
+    state_bytes: int = 0
+
+    @classmethod
+    def of(cls, caches: Sequence[LayerCache], number_bytes: float, *, frees_windows: bool) -> "PoolLayout":
+        windows = [cache for cache in caches if isinstance(cache, WindowCache)]
+        whole, windowed = (sum(cache.numbers_per_token for cache in some) for some in (caches, windows))
+        if not whole:
+            raise ValueError("a model needs at least one layer of attention")
+        full, state_bytes = whole - windowed, sum(cache.state_bytes for cache in caches)
+        if frees_windows and windows and full:
+            slots = math.ceil(windowed / full)
+            if (1 + slots) * full <= MOST_PADDING * whole:
+                return cls(int(full * number_bytes), max(one.window for one in windows), slots, state_bytes)
+        return cls(int(whole * number_bytes), state_bytes=state_bytes)
+
+    @property
+    def token_slots(self) -> int:
+        """Of a token with all its keys, which is what `kv_tokens` counts."""
+        return 1 + self.window_slots
+
+    @property
+    def token_bytes(self) -> int:
+        return self.token_slots * self.slot_bytes
+
+    @property
+    def checkpoint_slots(self) -> int:
+        """Of one copy of all the recurrent layers' state."""
+        return math.ceil(self.state_bytes / self.slot_bytes)
