@@ -97,8 +97,35 @@ class PagedCache(NamedTuple):
     """How many positions a token sees, itself included."""
     wanted_rows: Tensor | None = None
     """In the last layer, the only rows that have a use once their KV is written."""
+    places: Tensor | None = None
+    """If set, the layer keeps a slot's key and value at `places[slot]` of a pool that it shares with others.
+    What lies behind the window may be anything."""
 
     @property
     def positions(self) -> Tensor:
         positions: Tensor = self.plan.positions
         return positions
+
+
+class RecurrentCache(NamedTuple):
+    states: list[Tensor]
+    """Each is [state slot, ...], in float32. The plan says which slots the rows go from and to."""
+    plan: Any
+    wanted_rows: Tensor | None = None
+
+
+class PlacedPool(NamedTuple):
+    pool: Tensor
+    places: Tensor
+
+
+LayerPool = Tensor | PlacedPool | list[Tensor]
+"""A list holds a recurrent layer's states."""
+
+
+def layer_cache(own: LayerPool, plan: Any, reach: int, wanted_rows: Tensor | None = None) -> Any:
+    """A `PagedCache` or a `RecurrentCache`: the layer knows which."""
+    if isinstance(own, list):
+        return RecurrentCache(own, plan, wanted_rows)
+    pool, places = own if isinstance(own, PlacedPool) else (own, None)
+    return PagedCache(pool, plan, reach, wanted_rows, places)

@@ -102,13 +102,18 @@ class Kernels:
         Every row's key and value is written before any row attends: a request may read a prefix that
         another one computes in the same step.
         """
-        pool, plan, window, _ = cache
-        pool[:, :, plan.new_slots] = torch.stack([k, v])[:, plan.new_rows].transpose(1, 2).to(pool)
+        pool, plan, window, _, places = cache
+
+        def placed(slots: Tensor) -> Tensor:
+            return slots if places is None else places[slots]
+
+        pool[:, :, placed(plan.new_slots)] = torch.stack([k, v])[:, plan.new_rows].transpose(1, 2).to(pool)
         attended = pool.new_empty(q.shape)
         for span in plan.spans:
             rows = slice(span.row_begin, span.row_end)
-            keys, values = pool[:, None, :, plan.slots[span.slots_at : span.slots_at + span.key_end]]
-            distance = plan.positions[rows, None] - torch.arange(span.key_end, device=self.device)
+            first = max(0, span.key_end - (span.row_end - span.row_begin) + 1 - window)
+            keys, values = pool[:, None, :, placed(plan.slots[span.slots_at :][first : span.key_end])]
+            distance = plan.positions[rows, None] - torch.arange(first, span.key_end, device=self.device)
             visible = (distance >= 0) & (distance < window)
             queries = q[None, rows].transpose(1, 2).to(pool)
             attended[rows] = _attend(queries, keys, values, visible, scoring)[0].transpose(0, 1)
