@@ -39,7 +39,7 @@ class Call:
     handle: Any = None
     """None while it is held back."""
     output: list[int] = field(default_factory=list)
-    first_token_at: float | None = None
+    token_times: list[float] = field(default_factory=list)
 
     @cached_property
     def prefixes(self) -> set[int]:
@@ -158,10 +158,12 @@ class Worker:
 
     def _collect(self, number: int, call: Call) -> None:
         """Stops are found here: its own decode the output again with a model, which is slower."""
+        known = len(call.output)
         while call.handle.can_read():
             call.output += [token for one in call.handle.read().values() for token in one.generated_ids]
-        if call.output and call.first_token_at is None:
-            call.first_token_at = time.perf_counter()
+        if len(call.output) > known:
+            call.token_times.append(time.perf_counter())
+        if call.output and not known:
             self._computed |= call.prefixes | {0}
         status, sampling = call.handle.get_status(), call.sampling
         if status == genai.GenerationStatus.IGNORED:
@@ -180,7 +182,8 @@ class Worker:
             if has_ended or kept != text:
                 self._calls.pop(number).handle.stop()
                 usage = Usage(len(call.prompt), None, len(call.output))
-                reply = Generation(kept, reason, usage, first_token_at=call.first_token_at)
+                first = next(iter(call.token_times), None)
+                reply = Generation(kept, reason, usage, first_token_at=first, token_times=call.token_times)
                 self._link.reply(number, None if call.is_hint else reply)
 
     @cached_property

@@ -69,7 +69,7 @@ class Worker:
             stream=True,
         )
         arrivals = [(time.perf_counter(), output) async for output in outputs]
-        (first_token_at, _), (_, output) = arrivals[0], arrivals[-1]
+        times, (_, output) = [at for at, _ in arrivals], arrivals[-1]
         meta = output["meta_info"]
         if (reason := meta["finish_reason"])["type"] == "abort":  # A stream does not raise it.
             raise ValueError(reason["message"])
@@ -77,7 +77,8 @@ class Worker:
         # It stops at a `stop_regex`, but leaves the match in the text.
         matches = (re.search(stop, output["text"]) for stop in request.sampling.stop_regex)
         end = min((match.start() for match in matches if match), default=None)
-        return Generation(output["text"][:end], reason["type"], usage, first_token_at=first_token_at)
+        text = output["text"][:end]
+        return Generation(text, reason["type"], usage, first_token_at=times[0], token_times=times)
 
     async def _score(self, request: ScoreRequest) -> Scores:
         """It gives no log-probability at `logprob_start_len` itself, and reads the cache up to there."""

@@ -42,7 +42,7 @@ class Worker:
         self._names = map(str, itertools.count())
         self._jobs: dict[int, tuple[Job, dict[str, Any]]] = {}
         self._owners: dict[str, int] = {}
-        self._first_token_at: dict[str, float] = {}
+        self._token_times: dict[str, list[float]] = {}
 
     def run(self) -> None:
         while True:
@@ -57,12 +57,12 @@ class Worker:
                 else:
                     self._resume(number, self._job(content), None)
             for output in self._engine.step() if self._engine.has_unfinished_requests() else ():
-                self._first_token_at.setdefault(output.request_id, time.perf_counter())
+                self._token_times.setdefault(output.request_id, []).append(time.perf_counter())
                 if output.finished:
                     self._collect(output)
 
     def _collect(self, output: Any) -> None:
-        output.first_token_at = self._first_token_at.pop(output.request_id)
+        output.token_times = self._token_times.pop(output.request_id)
         if (number := self._owners.pop(output.request_id)) in self._jobs:
             job, outputs = self._jobs[number]
             outputs[output.request_id] = output
@@ -121,8 +121,9 @@ class Worker:
         (output,) = yield [(self._prompt(request) | _salt(request), settings)]
         (completion,) = output.outputs
         usage = Usage(len(output.prompt_token_ids), output.num_cached_tokens, len(completion.token_ids))
+        times = output.token_times
         return Generation(
-            completion.text, completion.finish_reason, usage, first_token_at=output.first_token_at
+            completion.text, completion.finish_reason, usage, first_token_at=times[0], token_times=times
         )
 
     def _prompt(self, request: GenerateRequest) -> dict[str, Any]:
