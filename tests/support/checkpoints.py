@@ -54,7 +54,7 @@ def sentencepiece_tokenizer():
 
 
 def write_checkpoint(
-    folder, family="llama", dtype=torch.bfloat16, make_tokenizer=byte_level_tokenizer, shard="1GB", **changes
+    folder, family="llama", dtype=None, make_tokenizer=byte_level_tokenizer, shard="1GB", **changes
 ):
     tokenizer = make_tokenizer()
     PreTrainedTokenizerFast(
@@ -80,7 +80,8 @@ def write_checkpoint(
     # The default start has zero biases, unit gains and flat attention, behind which mistakes would hide.
     for name, parameter in model.named_parameters():
         parameter.data.normal_(1.0 if "norm" in name or re.search(r"ln_.\.weight", name) else 0.0, 0.2)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    # By default bfloat16's values, held as float32: `dtype=auto` is then float32 on every CPU.
+    model.to(dtype or torch.bfloat16).to(dtype or torch.float32).save_pretrained(folder, max_shard_size=shard)
     return folder
 
 

@@ -35,7 +35,7 @@ FAMILIES = {
         "max_window_layers": 1,
     },
     "gpt2": {"family": "gpt2", "n_inner": 100, "num_key_value_heads": 6, "dtype": torch.float32},
-    "qwen3": {"family": "qwen3", "head_dim": 32, "tie_word_embeddings": True},
+    "qwen3": {"family": "qwen3", "head_dim": 32, "tie_word_embeddings": True, "dtype": torch.bfloat16},
 }
 
 
@@ -47,7 +47,7 @@ def test_greedy_tokens_equal_transformers_cold_warm_chunked_and_under_pressure(f
     prompts = [stem[:shared] + [rng.randrange(3, 300) for _ in range(9)] for shared in (50, 50, 20, 0, 50)]
     pressure = {"kv_tokens": 130, "step_tokens": 7}
     for options in ({}, pressure, {"kernels": "reference", **pressure}):
-        with sgl.Engine(tmp_path, **options) as engine:
+        with sgl.Engine(tmp_path, dtype="float32", **options) as engine:
             for batch in (prompts[:1], prompts[:1], prompts):
                 results = engine.generate(input_ids=batch, sampling_params=greedy(45), return_logprob=True)
                 for prompt, result in zip(batch, results, strict=True):

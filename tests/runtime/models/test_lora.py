@@ -217,5 +217,5 @@ def test_on_real_weights(model, tmp_path):
         )
         for name, targets in (("all", "all-linear"), ("default", None))
     }
-    with sgl.Engine(model, lora_paths={name: tmp_path / name for name in judges}) as engine:
+    with sgl.Engine(model, dtype="float32", lora_paths={name: tmp_path / name for name in judges}) as engine:
         assert_merged(engine, judges | {None: load_transformers(model)}, copies=2)

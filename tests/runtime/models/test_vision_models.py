@@ -72,7 +72,7 @@ def test_smolvlms_answers_on_photographs_are_transformers(request, data_dir):
     paths = sorted(paths, key=lambda path: path.stem != "chelsea")[
         : request.config.getoption("--photographs")
     ]
-    with sgl.Engine(SMOLVLM, split_images=False) as engine:
+    with sgl.Engine(SMOLVLM, split_images=False, dtype="float32") as engine:
         states = ask.run_batch([[sgl.image(path)] for path in paths], backend=engine)
     for path, state in zip(paths, states, strict=True):
         text = prompt_for(processor, "image")
