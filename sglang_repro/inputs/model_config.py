@@ -1,24 +1,33 @@
 """The sizes of a language model, under the names that Transformers gives them in every architecture."""
 
 import copy
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import torch
 from transformers import CONFIG_MAPPING
 
 from sglang_repro.inputs.checkpoint import Checkpoint
-from sglang_repro.inputs.layer_cache import FullCache, LayerCache, WindowCache
+from sglang_repro.inputs.layer_cache import LayerCache
+from sglang_repro.inputs.mixers import Attention, LatentAttention, Mixer, Recurrence, Shape
 from sglang_repro.inputs.tokenizer import Tokenizer
 
 DEFAULT_POOL_BYTES = 2**30
+# What a family always has, so that its config.json does not say.
+_GATED_ATTENTION = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
+_UNGATED_MLP = ("nemotron", "nemotron_h", "gpt2", "gpt_neox", "opt", "phi", "starcoder2")
 
 
 def transformers_config(checkpoint: Checkpoint) -> Any:
     """config.json with its defaults."""
+    raw = checkpoint.config
+    if raw.get("model_type") not in CONFIG_MAPPING:
+        raw = raw | (raw.get("text_config") or {})
     try:
-        return CONFIG_MAPPING[_read_as(checkpoint.config)].from_dict(copy.deepcopy(checkpoint.config))
+        return CONFIG_MAPPING[_read_as(raw)].from_dict(copy.deepcopy(raw))
     except Exception as error:  # Its validators raise classes of their own.
         raise ValueError(f"the config.json of {checkpoint.name!r} is not valid: {error}") from error
 
@@ -31,9 +40,9 @@ def refuse_settings(settings: Mapping[str, Any], **implemented: Any) -> None:
 
 
 def _read_as(raw: dict[str, Any]) -> str:
-    """A `model_type` that Transformers does not know gets Llama's defaults, or Qwen's way with windows."""
+    """A `model_type` that Transformers does not know is read as the family whose settings it has."""
     if (kind := str(raw.get("model_type"))) not in CONFIG_MAPPING:
-        return "qwen2" if "use_sliding_window" in raw else "llama"
+        return "deepseek_v3" if "kv_lora_rank" in raw else "qwen2" if "use_sliding_window" in raw else "llama"
     return "ministral" if kind == "mistral" and "layer_types" in raw else kind  # As AutoConfig does.
 
 
@@ -42,11 +51,81 @@ def _setting(config: Any, name: str) -> Any:
     return getattr(config, name, None) if is_read or config.model_type not in CONFIG_MAPPING else None
 
 
-def _caches(config: Any, kv_heads: int, head_size: int) -> tuple[LayerCache, ...]:
-    full, window = FullCache(kv_heads, head_size), _setting(config, "sliding_window")
-    sliding = WindowCache(kv_heads, head_size, window) if window else full
-    kinds = _setting(config, "layer_types") or ["sliding_attention"] * config.num_hidden_layers
-    return tuple(sliding if kind == "sliding_attention" else full for kind in kinds)
+def _size(config: Any, *names: str) -> int:
+    """Families name one size differently. 0 if the model has no such thing."""
+    return next((size for name in names if isinstance(size := _setting(config, name), int) and size), 0)
+
+
+def _attention(config: Any, window: int | None = None) -> Attention:
+    heads = config.num_attention_heads
+    if heads % (kv_heads := _setting(config, "num_key_value_heads") or heads):
+        raise ValueError(f"num_key_value_heads={kv_heads} does not divide num_attention_heads={heads}")
+    # Transformers' models with RoPE read `head_dim` whether they declare it or not.
+    stated = getattr(config, "head_dim", None) if hasattr(config, "rope_parameters") else None
+    size = stated or _setting(config, "head_dim") or config.hidden_size // heads
+    is_gated = config.model_type in _GATED_ATTENTION
+    return Attention(heads, size, kv_heads=kv_heads, window=window, is_gated=is_gated)
+
+
+def _mixer(config: Any, kind: str) -> Mixer | None:
+    """None for a kind of layer that is not understood."""
+    if kind in ("mlp", "moe"):
+        return Mixer()
+    if kind == "conv" and (kernel := _size(config, "conv_L_cache")):
+        return Recurrence(config.hidden_size, 1, key_heads=0, key_size=0, kernel=kernel)
+    if kind == "linear_attention":
+        recurrence = Recurrence(
+            _size(config, "linear_num_value_heads", "mamba_num_heads", "mamba_n_heads"),
+            _size(config, "linear_value_head_dim", "mamba_head_dim", "mamba_d_head"),
+            key_heads=_size(config, "linear_num_key_heads", "n_groups", "mamba_n_groups"),
+            key_size=_size(config, "linear_key_head_dim", "ssm_state_size", "mamba_d_state"),
+            kernel=_size(config, "linear_conv_kernel_dim", "conv_kernel", "mamba_d_conv"),
+        )
+        return recurrence if all(vars(recurrence).values()) else None
+    if kind in ("full_attention", "indexed_attention") and _size(config, "kv_lora_rank"):
+        return LatentAttention(
+            config.num_attention_heads,
+            config.qk_nope_head_dim + config.qk_rope_head_dim,
+            rotated_size=config.qk_rope_head_dim,
+            value_size=config.v_head_dim,
+            query_rank=_size(config, "q_lora_rank"),
+            latent_size=config.kv_lora_rank,
+            index_heads=_size(config, "index_n_heads"),
+            index_size=_size(config, "index_head_dim"),
+            index_keys=_size(config, "index_topk"),
+        )
+    windows = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
+    if kind in windows:
+        return _attention(config, _setting(config, windows[kind]))
+    return _attention(config) if kind == "full_attention" else None
+
+
+def _mlps(config: Any, kinds: list[str]) -> dict[str, Any]:
+    """The fields of `ModelConfig` that describe them."""
+    size = _size(config, "intermediate_size_mlp", "n_inner") or getattr(config, "intermediate_size", None)
+    sizes = {"mlp_size": size or 4 * config.hidden_size}
+    sizes["mlp_matrices"] = 2 if config.model_type in _UNGATED_MLP else 3
+    if stand_alone := kinds.count("mlp") + kinds.count("moe"):
+        sizes["layers_without_mlp"], dense = len(kinds) - stand_alone, kinds.count("mlp")
+    elif (sparse := _setting(config, "moe_layers")) is not None:
+        dense = len(kinds) - len(sparse)
+    else:
+        dense = list(_setting(config, "mlp_layer_types") or ()).count("dense")
+        dense = dense or _size(config, "first_k_dense_replace", "num_dense_layers")
+        dense = dense or len(_setting(config, "mlp_only_layers") or ())
+    experts = _size(config, "num_local_experts", "n_routed_experts", "num_experts")
+    if experts < 2 or dense == (stand_alone or len(kinds)):
+        return sizes
+    each = _size(config, "moe_intermediate_size", "intermediate_size")
+    shared = _size(config, "shared_expert_intermediate_size", "moe_shared_expert_intermediate_size")
+    shared = shared or each * (_size(config, "n_shared_experts") or config.model_type == "llama4_text")
+    return sizes | {
+        "experts": experts,
+        "experts_per_token": _size(config, "num_experts_per_tok", "top_k_experts"),
+        "expert_size": each,
+        "shared_expert_size": sizes["mlp_size"] if _setting(config, "enable_moe_block") else shared,
+        "dense_layers": dense,
+    }
 
 
 def _eos_ids(checkpoint: Checkpoint, default: Any) -> frozenset[int]:
@@ -74,7 +153,7 @@ class ModelConfig:
     kv_heads: int
     head_size: int
     context_length: int
-    caches: tuple[LayerCache, ...]
+    mixers: tuple[Mixer, ...]
     """One for each layer."""
     tied_embeddings: bool
     eos_ids: frozenset[int]
@@ -85,6 +164,14 @@ class ModelConfig:
     experts: int = 0
     """0 for one plain MLP."""
     experts_per_token: int = 0
+    expert_size: int = 0
+    shared_expert_size: int = 0
+    """Of the MLP that every token takes beside its experts."""
+    dense_layers: int = 0
+    """How many layers of a model with experts have a plain MLP instead."""
+    layers_without_mlp: int = 0
+    unknown_layers: frozenset[str] = frozenset()
+    """Kinds of layer that are not understood, and are counted as full attention."""
     biased: frozenset[str] | None = None
     """The parts of a layer that have a bias; None for those that have one in the checkpoint."""
     head_norms: bool = False
@@ -98,25 +185,26 @@ class ModelConfig:
             raise ValueError(
                 f"the config.json of {checkpoint.name!r} is not that of a decoder-only transformer"
             )
-        heads = config.num_attention_heads
-        if heads % (kv_heads := _setting(config, "num_key_value_heads") or heads):
-            raise ValueError(f"num_key_value_heads={kv_heads} does not divide num_attention_heads={heads}")
-        # Transformers' models with RoPE read `head_dim` whether they declare it or not.
-        stated = getattr(config, "head_dim", None) if hasattr(config, "rope_parameters") else None
-        head_size = stated or _setting(config, "head_dim") or config.hidden_size // heads
+        usual = "sliding_attention" if _setting(config, "sliding_window") else "full_attention"
+        kinds = list(_setting(config, "layer_types") or [usual] * config.num_hidden_layers)
+        varies = getattr(config, "is_heterogeneous", False)
+        each = list(config.per_layer_config) if varies else [config] * len(kinds)
+        mixers, first = list(map(_mixer, each, kinds)), _attention(each[0])
+        stored = whole.dtype or config.dtype
         return cls(
             settings=config,
             vocabulary=config.vocab_size,
             hidden_size=config.hidden_size,
-            heads=heads,
-            kv_heads=kv_heads,
-            head_size=head_size,
+            heads=first.heads,
+            kv_heads=first.kv_heads,
+            head_size=first.head_size,
             context_length=_context_length(config),
-            caches=_caches(config, kv_heads, head_size),
+            mixers=tuple(mixer or first for mixer in mixers),
             tied_embeddings=bool(config.tie_word_embeddings or getattr(whole, "tie_word_embeddings", False)),
             eos_ids=_eos_ids(checkpoint, config.eos_token_id),
-            stored_dtype=whole.dtype if isinstance(whole.dtype, torch.dtype) else torch.float16,
-            mlp_size=getattr(config, "intermediate_size", None) or 4 * config.hidden_size,
+            stored_dtype=stored if isinstance(stored, torch.dtype) else torch.float16,
+            unknown_layers=frozenset(kind for kind, mixer in zip(kinds, mixers, strict=True) if not mixer),
+            **_mlps(each[0], kinds),
         )
 
     def setting(self, name: str) -> Any:
@@ -127,16 +215,40 @@ class ModelConfig:
         """A tuned model's end of turn is often named by its tokenizer alone."""
         return replace(self, eos_ids=self.eos_ids | tokenizer.end_ids())
 
+    @cached_property
+    def caches(self) -> tuple[LayerCache, ...]:
+        return tuple(mixer.cache for mixer in self.mixers)
+
     @property
     def layers(self) -> int:
-        return len(self.caches)
+        return len(self.mixers)
+
+    @property
+    def expert_layers(self) -> int:
+        return self.layers - self.layers_without_mlp - self.dense_layers if self.experts else 0
+
+    @property
+    def expert_parameters(self) -> int:
+        """Of one expert of one layer."""
+        return self.mlp_matrices * (self.expert_size or self.mlp_size) * self.hidden_size
+
+    def matrices(self, ranks: int = 1) -> Counter[Shape]:
+        """How many a rank has of each shape, of those in the layers that every token goes through."""
+        hidden, sparse = self.hidden_size, self.expert_layers
+        counts = Counter(shape for mixer in self.mixers for shape in mixer.on_one_of(ranks).matrices(hidden))
+        dense = self.layers - self.layers_without_mlp - sparse
+        for size, layers in (self.mlp_size // ranks, dense), (self.shared_expert_size // ranks, sparse):
+            counts[(self.mlp_matrices - 1) * size, hidden] += layers
+            counts[hidden, size] += layers
+        counts[self.experts, hidden] += sparse
+        return Counter({shape: count for shape, count in counts.items() if count and all(shape)})
 
     @property
     def parameters(self) -> int:
         """Of the matrices."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_size
-        each = attention + self.mlp_matrices * self.mlp_size * max(self.experts, 1)
-        return self.hidden_size * (self.layers * each + self.vocabulary * (2 - self.tied_embeddings))
+        layers = sum(outputs * inputs * count for (outputs, inputs), count in self.matrices().items())
+        experts = self.expert_layers * self.experts * self.expert_parameters
+        return layers + experts + self.hidden_size * self.vocabulary * (2 - self.tied_embeddings)
 
     @property
     def default_kv_tokens(self) -> int:
