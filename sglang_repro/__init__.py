@@ -43,7 +43,7 @@ from sglang_repro.protocol import (
 
 if TYPE_CHECKING:
     from sglang_repro.analysis.figures.selection import plot_results
-    from sglang_repro.analysis.statistics.frame import load_results
+    from sglang_repro.analysis.statistics.frame import load_calls, load_results
     from sglang_repro.lang.backends.endpoint import RuntimeEndpoint
     from sglang_repro.lang.backends.openai import OpenAI
     from sglang_repro.runtime.constrained.fsm import CompressedFSM
@@ -51,12 +51,14 @@ if TYPE_CHECKING:
     from sglang_repro.runtime.models.llama import Llama
     from sglang_repro.runtime.models.model import Model
     from sglang_repro.runtime.models.registry import register_model
-    from sglang_repro.runtime.policies.base import EvictionPolicy, SchedulePolicy
+    from sglang_repro.runtime.policies.base import EvictionPolicy, RouterPolicy, SchedulePolicy
+    from sglang_repro.runtime.policies.checkpoints.basic import CheckpointPolicy
     from sglang_repro.runtime.serving.runtime import Runtime
 
 __all__ = [
     "Backend",
     "BackendError",
+    "CheckpointPolicy",
     "CompressedFSM",
     "Engine",
     "EvictionPolicy",
@@ -66,6 +68,7 @@ __all__ = [
     "Model",
     "OpenAI",
     "OptionScore",
+    "RouterPolicy",
     "Runtime",
     "RuntimeEndpoint",
     "SamplingParams",
@@ -88,6 +91,7 @@ __all__ = [
     "global_config",
     "greedy_token_selection",
     "image",
+    "load_calls",
     "load_results",
     "pause",
     "plot_results",
@@ -108,15 +112,18 @@ __all__ = [
 
 # Imported on first use, so that the language alone loads neither torch nor an HTTP client.
 _LAZY = {
+    "CheckpointPolicy": "sglang_repro.runtime.policies.checkpoints.basic",
     "CompressedFSM": "sglang_repro.runtime.constrained.fsm",
     "Engine": "sglang_repro.runtime.engine",
     "EvictionPolicy": "sglang_repro.runtime.policies.base",
     "Llama": "sglang_repro.runtime.models.llama",
     "Model": "sglang_repro.runtime.models.model",
     "OpenAI": "sglang_repro.lang.backends.openai",
+    "RouterPolicy": "sglang_repro.runtime.policies.base",
     "Runtime": "sglang_repro.runtime.serving.runtime",
     "RuntimeEndpoint": "sglang_repro.lang.backends.endpoint",
     "SchedulePolicy": "sglang_repro.runtime.policies.base",
+    "load_calls": "sglang_repro.analysis.statistics.frame",
     "load_results": "sglang_repro.analysis.statistics.frame",
     "plot_results": "sglang_repro.analysis.figures.selection",
     "register_model": "sglang_repro.runtime.models.registry",

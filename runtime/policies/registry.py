@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from sglang_repro.runtime.policies.base import EvictionPolicy, RouterPolicy, SchedulePolicy
+from sglang_repro.runtime.policies.checkpoints.basic import EndsAndBranches
 from sglang_repro.runtime.policies.eviction.adaptive import Adaptive
 from sglang_repro.runtime.policies.eviction.basic import (
     FirstInFirstOut,
@@ -49,8 +50,13 @@ ROUTERS: Mapping[str, type[RouterPolicy]] = {"prefix": PrefixRouter, "round_robi
 _BUILT_IN: Mapping[str, Mapping[str, Callable[..., Any]]] = {
     "schedule": SCHEDULE_POLICIES,
     "eviction": EVICTION_POLICIES,
+    "checkpoints": {"auto": EndsAndBranches},
 }
-_METHODS = {"schedule": ["priority"], "eviction": ["priority", "on_insert", "on_hit", "on_evict"]}
+_METHODS = {
+    "schedule": ["priority"],
+    "eviction": ["priority", "on_insert", "on_hit", "on_evict"],
+    "checkpoints": ["positions", "at_end"],
+}
 
 
 def build_policy(setting: str, choice: Any, params: Mapping[str, Any] | None, seed: int) -> Any:
@@ -79,5 +85,5 @@ def build_policy(setting: str, choice: Any, params: Mapping[str, Any] | None, se
             f"with {setting}_params={dict(params or {})}: {error}"
         ) from error
     if not all(hasattr(policy, method) for method in _METHODS[setting]):
-        raise ValueError(f"{setting}={choice} lacks methods of {setting.title()}Policy")
+        raise ValueError(f"{setting}={choice} lacks methods of {setting.title().removesuffix('s')}Policy")
     return policy

@@ -12,6 +12,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from omegaconf import MISSING, OmegaConf
 
+from sglang_repro.inputs.engine_rules import engine_rules
 from sglang_repro.lang.settings import Frontend
 from sglang_repro.protocol import System, require_integer
 from sglang_repro.results.secrets import without_secrets
@@ -35,6 +36,9 @@ def _fastest_dtype() -> str:
 
 
 OmegaConf.register_new_resolver("fastest_dtype", _fastest_dtype, replace=True)
+OmegaConf.register_new_resolver(
+    "rule", lambda engine, name, ours: engine_rules(engine).get(name, ours), replace=True
+)
 
 
 @dataclass
@@ -129,7 +133,7 @@ class RunConfig:
     quality: bool = True
     """Measure [what a lower precision costs](results.md#quality)"""
     profile: bool = False
-    """Write the engine's steps to `profile.json`, for ui.perfetto.dev"""
+    """Record a [timeline](results.md#the-timeline) of every call and step"""
     price_per_hour: float | None = None
     """The system's price, which gives the cost of a million tokens"""
     out: str = MISSING

@@ -4,14 +4,14 @@ import fcntl
 import json
 import os
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
 from sglang_repro.protocol import BackendError, Unsupported
-from sglang_repro.results.record import FORMAT, ProgramLine, Result, Settings
+from sglang_repro.results.record import FORMAT, CallLine, ProgramLine, Result, Settings
 from sglang_repro.results.secrets import without_secrets
 
 
@@ -106,9 +106,10 @@ class ResultFolder:
             with suppress(OSError):  # Only a folder that stayed empty goes.
                 self.path.rmdir()
 
-    def write(self, result: Result, programs: list[ProgramLine]) -> None:
+    def write(self, result: Result, programs: list[ProgramLine], calls: Iterable[CallLine] = ()) -> None:
         # The summary goes last, so it never tells of programs that are not stored.
         self._replace("programs.jsonl", "".join(json.dumps(line, default=repr) + "\n" for line in programs))
+        self._replace("calls.jsonl", "".join(json.dumps(line) + "\n" for line in calls))
         self._replace("result.json", json.dumps(result, indent=2, allow_nan=False) + "\n")
 
     def write_gap(self, workload: str, config: Settings, error: BaseException) -> None:
@@ -126,7 +127,7 @@ class ResultFolder:
             self.write_log(error.log if isinstance(error, BackendError) else traceback.format_exc())
 
     def write_profile(self, events: list[dict[str, Any]]) -> None:
-        self._replace("profile.json", json.dumps({"traceEvents": events}))
+        self._replace("profile.json", json.dumps({"traceEvents": events}, separators=(",", ":")))
 
     def write_log(self, log: str) -> None:
         if log:

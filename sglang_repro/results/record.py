@@ -1,4 +1,4 @@
-"""The types of result.json and programs.jsonl. None is what a system did not report.
+"""The types of result.json, programs.jsonl and calls.jsonl. None is what a system did not report.
 
 They are typed dicts, so a file opens with the very keys that it has, known or not. A file without a required
 key is damaged. Any other may be missing from an older file, so a key that is added is never required.
@@ -11,6 +11,7 @@ FORMAT = 1
 OTHER_TENANTS, NO_TENANT = "(others)", "(none)"
 
 ErrorKind = Literal["unsupported", "backend", "other"]
+Phase = Literal["queue", "prefill", "transfer", "preempted", "decode"]
 Spread = dict[str, float | None]
 """The mean, and percentiles such as p95."""
 Groups = dict[str, dict[str, float | None]]
@@ -39,6 +40,7 @@ class Metrics(TypedDict, total=False):
     latency_s: Required[Spread]
     ttft_s: Required[Spread]
     tpot_s: Spread
+    itl_s: Spread
     in_system_s: Spread
     host_hit_rate: float | None
     graph_share: float | None
@@ -72,6 +74,7 @@ class Work(TypedDict, total=False):
     lost_replicas: int | None
     host_cached_tokens: int | None
     preempted_tokens: int | None
+    uncheckpointed_tokens: int | None
     graph_passes: int | None
 
 
@@ -196,3 +199,25 @@ class ProgramLine(Answer, Tokens):
     calls: int
     in_system_s: NotRequired[float]
     tenant: NotRequired[str]
+
+
+class CallLine(Tokens):
+    """Its times count from the start of its repeat. It holds no text and no tenant."""
+
+    program: str
+    repeat: int
+    turn: int
+    replica: int | None
+    prefill_replica: int | None
+    arrival_s: float
+    admission_s: float | None
+    first_token_s: float | None
+    end_s: float
+    preemptions: int | None
+    max_itl_s: float | None
+    # The seconds in each phase, which add up to the whole call.
+    queue_s: float | None
+    prefill_s: float | None
+    transfer_s: float | None
+    preempted_s: float | None
+    decode_s: float | None

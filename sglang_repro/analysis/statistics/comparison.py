@@ -109,6 +109,8 @@ def _own_notes(cell: Cell) -> Iterator[str]:
     if warm := result.get("warm"):
         yield f"its first, cold round; later ones hit {warm['metrics']['hit_rate']:.1%}"
     yield from (note for kind, note in NOTE_BY_WARNING.items() if kind in warning_kinds(result))
+    if (matched := result["counts"].get("uncheckpointed_tokens")) is not None:
+        yield f"{matched:,.0f} tokens matched without a checkpoint"
     if retried := sum(cell.tally("retried_calls")):
         yield f"{retried} calls RETRIED"
     if lost := sum(cell.tally("lost_replicas")):

@@ -1,5 +1,6 @@
 """Results as a tidy table."""
 
+import json
 import os
 import warnings
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ import pandas as pd
 
 from sglang_repro.analysis.markup.markdown import printable
 from sglang_repro.results.cells import Cell, figures_of, flattened, load_cells
+from sglang_repro.results.record import CallLine
 
 
 def load_results(folder: str | os.PathLike[str]) -> pd.DataFrame:
@@ -18,10 +20,36 @@ def load_results(folder: str | os.PathLike[str]) -> pd.DataFrame:
 
     A companion, which ran only the programs that a slow system ran, has a `system` of its own.
     """
-    cells, problems = load_cells(Path(folder))
+    return tidy(_cells_under(folder))
+
+
+def load_calls(folder: str | os.PathLike[str]) -> pd.DataFrame:
+    """A row for each call of each result under the folder. `sweep` and `cell` join it to `load_results`."""
+    frames = [calls_of(cell).assign(sweep=cell.sweep, cell=cell.path.name) for cell in _cells_under(folder)]
+    if not (frames := [frame for frame in frames if len(frame)]):
+        raise ValueError(f"{folder} has no record of calls; published results and older ones have none")
+    return pd.concat(frames, ignore_index=True)
+
+
+def _cells_under(folder: str | os.PathLike[str]) -> list[Cell]:
+    cells, problems = load_cells(Path(folder).expanduser())
     for problem in problems:
-        warnings.warn(problem, stacklevel=2)
-    return tidy(cells)
+        warnings.warn(problem, stacklevel=3)
+    return cells
+
+
+def calls_of(cell: Cell) -> pd.DataFrame:
+    """What its system did not report is NaN."""
+    file, columns = cell.path / "calls.jsonl", list(CallLine.__annotations__)
+    try:
+        lines = file.read_bytes().splitlines() if file.exists() else []
+        rows = [json.loads(line) for line in lines if line.strip()]
+        frame = pd.DataFrame([[row[name] for name in columns] for row in rows], columns=columns)
+        numbers = frame.drop(columns="program").apply(pd.to_numeric)
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{file} is damaged ({type(error).__name__}: {error})") from None
+    ttft, latency = (numbers[name] - numbers["arrival_s"] for name in ("first_token_s", "end_s"))
+    return frame[["program"]].join(numbers).assign(ttft_s=ttft, latency_s=latency)
 
 
 def tidy(cells: Sequence[Cell]) -> pd.DataFrame:

@@ -84,6 +84,12 @@ class Repeat:
     def duration_s(self) -> float:
         return max((one.finished_at for one in self.outcomes), default=self.started_at) - self.started_at
 
+    @property
+    def passes(self) -> list[Span]:
+        """Of a single engine. Replicas' overlap in time, and are recorded only for a timeline."""
+        has_replicas = "calls_on_replica_0" in self.work
+        return [] if has_replicas else [span for span in self.spans if span.name == "model"]
+
 
 class _CallLog(SystemWrapper):
     """Keeps what each call asked for, so that its reply can be checked later."""
@@ -118,8 +124,8 @@ class _PackedCalls(list[CallRecord]):
 class Recorder:
     """One repeat's programs, from the flush of the cache to the record of what they did."""
 
-    def __init__(self, backend: System, frontend: Frontend | None) -> None:
-        self._log, self._frontend = _CallLog(backend), frontend or Frontend()
+    def __init__(self, backend: System, frontend: Frontend | None, profile: bool = False) -> None:
+        self._log, self._frontend, self._profile = _CallLog(backend), frontend or Frontend(), profile
         self.backend = backend if backend.is_own_engine else cast(System, self._log)
 
     def prepare(self, task: Task, backend: System | None = None) -> ProgramRun:
@@ -138,7 +144,7 @@ class Recorder:
             backend.timings(),
             backend.count_retries(),
         )
-        self._stop_recording = backend.record_steps()
+        self._stop_recording = backend.record_timeline() if self._profile else backend.record_steps()
         self._started_at, self._cpu_s = backend.clock.now(), time.process_time()
         return self._started_at
 
@@ -172,9 +178,10 @@ def run_repeat(
     frontend: Frontend | None = None,
     offsets: Sequence[float] = (),
     timeout_s: float | None = None,
+    profile: bool = False,
 ) -> Repeat:
     """Ctrl-C or the time-out ends the repeat early, and it returns what had finished."""
-    recorder = Recorder(backend, frontend)
+    recorder = Recorder(backend, frontend, profile)
     runs = list(map(recorder.prepare, tasks))
     spent = ProgramRun(lambda _: None, Environment(backend, program="spent"))
     outcomes: dict[int, Outcome] = {}

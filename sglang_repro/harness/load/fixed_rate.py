@@ -162,7 +162,8 @@ class _Run:
         self.is_long = is_long
         self._least = load.least_programs(rate, is_long=is_long)
         self._gaps = gaps_at_exactly(rate, self._least, seed, load.config.burstiness)
-        self._recorder, self._clock = Recorder(load.backend, load.config.frontend), load.backend.clock
+        self._recorder = Recorder(load.backend, load.config.frontend, load.config.profile)
+        self._clock = load.backend.clock
         self._lock = threading.Lock()
         self._outcomes: dict[int, Outcome] = {}
         self._attained, self._latency_s, self._has_failed = Attainment(load.config.target), 0.0, False

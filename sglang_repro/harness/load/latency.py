@@ -1,9 +1,9 @@
 """The latencies of calls and programs, and their statistics."""
 
 from collections.abc import Iterable, Sequence
-from statistics import fmean
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sglang_repro.harness.load.driver import Outcome
 from sglang_repro.protocol import CallRecord, Generation
@@ -12,10 +12,25 @@ from sglang_repro.results.record import Spread
 PERCENTILES = (50, 95, 99)
 
 
-def time_to_first_token(call: CallRecord) -> float | None:
+def first_token_at(call: CallRecord) -> float | None:
     """A `select` has its whole answer at once."""
-    first = call.reply.first_token_at if isinstance(call.reply, Generation) else call.finished_at
-    return None if first is None else first - call.started_at
+    return call.reply.first_token_at if isinstance(call.reply, Generation) else call.finished_at
+
+
+def time_to_first_token(call: CallRecord) -> float | None:
+    return None if (first := first_token_at(call)) is None else first - call.started_at
+
+
+def token_gaps(call: CallRecord) -> NDArray[np.float64]:
+    """Tokens that came together count as one."""
+    times = np.asarray(call.reply.token_times if isinstance(call.reply, Generation) else (), float)
+    return times[1:] - times[:-1]
+
+
+def inter_token_latency(calls: Iterable[CallRecord]) -> Spread:
+    """With the longest gap, since one stall among a million tokens moves no percentile."""
+    gaps = np.concatenate([np.empty(0), *map(token_gaps, calls)])
+    return {**_spread(gaps), "max": float(gaps.max()) if len(gaps) else None}
 
 
 def time_per_output_token(call: CallRecord) -> float | None:
@@ -38,6 +53,11 @@ def latencies(succeeded: Sequence[Outcome]) -> dict[str, Spread]:
 
 
 def spread(samples: Iterable[float | None]) -> Spread:
-    known = [sample for sample in samples if sample is not None]
-    percentiles = {f"p{rank}": float(np.percentile(known, rank)) if known else None for rank in PERCENTILES}
-    return {"mean": fmean(known) if known else None, **percentiles}
+    return _spread(np.array([sample for sample in samples if sample is not None], float))
+
+
+def _spread(known: NDArray[np.float64]) -> Spread:
+    names = ["mean", *(f"p{rank}" for rank in PERCENTILES)]
+    if not len(known):
+        return dict.fromkeys(names)
+    return dict(zip(names, map(float, [known.mean(), *np.percentile(known, PERCENTILES)]), strict=True))

@@ -22,19 +22,20 @@ from sglang_repro.harness.load.rate_search import RateSearch, capacity_of, is_ba
 from sglang_repro.harness.load.reply_checks import RunWarning
 from sglang_repro.harness.measure.breakdowns import add_groups
 from sglang_repro.harness.measure.cache_misses import causes_of_misses
+from sglang_repro.harness.measure.call_lines import call_lines
 from sglang_repro.harness.measure.input_hashes import local_inputs
 from sglang_repro.harness.measure.interrupts import interrupts_deferred
 from sglang_repro.harness.measure.metrics import add_costs, measure, roofline
 from sglang_repro.harness.measure.records import build_result, program_line, without_text
 from sglang_repro.harness.measure.summary import summary_table
-from sglang_repro.harness.measure.trace_events import trace_events
+from sglang_repro.harness.measure.trace_events import Event, Timeline
 from sglang_repro.harness.measure.warnings import warnings_of
 from sglang_repro.harness.systems.ceilings import BestCeilings
 from sglang_repro.harness.systems.environment import allow_connections, describe_environment, peak_memory_mb
 from sglang_repro.harness.systems.running import Systems, require_able, warn
 from sglang_repro.protocol import Span, System, Unsupported
 from sglang_repro.results.folder import ResultFolder
-from sglang_repro.results.record import ProgramLine, RepeatRecord, Result, Setup, Step
+from sglang_repro.results.record import CallLine, ProgramLine, RepeatRecord, Result, Setup, Step
 
 # No repeat starts that would pass the time cap. One that runs on to this many times the cap is cut off.
 CUT_AT = 3
@@ -89,7 +90,8 @@ class Measurement:
         self._setup: Setup
         self._repeats: list[RepeatRecord] = []
         self.programs: list[ProgramLine] = []
-        self._events: list[dict[str, Any]] = []
+        self._events: list[Event] = []
+        self._calls: list[CallLine] = []
         self.ceilings = BestCeilings()
         self._spans: list[Sequence[Span]] = []
         self._warnings: dict[object, RunWarning] = {}
@@ -159,7 +161,8 @@ class Measurement:
             rehearsal = run_repeat(tasks, backend, in_flight, "rehearsal", frontend, offsets, timeout_s)
             if rehearsal.interrupted:
                 return replace(rehearsal, outcomes=[]), []
-        return run_repeat(tasks, backend, in_flight, self._title(), frontend, offsets, timeout_s), []
+        title, profile = self._title(), config.profile
+        return run_repeat(tasks, backend, in_flight, title, frontend, offsets, timeout_s, profile), []
 
     def result(self) -> Result | None:
         return self._result() if self._repeats else None
@@ -209,24 +212,25 @@ class Measurement:
             late = [text for text in info.warnings if text not in self._setup["warnings"]]
             self._warn((text, RunWarning("other", text)) for text in late)
             if self._config.profile:
-                self._events += trace_events(repeat, number)
+                self._events += Timeline(repeat, number).events()
                 self._folder.write_profile(self._events)
             peak_mb = peak_memory_mb() if info.in_process else backend.peak_memory_mb()
             is_own_text = self._workload.source and "images" not in self._workload.needs
             if is_own_text and backend.is_own_engine and not (number or steps):
                 self._setup["causes"] = causes_of_misses(repeat, backend)
             self.programs += [program_line(one, number, repeat.started_at) for one in repeat.outcomes]
+            self._calls += call_lines(repeat, number)
             judge = self._workload.is_correct if is_real else None
             record = measure(repeat, judge, peak_mb, info.details.get("kv_tokens"), self._config.target)
             self._repeats.append(self._with_extras(record, repeat, steps))
-            self._spans.append([span for span in repeat.spans if span.name == "model"])
+            self._spans.append(repeat.passes)
             # A better probe holds for the earlier repeats too.
             for record, spans in zip(self._repeats, self._spans, strict=True):
                 metrics = record["metrics"]
                 metrics["roofline"] = roofline(spans, self.ceilings.best, metrics["duration_s"])
             key = self._workload.key if self._workload.is_private else None
             lines = [without_text(line, key) for line in self.programs] if key else self.programs
-            self._folder.write(self._result(), lines)
+            self._folder.write(self._result(), lines, self._calls)
 
     def _with_extras(self, record: RepeatRecord, repeat: Repeat, steps: list[Step]) -> RepeatRecord:
         add_groups(record, repeat.outcomes)

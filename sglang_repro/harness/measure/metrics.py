@@ -9,7 +9,7 @@ from typing import Any, cast
 from sglang_repro.harness.config import Target
 from sglang_repro.harness.data.workload import Task
 from sglang_repro.harness.load.driver import Repeat
-from sglang_repro.harness.load.latency import latencies, spread
+from sglang_repro.harness.load.latency import inter_token_latency, latencies, spread
 from sglang_repro.harness.load.latency_target import Attainment
 from sglang_repro.protocol import CallRecord, Ceilings, Span, total_usage
 from sglang_repro.results.record import Metrics, RepeatRecord, Tokens, Work
@@ -29,9 +29,9 @@ def measure(
     calls = [call for outcome in succeeded for call in outcome.calls]
     duration = repeat.duration_s
     tokens = token_counts(calls)
-    in_model = sum(span.finished_at - span.started_at for span in repeat.spans if span.name == "model")
+    in_model = sum(span.finished_at - span.started_at for span in repeat.passes)
     # With overlap, the wait for a pass is a span of its own, with no sequences.
-    passes = [span.sequences for span in repeat.spans if span.name == "model" and span.sequences]
+    passes = [span.sequences for span in repeat.passes if span.sequences]
     per_replica = [count for name, count in repeat.work.items() if name.startswith("calls_on_replica_")]
     correct = None if is_correct is None else sum(is_correct(o.task, o.variables) for o in succeeded)
     work, optimum = repeat.work, optimal_hit_rate(call.reply for call in calls)
@@ -53,6 +53,7 @@ def measure(
             "roofline": roofline((), None, duration),  # Filled in once the machine has been probed.
             "peak_rss_mb": peak_rss_mb,
             **cast(Metrics, latencies(succeeded)),
+            "itl_s": inter_token_latency(calls),
             "in_system_s": spread(outcome.in_system_s for outcome in succeeded),
             "goodput": _ratio(attained.met, duration) if attained else None,
             "attainment": _ratio(attained.met, attained.requests) if attained else None,

@@ -45,6 +45,7 @@ def summary_table(result: Result, of_ceilings: Sequence[str] = ()) -> Table:
         "Output": f"{_show(metrics['output_tokens_per_s'], '.1f')} tokens/s",
         "Latency": _times(metrics["latency_s"]),
         "First token": _times(metrics["ttft_s"]),
+        "Between tokens": _times(metrics["itl_s"]),
         "Hit rate": f"{hit_rate} (optimum {optimum})",
         "Accuracy": _show(metrics["accuracy"], ".1%"),
         "Tokens": ", ".join(f"{_show(count, ',')} {kind}" for kind, count in tokens_of(result).items()),
@@ -100,6 +101,8 @@ def _of_load(result: Result) -> dict[str, str]:
         rows["Host tier"] = f"{host:.1%} of prompt tokens came back from host memory"
     if recomputed := result["counts"].get("recomputed_tokens"):
         rows["Recomputed"] = f"{recomputed:,.0f} tokens"
+    if (matched := result["counts"].get("uncheckpointed_tokens")) is not None:
+        rows["No checkpoint"] = f"{matched:,.0f} tokens matched, and were computed again"
     if (share := metrics.get("graph_share")) is not None:
         rows["CUDA graphs"] = f"{share:.0%} of forward passes"
     return rows
