@@ -29,7 +29,8 @@ def choose_dtype(
         dtype: torch.dtype = getattr(torch, name)
         return dtype
     if device == CPU:
-        return torch.float32 if quantization == "none" else torch.bfloat16
+        is_fast = stored == torch.bfloat16 and cpu_has_bfloat16()
+        return torch.bfloat16 if is_fast or quantization != "none" else torch.float32
     has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
     return torch.bfloat16 if stored == torch.bfloat16 and has_bfloat16 else torch.float16
 
