@@ -6,6 +6,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 // For the inner loops, whose accumulators stay in registers only when unrolled and inlined.
@@ -64,6 +66,19 @@ ALWAYS_INLINE Vec widen(const Float16* from) {
   const Vec not_finite = (Vec)(size << 13 | 0x7f800000);
   const Vec magnitude = size < 0x400 ? subnormal : size < 0x7c00 ? normal : not_finite;
   return (Vec)((BitVec)magnitude | (bits & 0x8000) << 16);
+#endif
+}
+
+// a * b + c, rounded once wherever the CPU can, whichever way the compiler would choose.
+ALWAYS_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
+#if defined(__FMA__) && defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__FMA__) && defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
 #endif
 }
 
