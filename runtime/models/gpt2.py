@@ -1,12 +1,9 @@
 """GPT-2: learned positions, LayerNorm and GELU, with a bias on every projection."""
 
-from dataclasses import replace
 from typing import Any, ClassVar
 
 from torch import Tensor
 
-from sglang_repro.inputs.checkpoint import Checkpoint
-from sglang_repro.inputs.model_config import ModelConfig
 from sglang_repro.runtime.kernels.operands import PagedCache, Table
 from sglang_repro.runtime.models.model import Model
 
@@ -49,8 +46,3 @@ class GPT2(Model):
 
     def logits(self, x: Tensor) -> Tensor:
         return self.ops.linear(self.ops.layer_norm(x, self.norm), self.head)
-
-    @classmethod
-    def configure(cls, checkpoint: Checkpoint) -> ModelConfig:
-        config = super().configure(checkpoint)
-        return replace(config, mlp_size=config.settings.n_inner or 4 * config.hidden_size)

@@ -83,6 +83,9 @@ class Loader:
     def down(self, projection: Projection) -> Matrix:
         return self._partial_sum(projection, self.shard.mlp)
 
+    def mlp(self, *projections: Projection) -> tuple[Matrix, Matrix]:
+        return self.up(*projections[:-1]), self.down(projections[-1])
+
     def stacked(self, parts: list[Projection], gated: bool = False) -> Matrix:
         """As one product. It is a copy, so nothing holds on to the file."""
         weights = [part.stored[:, part.inputs].index_select(0, part.rows) for part in parts]

@@ -1,27 +1,32 @@
-"""Mixtral: a Llama with a mixture of experts in the place of each MLP."""
+"""Mixtral and Qwen3-MoE: a Llama with a mixture of experts in the place of each MLP."""
 
-from dataclasses import replace
 from typing import Any, ClassVar
 
 from torch import Tensor
 
 from sglang_repro.inputs.checkpoint import Checkpoint
-from sglang_repro.inputs.model_config import ModelConfig
+from sglang_repro.inputs.model_config import ModelConfig, refuse_settings
 from sglang_repro.runtime.models.llama import LAYER, Llama
+from sglang_repro.runtime.models.tensor_table import TensorTable
 
-MOE = LAYER + "block_sparse_moe."
+
+def _tensors(block: str, *matrices: str) -> TensorTable:
+    experts = (f"{LAYER}{block}.gate", *(f"{LAYER}{block}.experts.{{}}.{name}" for name in matrices))
+    return {part: names for part, names in Llama.tensors.items() if part != "mlp"} | {"experts": experts}
 
 
 class Mixtral(Llama):
-    tensors: ClassVar = {part: names for part, names in Llama.tensors.items() if part != "mlp"} | {
-        "experts": (MOE + "gate", MOE + "experts.{}.w1", MOE + "experts.{}.w3", MOE + "experts.{}.w2")
-    }
+    tensors: ClassVar = _tensors("block_sparse_moe", "w1", "w3", "w2")
 
     def mlp(self, x: Tensor, layer: Any) -> Tensor:
         return self.ops.experts(self.ops.rms_norm(x, layer.mlp_norm), layer.experts)
 
+
+class Qwen3Moe(Mixtral):
+    tensors: ClassVar = _tensors("mlp", "gate_proj", "up_proj", "down_proj")
+
     @classmethod
     def configure(cls, checkpoint: Checkpoint) -> ModelConfig:
         config = super().configure(checkpoint)
-        experts, per_token = config.settings.num_local_experts, config.settings.num_experts_per_tok
-        return replace(config, experts=experts, experts_per_token=per_token)
+        refuse_settings(vars(config.settings), norm_topk_prob=True, decoder_sparse_step=1, mlp_only_layers=[])
+        return config

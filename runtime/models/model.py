@@ -1,6 +1,7 @@
 """What all architectures share: the loop over the layers. A subclass gives the equations inside it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from sglang_repro.inputs.checkpoint import Checkpoint
 from sglang_repro.inputs.model_config import ModelConfig, refuse_settings
-from sglang_repro.runtime.kernels.operands import Matrix, Norm, PagedCache, Table
+from sglang_repro.runtime.kernels.operands import LayerPool, Matrix, Norm, PagedCache, Table, layer_cache
 from sglang_repro.runtime.models.loader import Loader
 from sglang_repro.runtime.models.rope import load_rope, refuse_rope
 from sglang_repro.runtime.models.tensor_table import TensorTable, load_part, names_of
@@ -29,6 +30,11 @@ class Model(ABC):
     """`transposed` if matrices are stored inputs first; `qkv_by_head` if a head's q, k and v lie together."""
     implemented: ClassVar[dict[str, Any]] = {}
     """Settings of config.json for which the equations are right at this one value only."""
+
+    layer_types: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
+    """The kinds of layer that it has equations for."""
+    implementation: ClassVar[str] = "native"
+    """Whose code it is, as `model_impl` names it. Only ours is recorded, or captured in CUDA graphs."""
 
     embedding: Table
     norm: Norm
@@ -65,12 +71,14 @@ class Model(ABC):
             x[rows] += summed(self.mlp(x[rows], layer))
         return x
 
-    def forward(self, x: Tensor, plan: Any, pool: list[Tensor], wanted_rows: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, plan: Any, pool: Sequence[LayerPool], wanted_rows: Tensor | None = None
+    ) -> Tensor:
         """Write the batch's KV into each layer's pool, and return the final states of the wanted rows."""
         x = self.shard.sum_over_ranks(x)
-        for layer, own_pool, kind in zip(self.layers, pool, self.config.caches, strict=True):
-            cache = PagedCache(own_pool, plan, kind.reach, wanted_rows if own_pool is pool[-1] else None)
-            x = self.decoder_layer(x, layer, cache)
+        for number, (layer, kind) in enumerate(zip(self.layers, self.config.caches, strict=True)):
+            rows = wanted_rows if number == len(pool) - 1 else None
+            x = self.decoder_layer(x, layer, layer_cache(pool[number], plan, kind.reach, rows))
         return x if wanted_rows is None else x[wanted_rows]
 
     # The rest reads a checkpoint.
@@ -79,10 +87,20 @@ class Model(ABC):
     def configure(cls, checkpoint: Checkpoint) -> ModelConfig:
         """Runs before any weights are fetched. Refuse here whatever the equations would get wrong."""
         refuse_settings(checkpoint.text_config, **cls.implemented)
+        refuse_settings(
+            checkpoint.text_config, is_causal=True, attention_chunk_size=None, per_layer_config={}
+        )
+        cls.refuse_layers(checkpoint.text_config.get("layer_types"))
         if cls.tensors:
             refuse_rope(checkpoint.text_config)
         config = ModelConfig.of(checkpoint)
         return replace(config, mlp_matrices=len(cls.tensors["mlp"])) if "mlp" in cls.tensors else config
+
+    @classmethod
+    def refuse_layers(cls, kinds: Sequence[str] | None) -> None:
+        for kind in kinds or ():
+            if kind not in cls.layer_types:
+                raise ValueError(f"the model's layer_types value {kind!r} is not implemented")
 
     def load_layer(self, load: Loader, index: int) -> Any:
         """One layer's weights, which `attention` and `mlp` are given."""

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from sglang_repro.inputs.checkpoint import Checkpoint
-from sglang_repro.inputs.model_config import refuse_settings
 from sglang_repro.inputs.tokenizer import Tokenizer
 from sglang_repro.runtime.models.foreign_formats import refuse_quantised_config, refuse_quantised_tensors
 from sglang_repro.runtime.models.model import Model
@@ -22,9 +21,16 @@ _MODELS: dict[str, type[Model] | str] = {
     "mixtral": "mixtral:Mixtral",
     "qwen2": "llama:Llama",
     "qwen3": "llama:Llama",
+    "qwen3_5_moe_text": "qwen3_5:Qwen3_5",
+    "qwen3_5_text": "qwen3_5:Qwen3_5",
+    "qwen3_moe": "mixtral:Qwen3Moe",
 }
 # What a family always has, so that its config.json does not say.
-_IMPLIED: dict[str, dict[str, Any]] = {"qwen2": {"biased": frozenset(["qkv"])}, "qwen3": {"head_norms": True}}
+_IMPLIED: dict[str, dict[str, Any]] = {
+    "qwen2": {"biased": frozenset(["qkv"])},
+    "qwen3": {"head_norms": True},
+    "qwen3_moe": {"head_norms": True},
+}
 _WRITES_TEXT = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
@@ -38,7 +44,7 @@ def register_model(model_type: str, cls: type[Model]) -> None:
 def model_class(checkpoint: Checkpoint) -> type[Model]:
     outer, inner = checkpoint.config.get("model_type"), str(checkpoint.text_config.get("model_type"))
     named = checkpoint.config.get("architectures") or []
-    is_known = inner in _MODELS and (not checkpoint.has_vision or outer in TOWERS)
+    is_known = inner in _MODELS and (not checkpoint.has_vision or outer in TOWERS or inner == f"{outer}_text")
     if not is_known or (named and not any(name.endswith(_WRITES_TEXT) for name in named)):
         raise ValueError(
             f"the architecture {', '.join(named) or outer} (model_type={inner}) is not implemented; "
@@ -47,13 +53,6 @@ def model_class(checkpoint: Checkpoint) -> type[Model]:
     found = _MODELS[inner]
     cls: type[Model] = pkgutil.resolve_name(f"{__package__}.{found}") if isinstance(found, str) else found
     return cls
-
-
-def _refuse_other_attention(raw: dict[str, Any]) -> None:
-    refuse_settings(raw, is_causal=True, attention_chunk_size=None, per_layer_config={})
-    for kind in raw.get("layer_types") or []:
-        if kind not in ("full_attention", "sliding_attention"):
-            raise ValueError(f"the model's layer_types value {kind!r} is not implemented")
 
 
 class OpenedModel:
@@ -65,6 +64,7 @@ class OpenedModel:
         random_weights: bool = False,
         shape: Mapping[str, Any] | None = None,
         cls: type[Model] | None = None,
+        implementation: str = "auto",
     ) -> None:
         """`cls` is for another process, which has not run the user's `register_model`."""
         if shape and "model_type" not in shape:
@@ -77,10 +77,14 @@ class OpenedModel:
             self.checkpoint = Checkpoint(path, is_random=random_weights)
         refuse_quantised_config(self.checkpoint)
         self.cls = cls or model_class(self.checkpoint)
-        _refuse_other_attention(self.checkpoint.text_config)
         config, self.tokenizer = self.cls.configure(self.checkpoint), Tokenizer(self.checkpoint)
         implied = _IMPLIED.get(self.checkpoint.text_config["model_type"], {})
         self.config = replace(config, **implied).with_eos_of(self.tokenizer)
+
+    @property
+    def sees_images(self) -> bool:
+        """Any other multimodal checkpoint serves text."""
+        return self.checkpoint.config.get("model_type") in TOWERS and self.cls.implementation == "native"
 
     def weights(self) -> Weights:
         kind = RandomWeights if self.checkpoint.is_random else Weights

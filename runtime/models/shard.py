@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from sglang_repro.inputs.layer_cache import LayerCache
+from sglang_repro.inputs.layer_cache import FullCache, LayerCache
 from sglang_repro.inputs.model_config import ModelConfig
 from sglang_repro.runtime.kernels.operands import Heads
 
@@ -18,6 +18,7 @@ class Shard:
     query_heads: range
     kv_heads: range
     mlp: slice
+    expert: slice
     head_size: int
     sum_over_ranks: Callable[[Tensor], Tensor]
 
@@ -41,17 +42,23 @@ class Shard:
             head, team = next((head, team) for head, team in enumerate(teams) if rank in team)
             kv = range(head, head + 1)
             query = _share(range(head * group, (head + 1) * group), team.index(rank), len(team))
-        mlp = _share(range(config.mlp_size), rank, ranks)
-        return cls(
-            ranks == 1, rank == 0, query, kv, slice(mlp.start, mlp.stop), config.head_size, sum_over_ranks
+        mlp, expert = (
+            slice(size * rank // ranks, size * (rank + 1) // ranks)
+            for size in (config.mlp_size, config.expert_size or config.mlp_size)
         )
+        return cls(ranks == 1, rank == 0, query, kv, mlp, expert, config.head_size, sum_over_ranks)
 
     @property
     def heads(self) -> Heads:
         return Heads(len(self.query_heads), len(self.kv_heads), self.head_size)
 
     def caches(self, config: ModelConfig) -> list[LayerCache]:
-        return [replace(cache, kv_heads=len(self.kv_heads)) for cache in config.caches]
+        return [
+            replace(one, kv_heads=len(self.kv_heads))
+            if isinstance(one, FullCache) and not self.is_whole
+            else one
+            for one in config.caches
+        ]
 
     def columns(self, heads: range) -> slice:
         return slice(heads.start * self.head_size, heads.stop * self.head_size)

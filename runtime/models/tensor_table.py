@@ -1,11 +1,12 @@
 """Loads a model's parts from a table of tensor names. A part's own name says its shapes and its sharding."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from sglang_repro.runtime.kernels.operands import Experts, Matrix, Norm
+from sglang_repro.runtime.kernels.operands import Experts, Norm
 from sglang_repro.runtime.models.loader import Loader, Projection
 
 TensorTable = Mapping[str, str | tuple[str, ...]]
@@ -35,9 +36,18 @@ def load_part(load: Loader, part: str, names: list[str], layout: Collection[str]
             return load.norm(name, width, epsilon, has_bias(name))
         raise ValueError(f"the model's config.json has none of {', '.join(_EPSILONS)}")
 
-    def mlp(load: Loader, *names: str) -> tuple[Matrix, Matrix]:
-        up = load.up(*(projection(name, inner, hidden) for name in names[:-1]))
-        return up, load.down(projection(names[-1], hidden, inner))
+    def mlp(names: Iterable[str], size: int) -> list[Projection]:
+        *ups, down = names
+        return [*(projection(name, size, hidden) for name in ups), projection(down, hidden, size)]
+
+    def experts(names: list[str], size: int) -> Iterable[list[Projection]]:
+        """A checkpoint may hold all of a layer's in two tensors."""
+        stem, count = names[0].partition("{}")[0], config.experts
+        if f"{stem}gate_up_proj" not in load.weights:
+            return (mlp((name.format(number) for name in names), size) for number in range(count))
+        gate, up = load.weights.take(f"{stem}gate_up_proj", count, 2 * size, hidden).chunk(2, dim=1)
+        each = zip(gate, up, load.weights.take(f"{stem}down_proj", count, hidden, size), strict=True)
+        return ([Projection(stem, one, None, torch.arange(len(one))) for one in own] for own in each)
 
     match part, *names:
         case "embedding", name:
@@ -56,10 +66,11 @@ def load_part(load: Loader, part: str, names: list[str], layout: Collection[str]
         case "out", name:
             return load.out(projection(name, hidden, q))
         case "mlp", _, _, *_:
-            return mlp(load, *names)
+            return load.mlp(*mlp(names, inner))
         case "experts", router, _, _, _:
-            each = ([name.format(number) for name in names[1:]] for number in range(config.experts))
-            gate_up, down = zip(*(mlp(load.unadapted, *own) for own in each), strict=True)
+            narrow = replace(load.unadapted, shard=replace(load.shard, mlp=load.shard.expert))
+            each = experts(names[1:], config.expert_size or inner)
+            gate_up, down = zip(*(narrow.mlp(*own) for own in each), strict=True)
             scores = load.unadapted.stacked([projection(router, config.experts, hidden)])
             return Experts(scores, list(gate_up), list(down), config.experts_per_token)
         case _, name if part.endswith("norm"):

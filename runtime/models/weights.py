@@ -22,6 +22,8 @@ class Weights:
         self.dtype, largest = torch.bfloat16, 0
         for file in files:
             for stored, tensor in mapped(file).items():
+                if stored.startswith("mtp."):  # Layers that draft further tokens.
+                    continue
                 if stored.endswith("lm_head.weight"):
                     self._places["lm_head.weight"] = file, stored
                 elif not nested or NESTED.match(stored):
