@@ -12,6 +12,7 @@ RENAMED = {
     "data_parallel_size": "replicas",
     "max_total_tokens": "kv_tokens",
     "chunked_prefill_size": "step_tokens",
+    "max_running_requests": "max_running",
     "schedule_policy": "schedule",
     "radix_eviction_policy": "eviction",
     "random_seed": "seed",

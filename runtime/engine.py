@@ -21,6 +21,7 @@ from sglang_repro.protocol import (
     ScoreRequest,
     Scores,
     SystemInfo,
+    Unsupported,
     Visual,
     finished,
 )
@@ -50,9 +51,13 @@ class Engine(MeasuredEngine):
 
     def __init__(self, model_path: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
         self._options = options = EngineOptions.from_dict(settings)
+        if (options.prefill_replicas or options.kv_link is not None) and not self.is_simulated:
+            raise Unsupported(
+                "prefill_replicas and kv_link exist only in the simulator; set system=simulated"
+            )
         make_scheduler = options.scheduler_factory()
         self._device = CPU if options.has_replicas else choose_device(options.device)
-        model = OpenedModel(os.fspath(model_path), options.random_weights, options.shape)
+        model = self._open(os.fspath(model_path))
         self.tokenizer, self.chat_template = model.tokenizer, model.tokenizer.chat_template
         self.generation_config = model.checkpoint.optional_json("generation_config.json")
         self.clock = self._make_clock()
@@ -70,6 +75,12 @@ class Engine(MeasuredEngine):
             # Also runs at exit, so that the interpreter is not torn down under a forward pass.
             self._stop = weakref.finalize(self, cleanup.pop_all().close)
         release_threads()
+
+    def _open(self, model_path: str) -> OpenedModel:
+        options = self._options
+        return OpenedModel(
+            model_path, options.random_weights, options.shape, implementation=options.model_impl
+        )
 
     def _make_clock(self) -> Clock:
         return LockstepClock() if self._options.lockstep else Clock()
@@ -93,7 +104,9 @@ class Engine(MeasuredEngine):
         tree_time, clock = self._tree_time, self.clock  # Its thread must not keep the engine alive.
 
         def timed_scheduler() -> Scheduler:
-            scheduler = make_scheduler(placement.kv_tokens, placement.details["device"], clock)
+            scheduler = make_scheduler(
+                placement.kv_tokens, placement.details["device"], clock, placement.layout
+            )
             tree_time.watch(scheduler.index, scheduler.index.operations)
             return scheduler
 

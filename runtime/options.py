@@ -7,17 +7,23 @@ from types import NoneType
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from sglang_repro.inputs.devices import DTYPES, QUANTIZATIONS
-from sglang_repro.protocol import REASONING_PARSERS, Clock, require_flag, require_integer
+from sglang_repro.inputs.engine_rules import ENGINES, engine_rules
+from sglang_repro.inputs.layer_cache import DENSE, PoolLayout
+from sglang_repro.protocol import REASONING_PARSERS, Clock, Unsupported, require_flag, require_integer
 from sglang_repro.runtime.aliases import in_our_names
 from sglang_repro.runtime.cache.ablations import BlockTable, NoCache, ShallowTree
 from sglang_repro.runtime.cache.index import PrefixIndex
+from sglang_repro.runtime.cache.layered_pool import CheckpointPool, WindowPool
 from sglang_repro.runtime.cache.pool import SlotPool
 from sglang_repro.runtime.cache.radix import RadixTree
 from sglang_repro.runtime.policies.base import EvictionPolicy, RouterPolicy, SchedulePolicy
+from sglang_repro.runtime.policies.checkpoints.basic import CheckpointPolicy, EveryFewTokens
 from sglang_repro.runtime.policies.eviction.basic import LeastRecentlyUsed
 from sglang_repro.runtime.policies.hooks import PolicyHooks
 from sglang_repro.runtime.policies.registry import ROUTERS, build_policy
 from sglang_repro.runtime.scheduling.host_tier import HostTier
+from sglang_repro.runtime.scheduling.resumption import Resumption
+from sglang_repro.runtime.scheduling.rules import ADMISSIONS, CachePrompts, StepRules
 from sglang_repro.runtime.scheduling.scheduler import Scheduler
 from sglang_repro.runtime.scheduling.waiting import STARVATION_STEPS
 
@@ -31,6 +37,11 @@ def _require_share(name: str, value: object) -> None:
         raise ValueError(f"{name} must be above 0 and at most 1, not {value!r}")
 
 
+def _require_rate(name: str, value: object) -> None:
+    if not (isinstance(value, int | float) and value > 0):
+        raise ValueError(f"{name} must be a number above 0, not {value!r}")
+
+
 # A type's annotation is a check, or else the names that it may have.
 Positive = Annotated[int, partial(require_integer, minimum=1)]
 NonNegative = Annotated[int, partial(require_integer, minimum=0)]
@@ -39,10 +50,18 @@ Share = Annotated[float, _require_share]
 
 @dataclass(frozen=True)
 class EngineOptions:
+    engine: Annotated[str, ENGINES] = "sglang"
+    """Whose [rules](#other-engines-rules) the scheduler follows"""
     cache: Annotated[str, tuple(INDEXES)] = "radix"
     """`radix` shares any prefix, `table` whole blocks of 32 tokens, and `none` nothing"""
     cache_depth: Positive | None = None
     """The tree shares only this many leading tokens"""
+    page_size: Positive | None = None
+    """A hit is a multiple of this many tokens; otherwise 1, or 32 in a table"""
+    cache_prompts: CachePrompts = "planned"
+    """Others can hit a prompt once its step is `planned` or `computed`, or once it has `finished`"""
+    checkpoints: str | int | type | CheckpointPolicy = "auto"
+    """Where to [keep state](#windows-and-recurrent-state): `auto`, every so many tokens, or a class"""
     schedule: str | type | SchedulePolicy = "lpm"
     """The [policy](policies.md) that picks the next request"""
     schedule_params: Mapping[str, Any] | None = None
@@ -63,6 +82,14 @@ class EngineOptions:
     """The most tokens in a forward pass; otherwise 512, or 4,096 on a GPU"""
     chunked_prefill: bool = True
     """Split a long prompt over several passes"""
+    prefill_first: bool = False
+    """A pass that has prompts to compute decodes nothing"""
+    overtake_prefill: bool = True
+    """A short request is let in beside a long prompt that came before it"""
+    max_running: Positive | None = None
+    """The most sequences that run at once"""
+    admission: Annotated[str, tuple(ADMISSIONS)] = "headroom"
+    """The [room](#other-engines-rules) a request needs: `headroom`, `prompt`, `estimate` or `first_fit`"""
     tree_attention: bool = True
     """Requests with a shared prefix read its KV together"""
     jump_forward: bool = True
@@ -82,7 +109,7 @@ class EngineOptions:
     dtype: Annotated[str, DTYPES] = "auto"
     """The [precision](#precision): `float32`, `bfloat16` or `float16`"""
     quantization: Annotated[str, QUANTIZATIONS] = "none"
-    """`int8` quantises the weights as they load"""
+    """`int8` or `int4` quantises the weights as they load"""
     cuda_graphs: bool = True
     """On a GPU, replay decoding steps as graphs"""
     overlap: bool = True
@@ -91,8 +118,14 @@ class EngineOptions:
     """[Tensor-parallel](parallel.md) ranks"""
     replicas: Positive = 1
     """[Data-parallel](parallel.md#replicas) engines"""
-    router: Annotated[str, tuple(ROUTERS)] = "prefix"
-    """`round_robin` ignores what replicas have cached"""
+    router: str | type | RouterPolicy = "prefix"
+    """The [policy](parallel.md#routers) that picks a replica for each call"""
+    router_params: Mapping[str, Any] | None = None
+    """That policy's arguments"""
+    prefill_replicas: NonNegative = 0
+    """In the simulator, how many of the replicas [only prefill](parallel.md#disaggregated-prefill)"""
+    kv_link: Annotated[float, _require_rate] | None = None
+    """The bytes a second at which KV then reaches a replica that decodes"""
     ray_address: str | None = None
     """A Ray cluster for the replicas"""
     lora_paths: Mapping[str, str] | None = None
@@ -136,7 +169,7 @@ class EngineOptions:
         for name in settings:
             if name not in known:
                 raise ValueError(f"unknown engine setting {name!r}; there are {', '.join(known)}")
-        return cls(**settings)
+        return cls(**engine_rules(settings.get("engine", cls.engine)) | settings)
 
     def make_router(self, replicas: int) -> RouterPolicy:
         """Without a cache there are no prefixes to follow."""
@@ -146,12 +179,24 @@ class EngineOptions:
         """Build the policies now, so that a wrong name is refused before any weights are read."""
         schedule = build_policy("schedule", self.schedule, self.schedule_params, self.seed)
         eviction = build_policy("eviction", self.eviction, self.eviction_params, self.seed)
+        if isinstance(self.checkpoints, int):
+            require_integer("checkpoints", self.checkpoints, minimum=1)
+            checkpoints = EveryFewTokens(self.checkpoints)
+        else:
+            checkpoints = build_policy("checkpoints", self.checkpoints, None, self.seed)
         make_index = (
             INDEXES[self.cache] if self.cache_depth is None else partial(ShallowTree, depth=self.cache_depth)
         )
 
-        def make(kv_tokens: int, device: str = "cpu", clock: Clock | None = None) -> Scheduler:
-            index, policies = make_index(SlotPool(kv_tokens), eviction), PolicyHooks(schedule, eviction)
+        def make(
+            kv_tokens: int, device: str = "cpu", clock: Clock | None = None, layout: PoolLayout = DENSE
+        ) -> Scheduler:
+            self.require_support(layout)
+            index = make_index(_make_pool(kv_tokens, layout), eviction, self.page_size)
+            policies, states = (
+                PolicyHooks(schedule, eviction),
+                layout.state_slots(kv_tokens, self.max_running),
+            )
             if report := self.on_evict:
                 index.before_evicting.append(
                     lambda leaf: report(leaf.prefix()[: leaf.depth - len(leaf.keys) + 1])
@@ -162,14 +207,30 @@ class EngineOptions:
                 HostTier(host_index) if self.host_kv_tokens else None,
                 policies,
                 clock or Clock(),
-                step_tokens=self.step_tokens or STEP_TOKENS[device],
-                starvation_steps=self.starvation_steps,
-                chunked_prefill=self.chunked_prefill,
+                self._step_rules(device),
+                partial(Resumption, index, layout, checkpoints, states) if layout.has_checkpoints else None,
             )
             policies.attach(scheduler)
             return scheduler
 
         return make
+
+    def require_support(self, layout: PoolLayout) -> None:
+        """A recurrent state cannot take a wrong guess back, and the host tier has no room for one."""
+        for name, is_set in ("draft", self.draft != "none"), ("host_kv_tokens", self.host_kv_tokens):
+            if layout.state_bytes and is_set:
+                raise Unsupported(f"{name} does not work with a model that has recurrent layers")
+
+    def _step_rules(self, device: str) -> StepRules:
+        same = {rule.name: getattr(self, rule.name) for rule in fields(StepRules)}
+        step_tokens = self.step_tokens or STEP_TOKENS[device]
+        return StepRules(**same | {"step_tokens": step_tokens, "admission": ADMISSIONS[self.admission]})
+
+
+def _make_pool(kv_tokens: int, layout: PoolLayout) -> SlotPool:
+    if layout.window:
+        return WindowPool(kv_tokens, layout.token_slots, layout.window)
+    return CheckpointPool(kv_tokens) if layout.state_bytes else SlotPool(kv_tokens)
 
 
 def _require_type(name: str, value: object, kind: Any) -> None:

@@ -30,8 +30,8 @@ class BlockTable(PrefixIndex):
 class ShallowTree(RadixTree):
     """Shares only the first `depth` tokens of a sequence, which turns the hit rate down at will."""
 
-    def __init__(self, pool: SlotPool, policy: EvictionOrder, depth: int) -> None:
-        super().__init__(pool, policy)
+    def __init__(self, pool: SlotPool, policy: EvictionOrder, page_size: int | None, *, depth: int) -> None:
+        super().__init__(pool, policy, page_size)
         self._depth = depth
 
     def _piece_starts(self, begin: int, end: int) -> range:

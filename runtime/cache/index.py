@@ -30,17 +30,19 @@ class Insertion(NamedTuple):
     node: Node
     known: int
     """How long a prefix the index held already."""
+    whole: int
+    """How much of that had the keys of all layers."""
 
 
 class PrefixIndex(ABC):
     """Maps prefixes to the slots that hold their KV. It owns the slots in its nodes."""
 
     granularity = 1
-    """A match is a multiple of this many tokens."""
+    """The page size: a match is a multiple of this many tokens."""
     operations = ("match_length", "acquire", "release", "record_hit", "claim", "slots_of", "insert", "evict")
 
-    def __init__(self, pool: SlotPool, policy: EvictionOrder) -> None:
-        self.pool = pool
+    def __init__(self, pool: SlotPool, policy: EvictionOrder, page_size: int | None = None) -> None:
+        self.pool, self.granularity = pool, page_size or self.granularity
         self.root = Node([], slot_array(), parent=None, depth=0, created_at=0, used_at=0)
         self.evictable_tokens = 0
         self.policy = policy
@@ -53,8 +55,12 @@ class PrefixIndex(ABC):
         self.before_evicting: list[Callable[[Node], None]] = []
 
     @property
+    def available_slots(self) -> int:
+        return self.pool.free_tokens + self.evictable_tokens + self.pool.reclaimable
+
+    @property
     def available_tokens(self) -> int:
-        return self.pool.free_tokens + self.evictable_tokens
+        return self.available_slots // self.pool.token_slots
 
     @abstractmethod
     def match_length(self, keys: list[int], limit: int) -> int:
@@ -131,9 +137,11 @@ class PrefixIndex(ABC):
         past the returned node are still the caller's.
         """
         node = self._locate(held, keys, len(slots))
-        known = node.depth
-        self.pool.free(slots[held.depth : known])
-        slots[held.depth : known] = self.slots_of(node, above=held)
+        known, cached = node.depth, self.slots_of(node, above=held)
+        whole = held.depth + self.pool.merge(slots[held.depth : known], cached)
+        slots[held.depth : known] = cached
+        for refilled in node.lineage(above=held) if whole < known else ():
+            refilled.is_proven = False
 
         now, use = next(self._ticks), use or Use()
         for ancestor in node.lineage():
@@ -147,20 +155,22 @@ class PrefixIndex(ABC):
             self.policy.on_insert(node)
         self._pin(node)
         self.release(held)
-        return Insertion(node, known)
+        return Insertion(node, known, whole)
 
     def rerank(self, nodes: Collection[Node]) -> None:
         self._all_stale |= not nodes
         self._stale |= dict.fromkeys(node for node in nodes if node in self._ranks)
 
+    def next_to_evict(self) -> Node | None:
+        if self._all_stale or self._stale:
+            self._rank_again()
+        return self._candidates.peekitem(0)[1] if self._candidates else None
+
     def evict(self, tokens: int) -> int:
         """Free whole leaves until that many slots are freed or none is left. Returns the count."""
         freed = 0
-        while freed < tokens and self._candidates:
-            if self._all_stale or self._stale:
-                self._rank_again()
-            _, leaf = self._candidates.popitem(0)
-            del self._ranks[leaf]
+        while freed < tokens and (leaf := self.next_to_evict()):
+            del self._candidates[self._ranks.pop(leaf)]
             for listener in self.before_evicting:
                 listener(leaf)
             assert leaf.parent is not None

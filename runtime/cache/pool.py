@@ -12,6 +12,9 @@ def slot_array(slots: Iterable[int] = ()) -> array[int]:
 
 
 class SlotPool:
+    token_slots = 1
+    """How many slots a new token takes."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._taken = bytearray(capacity)
@@ -22,6 +25,14 @@ class SlotPool:
     @property
     def free_tokens(self) -> int:
         return len(self._returned) + self.capacity - self._next_fresh
+
+    @property
+    def reclaimable(self) -> int:
+        """Slots that can be freed though no node is evicted."""
+        return 0
+
+    def allocate_tokens(self, count: int) -> array[int]:
+        return self.allocate(count)
 
     def allocate(self, count: int) -> array[int]:
         if count > self.free_tokens:
@@ -44,3 +55,12 @@ class SlotPool:
         self._returned += slots
         if self.free_tokens == self.capacity:  # Start in order again: every cold run gets the same layout.
             self._returned, self._next_fresh = slot_array(), 0
+
+    def merge(self, own: array[int], cached: array[int]) -> int:
+        """A sequence gives up its own slots for cached ones. Returns `count_whole` of those, as they were."""
+        self.free(own)
+        return len(cached)
+
+    def count_whole(self, slots: array[int]) -> int:
+        """How many of these, from the first on, have the keys of all layers."""
+        return len(slots)

@@ -26,15 +26,16 @@ class RadixTree(PrefixIndex):
         return node if matched == node.depth else self._split(node, matched)
 
     def _piece_starts(self, begin: int, end: int) -> range:
+        end -= end % self.granularity
         return range(begin, end, max(1, end - begin))
 
     def _walk(self, node: Node, keys: list[int], limit: int) -> tuple[Node, int]:
         """The last node that the keys enter, and how many of them match."""
-        matched = node.depth
+        matched, limit = node.depth, limit - limit % self.granularity
         while matched == node.depth < limit and (child := node.children.get(self._label(keys, matched))):
             matched += common_prefix_length(child.keys, keys[matched : min(child.depth, limit)])
             node = child
-        return node, matched
+        return node, matched - matched % self.granularity
 
     def _split(self, node: Node, depth: int) -> Node:
         """Give the part above `depth` a node of its own, so that whoever holds `node` still holds its end."""

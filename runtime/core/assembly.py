@@ -33,11 +33,13 @@ from sglang_repro.runtime.worker.placement import Placement, place
 def open_core(model_path: str, **settings: Any) -> tuple[InputProcessor, EngineCore]:
     """An engine on one device without its thread, for a reader or an experiment to step by hand."""
     options = EngineOptions.from_dict(settings)
-    model = OpenedModel(model_path, options.random_weights, options.shape)
+    model = OpenedModel(model_path, options.random_weights, options.shape, implementation=options.model_impl)
     device = choose_device(options.device)
     vision = load_vision(model, options, device)
     runner, placement = place(model, options, device, Shard.of(model.config))
-    make_scheduler = partial(options.scheduler_factory(), placement.kv_tokens, device.type)
+    make_scheduler = partial(
+        options.scheduler_factory(), placement.kv_tokens, device.type, layout=placement.layout
+    )
     inputs = make_input_processor(model, options, placement.kv_tokens, vision)
     return inputs, make_core(options, replace(placement, runs_ahead=False), make_scheduler, runner, Clock())
 
@@ -55,7 +57,7 @@ def make_core(
 
 
 def load_vision(model: OpenedModel, options: EngineOptions, device: torch.device) -> ImageInputs | None:
-    if not model.checkpoint.has_vision:
+    if not model.sees_images:
         return None
     model.checkpoint.weight_files()  # Fetches them.
     tower = TOWERS[model.checkpoint.config["model_type"]](model.checkpoint, options.split_images)

@@ -92,14 +92,20 @@ class EngineCore:
     def flush_cache(self) -> None:
         self._scheduler.flush()
 
+    def cached_length(self, sequence: TokenSequence) -> int:
+        return self._scheduler.cached_length(sequence)
+
     def stats(self) -> dict[str, int]:
         index, counts = self._scheduler.index, asdict(self._scheduler.counts)
         if self._scheduler.host is None:
             del counts["host_cached_tokens"]
+        if self._scheduler.resumption is None:
+            del counts["uncheckpointed_tokens"]
+        free = index.pool.free_tokens // index.pool.token_slots
         return {
-            "kv_tokens": index.pool.capacity,
-            "free_tokens": index.pool.free_tokens,
-            "evictable_tokens": index.evictable_tokens,
+            "kv_tokens": index.pool.capacity // index.pool.token_slots,
+            "free_tokens": free,
+            "evictable_tokens": index.available_tokens - free,
             "running": len(self._scheduler.running),
             "waiting": len(self._scheduler.waiting),
             **counts,

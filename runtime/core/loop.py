@@ -8,8 +8,9 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from sglang_repro.protocol import Clock, Generation
+from sglang_repro.protocol import Clock, Generation, Span
 from sglang_repro.runtime.core.engine_core import EngineCore, as_fault
+from sglang_repro.runtime.profiling.recorder import Demand
 from sglang_repro.runtime.requests.request import Request
 
 T = TypeVar("T")
@@ -44,6 +45,8 @@ class Executor(Protocol):
     def stats(self) -> dict[str, int]: ...
 
     def flush_cache(self) -> None: ...
+
+    def record_timeline(self, demand: Demand) -> Callable[[], list[Span]]: ...
 
     def stop(self) -> None: ...
 
@@ -99,6 +102,10 @@ class EngineLoop:
 
     def flush_cache(self) -> None:
         self.ask(lambda core: core.flush_cache())
+
+    def record_timeline(self, demand: Demand) -> Callable[[], list[Span]]:
+        self.ask(lambda core: core.recorder.start(demand, core.stats))
+        return lambda: self.ask(lambda core: core.recorder.stop())
 
     def stop(self) -> None:
         """Fail the unfinished calls, and wait for the thread to end."""

@@ -1,4 +1,4 @@
-"""What the harness asks of an engine in order to measure it. Replicas answer none of it."""
+"""What the harness asks of an engine in order to measure it. Replicas give only a timeline."""
 
 from collections.abc import Callable
 
@@ -44,6 +44,9 @@ class MeasuredEngine(System):
             return list
         loop.ask(lambda core: core.recorder.start(self._demand()))
         return lambda: loop.ask(lambda core: core.recorder.stop())
+
+    def record_timeline(self) -> Callable[[], list[Span]]:
+        return self._loop.record_timeline(self._demand())
 
     def _demand(self) -> Demand:
         return Demand(self.inputs.model, self._placement)

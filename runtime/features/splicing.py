@@ -40,7 +40,8 @@ class BranchSplicer:
             if end <= begin:
                 break
             node = index.acquire(keys, end)
-            if source := index.slots_of(node)[begin:][: index.available_tokens]:
+            source = index.slots_of(node)[begin:][: index.available_tokens]
+            if source := source[: index.pool.count_whole(source)]:
                 copy(source, shift)
             index.release(node)
             if not source:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from sglang_repro.runtime.kernels.operands import LayerPool, PagedCache, layer_cache
 from sglang_repro.runtime.models.llama import Llama
 from sglang_repro.runtime.models.model import Model
 
@@ -12,9 +13,16 @@ def can_move_kv(cls: type[Model]) -> bool:
     return (cls.embed, cls.attention) == (Llama.embed, Llama.attention)
 
 
-def move_kv(model: Model, pool: list[Tensor], source: Tensor, target: Tensor, shift: int) -> None:
+def move_kv(model: Model, pool: list[LayerPool], source: Tensor, target: Tensor, shift: int) -> None:
     """Rotations add up, so a key moves `shift` positions on by being rotated once more. Values stay."""
     rope, shifts = model.rope._replace(gain=1.0), source.new_full([1], shift)
-    for layer in pool:
-        keys, values = layer[:, :, source].float()
-        layer[:, :, target] = torch.stack([rope.rotated(keys, shifts), values]).to(layer)
+    layers = [layer_cache(own, None, 0) for own in pool]
+    # All are read first: one layer's target may lie where another's source has just been freed.
+    copies = [layer.pool[:, :, _placed(layer, source)] for layer in layers]
+    for layer, (keys, values) in zip(layers, copies, strict=True):
+        moved = torch.stack([rope.rotated(keys.float(), shifts), values.float()])
+        layer.pool[:, :, _placed(layer, target)] = moved.to(layer.pool)
+
+
+def _placed(layer: PagedCache, slots: Tensor) -> Tensor:
+    return slots if layer.places is None else layer.places[slots]

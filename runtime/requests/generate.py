@@ -1,6 +1,7 @@
 """Turns one sequence's sampled tokens into text, until a stop or a limit."""
 
 import weakref
+from array import array
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -57,6 +58,7 @@ class TextRequest(Request[Generation]):
         self._output: list[int] = []
         self._output_logprobs: list[TokenLogprob] = []
         self._first_token_at: float | None = None
+        self._token_times = array("d")
         self._finish_reason: Literal["stop", "length"] | None = None
         self._matched: str | int | None = None
 
@@ -78,6 +80,7 @@ class TextRequest(Request[Generation]):
             if self._first_token_at is None:
                 self._first_token_at = now
             self._append(output.token, output.logprobs[0] if output.logprobs else None)
+            self._token_times.append(now)
         if sequence.sampling.max_new_tokens > 0:
             return self._finish_reason is not None
         self._finish_reason = self._finish_reason or "length"
@@ -142,6 +145,8 @@ class TextRequest(Request[Generation]):
             prompt_logprobs=tuple(self._prompt_logprobs),
             output_logprobs=tuple(self._output_logprobs),
             first_token_at=self._first_token_at,
+            token_times=self._token_times,
+            service=self.service() if self._finish_reason else None,
         )
 
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
+from sglang_repro.protocol import Service
 from sglang_repro.runtime.scheduling.schedule_batch import Chunk, SamplerOutput
 from sglang_repro.runtime.scheduling.scheduler import Scheduler
 from sglang_repro.runtime.scheduling.sequence import TokenSequence
@@ -24,6 +25,11 @@ class Request(ABC, Generic[Reply]):
 
     def start(self, scheduler: Scheduler) -> None:
         """Runs on the engine's thread, just before the sequences are added."""
+
+    def service(self) -> Service:
+        """That of its first sequence, which the others follow."""
+        first = self.sequences[0]
+        return Service(first.arrival_time, tuple(first.changes))
 
     def is_refusal(self, error: BaseException) -> bool:
         """Whether that is what compiling its constraint raised."""

@@ -66,4 +66,5 @@ class SelectRequest(Request[Scores]):
                 cached_tokens += self._sequence_of[index].cached_tokens
             else:  # What a sequence of its own would have found.
                 cached_tokens += min(option.context_tokens, self._context_cached)
-        return Scores(tuple(scores), Usage(prompt_tokens, cached_tokens, 0), tuple(self._context))
+        usage = Usage(prompt_tokens, cached_tokens, 0)
+        return Scores(tuple(scores), usage, tuple(self._context), service=self.service())

@@ -60,7 +60,7 @@ class Move:
 
 
 class StateRun(NamedTuple):
-    """A chunk's positions up to `end` take the recurrent state from one state slot to another, or the same."""
+    """A chunk's positions up to `end` take the recurrent state from one state slot to another or the same."""
 
     end: int
     read: int

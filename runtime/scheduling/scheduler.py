@@ -14,7 +14,7 @@ from __future__ import annotations
 import itertools
 import math
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -22,16 +22,16 @@ from typing import Any, Literal, Protocol
 
 from sglang_repro.protocol import Clock
 from sglang_repro.runtime.cache.index import PrefixIndex
-from sglang_repro.runtime.cache.node import Use
+from sglang_repro.runtime.cache.node import Node, Use
 from sglang_repro.runtime.cache.pool import slot_array
 from sglang_repro.runtime.scheduling.host_tier import HostTier
+from sglang_repro.runtime.scheduling.resumption import Resumption
+from sglang_repro.runtime.scheduling.rules import StepRules
 from sglang_repro.runtime.scheduling.schedule_batch import Chunk, Move, MoveKind
 from sglang_repro.runtime.scheduling.sequence import TokenSequence
 from sglang_repro.runtime.scheduling.timed_pins import TimedPins
 from sglang_repro.runtime.scheduling.waiting import KEY_BYTES, WaitingQueue
 
-# Admission leaves each sequence room for this many outputs. Less preempts often; more keeps batches small.
-RESERVED_OUTPUTS = 16
 # A prompt is long if it has this many steps left, and short if it needs at most this share of one.
 LONG_PREFILL_STEPS, SHORT_SHARE = 2, 0.25
 
@@ -55,6 +55,8 @@ class Policies(Protocol):
 class WorkCounts:
     forward_passes: int = 0
     computed_tokens: int = 0
+    prefill_tokens: int = 0
+    """Of those computed: a prompt's, and what a preemption undid."""
     jumped_tokens: int = 0
     evicted_tokens: int = 0
     preemptions: int = 0
@@ -62,6 +64,8 @@ class WorkCounts:
     """Computed a second time by a sequence that was preempted."""
     host_cached_tokens: int = 0
     spliced_tokens: int = 0
+    uncheckpointed_tokens: int = 0
+    """Of a prompt: matched, but computed again for want of a checkpoint."""
 
 
 class Scheduler:
@@ -73,21 +77,27 @@ class Scheduler:
         host: HostTier | None,
         policies: Policies,
         clock: Clock,
-        *,
-        step_tokens: int,
-        starvation_steps: int | None,
-        chunked_prefill: bool,
+        rules: StepRules,
+        make_resumption: Callable[..., Resumption] | None = None,
     ) -> None:
         self.index, self.host, self.policies, self.clock = index, host, policies, clock
         self.counts = WorkCounts()
         self.running: dict[TokenSequence, None] = {}  # An ordered set.
-        self.waiting = WaitingQueue(index, policies.priority, starvation_steps)
+        self.waiting = WaitingQueue(index, policies.priority, rules.starvation_steps)
         self.timed_pins = TimedPins(index)
-        self._step_tokens, self._chunked_prefill = step_tokens, chunked_prefill
+        self._rules, self._step_tokens, self._admission = rules, rules.step_tokens, rules.admission
+        self._last_preemption_step = 0
         self._arrivals = itertools.count(1)
         self._free_rows: list[int] = []
         self._moves: list[Move] = []
-        """For the step being planned."""
+        """For the next step to be handed out."""
+        self._handed_moves: list[Move] = []
+        self._unpublished: list[TokenSequence] = []
+        self.resumption: Resumption | None = None
+        if make_resumption:
+            self.resumption = make_resumption(
+                moves=self._moves, publish=self._publish, make_room=self._make_room
+            )
         if host:
             index.before_evicting.append(lambda leaf: self._moves.extend(host.offload(leaf, index)))
 
@@ -107,7 +117,7 @@ class Scheduler:
         """Take out a finished or cancelled sequence, between steps. What it computed stays cached."""
         host_hits = self.host.take_hits(sequence) if self.host else 0
         if sequence in self.running:
-            self._publish(sequence)
+            self._leave_cached(sequence)
             self.counts.host_cached_tokens += host_hits
             self.policies.tell("on_finish", sequence)
             self._vacate(sequence)
@@ -123,18 +133,22 @@ class Scheduler:
         """
         borrowed = sequence.borrowed
         self._publish(sequence)
+        if self.resumption:
+            self.resumption.distrust(sequence)
         assert sequence.node is not None
         proven = self.index.hide_unproven(sequence.node)
         if sequence.is_apart or borrowed <= proven:
             return False
         self._vacate(sequence)
         sequence.set_apart()
-        self.waiting.add(sequence)
+        self._send_back(sequence)
         return True
 
     def flush(self) -> None:
         """Drop what no running sequence is using, from both tiers. Between steps."""
         self.timed_pins.expire(math.inf)
+        if self.resumption:
+            self.resumption.store.evict(self.index.pool.capacity)
         listeners, self.index.before_evicting = self.index.before_evicting, []
         for tier in [self.index, self.host.index] if self.host else [self.index]:
             tier.evict(tier.evictable_tokens)
@@ -147,24 +161,31 @@ class Scheduler:
 
         The KV before that stays, but for the last token's if nothing follows: its logits are needed again.
         """
-        assert sequence.node is not None
         sequence.replace_from(keep, replacement)
         sequence.key_bytes = sequence.key_bytes[: keep * KEY_BYTES]
         valid = min(keep, len(sequence.tokens) - 1)
-        held = sequence.node
-        self.index.pool.free(sequence.slots[max(valid, held.depth) :])
-        if valid < held.depth:
-            sequence.node = self.index.acquire(sequence.keys, valid)
-            self.index.release(held)
-            valid = sequence.node.depth
-        del sequence.slots[valid:]
-        sequence.unchanged = min(sequence.unchanged, valid)
+        if self.resumption and valid < sequence.computed:
+            self.resumption.rewind(sequence, valid, partial(self._truncate, sequence))
+        else:
+            self._truncate(sequence, valid)
+
+    def cached_length(self, sequence: TokenSequence) -> int:
+        """How much of it would come from the cache, if it were admitted now."""
+        if not self.resumption:
+            return self.index.match_length(sequence.keys, sequence.reusable)
+        node, _ = self._acquire_start(sequence)
+        self.index.release(node)
+        return node.depth
 
     def schedule(self) -> ScheduleBatch:
         """Plan the next forward pass. It is empty only if there is no sequence at all."""
         preemptions_before = self.counts.preemptions
-        self._moves = []
         self.timed_pins.expire(self.clock.now())
+        for sequence in filter(self.running.__contains__, self._unpublished):
+            self._publish(sequence)
+        self._unpublished = []
+        if self.resumption:
+            self.resumption.settle()
         for sequence in self.running:
             if sequence.splicer:
                 copy = partial(self._copy, sequence, "within_pool")
@@ -172,25 +193,17 @@ class Scheduler:
         while self.would_preempt():
             if not self.timed_pins.give_way():
                 self._preempt(self.policies.victim(list(self.running)))
-        shares = self._share_budget(self._kept_for_newcomer())
-        batch = self._decode(
-            [one for one in shares if one.prompt_length <= len(one.slots) == len(one.tokens) - 1]
-        )
-        batch |= {one: self._advance(one, count) for one, count in shares.items() if one not in batch}
-
-        budget = self._step_tokens - sum(shares.values())
-        if self.waiting and (self.counts.preemptions == preemptions_before or not batch):
-            reserved = sum(map(self._outstanding, self.running))
-            while budget > 0 and self.waiting and (admitted := self._admit_next(reserved)):
-                count = min(admitted.ready, budget) if self._chunked_prefill else admitted.ready
-                batch[admitted] = self._advance(admitted, count)
-                budget -= count
-                reserved += self._outstanding(admitted)
-
+        kept, prefill_first = self._kept_for_newcomer(), self._rules.prefill_first
+        first = [one for one in self.running if not one.is_decoding] if prefill_first else self.running
+        batch = self._catch_up(first, kept)
+        if self.waiting and (self.counts.preemptions == preemptions_before or not self.running):
+            self._admit_into(batch)
+        if prefill_first and not batch:
+            batch = self._catch_up(self.running, 0)
         if batch:
-            next(iter(batch.values())).moves = self._moves  # `lend` may yet add to them.
+            self._handed_moves = next(iter(batch.values())).moves = self._moves[:]
+            self._moves.clear()
             self.counts.forward_passes += 1
-        self.counts.computed_tokens += self._step_tokens - budget
         return batch
 
     def lend(self, count: int) -> array[int]:
@@ -198,19 +211,24 @@ class Scheduler:
         if count > self.index.available_tokens:
             return slot_array()
         self.counts.computed_tokens += count
-        return self._allocate(count)
+        slots = self._allocate(count)
+        self._handed_moves += self._moves
+        self._moves.clear()
+        return slots
 
     def would_preempt(self) -> bool:
         available = self.index.available_tokens
-        return available < self._step_tokens and available < sum(self._share_budget().values())
+        return available < self._step_tokens and available < sum(self._share_budget(self.running).values())
 
     def _kept_for_newcomer(self) -> int:
         """A short request need not wait out a prompt that will fill the budget for several steps yet."""
+        if not (self.waiting and self._rules.overtake_prefill):
+            return 0
         least = LONG_PREFILL_STEPS * self._step_tokens
-        if not self.waiting or not (long := [one for one in self.running if one.uncomputed > least]):
+        if not (long := [one for one in self.running if one.uncomputed > least]):
             return 0
         front = self.waiting.front(self.counts.forward_passes)
-        cached = self.index.match_length(front.keys, front.reusable)
+        cached = self.cached_length(front)
         is_short = len(front.tokens) - cached <= SHORT_SHARE * self._step_tokens
         # It waits for what it shares with a running prompt, since that is to be computed once.
         own = front.keys[: cached + 1]
@@ -218,11 +236,11 @@ class Scheduler:
         is_later = all(front.arrival_step > one.arrival_step for one in long)
         return len(front.tokens) - cached if is_short and is_apart and is_later else 0
 
-    def _share_budget(self, kept: int = 0) -> dict[TokenSequence, int]:
+    def _share_budget(self, sequences: Iterable[TokenSequence], kept: int = 0) -> dict[TokenSequence, int]:
         """Those least behind go first, so a long prompt never holds up the ones that are decoding."""
         shares = {}
         budget = self._step_tokens - kept
-        behind = {sequence: len(sequence.tokens) - len(sequence.slots) for sequence in self.running}
+        behind = {sequence: len(sequence.tokens) - len(sequence.slots) for sequence in sequences}
         for sequence in sorted(behind, key=behind.__getitem__):
             ready = sequence.ready if sequence.splicer else behind[sequence]
             if count := ready if ready < budget else budget:
@@ -230,24 +248,61 @@ class Scheduler:
                 budget -= count
         return shares
 
-    def _outstanding(self, sequence: TokenSequence) -> int:
-        """Slots to keep for it. The last output token is never computed, so it needs none."""
-        return sequence.uncomputed + min(max(sequence.outputs_left - 1, 0), RESERVED_OUTPUTS)
+    def _catch_up(self, sequences: Iterable[TokenSequence], kept: int) -> ScheduleBatch:
+        shares = self._share_budget(sequences, kept)
+        batch = self._decode([one for one in shares if one.is_decoding])
+        if len(batch) < len(shares):
+            batch |= {one: self._advance(one, count) for one, count in shares.items() if one not in batch}
+        return batch
 
-    def _admit_next(self, reserved: int) -> TokenSequence | None:
-        """Admit the front sequence if it fits. Nobody slips past it, or a large one could wait for ever."""
-        sequence = self.waiting.front(self.counts.forward_passes)
-        node = self.index.acquire(sequence.keys, sequence.reusable)
+    def _admit_into(self, batch: ScheduleBatch) -> None:
+        budget = self._step_tokens - sum(len(chunk.tokens) for chunk in batch.values())
+        admission, most_running = self._admission, self._rules.max_running or math.inf
+        share = admission.share(self.counts.forward_passes - self._last_preemption_step)
+        reserved = sum(admission.room(one, share) for one in self.running) if budget > 0 else 0
+        while budget > 0 and self.waiting and len(self.running) < most_running:
+            if not self._admit(sequence := self._next_in_line(reserved), reserved):
+                break
+            count = min(sequence.ready, budget) if self._rules.chunked_prefill else sequence.ready
+            batch[sequence] = chunk = self._advance(sequence, count)
+            budget -= len(chunk.tokens)
+            reserved += admission.room(sequence)
+
+    def _next_in_line(self, reserved: int) -> TokenSequence:
+        """By default nobody slips past the front one, or a large one could wait for ever."""
+        step, admission = self.counts.forward_passes, self._admission
+        if not admission.passes_over:
+            return self.waiting.front(step)
+        room = self.index.available_tokens - reserved
+        return self.waiting.first_fitting(step, lambda one, cached: admission.room(one) - cached <= room)
+
+    def _acquire_start(self, sequence: TokenSequence) -> tuple[Node, int]:
+        """The node that it can go on from, and how many of its tokens match."""
+        keys, index = sequence.keys, self.index
+        node = index.acquire(keys, sequence.reusable)
         if sequence.splicer and sequence.splicer.next_start(node.depth) == node.depth > 0:
             # What follows is copied at the start of the next step, and this one needs a row.
-            self.index.release(node)
-            node = self.index.acquire(sequence.keys, node.depth - 1)
-        while self._outstanding(sequence) - node.depth + reserved > self.index.available_tokens:
+            index.release(node)
+            node = index.acquire(keys, node.depth - 1)
+        matched = node.depth
+        if self.resumption and (point := self.resumption.point(node, index.slots_of(node))) < matched:
+            index.release(node)
+            node = index.acquire(keys, point)
+        return node, matched
+
+    def _admit(self, sequence: TokenSequence, reserved: int) -> bool:
+        """If it fits."""
+        if (resumption := self.resumption) and not resumption.has_room:
+            return False
+        node, matched = self._acquire_start(sequence)
+        needed = self._admission.room(sequence) - node.depth + reserved
+        while needed > (resumption.available_from(node) if resumption else self.index.available_tokens):
             if self.running or not self.timed_pins.give_way():
                 self.index.release(node)
-                return None
+                return False
         self.waiting.admit(sequence, self.counts.forward_passes)
         sequence.use.time = self.clock.now()
+        sequence.changes.append(sequence.use.time)
         self.index.record_hit(node, sequence.use)
         sequence.node, sequence.slots = node, self.index.slots_of(node)
         if self.host:
@@ -260,8 +315,11 @@ class Scheduler:
         sequence.table_row = self._free_rows.pop() if self._free_rows else len(self.running)
         sequence.unchanged = 0
         self.running[sequence] = None
+        if resumption:
+            self.counts.uncheckpointed_tokens += 0 if sequence.preemptions else matched - node.depth
+            resumption.admit(sequence, [matched, *self.waiting.branches(sequence)])
         self.policies.tell("on_admit", sequence)
-        return sequence
+        return True
 
     def _decode(self, sequences: list[TokenSequence]) -> ScheduleBatch:
         """`_advance` for those that are one output behind. They are most of a large batch, so it is lean."""
@@ -274,17 +332,27 @@ class Scheduler:
             batch[sequence] = chunk = Chunk(sequence.tokens[start:], start, sequence.slots, start, inputs)
             chunk.lora_path = sequence.origin.lora_path
             chunk.table_row, chunk.unchanged = sequence.table_row, unchanged
+            if self.resumption:
+                self.resumption.plan(sequence, chunk)
+        self.counts.computed_tokens += len(batch)
         return batch
 
     def _advance(self, sequence: TokenSequence, count: int) -> Chunk:
+        count = self.resumption.most(sequence, count) if self.resumption else count
         end = (start := len(sequence.slots)) + count
         sequence.slots += self._allocate(count)
+        self.counts.computed_tokens += count
+        prefill_end = min(end, max(sequence.prompt_length, sequence.preempted_at))
+        self.counts.prefill_tokens += max(prefill_end - start, 0)
         # Outputs are published when the sequence leaves; a node for each of them would only slow the tree.
-        known = self._publish(sequence) if start < sequence.prompt_length else 0
+        when = self._rules.cache_prompts if start < sequence.prompt_length else "finished"
+        known = self._publish(sequence) if when == "planned" else 0
+        if when == "computed":
+            self._unpublished.append(sequence)
         inputs = sequence.take_sampler_inputs(start, end)
         images = sequence.images if start < sequence.prompt_length else ()
         unchanged, sequence.unchanged = sequence.unchanged, end
-        return Chunk(
+        chunk = Chunk(
             sequence.tokens[start:end],
             start,
             sequence.slots,
@@ -295,6 +363,20 @@ class Scheduler:
             table_row=sequence.table_row,
             unchanged=unchanged,
         )
+        if self.resumption:
+            self.resumption.plan(sequence, chunk)
+        return chunk
+
+    def _truncate(self, sequence: TokenSequence, length: int) -> None:
+        held = sequence.node
+        assert held is not None
+        self.index.pool.free(sequence.slots[max(length, held.depth) :])
+        if length < held.depth:
+            sequence.node = self.index.acquire(sequence.keys, length)
+            self.index.release(held)
+            length = sequence.node.depth
+        del sequence.slots[length:]
+        sequence.unchanged = min(sequence.unchanged, length)
 
     def _copy(self, sequence: TokenSequence, kind: MoveKind, source: array[int], shift: int = 0) -> None:
         """Its next positions get the KV of these slots, and are not computed."""
@@ -304,16 +386,22 @@ class Scheduler:
         sequence.borrowed = sequence.computed
 
     def _allocate(self, count: int) -> array[int]:
-        if (lacking := count - self.index.pool.free_tokens) > 0:
-            self.counts.evicted_tokens += self.index.evict(lacking)
-        return self.index.pool.allocate(count)
+        self._make_room(count * self.index.pool.token_slots)
+        return self.index.pool.allocate_tokens(count)
+
+    def _make_room(self, slots: int) -> None:
+        if (lacking := slots - self.index.pool.free_tokens) > 0:
+            self.counts.evicted_tokens += (self.resumption.store if self.resumption else self.index).evict(
+                lacking
+            )
 
     def _publish(self, sequence: TokenSequence) -> int:
-        """Put the computed tokens in the index, and return how many of them it knew."""
+        """Put the computed tokens in the index, and return how many of them need not be written."""
         assert sequence.node is not None
         keys, held, use = sequence.keys, sequence.node, sequence.use
         use.time = self.clock.now()
-        sequence.node, known = self.index.insert(held, keys, sequence.slots, hint=sequence.is_hint, use=use)
+        insertion = self.index.insert(held, keys, sequence.slots, hint=sequence.is_hint, use=use)
+        sequence.node, known, whole = insertion
         if known > held.depth:  # It takes the index's slots for those.
             sequence.unchanged = min(sequence.unchanged, held.depth)
             sequence.borrowed = max(sequence.borrowed, known)
@@ -321,19 +409,31 @@ class Scheduler:
             self.index.claim(sequence.node)  # It has paid for these, or computed them itself.
         if sequence.node.depth > known:
             self.waiting.note_cached(sequence, known)
-        return known
+        return whole
+
+    def _leave_cached(self, sequence: TokenSequence) -> None:
+        self._publish(sequence)
+        if self.resumption:
+            self.resumption.finish(sequence)
 
     def _preempt(self, sequence: TokenSequence) -> None:
         sequence.preemptions += 1
         sequence.preempted_at = sequence.computed
         self.counts.preemptions += 1
-        self._publish(sequence)
+        self._last_preemption_step = self.counts.forward_passes
+        self._leave_cached(sequence)
         self._vacate(sequence)
+        self._send_back(sequence)
+
+    def _send_back(self, sequence: TokenSequence) -> None:
+        sequence.changes.append(self.clock.now())
         self.waiting.add(sequence)
 
     def _vacate(self, sequence: TokenSequence) -> None:
         assert sequence.node is not None
         del self.running[sequence]
+        if self.resumption:
+            self.resumption.vacate(sequence)
         self._free_rows.append(sequence.table_row)
         self.index.pool.free(sequence.slots[sequence.node.depth :])
         self.index.release(sequence.node)

@@ -60,6 +60,8 @@ class TokenSequence:
         """The start of its keys, by which the waiting queue finds its neighbours."""
         self.preemptions = self.preempted_at = 0
         """How often it was preempted, and how much of it was computed the last time."""
+        self.changes: list[float] = []
+        """When it was admitted, and then by turns when it was preempted and admitted again."""
 
         # Its KV.
         self.slots: array[int] = slot_array()
@@ -116,6 +118,10 @@ class TokenSequence:
     @property
     def uncomputed(self) -> int:
         return len(self.tokens) - len(self.slots)
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.prompt_length <= len(self.slots) == len(self.tokens) - 1
 
     @property
     def ready(self) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 
 from sortedcontainers import SortedDict, SortedList
 
+from sglang_repro.protocol import common_prefix_length
 from sglang_repro.runtime.cache.index import PrefixIndex
 from sglang_repro.runtime.scheduling.sequence import TokenSequence
 
@@ -97,6 +98,31 @@ class WaitingQueue:
             pass
         return entry.sequence
 
+    def first_fitting(self, step: int, fits: Callable[[TokenSequence, int], bool]) -> TokenSequence:
+        """By how much of each is cached. The front one, if it is starved or none fits."""
+        front = self.front(step)
+        if self._is_starved(self._by_arrival.peekitem(0)[1], step):
+            return front
+        ranked = (self._by_arrival[rank[-1]] for rank in self._by_rank)
+        return next((entry.sequence for entry in ranked if fits(entry.sequence, entry.cached)), front)
+
+    def branches(self, sequence: TokenSequence) -> list[int]:
+        """Where waiting sequences part from this one, past what it has computed, the last first."""
+        keys, found = sequence.keys, []
+        at = self._by_keys.bisect_left((sequence.key_bytes, -1))
+        before, after = at - 1, at
+        shared = len(keys) + 1
+        while others := [self._at(one) for one in (before, after) if 0 <= one < len(self)]:
+            start = keys[: shared - 1]
+            shared, reusable = max((common_prefix_length(start, one.keys), one.reusable) for one in others)
+            if shared <= sequence.computed:
+                break
+            found.append(min(shared, reusable))
+            prefix = sequence.key_bytes[: shared * KEY_BYTES]
+            before = self._by_keys.bisect_left((prefix, -1)) - 1
+            after = self._by_keys.bisect_left((prefix + b"\xff" * 2 * KEY_BYTES, -1))
+        return found
+
     def admit(self, sequence: TokenSequence, step: int) -> None:
         oldest = self._by_arrival.peekitem(0)[1]
         if self._is_starved(oldest, step):
@@ -107,6 +133,10 @@ class WaitingQueue:
         if oldest.overtaken_at is None and sequence.arrival_step > oldest.sequence.arrival_step:
             oldest.overtaken_at = step
         self.discard(sequence)
+
+    def _at(self, place: int) -> TokenSequence:
+        sequence: TokenSequence = self._by_arrival[self._by_keys[place][1]].sequence
+        return sequence
 
     def _is_starved(self, oldest: _Entry, step: int) -> bool:
         if oldest.overtaken_at is None or self._starvation_steps is None:

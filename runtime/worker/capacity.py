@@ -66,6 +66,8 @@ def room_beside_weights(model: OpenedModel, kernels: Kernels, stored: torch.dtyp
     needed = int(config.parameters * each)
     if kernels.quantization == "none":  # The embedding then stays as it is stored, beside any tied head.
         needed += int(table * (stored.itemsize - each * (not config.tied_embeddings)))
+    elif each < 1:  # The embedding and the head keep a byte a weight.
+        needed += int(table * (1 - each) * (2 - config.tied_embeddings))
     needed = needed + ranks * SPARE_CPU_BYTES if is_cpu else needed // ranks
     if needed > (present := available_bytes(kernels.device)):
         has = f"this machine has {present / 1e9:.1f} GB for this process"

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sglang_repro.inputs.layer_cache import DENSE, PoolLayout
 from sglang_repro.runtime.features.lora.adapters import Adapters
 from sglang_repro.runtime.kernels.batch import Batch, BatchBuilder
 from sglang_repro.runtime.kernels.memory import upload
@@ -34,6 +35,8 @@ class ModelRunner:
         tree_attention: bool,
         host_kv_tokens: int = 0,
         adapters: Adapters | None = None,
+        layout: PoolLayout = DENSE,
+        state_slots: int = 0,
     ) -> None:
         self._model, self._device = model, model.ops.device
         self._batches = BatchBuilder(self._device, share_prefixes=tree_attention)
@@ -44,7 +47,7 @@ class ModelRunner:
         """What `forward` leaves for `sample`: the wanted rows, and how many of them each chunk has."""
         self._last_tokens: Tensor | None = None
         self.counts: dict[str, int] = {}
-        self._pool = KvPool(model, kv_tokens, host_kv_tokens)
+        self._pool = KvPool(model, layout, kv_tokens, host_kv_tokens, state_slots)
         self._recorded = RecordedModel(model, self._pool.layers)
 
     @property

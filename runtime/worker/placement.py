@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from sglang_repro.inputs.devices import CPU, available_bytes, choose_dtype, dtype_name
+from sglang_repro.inputs.layer_cache import DENSE, FullCache, LayerCache, PoolLayout
 from sglang_repro.runtime.features.lora.adapters import Adapters
 from sglang_repro.runtime.kernels import ON_GPU, choose_kernels
 from sglang_repro.runtime.models.loader import Loader
@@ -36,6 +37,7 @@ class Placement:
     warnings: tuple[str, ...] = ()
     runs_ahead: bool = False
     """Whether a step can be queued before the last one's tokens are known."""
+    layout: PoolLayout = DENSE
 
 
 def place(
@@ -44,6 +46,10 @@ def place(
     config = model.config
     dtype = choose_dtype(options.dtype, device, config.stored_dtype, options.quantization)
     kernels, warnings = choose_kernels(options.kernels, shard.heads, device, dtype, options.quantization)
+    caches = shard.caches(config)
+    frees_windows = False and _can_free_windows(caches, options, kernels.name)
+    layout = PoolLayout.of(caches, dtype.itemsize, frees_windows=frees_windows)
+    options.require_support(layout)
     stated = torch.bfloat16 if model.checkpoint.is_random else config.stored_dtype
     room_beside_weights(model, kernels, stated, options.tp)  # Before they are fetched.
     withheld = int(available_bytes(device) * (1 - (options.mem_fraction_static or 1)))
@@ -56,23 +62,28 @@ def place(
             "the weights do not fit in the GPU's free memory; raise tp, or free the GPU"
         ) from error
     adapters.refuse_unused()
+    kernels = loaded.ops  # A model may have had to fall back to the reference.
 
     details = {
         "device": device.type,
+        "model_impl": loaded.implementation,
         "quantization": kernels.quantization,
         "instructions": kernels.instructions,
         "threads": (threads := default_threads()),
     }
     each = config.kv_bytes_per_token(dtype)
     require_host_room(options, (room if device == CPU else available_bytes(CPU)) // each)
+    free = room if device == CPU else available_bytes(device)
+    most = options.kv_tokens or layout.tokens_in(free - withheld, options.max_running)
+    free -= layout.state_bytes * layout.state_slots(most, options.max_running)
     if device == CPU:
-        kv_tokens = cpu_pool_tokens(config, options, (room - withheld) // each - options.host_kv_tokens)
+        each = max(each, layout.token_bytes)  # All ranks share this memory.
+        kv_tokens = cpu_pool_tokens(config, options, (free - withheld) // each - options.host_kv_tokens)
         if kv_tokens < (options.kv_tokens or config.default_kv_tokens):
             warnings.append(f"Memory is short, so the KV pool holds only {kv_tokens} tokens.")
     else:
         details["gpu"] = torch.cuda.get_device_name(device)
-        each = sum(cache.numbers_per_token for cache in shard.caches(config)) * dtype.itemsize
-        kv_tokens = gpu_pool_tokens(config, options, each, available_bytes(device), withheld)
+        kv_tokens = gpu_pool_tokens(config, options, layout.token_bytes, free, withheld)
 
     runner = ModelRunner(
         loaded,
@@ -81,17 +92,29 @@ def place(
         tree_attention=options.tree_attention,
         host_kv_tokens=options.host_kv_tokens,
         adapters=adapters,
+        layout=layout,
+        state_slots=layout.state_slots(kv_tokens, options.max_running),
     )
     details["fused"] = runner.is_fused
     if device != CPU:
-        problem = _capture_graphs(runner) if options.cuda_graphs and kernels.name == "triton" else ""
+        can_capture = (
+            kernels.name == "triton" and loaded.implementation == "native" and not layout.state_bytes
+        )
+        problem = _capture_graphs(runner) if options.cuda_graphs and can_capture else ""
         details["cuda_graphs"] = problem is None
         warnings += [problem] if problem else []
-    runs_ahead = options.overlap and (device != CPU or kernels.name in ON_GPU)
+    # A recurrent state could not take back the row that is computed in vain at a reply's end.
+    runs_ahead = options.overlap and not layout.state_bytes and (device != CPU or kernels.name in ON_GPU)
     weight_bytes = min(weights.dtype.itemsize, kernels.weight_bytes(weights.dtype))
     return runner, Placement(
-        kv_tokens, dtype_name(dtype), weight_bytes, kernels.name, details, tuple(warnings), runs_ahead
+        kv_tokens, dtype_name(dtype), weight_bytes, kernels.name, details, tuple(warnings), runs_ahead, layout
     )
+
+
+def _can_free_windows(caches: list[LayerCache], options: EngineOptions, kernels: str) -> bool:
+    """Window layers then lie in the full layers' tensors, which the host tier and FlashInfer do not know."""
+    shapes = {cache.pool_shape(1) for cache in caches if isinstance(cache, FullCache)}
+    return len(shapes) == 1 and not options.host_kv_tokens and kernels != "flashinfer"
 
 
 def _capture_graphs(runner: ModelRunner) -> str | None:

@@ -8,6 +8,8 @@ UNBOUNDED = 2**30
 STATE_NUMBER_BYTES = 4
 # Windows are freed only if laying the layers out for that makes a token at most this much larger.
 MOST_PADDING = 1.25
+# The running sequences' states lie beside the pool, and take up to this share of its size.
+STATES_SHARE, FEWEST_STATES, MOST_STATES = 0.5, 8, 256
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,10 @@ class PoolLayout:
         return cls(int(whole * number_bytes), state_bytes=state_bytes)
 
     @property
+    def has_checkpoints(self) -> bool:
+        return bool(self.window or self.state_bytes)
+
+    @property
     def token_slots(self) -> int:
         """Of a token with all its keys, which is what `kv_tokens` counts."""
         return 1 + self.window_slots
@@ -120,3 +126,18 @@ class PoolLayout:
     def checkpoint_slots(self) -> int:
         """Of one copy of all the recurrent layers' state."""
         return math.ceil(self.state_bytes / self.slot_bytes)
+
+    def state_slots(self, kv_tokens: int, max_running: int | None) -> int:
+        """How many sequences of a recurrent model can run at once."""
+        if not self.state_bytes:
+            return 0
+        fitting = int(STATES_SHARE * kv_tokens * self.token_bytes / self.state_bytes)
+        return min(max(fitting, FEWEST_STATES), max_running or MOST_STATES)
+
+    def tokens_in(self, free_bytes: float, max_running: int | None = None) -> int:
+        """The largest pool that fits with its state slots."""
+        states = self.state_slots(int(free_bytes / (1 + STATES_SHARE) / self.token_bytes), max_running)
+        return int(max(free_bytes - states * self.state_bytes, 0) // self.token_bytes)
+
+
+DENSE = PoolLayout()

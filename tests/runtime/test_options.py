@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
+import sglang_repro.harness.config  # noqa: F401  It registers the resolver.
+from sglang_repro.inputs.engine_rules import ENGINES, engine_rules
 from sglang_repro.runtime.options import EngineOptions
 from tests.support.settings_table import settings_table
 
@@ -18,7 +20,9 @@ def test_the_manual_has_the_table_of_every_setting():
 
 
 def test_the_harness_has_every_setting_with_the_same_default():
-    config = OmegaConf.to_container(OmegaConf.load(ROOT / "configs" / "system" / "sglang.yaml"))
+    loaded = OmegaConf.load(ROOT / "configs" / "system" / "sglang.yaml")
+    config = OmegaConf.to_container(loaded)
+    config |= {name: loaded[name] for name, value in config.items() if str(value).startswith("${rule:")}
     its_own = {"_target_", "name", "label", "build", "program_share", "model_path"}
     assert config.keys() - its_own == set(SETTINGS)
     defaults = asdict(EngineOptions())
@@ -41,3 +45,16 @@ def test_a_count_has_a_least_value(name, least):
     assert getattr(EngineOptions(**{name: least}), name) == least
     with pytest.raises(ValueError, match=f"{name} must be at least {least}"):
         EngineOptions(**{name: least - 1})
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_an_engine_sets_the_same_rules_in_python_and_in_the_harness(engine):
+    config = OmegaConf.load(ROOT / "configs" / "system" / "sglang.yaml")
+    config.engine, options = engine, EngineOptions.from_dict({"engine": engine})
+    for name, value in engine_rules(engine).items():
+        assert config[name] == getattr(options, name) == value
+
+
+def test_a_setting_that_is_given_wins_over_the_engines_rule():
+    assert EngineOptions.from_dict({"engine": "vllm"}).schedule == "fcfs"
+    assert EngineOptions.from_dict({"engine": "vllm", "schedule_policy": "lpm"}).schedule == "lpm"

@@ -16,7 +16,7 @@ PATTERN = r'\{"name": "[A-Za-z ]{1,20}", "city": "(Paris|London)", "born": 19[0-
 
 @pytest.fixture(scope="module")
 def drafting():
-    with sgl.Engine(SMOLLM2, draft="lookup") as engine:
+    with sgl.Engine(SMOLLM2, draft="lookup", dtype="float32") as engine:
         yield engine
 
 

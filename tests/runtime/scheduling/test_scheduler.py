@@ -169,3 +169,46 @@ def test_a_short_request_passes_a_long_prefill_unless_it_shares_what_is_still_to
     simulation.add([0] * (long.computed + 3))
     simulation.run()
     assert simulation.scheduler.counts.computed_tokens == 400 + 4 + 1  # Its last token, for its logits.
+
+
+def test_with_prefill_first_a_prompt_stalls_decoding():
+    simulation = Simulation(1000, step_tokens=8, prefill_first=True)
+    decoding = simulation.add([1], outputs=20)
+    simulation.step()
+    long = simulation.add([2] * 16, outputs=20)
+    assert [list(simulation.step()) for _ in range(3)] == [[long], [long], [decoding, long]]
+
+
+@pytest.mark.parametrize(
+    ("when", "cached"), [("planned", [0, 20, 20]), ("computed", [0, 0, 20]), ("finished", [0, 0, 0])]
+)
+def test_a_prompt_can_be_hit_from_when_the_rule_says(when, cached):
+    simulation = Simulation(1000, cache_prompts=when)
+    together = [simulation.add([1] * 20 + [key], outputs=5) for key in (5, 6)]
+    simulation.step()
+    later = simulation.add([1] * 20 + [7])
+    simulation.run()
+    assert [one.cached_tokens for one in (*together, later)] == cached
+
+
+def test_a_hit_is_whole_pages():
+    simulation = Simulation(1000, page_size=16)
+    sequences = [simulation.add([1] * length + [2] * 20) for length in (47, 40, 15)]
+    simulation.run()
+    assert [one.cached_tokens for one in sequences] == [0, 32, 0]
+
+
+@pytest.mark.parametrize(
+    ("rules", "admitted"),
+    [
+        ({"admission": "prompt"}, [0, 1, 2, 3]),
+        ({"admission": "headroom"}, [0, 1, 2]),
+        ({"admission": "estimate"}, [0]),
+        ({"admission": "first_fit"}, [0, 2]),
+        ({"admission": "prompt", "max_running": 2}, [0, 1]),
+    ],
+)
+def test_who_is_admitted(rules, admitted):
+    simulation = Simulation(100, **rules)
+    sequences = [simulation.add([key] * 15, outputs) for key, outputs in enumerate([50, 50, 15, 50])]
+    assert list(simulation.step()) == [sequences[number] for number in admitted]

@@ -1,0 +1,70 @@
+"""The points of the tree from which a model with recurrent or windowed layers can go on."""
+
+from __future__ import annotations
+
+from array import array
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from sglang_repro.runtime.cache.index import PrefixIndex
+from sglang_repro.runtime.cache.layered_pool import CheckpointPool
+from sglang_repro.runtime.cache.node import Node
+
+
+@dataclass(slots=True)
+class Checkpoint:
+    state: array[int]
+    """Slots of the KV pool, which hold the recurrent state at the node's end."""
+    window: array[int]
+    """The slots before the node's end, whose window layers' keys it keeps."""
+    used_at: int = 0
+    hits: int = 0
+
+
+class CheckpointStore:
+    """A checkpoint is never pinned. It is evicted once it has been unused for longer than the next leaf."""
+
+    def __init__(self, index: PrefixIndex, pool: CheckpointPool) -> None:
+        self._index, self._pool = index, pool
+        self.kept: OrderedDict[Node, Checkpoint] = OrderedDict()
+        """In the order of their eviction."""
+        index.before_evicting.append(self.drop)
+
+    def add(self, node: Node, state: array[int], window: array[int]) -> None:
+        self.kept[node] = Checkpoint(state, window)
+        self._pool.checkpoint_slots += len(state)
+        self._pool.hold(window, pinned=False)
+
+    def touch(self, node: Node) -> None:
+        if node in self.kept:
+            self.kept[node].used_at = node.used_at
+            self.kept.move_to_end(node)
+
+    def supersede(self, resumed: Node) -> None:
+        """A conversation has gone on from here. Its older checkpoints go first, unless others use them."""
+        for node in resumed.lineage():
+            if (checkpoint := self.kept.get(node)) and checkpoint.hits <= 1 and len(node.children) == 1:
+                checkpoint.used_at = 0
+                self.kept.move_to_end(node, last=False)
+
+    def drop(self, node: Node) -> None:
+        if checkpoint := self.kept.pop(node, None):
+            self._pool.checkpoint_slots -= len(checkpoint.state)
+            self._pool.let_go(checkpoint.window, pinned=False)
+            self._pool.free(checkpoint.state)
+
+    def evict(self, slots: int) -> int:
+        """Free that many slots, if there are: spare keys first. Returns how many tokens left the tree."""
+        pool, index, tokens = self._pool, self._index, 0
+        wanted = pool.free_tokens + slots
+        while (lacking := wanted - pool.free_tokens) > 0:
+            if pool.shed(lacking):
+                continue
+            leaf, oldest = index.next_to_evict(), next(iter(self.kept), None)
+            if oldest and (leaf is None or self.kept[oldest].used_at <= leaf.used_at):
+                self.drop(oldest)
+            elif leaf:
+                tokens += index.evict(1)
+            else:
+                break
+        return tokens

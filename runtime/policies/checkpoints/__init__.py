@@ -1,0 +1,1 @@
+"""Where a prefix can be resumed, in a model with recurrent or windowed layers."""

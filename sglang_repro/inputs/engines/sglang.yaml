@@ -1,0 +1,2 @@
+# This project's engine, whose rules are the defaults.
+rules: {}
