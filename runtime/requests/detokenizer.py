@@ -19,9 +19,9 @@ class Detokenizer:
         self._context: list[int]
         self._set_context(prompt)
 
-    def add(self, token: int) -> str:
+    def add(self, *tokens: int) -> str:
         """Return the text that is now certain."""
-        self._pending.append(token)
+        self._pending += tokens
         text = self.rest()
         if text.endswith(INCOMPLETE):
             if len(self._pending) <= MAX_CONTEXT:

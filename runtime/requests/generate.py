@@ -2,7 +2,7 @@
 
 import weakref
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
@@ -85,6 +85,20 @@ class TextRequest(Request[Generation]):
             return self._finish_reason is not None
         self._finish_reason = self._finish_reason or "length"
         return chunk.end == len(sequence.tokens)
+
+    @property
+    def plain_tokens(self) -> int:
+        sequence, sampling = self._sequence, self._sequence.sampling
+        is_watched = self.streams or sampling.stop or sampling.stop_regex or sampling.stop_token_ids
+        is_plain = type(self) is TextRequest and sequence.sampler_state.alternatives is None
+        return sequence.outputs_left - 1 if is_plain and self._output and not is_watched else 0
+
+    def extend(self, tokens: list[int], times: Sequence[float]) -> None:
+        assert isinstance(self._detokenizer, Detokenizer)
+        self._sequence.tokens += tokens
+        self._output += tokens
+        self._token_times.extend(times)
+        self._stops.add(self._detokenizer.add(*tokens))
 
     def _note_prompt_token(self, entry: TokenLogprob) -> None:
         others = _alternative_texts(self._prompt_text, entry)

@@ -1,6 +1,7 @@
 """What the core needs of any request: its sequences, and what to make of the sampler's outputs for them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
@@ -25,6 +26,15 @@ class Request(ABC, Generic[Reply]):
 
     def start(self, scheduler: Scheduler) -> None:
         """Runs on the engine's thread, just before the sequences are added."""
+
+    @property
+    def plain_tokens(self) -> int:
+        """How many of its next tokens need not be looked at one by one, if none is an end token."""
+        return 0
+
+    def extend(self, tokens: list[int], times: Sequence[float]) -> None:
+        """Take up to `plain_tokens` at once."""
+        raise NotImplementedError
 
     def service(self) -> Service:
         """That of its first sequence, which the others follow."""

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from sglang_repro.inputs.layer_cache import PoolLayout
+from sglang_repro.inputs.layer_cache import UNBOUNDED, PoolLayout
 from sglang_repro.runtime.cache.checkpoints import CheckpointStore
 from sglang_repro.runtime.cache.index import PrefixIndex
 from sglang_repro.runtime.cache.layered_pool import CheckpointPool
@@ -124,6 +124,13 @@ class Resumption:
             if (start := self._pool.window_start(len(sequence.slots))) > own.window_from + self._slack:
                 self._pool.let_go(sequence.slots[own.window_from : start], pinned=True)
                 own.window_from = start
+
+    def steady_steps(self) -> int:
+        """Until a checkpoint is to be taken or kept."""
+        if any(own.staged for own in self._running.values()):
+            return 0
+        left = (own.due[0] - one.computed - 1 for one, own in self._running.items() if own.due)
+        return max(min(left, default=UNBOUNDED), 0)
 
     def rewind(self, sequence: TokenSequence, length: int, truncate: Callable[[int], None]) -> None:
         """Its slots past `length` are void, and it goes back to the last `point` before them."""

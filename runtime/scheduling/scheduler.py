@@ -216,6 +216,25 @@ class Scheduler:
         self._moves.clear()
         return slots
 
+    def steady_steps(self) -> int:
+        """How many steps can follow in which every running sequence decodes, and none need be preempted."""
+        running = self.running
+        if self.host or self._unpublished or not 0 < len(running) <= self._step_tokens:
+            return 0
+        if not all(one.is_decoding and not one.splicer for one in running):
+            return 0
+        most = self.index.available_tokens // len(running)
+        return min(most, self.resumption.steady_steps()) if self.resumption else most
+
+    def skip_steps(self, count: int) -> None:
+        """For the simulator: give out the slots of that many steady steps. The caller adds their tokens."""
+        self.timed_pins.expire(self.clock.now())
+        slots = self._allocate(count * len(self.running))
+        for number, sequence in enumerate(self.running):
+            sequence.slots += slots[number * count : (number + 1) * count]
+        self.counts.computed_tokens += len(slots)
+        self.counts.forward_passes += count
+
     def would_preempt(self) -> bool:
         available = self.index.available_tokens
         return available < self._step_tokens and available < sum(self._share_budget(self.running).values())

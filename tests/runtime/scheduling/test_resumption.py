@@ -121,7 +121,7 @@ def test_a_batch_of_a_hybrid_computes_each_shared_prefix_once(seed, step_tokens)
 def test_a_number_keeps_a_checkpoint_every_so_many_tokens():
     simulation = Simulation(1000, HYBRID, checkpoints=16)
     tokens = call(simulation, text(0, 40), outputs=30).tokens
-    assert [call(simulation, tokens[:end] + [5]).cached_tokens for end in (15, 16, 47, 69)] == [0, 16, 32, 64]
+    assert [call(simulation, [*tokens[:end], 5]).cached_tokens for end in (15, 16, 47, 69)] == [0, 16, 32, 64]
 
 
 class AfterTheTenth(sgl.CheckpointPolicy):
