@@ -1,10 +1,11 @@
 """Prometheus metrics, in a registry for each server."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
-from sglang_repro.protocol import Usage
+from sglang_repro.protocol import Generation, Scores
 
 _GAUGES = {
     "cache_hit_rate": "Cached over all prompt tokens, since the start",
@@ -28,6 +29,12 @@ _WORK = {
     "evicted_tokens": "Cached tokens that were dropped to make room",
     "preemptions": "Times that a running sequence was sent back to wait",
 }
+_TIMES = {
+    "time_to_first_token": "From a call's arrival in the engine to its first token",
+    "inter_token_latency": "Gaps between a call's tokens",
+    "queue_time": "From a call's arrival in the engine to its admission",
+}
+_BUCKETS_S = [step / 10**places for places in range(3, -3, -1) for step in (1, 2, 5)]
 
 
 class Metrics:
@@ -40,10 +47,21 @@ class Metrics:
             for name, about in (_USAGE | _WORK).items()
         }
         self._totals = dict.fromkeys(self._counters, 0)
+        self._times = {
+            name: Histogram(f"sglang_{name}_seconds", about, registry=registry, buckets=_BUCKETS_S)
+            for name, about in _TIMES.items()
+        }
 
-    def record(self, usage: Usage) -> None:
+    def record(self, reply: Generation | Scores) -> None:
         for name in _USAGE:
-            self._add(name, 1 if name == "calls" else getattr(usage, name) or 0)
+            self._add(name, 1 if name == "calls" else getattr(reply.usage, name) or 0)
+        if reply.service is None:
+            return
+        self._times["queue_time"].observe(reply.service.queued_s)
+        if isinstance(reply, Generation) and reply.first_token_at is not None:
+            self._times["time_to_first_token"].observe(reply.first_token_at - reply.service.queued_at)
+            for before, after in pairwise(reply.token_times):
+                self._times["inter_token_latency"].observe(after - before)
 
     def render(self, stats: Mapping[str, int]) -> bytes:
         for name in _WORK:

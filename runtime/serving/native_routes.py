@@ -78,7 +78,7 @@ def native_routes(service: Service) -> APIRouter:
             )
 
         scores = await job.call(submit)
-        service.metrics.record(scores.usage)
+        service.metrics.record(scores)
 
         def written() -> bytes:
             return array(encode([token.triple() for token in option.logprobs]) for option in scores.options)

@@ -178,7 +178,7 @@ class Job:
                     unread[index] = generation
                     news.set()
                     if generation.finish_reason:
-                        self._service.metrics.record(generation.usage)
+                        self._service.metrics.record(generation)
                         self._leave(1)
             finally:
                 self._leave(self._places)

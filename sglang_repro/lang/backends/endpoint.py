@@ -141,7 +141,8 @@ class RuntimeEndpoint(RemoteBackend):
         await self._http.stream("/generate", body | {"stream": True}, on_event)
         if not last.finish_reason:
             raise BackendError("the server ended its stream before the call had finished")
-        return replace(last, first_token_at=timer.first_at, delivery=timer.delivery(last.usage.output_tokens))
+        delivery = timer.delivery(last.usage.output_tokens)
+        return replace(last, first_token_at=timer.first_at, delivery=delivery, token_times=timer.times)
 
     async def _score(self, request: ScoreRequest) -> Scores:
         body = {"text": request.context, "choices": request.options, **self._common_fields(request)}

@@ -55,7 +55,7 @@ from sglang_repro.runtime import speculation
 COUNTS = ("calls", "prompt_tokens", "output_tokens", "speculation_hits", "speculation_misses")
 HONOURED = (*EXTRA_SAMPLING, *ORIGIN_TERMS)
 NEVER_FLUSHED = "A server of your own is never flushed without system.flush_url, so its cache may be warm."
-FLUSH_TIMEOUT_S = 60
+FLUSH_TIMEOUT_S, FETCH_TIMEOUT_S = 60, 5
 TOOLS_AS_TEXT = "The server refuses tools, so they and their calls went as text."
 T = TypeVar("T")
 
@@ -182,6 +182,11 @@ class OpenAI(RemoteBackend):
     def flush_cache(self) -> None:
         if self._flush_url:
             self._submit(self._http.once("POST", self._flush_url, FLUSH_TIMEOUT_S)).result()
+
+    def fetch(self, url: str) -> str:
+        """A page, such as the server's metrics. Only the server itself is sent the key."""
+        require_url("metrics_url", url)
+        return self._submit(self._http.once("GET", url, FETCH_TIMEOUT_S)).result()
 
     def _is_chat(self, messages: Sequence[Message]) -> bool:
         needs_chat = bool(messages) and self._tokenizer is None

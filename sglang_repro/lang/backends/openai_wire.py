@@ -132,6 +132,7 @@ class ReplyReader:
             output_logprobs=tuple(self._logprobs),
             first_token_at=self._timer.first_at,
             delivery=self._timer.delivery(self.usage.output_tokens, hidden) if final else None,
+            token_times=self._timer.times if final else (),
             reasoning=self._reasoning.encode("utf-16", "surrogatepass").decode("utf-16", "replace") or None,
         )
 

@@ -3,6 +3,7 @@
 import codecs
 import io
 import json
+from array import array
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -73,12 +74,15 @@ class TokenTimer:
         self._ended_at: float | None = None
         self._chunks = self._seen = self._at_first = 0
         self._is_counted = False
+        self.times = array("d")
 
     def add(self, at: float, *, has_output: bool, count: int | None, is_end: bool) -> bool:
         """`count` is the server's own of the tokens so far. Returns whether the call has got further."""
         has_tokens = has_output or ((count or 0) > self._seen and not is_end)
         if has_tokens:
             self._chunks, self._seen, self._last_at = self._chunks + 1, count or self._seen + 1, at
+            if at not in self.times[-1:]:
+                self.times.append(at)
         if is_new_end := is_end and self._ended_at is None:
             self._ended_at = at
         if (has_tokens or is_end) and self.first_at in (None, at):
