@@ -16,7 +16,7 @@ import torch
 from torch.utils import collect_env
 
 from sglang_repro.inputs.devices import CPU, choose_device
-from sglang_repro.runtime.benchmarks import gpu_agreement, gpu_timings
+from sglang_repro.runtime.benchmarks import gpu_agreement, gpu_operators, gpu_timings
 from sglang_repro.runtime.benchmarks.gpu_timings import FULL, TINY, Row
 
 PARTS = {
@@ -26,6 +26,7 @@ PARTS = {
     "rates": gpu_timings.time_rates,
     "shared-prefix": gpu_timings.time_shared_prefix,
     "cache": gpu_timings.time_cache,
+    "operators": gpu_operators.time_operators,
 }
 PACKAGES = ("sglang-repro", "torch", "triton", "flashinfer-python", "transformers", "numpy")
 PART_LIMIT_S, LOG_LINES = 600, 30
@@ -52,9 +53,8 @@ def verdict(row: Row) -> str:
         return "FAILED" if row["failure"] else "passed"
     value, target, is_limit = row["value"], row["target"], row.get("is_limit")
     is_met = value <= target if is_limit else value >= target
-    text = (
-        f"{value:.2f}, for at {'most' if is_limit else 'least'} {target:.2f}: {'met' if is_met else 'MISSED'}"
-    )
+    text = f"{value:.2f} ({min(row['rounds']):.2f} to {max(row['rounds']):.2f}), "
+    text += f"for at {'most' if is_limit else 'least'} {target:.2f}: {'met' if is_met else 'MISSED'}"
     return text + "".join(f" ({run['graph_share']:.0%} of steps replayed)" for run in row["runs"][:1])
 
 
@@ -112,6 +112,8 @@ def main() -> None:
         rows += run_part(
             name, [sys.executable, "-m", f"{__package__}.gpu_check", *sys.argv[1:], "--part", name]
         )
+        for card in [row.pop("card") for row in rows if "card" in row]:
+            (options.out / "card.yaml").write_text(card)
         for kind, is_timing in (("kernels", False), ("timings", True)):
             own = [row for row in rows if ("target" in row) == is_timing]
             (options.out / f"{kind}.json").write_text(json.dumps(setup | {kind: own}, indent=2) + "\n")

@@ -5,9 +5,10 @@ import random
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -35,10 +36,11 @@ class Sizes(NamedTuple):
     """In each subject. With 5 shots of 600 tokens in all and 90 for a question, this is MMLU's shape."""
     shots: int
     question: int
+    rounds: int = 3
 
 
 FULL = Sizes(32, 32, 128, 11008, 32000, 128, 2000, 64, subjects=10, questions=137, shots=600, question=90)
-TINY = Sizes(1, 2, 16, 32, 256, 2, 20, 2, subjects=1, questions=2, shots=6, question=2)
+TINY = Sizes(1, 2, 16, 32, 256, 2, 20, 2, subjects=1, questions=2, shots=6, question=2, rounds=1)
 # Without a cache every request costs the same, so a few give the rate.
 UNCACHED_SAMPLE = 64
 
@@ -75,8 +77,11 @@ def write_checkpoint(folder: Path, sizes: Sizes) -> Path:
 def time_planning_a_step(kernels: str, sizes: Sizes) -> Iterator[Row]:
     use_threads(1)
     requests, device = 2 * sizes.requests, choose_device("auto")
-    parts = time_planning(requests, sizes.prefix, 4 * sizes.outputs, shared=False, device=device)
-    yield _timing("Planning a step, in ms on the host", sum(parts), 2) | {"is_limit": True, **parts._asdict()}
+    rounds = [
+        sum(time_planning(requests, sizes.prefix, 2 * sizes.outputs, shared=False, device=device))
+        for _ in range(sizes.rounds)
+    ]
+    yield _timing("Planning a step, in ms on the host", rounds, 2) | {"is_limit": True}
 
 
 def time_rates(kernels: str, sizes: Sizes) -> Iterator[Row]:
@@ -84,25 +89,24 @@ def time_rates(kernels: str, sizes: Sizes) -> Iterator[Row]:
         ceilings = engine.ceilings()
         assert ceilings is not None
         setup = {"ceilings": vars(ceilings), "system": engine.info().details}
-        one = _run(engine, random_prompts(1, 8), 4 * sizes.outputs)
-        share = one.bytes / one.seconds / ceilings.bytes_per_s
-        yield (
-            _timing("Decoding, over the bandwidth", share, 0.7, one)
-            | setup
-            | {"warnings": engine.info().warnings}
-        )
-        long = _run(engine, random_prompts(sizes.requests // 8 or 1, sizes.prefix // 2), 1)
-        share = long.operations / long.seconds / ceilings.operations_per_s
-        yield _timing("Prefill, over the matrix rate", share, 0.6, long)
+        one = _runs(engine, random_prompts(1, 8), 4 * sizes.outputs, sizes)
+        shares = [run.bytes / run.seconds / ceilings.bytes_per_s for run in one]
+        row = _timing("Decoding, over the bandwidth", shares, 0.7, one)
+        yield row | setup | {"warnings": engine.info().warnings}
+        long = _runs(engine, random_prompts(sizes.requests // 8 or 1, sizes.prefix // 2), 1, sizes)
+        shares = [run.operations / run.seconds / ceilings.operations_per_s for run in long]
+        yield _timing("Prefill, over the matrix rate", shares, 0.6, long)
 
 
 def time_shared_prefix(kernels: str, sizes: Sizes) -> Iterator[Row]:
     prefix, *_ = ends = random_prompts(sizes.requests, sizes.prefix)
-    runs = []
-    for tree_attention in (True, False):
-        with open_engine(kernels, sizes, tree_attention=tree_attention) as engine:
-            runs.append(_run(engine, [prefix + end[-8:] for end in ends], sizes.outputs))
-    yield _timing("Shared-prefix over plain attention", runs[1].seconds / runs[0].seconds, 1.6, *runs)
+    prompts = [prefix + end[-8:] for end in ends]
+    with open_engine(kernels, sizes) as engine:
+        shared = _runs(engine, prompts, sizes.outputs, sizes)
+    with open_engine(kernels, sizes, tree_attention=False) as engine:
+        plain = _runs(engine, prompts, sizes.outputs, sizes)
+    speed_ups = [slow.seconds / fast.seconds for fast, slow in zip(shared, plain, strict=True)]
+    yield _timing("Shared-prefix over plain attention", speed_ups, 1.6, shared + plain)
 
 
 def time_cache(kernels: str, sizes: Sizes) -> Iterator[Row]:
@@ -111,11 +115,14 @@ def time_cache(kernels: str, sizes: Sizes) -> Iterator[Row]:
         prompts[n // sizes.questions][: sizes.shots] + own[sizes.shots :] for n, own in enumerate(prompts)
     ]
     with open_engine(kernels, sizes) as engine:
-        cached = _run(engine, mmlu, 1)
+        cached = _runs(engine, mmlu, 1, sizes)
     with open_engine(kernels, sizes, cache="none") as engine:
-        uncached = _run(engine, sample := mmlu[:UNCACHED_SAMPLE], 1)
-    speed_up = (uncached.seconds / len(sample)) / (cached.seconds / len(mmlu))
-    yield _timing("MMLU's shape, over no cache", speed_up, 0.9 / (1 - cached.hit_rate), cached, uncached)
+        uncached = _runs(engine, sample := mmlu[:UNCACHED_SAMPLE], 1, sizes)
+    speed_ups = [
+        (slow.seconds / len(sample)) / (fast.seconds / len(mmlu))
+        for fast, slow in zip(cached, uncached, strict=True)
+    ]
+    yield _timing("MMLU's shape, over no cache", speed_ups, 0.9 / (1 - cached[0].hit_rate), cached + uncached)
 
 
 def random_prompts(count: int, length: int) -> list[list[int]]:
@@ -140,13 +147,16 @@ def open_engine(kernels: str, sizes: Sizes, dtype: str = "float16", **settings: 
         yield engine
 
 
-def _run(engine: Engine, prompts: list[list[int]], outputs: int) -> Run:
-    """After a warm-up in which kernels are compiled, and from a cold cache."""
-    settings = {"temperature": 0, "ignore_eos": True, "max_new_tokens": outputs}
+def _runs(engine: Engine, prompts: list[list[int]], outputs: int, sizes: Sizes) -> list[Run]:
+    """After a warm-up in which kernels are compiled."""
     if engine.info().details["device"] == "cuda":
-        engine.generate(
-            input_ids=prompts[:16], sampling_params=settings | {"max_new_tokens": min(outputs, 4)}
-        )
+        _run(engine, prompts[:16], min(outputs, 4))
+    return [_run(engine, prompts, outputs) for _ in range(sizes.rounds)]
+
+
+def _run(engine: Engine, prompts: list[list[int]], outputs: int) -> Run:
+    """From a cold cache."""
+    settings = {"temperature": 0, "ignore_eos": True, "max_new_tokens": outputs}
     engine.flush_cache()
     before, stop, started = engine.stats(), engine.record_steps(), time.perf_counter()
     usage = [result["meta_info"] for result in engine.generate(input_ids=prompts, sampling_params=settings)]
@@ -157,5 +167,6 @@ def _run(engine: Engine, prompts: list[list[int]], outputs: int) -> Run:
     return Run(seconds, hit_rate, *work, passes["graph_passes"] / passes["forward_passes"])
 
 
-def _timing(name: str, value: float, target: float, *runs: Run) -> Row:
-    return {"name": name, "value": value, "target": target, "runs": [run._asdict() for run in runs]}
+def _timing(name: str, rounds: list[float], target: float, runs: Sequence[Run] = ()) -> Row:
+    figures = {"value": median(rounds), "rounds": rounds, "target": target}
+    return {"name": name, **figures, "runs": [run._asdict() for run in runs]}

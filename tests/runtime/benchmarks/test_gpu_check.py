@@ -9,11 +9,18 @@ import pytest
 from sglang_repro.runtime.benchmarks import gpu_agreement, gpu_check
 from sglang_repro.runtime.benchmarks.gpu_timings import TINY
 from sglang_repro.runtime.core.overlap import OverlapCore
+from sglang_repro.runtime.simulation.cards import load_card
 
 pytest.importorskip("triton")
 
-MET = {"name": "Fast", "value": 0.8, "target": 0.7, "runs": [{"graph_share": 0.5}]}
-MISSED = {"name": "Slow", "value": 3, "target": 2, "is_limit": True, "runs": []}
+MET = {
+    "name": "Fast",
+    "value": 0.8,
+    "rounds": [0.8, 0.75, 0.9],
+    "target": 0.7,
+    "runs": [{"graph_share": 0.5}],
+}
+MISSED = {"name": "Slow", "value": 3, "rounds": [3], "target": 2, "is_limit": True, "runs": []}
 FAULTS = {
     "kernels": "import os, sys; print('illegal memory access', file=sys.stderr, flush=True); os.abort()",
     "engine": f"import time; print('row: {json.dumps(MET)}', flush=True); time.sleep(60)",
@@ -37,9 +44,9 @@ def test_a_part_that_crashes_or_hangs_is_reported_and_the_rest_run(tmp_path, mon
         "- triton: ",
         "| Part: kernels | FAILED |",
         "illegal memory access\n    (exit code -6)",
-        "| Fast | 0.80, for at least 0.70: met (50% of steps replayed) |",
+        "| Fast | 0.80 (0.75 to 0.90), for at least 0.70: met (50% of steps replayed) |",
         "(no end in 1.5 s)",
-        "| Slow | 3.00, for at most 2.00: MISSED |",
+        "| Slow | 3.00 (3.00 to 3.00), for at most 2.00: MISSED |",
     ):
         assert expected in report
 
@@ -66,6 +73,7 @@ def test_it_rehearses_and_writes_its_results(tmp_path):
     )
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
     checks, timings = (json.loads((tmp_path / f"{name}.json").read_text()) for name in ("kernels", "timings"))
-    assert [one["failure"] for one in checks["kernels"]] == [None, None]
+    assert [one["failure"] for one in checks["kernels"]] == [None, None, None]
+    assert load_card(str(tmp_path / "card.yaml")).kernel("product").stand_in == "h100"  # Too few timings.
     assert (len(timings["timings"]), timings["is_rehearsal"]) == (5, True)
     assert (tmp_path / "report.md").read_text() in done.stdout
