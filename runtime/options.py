@@ -16,11 +16,12 @@ from sglang_repro.runtime.cache.index import PrefixIndex
 from sglang_repro.runtime.cache.layered_pool import CheckpointPool, WindowPool
 from sglang_repro.runtime.cache.pool import SlotPool
 from sglang_repro.runtime.cache.radix import RadixTree
-from sglang_repro.runtime.policies.base import EvictionPolicy, RouterPolicy, SchedulePolicy
+from sglang_repro.runtime.policies.base import EvictionPolicy, SchedulePolicy
 from sglang_repro.runtime.policies.checkpoints.basic import CheckpointPolicy, EveryFewTokens
 from sglang_repro.runtime.policies.eviction.basic import LeastRecentlyUsed
 from sglang_repro.runtime.policies.hooks import PolicyHooks
-from sglang_repro.runtime.policies.registry import ROUTERS, build_policy
+from sglang_repro.runtime.policies.registry import build_policy
+from sglang_repro.runtime.policies.routing.base import RouterPolicy
 from sglang_repro.runtime.scheduling.host_tier import HostTier
 from sglang_repro.runtime.scheduling.resumption import Resumption
 from sglang_repro.runtime.scheduling.rules import ADMISSIONS, CachePrompts, StepRules
@@ -171,14 +172,11 @@ class EngineOptions:
                 raise ValueError(f"unknown engine setting {name!r}; there are {', '.join(known)}")
         return cls(**engine_rules(settings.get("engine", cls.engine)) | settings)
 
-    def make_router(self, replicas: int) -> RouterPolicy:
-        """Without a cache there are no prefixes to follow."""
-        return ROUTERS["round_robin" if self.cache == "none" else self.router](replicas)
-
     def scheduler_factory(self) -> Callable[..., Scheduler]:
         """Build the policies now, so that a wrong name is refused before any weights are read."""
         schedule = build_policy("schedule", self.schedule, self.schedule_params, self.seed)
         eviction = build_policy("eviction", self.eviction, self.eviction_params, self.seed)
+        build_policy("router", self.router, self.router_params, self.seed)  # Only to check it.
         if isinstance(self.checkpoints, int):
             require_integer("checkpoints", self.checkpoints, minimum=1)
             checkpoints = EveryFewTokens(self.checkpoints)

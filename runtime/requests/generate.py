@@ -58,7 +58,7 @@ class TextRequest(Request[Generation]):
         self._output: list[int] = []
         self._output_logprobs: list[TokenLogprob] = []
         self._first_token_at: float | None = None
-        self._token_times = array("d")
+        self._token_times, self._timed_chunk = array("d"), -1
         self._finish_reason: Literal["stop", "length"] | None = None
         self._matched: str | int | None = None
 
@@ -80,7 +80,9 @@ class TextRequest(Request[Generation]):
             if self._first_token_at is None:
                 self._first_token_at = now
             self._append(output.token, output.logprobs[0] if output.logprobs else None)
-            self._token_times.append(now)
+            if chunk.start != self._timed_chunk:  # Accepted guesses come with the token before them.
+                self._token_times.append(now)
+                self._timed_chunk = chunk.start
         if sequence.sampling.max_new_tokens > 0:
             return self._finish_reason is not None
         self._finish_reason = self._finish_reason or "length"

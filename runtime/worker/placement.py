@@ -47,7 +47,7 @@ def place(
     dtype = choose_dtype(options.dtype, device, config.stored_dtype, options.quantization)
     kernels, warnings = choose_kernels(options.kernels, shard.heads, device, dtype, options.quantization)
     caches = shard.caches(config)
-    frees_windows = False and _can_free_windows(caches, options, kernels.name)
+    frees_windows = kernels.name != "cpu" and _can_free_windows(caches, options, kernels.name)
     layout = PoolLayout.of(caches, dtype.itemsize, frees_windows=frees_windows)
     options.require_support(layout)
     stated = torch.bfloat16 if model.checkpoint.is_random else config.stored_dtype

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from sglang_repro.runtime.scheduling.sequence import TokenSequence
 
-# A template's opening of a reply, such as an empty thought, is often missing from the next turn's prompt.
-REPLY_OPENING = 16
+# A prompt's last tokens, such as the opening of a thought, are often missing from the next turn's. A long
+# prompt can afford to compute more of them again.
+TAIL_SHARE, SHORTEST_TAIL, LONGEST_TAIL = 1 / 64, 16, 64
 
 
 class CheckpointPolicy:
@@ -21,11 +22,12 @@ class CheckpointPolicy:
 
 
 class EndsAndBranches(CheckpointPolicy):
-    """Marconi's rule, and a prompt's end."""
+    """Marconi's rule, with a prompt's end and a point shortly before it."""
 
     def positions(self, sequence: TokenSequence, branches: list[int]) -> Iterable[int]:
         end = sequence.prompt_length
-        return [*branches, end] if sequence.is_hint else [*branches, end - REPLY_OPENING, end]
+        tail = min(max(int(end * TAIL_SHARE), SHORTEST_TAIL), LONGEST_TAIL)
+        return [*branches, end] if sequence.is_hint else [*branches, end - tail, end]
 
 
 class EveryFewTokens(CheckpointPolicy):

@@ -47,6 +47,7 @@ def spliced_logprobs(judge):
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4, "original_max_position_embeddings": 1024}
+ONE_WINDOW = {"family": "qwen2", "use_sliding_window": True, "sliding_window": 99, "max_window_layers": 1}
 
 
 @pytest.mark.parametrize(
@@ -54,6 +55,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4, "original_max_pos
     [
         ({}, {}),
         ({"rope_parameters": YARN}, {"kernels": "reference", "step_tokens": 3}),
+        (ONE_WINDOW, {}),
         pytest.param({}, {"tp": 2}, marks=pytest.mark.slow),
     ],
 )

@@ -1,0 +1,126 @@
+"""Models with windows and recurrent state say what Transformers says, whatever the cache holds."""
+
+import random
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import sglang_repro as sgl
+from sglang_repro.protocol import ScoreRequest
+from sglang_repro.runtime.worker import placement
+from tests.support.checkpoints import Judge, load_transformers, write_checkpoint
+from tests.support.engines import assert_nothing_held, assert_same_results, greedy
+
+WINDOWS = {"sliding_window": 8, "head_dim": 16, "num_hidden_layers": 5}
+WINDOWS["layer_types"] = ["sliding_attention", "full_attention"] * 2 + ["sliding_attention"]
+MODELS = {
+    "windowed": {"family": "ministral", **WINDOWS},
+    "hybrid": {
+        "family": "qwen3_5_text",
+        "head_dim": 32,
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        **{f"linear_{name}": 8 for name in ("key_head_dim", "value_head_dim")},
+        **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    },
+    "gemma 3": {"family": "gemma3_text", **WINDOWS},
+}
+
+
+class Tiny(NamedTuple):
+    folder: object
+    judge: Judge
+    is_hybrid: bool
+
+
+@pytest.fixture(
+    scope="module", params=["windowed", "hybrid", pytest.param("gemma 3", marks=pytest.mark.slow)]
+)
+def model(request, tmp_path_factory):
+    folder = write_checkpoint(tmp_path_factory.mktemp("model"), **MODELS[request.param])
+    return Tiny(folder, load_transformers(folder), request.param == "hybrid")
+
+
+def text(seed, length):
+    return random.Random(seed).choices(range(3, 300), k=length)
+
+
+def check(engine, judge, prompts, outputs=6):
+    results = engine.generate(input_ids=prompts, sampling_params=greedy(outputs), return_logprob=True)
+    for prompt, result in zip(prompts, results, strict=True):
+        judge.assert_greedy(prompt, result)
+    return results
+
+
+def cached(results):
+    return [result["meta_info"]["cached_tokens"] for result in results]
+
+
+@pytest.mark.parametrize("options", [{}, {"step_tokens": 7, "kernels": "reference"}], ids=["whole", "chunks"])
+def test_cold_again_a_second_turn_and_a_branch(model, options):
+    prompt, judge = text(0, 50), model.judge
+    with sgl.Engine(model.folder, kv_tokens=2000, **options) as engine:
+        (first,) = check(engine, judge, [prompt])
+        assert cached(check(engine, judge, [prompt + first["output_ids"] + text(1, 5)])) == [55]
+        assert cached(check(engine, judge, [prompt[:-3] + text(2, 9)])) == [34 if model.is_hybrid else 47]
+        assert cached(check(engine, judge, [prompt])) == [47 if model.is_hybrid else 49]
+        branches = [cached(check(engine, judge, [prompt[:20] + text(seed, 30)])) for seed in (3, 9)]
+        assert branches == [[0 if model.is_hybrid else 20], [20]]
+        assert engine.stats()["uncheckpointed_tokens"] == (13 + 2 + 20 if model.is_hybrid else 0)
+        together = check(engine, judge, [[5], *(text(5, 30) + text(seed, 3) for seed in (6, 7, 8))])
+        assert cached(together) == [0, 0, 30, 30]
+        assert_nothing_held(engine)
+
+
+def test_a_pool_that_evicts_and_preempts(model):
+    prompts = [text(0, shared) + text(seed, 20) for seed, shared in enumerate([40, 40, 15, 0, 0, 30], 1)]
+    with sgl.Engine(model.folder, kv_tokens=125, step_tokens=7) as engine:
+        for _ in range(2):
+            check(engine, model.judge, prompts, outputs=45)
+        stats = engine.stats()
+        assert min(stats["preemptions"], stats["evicted_tokens"], stats["uncheckpointed_tokens"]) > 0
+        assert_nothing_held(engine)
+
+
+def test_select_and_sessions_go_on_from_checkpoints(model):
+    context, options = (
+        "Question: which of these is the right answer to it?",
+        (" the lazy dog", " the fox", " no"),
+    )
+    with sgl.Engine(model.folder, kv_tokens=2000) as engine:
+        scores = engine.submit_score(ScoreRequest(context, options)).result()
+        for option, score in zip(options, scores.options, strict=True):
+            ids, count = engine.tokenizer.encode(context + option), len(score.logprobs)
+            expected = model.judge.logprobs(ids[:-1], count)[range(count), ids[-count:]]
+            torch.testing.assert_close(
+                torch.tensor([one.logprob for one in score.logprobs]), expected, atol=1e-3, rtol=0
+            )
+        assert engine.stats()["computed_tokens"] < 2 * len(scores.context_ids)
+
+        session = {"session_params": {"id": engine.open_session()}, "return_logprob": True}
+        first = engine.generate(input_ids=text(0, 30), sampling_params=greedy(6), **session)
+        second = engine.generate(input_ids=text(1, 4), sampling_params=greedy(6), **session)
+        model.judge.assert_greedy(text(0, 30) + first["output_ids"] + text(1, 4), second)
+        assert cached([second]) == [35]
+
+
+@pytest.mark.parametrize("feature", ["overlap", "draft", "host"])
+def test_jumps_with_each_feature_change_no_result_or_are_refused(model, feature, monkeypatch):
+    prompts = ["The quick brown fox jumps over the lazy dog, and then", "The lazy", "Question: yes or no?"]
+    settings = [greedy(40, regex="([a-z]{2}he answer is [0-9] )+"), greedy(50), greedy(50, stop="e")]
+    options = {"overlap": {}, "draft": {"draft": "lookup"}, "host": {"host_kv_tokens": 500}}[feature]
+    if model.is_hybrid and options:
+        with pytest.raises(ValueError, match=f"{next(iter(options))} does not work with"):
+            sgl.Engine(model.folder, **options)
+        return
+    monkeypatch.setattr(placement, "ON_GPU", ("cpu", "reference") if feature == "overlap" else ())
+    with sgl.Engine(model.folder, jump_tokens="retokenize", kv_tokens=100, **options) as engine:
+        first, again = (engine.generate(prompts, settings, return_logprob=True) for _ in range(2))
+        assert_same_results(first, again)
+        assert engine.stats()["jumped_tokens"] > 0
+        model.judge.assert_greedy(engine.tokenizer.encode(prompts[1]), again[1])
+        # What the rewritten reply has left in the cache is right too.
+        ids = engine.tokenizer.encode(prompts[0]) + again[0]["output_ids"]
+        check(engine, model.judge, [ids])
+        assert_nothing_held(engine)
