@@ -64,9 +64,13 @@ class Loader:
     def head(self, embedding: Table, name: str = "lm_head") -> Matrix:
         config = self.config
         if config.tied_embeddings and f"{name}.weight" not in self.weights:
-            return self.ops.pack(embedding) if isinstance(embedding, Tensor) else embedding
+            return self.ops.pack(embedding, sensitive=True) if isinstance(embedding, Tensor) else embedding
         biased = config.biased is None and f"{name}.bias" in self.weights
-        return self.unadapted.stacked([self.projection(name, config.vocabulary, config.hidden_size, biased)])
+        return self.sensitive(self.projection(name, config.vocabulary, config.hidden_size, biased))
+
+    def sensitive(self, projection: Projection) -> Matrix:
+        """A head or a router, which takes no adapter, and which quantising spares."""
+        return self.unadapted.stacked([projection], sensitive=True)
 
     # A rank has some outputs of the projections from the residual stream, and so some inputs of those back.
 
@@ -86,14 +90,16 @@ class Loader:
     def mlp(self, *projections: Projection) -> tuple[Matrix, Matrix]:
         return self.up(*projections[:-1]), self.down(projections[-1])
 
-    def stacked(self, parts: list[Projection], gated: bool = False) -> Matrix:
+    def stacked(self, parts: list[Projection], gated: bool = False, *, sensitive: bool = False) -> Matrix:
         """As one product. It is a copy, so nothing holds on to the file."""
         weights = [part.stored[:, part.inputs].index_select(0, part.rows) for part in parts]
         biases = [part.bias for part in parts if part.bias is not None]
         if 0 < len(biases) < len(parts):
             biases = [torch.zeros(len(part.rows)) if part.bias is None else part.bias for part in parts]
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-        matrix = self.ops.pack(weight, torch.cat(biases) if biases else None, gated=gated)
+        matrix = self.ops.pack(
+            weight, torch.cat(biases) if biases else None, gated=gated, sensitive=sensitive
+        )
         return self.adapt(matrix, parts) if self.adapt else matrix
 
     def _partial_sum(self, whole: Projection, inputs: slice) -> Matrix:

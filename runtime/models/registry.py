@@ -5,9 +5,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from transformers import CONFIG_MAPPING
+
 from sglang_repro.inputs.checkpoint import Checkpoint
+from sglang_repro.inputs.model_config import ModelConfig
 from sglang_repro.inputs.tokenizer import Tokenizer
-from sglang_repro.runtime.models.foreign_formats import refuse_quantised_config, refuse_quantised_tensors
+from sglang_repro.runtime.models.foreign_formats import (
+    fp8_block,
+    refuse_quantised_config,
+    refuse_quantised_tensors,
+)
 from sglang_repro.runtime.models.model import Model
 from sglang_repro.runtime.models.vision_towers import TOWERS
 from sglang_repro.runtime.models.weights import RandomWeights, Weights
@@ -31,6 +38,10 @@ _IMPLIED: dict[str, dict[str, Any]] = {
     "qwen3": {"head_norms": True},
     "qwen3_moe": {"head_norms": True},
 }
+_ON_TRANSFORMERS = "on_transformers.model:TransformersModel"
+_NO_CLASS = (
+    "Transformers has no class for it, and a checkpoint's own code is never run; see sgl.register_model"
+)
 _WRITES_TEXT = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
@@ -41,18 +52,32 @@ def register_model(model_type: str, cls: type[Model]) -> None:
     _MODELS[model_type] = cls
 
 
-def model_class(checkpoint: Checkpoint) -> type[Model]:
+def _native_class(checkpoint: Checkpoint) -> type[Model] | str | None:
     outer, inner = checkpoint.config.get("model_type"), str(checkpoint.text_config.get("model_type"))
+    is_plain = not checkpoint.has_vision or outer in TOWERS or inner == f"{outer}_text"
+    return _MODELS.get(inner) if is_plain else None
+
+
+def _choose(checkpoint: Checkpoint, implementation: str) -> tuple[type[Model], ModelConfig]:
+    """With `auto`, Transformers' class also takes the settings that a file of ours refuses."""
+    native, kind = _native_class(checkpoint), checkpoint.config.get("model_type")
+    if implementation == "auto" and isinstance(native, type):  # A user's class has the last word.
+        return native, native.configure(checkpoint)
     named = checkpoint.config.get("architectures") or []
-    is_known = inner in _MODELS and (not checkpoint.has_vision or outer in TOWERS or inner == f"{outer}_text")
-    if not is_known or (named and not any(name.endswith(_WRITES_TEXT) for name in named)):
-        raise ValueError(
-            f"the architecture {', '.join(named) or outer} (model_type={inner}) is not implemented; "
-            f"there are the text generators of {', '.join([*_MODELS, *TOWERS])}, and sgl.register_model"
-        )
-    found = _MODELS[inner]
-    cls: type[Model] = pkgutil.resolve_name(f"{__package__}.{found}") if isinstance(found, str) else found
-    return cls
+    classes = [native] if native and implementation != "transformers" else []
+    classes += [_ON_TRANSFORMERS] if kind in CONFIG_MAPPING and implementation != "native" else []
+    reason = f"there is no {implementation} class for it" if implementation == "native" else _NO_CLASS
+    if named and not any(name.endswith(_WRITES_TEXT) for name in named):
+        classes, reason = [], "it generates no text"
+    for found in classes:
+        cls = pkgutil.resolve_name(f"{__package__}.{found}") if isinstance(found, str) else found
+        try:
+            return cls, cls.configure(checkpoint)
+        except ValueError as error:
+            reason = str(error)
+    raise ValueError(
+        f"the architecture {', '.join(named) or kind} (model_type={kind}) is not implemented: {reason}"
+    )
 
 
 class OpenedModel:
@@ -76,8 +101,10 @@ class OpenedModel:
         else:
             self.checkpoint = Checkpoint(path, is_random=random_weights)
         refuse_quantised_config(self.checkpoint)
-        self.cls = cls or model_class(self.checkpoint)
-        config, self.tokenizer = self.cls.configure(self.checkpoint), Tokenizer(self.checkpoint)
+        self.cls, config = (
+            (cls, cls.configure(self.checkpoint)) if cls else _choose(self.checkpoint, implementation)
+        )
+        self.tokenizer = Tokenizer(self.checkpoint)
         implied = _IMPLIED.get(self.checkpoint.text_config["model_type"], {})
         self.config = replace(config, **implied).with_eos_of(self.tokenizer)
 
@@ -88,6 +115,7 @@ class OpenedModel:
 
     def weights(self) -> Weights:
         kind = RandomWeights if self.checkpoint.is_random else Weights
-        weights = kind(self.checkpoint.weight_files(), nested=self.checkpoint.has_vision)
+        files, block = self.checkpoint.weight_files(), fp8_block(self.checkpoint)
+        weights = kind(files, nested=self.checkpoint.has_vision, fp8_block=block)
         refuse_quantised_tensors(self.checkpoint.name, list(weights))
         return weights

@@ -22,6 +22,13 @@ def refuse_rope(raw: dict[str, Any]) -> None:
         raise ValueError(f"the model's rope_scaling type {kind!r} is not implemented; there are {known}")
 
 
+def refuse_changing_rope(rope: dict[str, Any]) -> None:
+    """`rope` may hold the settings of each kind of layer."""
+    for own in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if "dynamic" in (kind := own.get("rope_type", "")) or kind == "longrope":
+            raise ValueError(f"its rope_scaling type {kind!r} changes the frequencies with the length")
+
+
 def load_rope(config: ModelConfig, device: torch.device) -> Rope:
     rope = config.settings.rope_parameters
     size = int(config.head_size * (rope.get("partial_rotary_factor") or 1))

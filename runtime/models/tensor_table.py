@@ -71,7 +71,7 @@ def load_part(load: Loader, part: str, names: list[str], layout: Collection[str]
             narrow = replace(load.unadapted, shard=replace(load.shard, mlp=load.shard.expert))
             each = experts(names[1:], config.expert_size or inner)
             gate_up, down = zip(*(narrow.mlp(*own) for own in each), strict=True)
-            scores = load.unadapted.stacked([projection(router, config.experts, hidden)])
+            scores = load.sensitive(projection(router, config.experts, hidden))
             return Experts(scores, list(gate_up), list(down), config.experts_per_token)
         case _, name if part.endswith("norm"):
             return norm(name, hidden)

@@ -53,9 +53,8 @@ def sentencepiece_tokenizer():
     return tokenizer
 
 
-def write_checkpoint(
-    folder, family="llama", dtype=None, make_tokenizer=byte_level_tokenizer, shard="1GB", **changes
-):
+def write_tokenizer(folder, make_tokenizer=byte_level_tokenizer):
+    """Returns how many tokens it has."""
     tokenizer = make_tokenizer()
     PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
@@ -64,8 +63,14 @@ def write_checkpoint(
         eos_token="</s>",
         chat_template=CHAT_TEMPLATE,
     ).save_pretrained(folder)
+    return tokenizer.get_vocab_size()
+
+
+def write_checkpoint(
+    folder, family="llama", dtype=None, make_tokenizer=byte_level_tokenizer, shard="1GB", **changes
+):
     settings = {
-        "vocab_size": tokenizer.get_vocab_size(),
+        "vocab_size": write_tokenizer(folder, make_tokenizer),
         "hidden_size": 72,
         "intermediate_size": 100,
         "num_hidden_layers": 2,
@@ -75,8 +80,12 @@ def write_checkpoint(
         "bos_token_id": 1,
         "eos_token_id": 2,
     }
+    return write_weights(folder, AutoConfig.for_model(family, **settings | changes), dtype, shard)
+
+
+def write_weights(folder, config, dtype=None, shard="1GB"):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | changes))
+    model = AutoModelForCausalLM.from_config(config)
     # The default start has zero biases, unit gains and flat attention, behind which mistakes would hide.
     for name, parameter in model.named_parameters():
         parameter.data.normal_(1.0 if "norm" in name or re.search(r"ln_.\.weight", name) else 0.0, 0.2)
@@ -97,7 +106,8 @@ class Judge(NamedTuple):
     @torch.inference_mode()
     def logprobs(self, ids, last):
         """The next-token distributions at the last positions, from one plain forward pass."""
-        return self.model(torch.tensor([ids]), logits_to_keep=last, use_cache=False).logits[0].log_softmax(-1)
+        logits = self.model(torch.tensor([ids]), logits_to_keep=last, use_cache=False).logits
+        return logits[0, -last:].log_softmax(-1)
 
     def assert_greedy(self, prompt_ids, result, tolerance=NEAR_TIE / 2):
         """Each token is Transformers' choice after the tokens before it, or in a near-tie with that."""
@@ -110,8 +120,8 @@ class Judge(NamedTuple):
         torch.testing.assert_close(ours, chosen, atol=tolerance, rtol=0)
 
 
-def load_transformers(model):
-    weights = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+def load_transformers(model, **settings):
+    weights = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **settings).eval()
     return Judge(weights, AutoTokenizer.from_pretrained(model))
 
 

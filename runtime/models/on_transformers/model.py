@@ -1,0 +1,148 @@
+"""Transformers' class of an architecture, as a `Model`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sglang_repro.inputs.checkpoint import Checkpoint
+from sglang_repro.inputs.model_config import ModelConfig, refuse_settings, transformers_config
+from sglang_repro.runtime.cache.pool import slot_array
+from sglang_repro.runtime.kernels import ON_GPU
+from sglang_repro.runtime.kernels.batch import build_batch
+from sglang_repro.runtime.kernels.operands import LayerPool, layer_cache
+from sglang_repro.runtime.kernels.reference import Kernels
+from sglang_repro.runtime.models.loader import Loader
+from sglang_repro.runtime.models.model import Model
+from sglang_repro.runtime.models.on_transformers.attention import PAGED, PagedAttention, plug_in
+from sglang_repro.runtime.models.on_transformers.packing import load_packed
+from sglang_repro.runtime.models.on_transformers.survey import Survey
+from sglang_repro.runtime.models.rope import refuse_changing_rope
+from sglang_repro.runtime.scheduling.schedule_batch import Chunk
+
+# The check at load cuts its texts here, so that most tokens find the one before them only in the KV pool.
+CHECKED_CUTS = (0, 3, 4, 6, 7, 8)
+# How far the logits may then be from Transformers', as a share of their spread.
+EXACT_TOLERANCE, ROUNDED_TOLERANCE = 5e-4, 0.1
+
+
+@dataclass(frozen=True)
+class SurveyedConfig(ModelConfig):
+    survey: Any = None
+
+
+class TransformersModel(Model):
+    implementation = "transformers"
+    layer_types = (*Model.layer_types, "mlp", "moe")
+    attention = mlp = None  # type: ignore[assignment]  # The class has its own layers.
+
+    @classmethod
+    def configure(cls, checkpoint: Checkpoint) -> ModelConfig:
+        whole = transformers_config(checkpoint)
+        text = whole.get_text_config()
+        # These act only on a long text, so neither the survey nor the check would see them.
+        refuse_settings(vars(text), attention_chunk_size=None, attn_temperature_tuning=False)
+        refuse_changing_rope(getattr(text, "rope_parameters", None) or {})
+        cls.refuse_layers(getattr(text, "layer_types", None))
+        for config in (whole, text):
+            vars(config).pop("quantization_config", None)  # The weights come widened.
+        try:
+            survey = Survey(whole)
+        except ValueError:
+            raise
+        except Exception as error:  # A model's code may raise anything.
+            raise ValueError(f"it fails on a few tokens, with {type(error).__name__}: {error}") from error
+        first = survey.layers[0]
+        return replace(
+            SurveyedConfig.of(checkpoint),
+            survey=survey,
+            vocabulary=survey.vocabulary,
+            mixers=tuple(survey.layers),
+            heads=first.heads,
+            kv_heads=first.kv_heads,
+            head_size=first.head_size,
+        )
+
+    def __init__(self, load: Loader) -> None:
+        assert isinstance(load.config, SurveyedConfig)
+        survey: Survey = load.config.survey
+        self._name = f"{survey.cls.__name__} (model_type={survey.config.model_type})"
+        if not load.shard.is_whole:
+            raise ValueError(
+                f"tp above 1 is not implemented for model_impl=transformers, which runs {self._name}"
+            )
+        heads = {(one.heads, one.kv_heads, one.head_size) for one in survey.layers}
+        if load.ops.name in ON_GPU and len(heads) > 1:  # Those kernels are built for one shape of heads.
+            load = replace(load, ops=Kernels(load.ops.device, load.ops.dtype))
+        self.config, self.ops, self.shard, self.heads = load.config, load.ops, load.shard, load.shard.heads
+        self._root, self._attention = load_packed(load, survey), PagedAttention()
+        self._body = self._root.get_submodule(survey.body)
+        with torch.inference_mode():
+            self._plug_in_and_check()
+
+    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """The class looks its tokens up itself, some in every layer. A float32 holds any id exactly."""
+        return tokens[:, None].float()
+
+    def forward(
+        self, x: Tensor, plan: Any, pool: Sequence[LayerPool], wanted_rows: Tensor | None = None
+    ) -> Tensor:
+        states = self._states(self.ops, x[:, 0].long(), plan, pool)
+        return states if wanted_rows is None else states[wanted_rows]
+
+    def logits(self, x: Tensor) -> Tensor:
+        """The whole class runs with its body's answer given, so whatever it does to the logits is done."""
+        self._body.forward = lambda *_, **__: self._output(last_hidden_state=x[None])
+        try:
+            return self._whole_pass(x.new_zeros(len(x), dtype=torch.long))
+        finally:
+            del self._body.forward
+
+    def _whole_pass(self, tokens: Tensor) -> Tensor:
+        logits: Tensor = self._root(tokens[None], use_cache=False, return_dict=True).logits[0]
+        return logits
+
+    def _states(self, ops: Kernels, tokens: Tensor, plan: Any, pool: Sequence[LayerPool]) -> Tensor:
+        layers = zip(pool, self.config.caches, strict=True)
+        self._attention.begin(ops, [layer_cache(own, plan, kind.reach) for own, kind in layers])
+        positions = plan.positions[None].long()
+        output = self._body(input_ids=tokens[None], position_ids=positions, use_cache=False, return_dict=True)
+        self._output = type(output)
+        states: Tensor = output.last_hidden_state[0]
+        return states
+
+    def _plug_in_and_check(self) -> None:
+        """A text in pieces, batched behind another, must get the logits of Transformers' own forward pass.
+
+        Both passes multiply by the packed matrices, so the check needs no second copy of the weights.
+        """
+        length, ops = CHECKED_CUTS[-1], Kernels(self.ops.device)
+        texts = torch.randint(self.config.vocabulary, (2, length), generator=torch.Generator().manual_seed(0))
+        expected = self._whole_pass(texts[1].to(ops.device))
+        plug_in(self._root, PAGED, self._attention)
+        pool = [expected.new_zeros(kind.pool_shape(2 * length)) for kind in self.config.caches]
+        states = []
+        for start, end in pairwise(CHECKED_CUTS):
+            chunks = [
+                Chunk(text[start:end], start, slot_array(range(at, at + end)), start)
+                for text, at in zip(texts.tolist(), (0, length), strict=True)
+            ]
+            batch = build_batch(chunks, ops.device, share_prefixes=False)
+            try:
+                rows = self._states(ops, torch.tensor(batch.tokens, device=ops.device), ops.plan(batch), pool)
+            except Exception as error:  # A model's code may raise anything.
+                raise ValueError(
+                    f"{self._name} is not implemented: it fails on a batch, with {error!r}"
+                ) from error
+            states.append(rows[batch.first_rows[1] :][: end - start])
+        errors = (self.logits(torch.cat(states)) - expected).std(dim=1) / expected.std(dim=1)
+        is_exact = self.ops.dtype == torch.float32 and self.ops.quantization == "none"
+        # The median, since a rounding may send a token to another expert.
+        if not (error := errors.median()) <= (EXACT_TOLERANCE if is_exact else ROUNDED_TOLERANCE):
+            raise ValueError(
+                f"{self._name} is not implemented: on paged attention, its logits differ from those of "
+                f"Transformers' own forward pass by {error:.2g} of their spread"
+            )
