@@ -1,9 +1,9 @@
 """The program that replays one logged conversation, and what it needs of each request."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import sglang_repro as sgl
 from sglang_repro.inputs.tool_layout import ToolLayout
@@ -19,7 +19,7 @@ from sglang_repro.protocol import (
     resolve,
 )
 from sglang_repro.traffic.layout.synthetic_prompts import as_words, token_ids
-from sglang_repro.traffic.requests import Blocks, parsed_tool
+from sglang_repro.traffic.requests import Blocks, blocks_of, parsed_tool
 
 REPLY = {"role": "assistant", "content": ""}
 
@@ -130,5 +130,22 @@ def _request(turn: Turn, origin: Origin, backend: Backend) -> GenerateRequest:
             return request(token_ids(*turn.prompt, vocabulary))
         return request(as_words(token_ids(*turn.prompt)))
     tools = tuple(map(parsed_tool, turn.tools))
-    prompt = backend.render_chat(ToolLayout().arrange(turn.prompt, tools), add_generation_prompt=True)
-    return request(prompt, messages=(*turn.prompt, REPLY), tools=tools, add_special_tokens=False)
+    messages = [{**one, "content": str(one["content"])} for one in turn.prompt]
+    prompt = backend.render_chat(ToolLayout().arrange(messages, tools), add_generation_prompt=True)
+    if getattr(backend, "takes_cache_control", False):
+        tools = tuple(parsed_tool(text) | _control(blocks_of(text)[1].get(0)) for text in turn.tools)
+        messages = [block for one in turn.prompt for block in _in_blocks(one)]
+    return request(prompt, messages=(*messages, REPLY), tools=tools, add_special_tokens=False)
+
+
+def _in_blocks(message: Message) -> Iterator[dict[str, Any]]:
+    """A message for each of its blocks, with the breakpoint that the log has there."""
+    texts, marks = blocks_of(message["content"])
+    blocks: list[dict[str, Any]] = [{"content": text} for text in texts]
+    blocks += [{"tool_calls": [call]} for call in message.get("tool_calls", ())]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"} | {"content": ""}
+    return (rest | block | _control(marks.get(at)) for at, block in enumerate(blocks or [{}]))
+
+
+def _control(ttl: str | None) -> dict[str, Any]:
+    return {"cache_control": {"type": "ephemeral"} | ({"ttl": ttl} if ttl == "1h" else {})} if ttl else {}

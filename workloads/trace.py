@@ -18,7 +18,7 @@ from sglang_repro.traffic.progress import with_progress
 from sglang_repro.traffic.read.conversations import guess_by_blocks
 from sglang_repro.traffic.read.summary import TokenCheck, plural
 from sglang_repro.traffic.read.trace import Trace
-from sglang_repro.traffic.requests import Request
+from sglang_repro.traffic.requests import Content, Request
 from sglang_repro.workloads.replay import (
     GuessedConversation,
     SubAgent,
@@ -89,6 +89,8 @@ def conversations_in(trace: Trace, size: int | None) -> Iterator[tuple[int, list
     kept: dict[object, Any] = {}
 
     def once(turn: Message) -> Message:
+        if isinstance(turn["content"], Content):  # Its marks are this request's own.
+            return turn
         key = (turn["role"], turn["content"]) if len(turn) == 2 else str(turn)
         return kept.setdefault(key, turn)  # type: ignore[no-any-return]
 
@@ -96,9 +98,9 @@ def conversations_in(trace: Trace, size: int | None) -> Iterator[tuple[int, list
         if request.conversation not in running and (size is None or started < size):
             running[request.conversation], started = (started, []), started + 1
         if request.conversation in running:
-            tools = tuple(map(sys.intern, request.tools))
+            tools = tuple(one if isinstance(one, Content) else sys.intern(one) for one in request.tools)
             request.messages = tuple(map(once, request.messages))
-            request.tools = kept.setdefault(tools, tools)
+            request.tools = tools
             running[request.conversation][1].append(request)
             if request.is_last:
                 yield running.pop(request.conversation)

@@ -2,6 +2,7 @@
 
 import json
 from array import array
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -20,7 +21,30 @@ class Blocks:
     """Equal ids mean equal tokens only within one scope."""
 
 
-@dataclass
+class Content(str):
+    """The text of a message or a tool, with the blocks in which it was logged and their breakpoints.
+
+    It equals its plain text, since a breakpoint that moves on changes nothing that a model reads.
+    """
+
+    blocks: tuple[str, ...]
+    marks: Mapping[int, str]
+    """The `ttl` of each breakpoint, by its block. A message's tool calls count on after its texts."""
+
+    @classmethod
+    def of(cls, blocks: Sequence[str], marks: Mapping[int, str]) -> str:
+        if len(blocks) < 2 and not marks:
+            return "".join(blocks)
+        content = cls("\n".join(blocks))
+        content.blocks, content.marks = tuple(blocks), marks
+        return content
+
+
+def blocks_of(text: str) -> tuple[tuple[str, ...], Mapping[int, str]]:
+    return (text.blocks, text.marks) if isinstance(text, Content) else ((text,) * bool(text), {})
+
+
+@dataclass(slots=True)
 class Request:
     """It has `prompt`, `messages` or `blocks`, or else only lengths. Times are in seconds."""
 
@@ -36,7 +60,11 @@ class Request:
     """Each as JSON text, in the logged order."""
     input_tokens: int | None = None
     cached_tokens: int | None = None
-    """Both by the log's own count."""
+    written_tokens: int | None = None
+    long_written_tokens: int | None = None
+    """All by the log's own count. The last is the part of the writes that is kept for longer."""
+    settings: Mapping[str, Any] | None = None
+    """Those of its parameters that bear on a cache."""
     max_tokens: int | None = None
     duration: float | None = None
     think_time: float | None = None
@@ -46,6 +74,8 @@ class Request:
     model: str | None = None
     cache_salt: str | None = None
     tenant: str | None = None
+    group: str | None = None
+    """Its value of the field by which the log is split."""
     next_tool: str | None = None
     """The one that its reply calls."""
     is_last: bool = False

@@ -1,11 +1,17 @@
 """Messages and tools as any API writes them, into the shapes of OpenAI's chat API with text for content."""
 
+import base64
+import io
 import json
+import random
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 from sglang_repro.protocol import Message
+from sglang_repro.traffic.layout.synthetic_text import words
+from sglang_repro.traffic.requests import Content, blocks_of
 
 ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
@@ -16,8 +22,12 @@ ROLES = {
 THINKING = re.compile(r"<(think|thinking|reasoning|thought)>.*?</\1>\s*", re.DOTALL)
 _CALL = re.compile(r".*(tool_use|[-_]call)")
 _RESULT = re.compile(r".*(tool[-_]result|_call_(output|response))")
+# Anthropic's rule, since a larger image is scaled down. One whose size is unknown counts as the largest.
+PIXELS_A_TOKEN, MOST_IMAGE_TOKENS = 750, 1600
 
 Turn = dict[str, Any]
+Block = tuple[Any, str | None]
+"""A text or a tool call, and the `ttl` of its breakpoint."""
 as_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -34,14 +44,27 @@ def turns_of(messages: Any) -> tuple[Message, ...]:
             found = [message]
         else:
             found = _turns("assistant", [message]) if is_item else _turns(*_role_and_parts(message))
+            found[-1] = dict(marked_at_end(found[-1], message))
         for turn in found:
             if turns and (is_open or is_item) and turns[-1]["role"] == turn["role"] == "assistant":
-                before = turns.pop()
-                calls = [*before.get("tool_calls", ()), *turn.get("tool_calls", ())]
-                turn = _turn("assistant", [before["content"], turn["content"]], calls)
+                (texts, calls), (more_texts, more_calls) = _blocks(turns.pop()), _blocks(turn)
+                turn = _turn("assistant", texts + more_texts, calls + more_calls)
             turns.append(turn)
         is_open = is_item
     return tuple(turns)
+
+
+def content_of(parts: Sequence[Any]) -> str:
+    return _content([(text_of(part), _mark(part)) for part in parts])
+
+
+def marked_at_end(turn: Message, holder: Any) -> Message:
+    """With the breakpoint that a whole message or request has, if any, on its last block."""
+    if (ttl := _mark(holder)) is None or not any(blocks := _blocks(turn)):
+        return turn
+    last = blocks[1] or blocks[0]
+    last[-1] = last[-1][0], ttl
+    return {**turn, "content": _content(*blocks)}
 
 
 def text_of(content: Any) -> str:
@@ -53,6 +76,10 @@ def text_of(content: Any) -> str:
     for key in ("text", "refusal", *["content"] * (kind == "text")):
         if isinstance(content, dict) and _is_text(content, key):
             return str(content[key])
+    if kind in ("image", "image_url", "input_image") and (image := _source(content)):
+        return _image_words(image)
+    if kind == "document" and _kind(content.get("source")) == "text":
+        return _source(content)
     if kind == "text":
         raise ValueError("a part of type text has no text")
     raise ValueError(f"a message's content must be text or parts of text, not {ascii(str(kind)[:20])[1:-1]}")
@@ -71,16 +98,37 @@ def tools_of(tools: Any) -> Iterator[str]:
     for tool in tools if isinstance(tools, list) else [tools]:
         if not isinstance(tool, dict):
             raise ValueError("the tools must be a list of objects")
-        if isinstance(tool.get("function"), dict):
-            yield as_json(tool)
-            continue
-        function = {
-            "parameters" if key == "input_schema" else key: value
-            for key, value in tool.items()
-            if key not in ("type", "cache_control")
-        }
-        function.setdefault("name", tool.get("type"))  # A vendor's own tool has only a type.
-        yield as_json({"type": "function", "function": function})
+        plain = {key: value for key, value in tool.items() if key != "cache_control"}
+        if not isinstance(tool.get("function"), dict):
+            function = {"parameters" if key == "input_schema" else key: value for key, value in plain.items()}
+            function.setdefault("name", function.pop("type", None))  # A vendor's own tool has only a type.
+            plain = {"type": "function", "function": function}
+        yield _content([(as_json(plain), _mark(tool))])
+
+
+def _mark(holder: Any) -> str | None:
+    control = _first(holder, "cache_control", "prompt_cache_breakpoint") if isinstance(holder, dict) else None
+    return str(control.get("ttl") or "5m") if isinstance(control, dict) else None
+
+
+def _source(part: Any) -> str:
+    """An image's or a document's data, address or id."""
+    while isinstance(part, dict):
+        part = _first(part, "source", "image_url", "image", "data", "url", "file_id")
+    return part if isinstance(part, str) else ""
+
+
+@lru_cache(64)
+def _image_words(source: str) -> str:
+    """As many as it has tokens, and equal where images are."""
+    from PIL import Image
+
+    try:
+        width, height = Image.open(io.BytesIO(base64.b64decode(source.rpartition("base64,")[2]))).size
+        tokens = min(-(-width * height // PIXELS_A_TOKEN), MOST_IMAGE_TOKENS)
+    except (ValueError, OSError, Image.DecompressionBombError):
+        tokens = MOST_IMAGE_TOKENS
+    return words(random.Random(ascii(source)), tokens)
 
 
 def _is_text(holder: dict[str, Any], key: str) -> bool:
@@ -117,31 +165,47 @@ def _kind(part: Any) -> str:
 
 def _turns(role: str, parts: list[Any]) -> list[Turn]:
     """Each result is a turn of its own, before the rest."""
-    texts, calls, results = [], [], []
+    texts: list[Block] = []
+    calls, results = [], []
     for part in parts:
         if (kind := _kind(part)) in ("thinking", "reasoning", "redacted_thinking"):
             if thought := text_of(_first(part, "thinking", "text", "content") or part.get("summary")):
-                texts.append(f"<think>{thought}</think>")
+                texts.append((f"<think>{thought}</think>", None))
         elif _CALL.fullmatch(kind):
             arguments = _first(part, "arguments", "input", "args", "action") or {}
             function = {
                 "name": str(_first(part, "name", "toolName") or kind),
                 "arguments": arguments if isinstance(arguments, str) else as_json(arguments),
             }
-            calls.append({"id": _call_id(part), "type": "function", "function": function})
+            calls.append(({"id": _call_id(part), "type": "function", "function": function}, _mark(part)))
         elif _RESULT.fullmatch(kind):
-            result = _result_text(_first(part, "content", "output", "response", "result"))
-            results.append({"role": "tool", "content": result, "tool_call_id": _call_id(part)})
+            result = _first(part, "content", "output", "response", "result")
+            ttl = next(filter(None, map(_mark, [part, *(result if isinstance(result, list) else ())])), None)
+            results.append(
+                _turn("tool", [(_result_text(result), ttl)], []) | {"tool_call_id": _call_id(part)}
+            )
         else:
-            texts.append(text_of(part))
+            texts.append((text_of(part), _mark(part)))
     is_said = texts or calls or not results
     return [*results, *[_turn("user" if role == "tool" else role, texts, calls)] * bool(is_said)]
 
 
-def _turn(role: str, texts: list[str], calls: list[Turn]) -> Turn:
-    return {"role": role, "content": "\n".join(filter(None, texts))} | (
-        {"tool_calls": calls} if calls else {}
-    )
+def _turn(role: str, texts: list[Block], calls: list[Block]) -> Turn:
+    turn = {"role": role, "content": _content(texts, calls)}
+    return turn | {"tool_calls": [call for call, _ in calls]} if calls else turn
+
+
+def _content(texts: Sequence[Block], calls: Sequence[Block] = ()) -> str:
+    texts = [(text, ttl) for text, ttl in texts if text or ttl]
+    marks = {at: ttl for at, (_, ttl) in enumerate((*texts, *calls)) if ttl}
+    return Content.of([text for text, _ in texts], marks)
+
+
+def _blocks(turn: Message) -> tuple[list[Block], list[Block]]:
+    """The arguments of `_turn` that would make it."""
+    texts, marks = blocks_of(turn["content"])
+    blocks = [(one, marks.get(at)) for at, one in enumerate((*texts, *turn.get("tool_calls", ())))]
+    return blocks[: len(texts)], blocks[len(texts) :]
 
 
 def _call_id(part: dict[str, Any]) -> str:

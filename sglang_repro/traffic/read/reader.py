@@ -12,10 +12,10 @@ from typing import Any
 from sglang_repro.protocol import Message
 from sglang_repro.traffic.layout.synthetic_text import token_estimate
 from sglang_repro.traffic.read.formats import FORMATS, LAST_RESORTS
-from sglang_repro.traffic.read.formats.apis import OPENAI
+from sglang_repro.traffic.read.formats.apis import OPENAI, SETTINGS
 from sglang_repro.traffic.read.formats.format import Entry, Format, Record, Skipped, parsed, value_at
 from sglang_repro.traffic.read.log_files import records_in
-from sglang_repro.traffic.read.messages import as_json, text_of, tools_of, turns_of
+from sglang_repro.traffic.read.messages import as_json, content_of, marked_at_end, text_of, tools_of, turns_of
 from sglang_repro.traffic.read.summary import CUT, ReadSummary
 from sglang_repro.traffic.read.text_files import BrokenRecord
 from sglang_repro.traffic.read.values import (
@@ -34,8 +34,8 @@ FIELDS = (
     *("messages", "prompt", "system", "tools", "hash_ids", "time", "end_time", "think_time", "conversation"),
     *("input_tokens", "output_tokens", "cached_tokens", "max_tokens", "model", "cache_salt", "tenant"),
 )
-_COUNTS = {"input_tokens", "output_tokens", "cached_tokens", "max_tokens"}
-_NAMES = {"conversation", "model", "cache_salt", "tenant", "id", "parent", "trace_id"}
+_COUNTS = {f"{name}_tokens" for name in ("input", "output", "cached", "written", "long_written", "max")}
+_NAMES = {"conversation", "model", "cache_salt", "tenant", "group", "id", "parent", "trace_id"}
 BODIES = ("body", "request", "params")
 MOONCAKE_BLOCK, MOST_SHAPES = 512, 1024
 _PROMPTS = ("messages", "prompt", "hash_ids", "input_tokens")
@@ -176,6 +176,7 @@ class Reader:
             setattr(request, name, parse_count(found[name], name))
         for name in found.keys() & _NAMES:
             setattr(request, name, identifier(found[name]))
+        request.settings = {name: found[name] for name in SETTINGS if name in found} or None
         if found.get("is_own_record"):
             request.conversation = request.conversation or f"\0{self._records}"
         if request.output_tokens is None:
@@ -222,6 +223,7 @@ class Reader:
             messages = prompt if _are_messages(prompt) else [{"role": "user", "content": prompt}]
         if messages is not None:
             turns = messages if isinstance(messages, tuple) else turns_of(parsed(messages))
+            turns = (*turns[:-1], marked_at_end(turns[-1], found))
             opening: list[Message] = [{"role": "system", "content": system}] if system else []
             request.messages, request.tools = (*opening, *turns), tools
             request.adds_turns = bool(found.get("adds_turns") or request.parent)
@@ -306,7 +308,7 @@ def _are_messages(value: Any) -> bool:
 
 def _system(value: Any) -> str:
     parts = parsed(value)
-    return text_of(parts if value_at(parts, "0.type") == "text" else value)
+    return content_of(parts) if value_at(parts, "0.type") == "text" else text_of(value)
 
 
 def _reply(value: Any) -> tuple[Message, ...]:

@@ -6,10 +6,11 @@ import random
 import weakref
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from itertools import pairwise
 from numbers import Real
+from operator import attrgetter
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 
@@ -24,6 +25,8 @@ from sglang_repro.traffic.read.values import UNITS
 from sglang_repro.traffic.requests import Request
 
 IN_MEMORY_BYTES = 2**22
+GROUPS = ("model", "tenant", "conversation")
+_VALUES = attrgetter(*(one.name for one in fields(Request)))
 NO_TOOLS = "they have no tools; give their folder, or the file of tools too"
 NO_TIME = "they have no time, and follow the request on the line before"
 NO_REPLY = "the batch's output has no reply to them"
@@ -41,7 +44,7 @@ class _Spool:
         return len(self._ends) - 1
 
     def append(self, request: Request) -> None:
-        self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(tuple(vars(request).values()))))
+        self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(_VALUES(request))))
 
     def __getitem__(self, index: int) -> Request:
         self._file.seek(self._ends[index])
@@ -61,6 +64,8 @@ class Trace:
     seed: int = 0
     time_unit: str | None = None
     block_size: int | None = None
+    by: str | None = None
+    """What gives each request its `group`: one of GROUPS, or a path in its record."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.fields, Mapping):
@@ -126,7 +131,8 @@ class Trace:
         return kept, summary, lasts
 
     def _in_order(self, summary: ReadSummary) -> Iterator[Request]:
-        reader, logged = Reader(self.fields, self.time_unit, self.block_size, summary), _Spool()
+        paths = {**self.fields, **({} if self.by in (None, *GROUPS) else {"group": self.by})}
+        reader, logged = Reader(paths, self.time_unit, self.block_size, summary), _Spool()
         files, others = files_in(self._paths)
         summary.files = len(files)
         order: list[tuple[float, int]] = []
@@ -134,6 +140,8 @@ class Trace:
         for file in files:
             times = [-math.inf]
             for request in with_progress(reader.requests_in(file), "Reading"):
+                if self.by in GROUPS:  # Before names become numbers.
+                    request.group = getattr(request, self.by)
                 logged.append(request)
                 times.append(times[-1] if request.time is None else request.time)
                 has_parents, untimed = has_parents or bool(request.parent), untimed + (request.time is None)
@@ -147,7 +155,7 @@ class Trace:
         if self.since or self.until is not None:
             summary.require_unit("a time window", "time")
         for name in sorted(reader.unmatched):
-            raise ValueError(f"no record has {self.fields[name]!r}, which was given for the field {name}")
+            raise ValueError(f"no record has {paths[name]!r}, which was given for the field {name}")
         if 0 < untimed < len(logged):
             summary.caveats[NO_TIME] = untimed
         if not logged:  # A batch's output alone has the lengths.
@@ -172,6 +180,7 @@ def _joined(request: Request, reader: Reader, summary: ReadSummary) -> Request:
     """With what other files have on it: a batch's reply, or the tools of a benchmark's domain."""
     if reader.replies and (reply := reader.replies.get(request.id)):
         request.input_tokens, request.cached_tokens = reply.input_tokens, reply.cached_tokens
+        request.written_tokens, request.long_written_tokens = reply.written_tokens, reply.long_written_tokens
         request.output_tokens = reply.output_tokens
     elif reader.replies:
         summary.caveats[NO_REPLY] += 1

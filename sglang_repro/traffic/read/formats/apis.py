@@ -20,7 +20,14 @@ USAGE = ("usage", "response.usage", "response.body.usage", "result.message.usage
 # Up to this, the `max_tokens` of a bare request is taken for the length of its reply.
 LONGEST_MEANT = 256
 
+# The parameters that bear on some engine's cache.
+SETTINGS = (
+    *("cache_control", "cache_prompt", "id_slot", "prompt_cache_retention", "prompt_cache_options"),
+    *("tool_choice", "thinking", "output_config.effort"),
+)
+
 PATHS = {
+    **{name: f"{name}|extra_body.{name}" for name in SETTINGS},
     "messages": "messages",
     "prompt": "prompt",
     "system": "system|system_prompt|prefix",
@@ -46,17 +53,17 @@ def usage_in(record: Record) -> dict[str, Any]:
     found = (parsed(value_at(record, path)) for path in USAGE if path.partition(".")[0] in record)
     if (usage := next((one for one in found if isinstance(one, dict)), None)) is None:
         return {}
-    read, inputs = usage.get("cache_read_input_tokens"), usage.get("input_tokens")
-    if isinstance(inputs, int):  # Anthropic counts what it read from its cache, and wrote to it, apart.
-        inputs += sum(n for n in (read, usage.get("cache_creation_input_tokens")) if isinstance(n, int))
-    cached = (
-        value_at(usage, "prompt_tokens_details.cached_tokens"),
-        value_at(usage, "input_tokens_details.cached_tokens"),
-    )
+    read, written = usage.get("cache_read_input_tokens"), usage.get("cache_creation_input_tokens")
+    if isinstance(inputs := usage.get("input_tokens"), int):  # Anthropic counts reads and writes apart.
+        inputs += sum(n for n in (read, written) if isinstance(n, int))
+    details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+    cached = value_at(details, "cached_tokens")
     return {
         "input_tokens": usage.get("prompt_tokens", inputs),
         "output_tokens": usage.get("completion_tokens", usage.get("output_tokens")),
-        "cached_tokens": next((count for count in (*cached, read) if count is not None), None),
+        "cached_tokens": read if cached is None else cached,
+        "written_tokens": value_at(details, "cache_write_tokens") if written is None else written,
+        "long_written_tokens": value_at(usage, "cache_creation.ephemeral_1h_input_tokens"),
     }
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import dropwhile
 from typing import Any
 
-from sglang_repro.traffic.read.formats.apis import usage_in
+from sglang_repro.traffic.read.formats.apis import SETTINGS, usage_in
 from sglang_repro.traffic.read.formats.format import (
     FAILED,
     NOT_TEXT,
@@ -117,7 +117,11 @@ def _langfuse(record: Record) -> Iterator[Entry | Skipped]:
         fields = _prompt_fields(record.get("input"))
         lengths = {"input_tokens": total("input|^prompt"), "output_tokens": total("output|^completion")}
         tools = fields.get("tools") or _defined_tools(parsed(record.get("tool_definitions")))
-        yield Entry(record, fields | lengths | {"tools": tools, "cached_tokens": total("cached|cache_read")})
+        cache = {
+            "cached_tokens": total("cached|cache_read"),
+            "written_tokens": total("cache_(creation|write)"),
+        }
+        yield Entry(record, fields | lengths | cache | {"tools": tools})
 
 
 def _otlp_value(value: Any) -> Any:
@@ -194,6 +198,7 @@ LITELLM = Format(
         or {"start_time", "call_type"} <= keys
     ),
     {
+        **{name: f"model_parameters.{name}|model_parameters.extra_body.{name}" for name in SETTINGS},
         "system": "model_parameters.system|model_parameters.instructions|system",
         "tools": "model_parameters.tools|model_parameters.functions|tools",
         "time": "startTime",
