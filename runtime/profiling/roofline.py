@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from sglang_repro.inputs.devices import CPU
+from sglang_repro.inputs.mixers import pairs_within
 from sglang_repro.inputs.model_config import ModelConfig
 from sglang_repro.protocol import Ceilings
 from sglang_repro.runtime.kernels.cpu import CpuKernels, runnable_builds
@@ -29,32 +30,42 @@ class Demand:
     and sampling are left out, so the limit is if anything too strict.
     """
 
-    def __init__(self, config: ModelConfig, placement: Placement) -> None:
+    def __init__(
+        self, config: ModelConfig, placement: Placement, kv_number_bytes: float | None = None
+    ) -> None:
         self.config, self._weight_bytes = config, placement.weight_bytes
-        dtype = getattr(torch, placement.dtype)
-        self.kv_bytes, self._number_bytes = config.kv_bytes_per_token(dtype), dtype.itemsize
-        self._layers_with = Counter(config.caches)
+        self._number_bytes = kv_number_bytes or getattr(torch, placement.dtype).itemsize
+        self.kv_bytes = self._number_bytes * sum(cache.numbers_per_token for cache in config.caches)
+        self._layers_with = Counter(mixer for mixer in config.mixers if mixer.cache.reach)
+        self._state_bytes = sum(cache.state_bytes for cache in config.caches)
+        self._dense, self._expert = config.dense_parameters, config.expert_layers * config.expert_parameters
         self._last_attention: tuple[object, bool, Work] = (None, False, (0, 0))
 
     def __call__(self, chunks: Sequence[Chunk]) -> Work:
         products, attention = self.products(chunks), self.attention(chunks, shares_prefixes=True)
         return products[0] + attention[0], products[1] + attention[1]
 
+    def held_bytes(self, start: int, end: int) -> float:
+        """Of the cache that a sequence needs at `end`, what was written since `start`."""
+        numbers = sum(min(end - start, cache.reach) * cache.numbers_per_token for cache in self.config.caches)
+        return numbers * self._number_bytes + self._state_bytes
+
     def products(self, chunks: Sequence[Chunk]) -> Work:
         config = self.config
-        layers, hidden = config.layers, config.hidden_size
-        keys_and_values = 2 * config.kv_heads * config.head_size * hidden
-        queries_and_out = 2 * config.heads * config.head_size * hidden
-        mlp, head = config.mlp_matrices * config.mlp_size * hidden, config.vocabulary * hidden
+        each, head = (
+            self._dense + self._expert * config.experts_per_token,
+            config.vocabulary * config.hidden_size,
+        )
         rows = sum(len(chunk.tokens) for chunk in chunks)
         read = sum(len(chunk.sampler_inputs) for chunk in chunks)
 
         # The last layer gives every row its key and value, and the rest only to the rows that are read.
-        products = (rows * (layers - 1) + read) * (queries_and_out + mlp * max(config.experts_per_token, 1))
-        products += rows * layers * keys_and_values + read * head
-        experts = min(config.experts, rows * config.experts_per_token) or 1
-        weights = layers * (keys_and_values + queries_and_out + experts * mlp) + head * bool(read)
-        return 2 * products, int(weights * self._weight_bytes)
+        spared = each // config.layers - config.caches[-1].numbers_per_token * config.hidden_size
+        products = rows * each - (rows - read) * spared + read * head
+        experts = min(config.experts, rows * config.experts_per_token)
+        return 2 * products, int(
+            (self._dense + experts * self._expert + head * bool(read)) * self._weight_bytes
+        )
 
     def attention(self, chunks: Sequence[Chunk], *, shares_prefixes: bool) -> Work:
         """Without `shares_prefixes`, each sequence reads its whole context by itself."""
@@ -65,43 +76,38 @@ class Demand:
         return work
 
     def _attention(self, chunks: Sequence[Chunk], shares_prefixes: bool) -> Work:
-        last, again = self.config.caches[-1], _keys_read_again(chunks) if shares_prefixes else 0
-        read = (one.position for chunk in chunks for one in chunk.sampler_inputs)
-        products, numbers = sum(min(position + 1, last.reach) for position in read) * last.head_size, 0
-        for cache, layers in self._layers_with.items():
-            reach = cache.reach
+        last, again = self.config.mixers[-1], keys_read_again(chunks) if shares_prefixes else 0
+        products = numbers = 0
+        for mixer, layers in self._layers_with.items():
+            reach = mixer.cache.reach
             pairs = sum(
                 min(one.start + 1, reach)
                 if len(one.tokens) == 1
-                else _pairs(one.end, reach) - _pairs(one.start, reach)
+                else pairs_within(one.end, reach) - pairs_within(one.start, reach)
                 for one in chunks
             )
-            products += (layers - (cache == last)) * pairs * cache.head_size
+            read = (min(one.position + 1, reach) for chunk in chunks for one in chunk.sampler_inputs)
+            pairs = layers * pairs if mixer != last else (layers - 1) * pairs + sum(read)
+            products += pairs * mixer.heads * mixer.head_size
             contexts = [chunk.end - max(0, chunk.start - reach) for chunk in chunks]
-            numbers += layers * max(sum(contexts) - again, *contexts) * cache.numbers_per_token
-        return 4 * self.config.heads * products, numbers * self._number_bytes
+            numbers += layers * max(sum(contexts) - again, *contexts) * mixer.cache.numbers_per_token
+        return 4 * products, int(numbers * self._number_bytes) + 2 * len(chunks) * self._state_bytes
 
 
-def _pairs(length: int, window: int) -> int:
-    """Of a query and a key that it sees, in a text of this length."""
-    growing = min(length, window)
-    return growing * (growing + 1) // 2 + (length - growing) * window
-
-
-def _keys_read_again(chunks: Sequence[Chunk]) -> int:
+def keys_read_again(chunks: Sequence[Chunk]) -> int:
     """Walks the tree that the contexts form, at a cost that does not grow with their length."""
-    again, subtrees = 0, [(chunks, 0)]
+    again, subtrees = 0, [([chunk.slots for chunk in chunks], 0)]
     while subtrees:
         members, depth = subtrees.pop()
         branches = defaultdict(list)
-        for chunk in members:
-            if chunk.end > depth:
-                branches[chunk.slots[depth]].append(chunk)
+        for slots in members:
+            if len(slots) > depth:
+                branches[slots[depth]].append(slots)
         for first, *others in branches.values():
             if others:
-                shared = first.end
+                shared = len(first)
                 for other in others:
-                    shared = _parting(first.slots, other.slots, depth, min(shared, other.end))
+                    shared = _parting(first, other, depth, min(shared, len(other)))
                 again += len(others) * (shared - depth)
                 subtrees.append(([first, *others], shared))
     return again

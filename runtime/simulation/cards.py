@@ -27,6 +27,7 @@ class Precision(NamedTuple):
 
 
 PRECISIONS = {
+    "float32": Precision(4),
     "bfloat16": Precision(2),
     "fp8": Precision(1, "fp8_flops", "fp8_block"),
     "fp8_block": Precision(1, "fp8_flops", "fp8"),

@@ -1,5 +1,6 @@
 """Virtual time: it jumps from one event to the next, so a run repeats exactly and an hour takes no hour."""
 
+import heapq
 import sys
 import time
 import warnings
@@ -21,15 +22,23 @@ class VirtualClock(LockstepClock):
         return self._time
 
     def work_for(self, seconds: float) -> None:
+        self.work_until(self._time + seconds)
+
+    def work_until(self, end: float, ticket: Ticket | None = None) -> None:
         """For an engine, in its turn. Meanwhile programs wake, and other engines step."""
         with self._lock:
-            end = self._time + seconds
             if not (self._programs or self._engines or (self._alarms and self._alarms[0][0] <= end)):
                 self._time = end
                 return
-            self._set_alarm(seconds, ticket := Ticket())
+            heapq.heappush(self._alarms, (end, next(self._numbers), ticket := ticket or Ticket(), end))
             self._call_next()
         ticket.wait()
+
+    def bring_forward(self, ticket: Ticket, end: float) -> None:
+        """Ends sooner the work that waits on this ticket, if that is not over."""
+        with self._lock:
+            self._alarms = [(min(end, one[0]), *one[1:]) if one[2] is ticket else one for one in self._alarms]
+            heapq.heapify(self._alarms)
 
     @contextmanager
     def program_turn(self) -> Iterator[None]:

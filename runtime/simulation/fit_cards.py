@@ -11,6 +11,7 @@ import pandas as pd
 import yaml
 from scipy.optimize import least_squares
 
+from sglang_repro.inputs.mixers import pairs_within
 from sglang_repro.runtime.simulation import operators
 from sglang_repro.runtime.simulation.cards import CARDS, FOLDER, PRECISIONS, card_of
 from sglang_repro.runtime.simulation.operators import Curve, Work
@@ -112,7 +113,7 @@ def _attention(name: str, row: Any) -> tuple[str, Work, float]:
     if is_decode:
         work = operators.decode_attention(row.batch, row.batch * seen, seen, width, numbers * number_bytes)
     else:
-        rows, pairs = row.batch * length, row.batch * operators.pairs_within(length, seen)
+        rows, pairs = row.batch * length, row.batch * pairs_within(length, seen)
         work = operators.prefill_attention(rows, pairs, rows, seen, width, numbers * number_bytes)
     return f"{name}.{dtype}", work, row.time_us
 

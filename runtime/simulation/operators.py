@@ -67,9 +67,3 @@ def experts(picks: int, count: int, per_token: int, hidden: int, size: float, we
 def all_reduce(size: int) -> Work:
     """Against the link's speed. Small messages use less of it, which the root stands for."""
     return Work(0, size, 0, size**0.5)
-
-
-def pairs_within(length: int, window: int) -> int:
-    """Of a query and a key that it sees, in a text of this length."""
-    growing = min(length, window)
-    return growing * (growing + 1) // 2 + (length - growing) * window

@@ -100,3 +100,9 @@ class Recurrence(Mixer):
 
     def on_one_of(self, ranks: int) -> Self:
         return replace(super().on_one_of(ranks), key_heads=-(-self.key_heads // ranks))
+
+
+def pairs_within(length: int, window: int) -> int:
+    """Of a query and a key that it sees, in a text of this length."""
+    growing = min(length, window)
+    return growing * (growing + 1) // 2 + (length - growing) * window

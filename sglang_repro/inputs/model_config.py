@@ -1,9 +1,10 @@
 """The sizes of a language model, under the names that Transformers gives them in every architecture."""
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -102,7 +103,7 @@ def _mixer(config: Any, kind: str) -> Mixer | None:
 
 def _mlps(config: Any, kinds: list[str]) -> dict[str, Any]:
     """The fields of `ModelConfig` that describe them."""
-    size = _size(config, "intermediate_size_mlp", "n_inner") or getattr(config, "intermediate_size", None)
+    size = _size(config, "intermediate_size_mlp", "intermediate_size", "n_inner", "ffn_dim")
     sizes = {"mlp_size": size or 4 * config.hidden_size}
     sizes["mlp_matrices"] = 2 if config.model_type in _UNGATED_MLP else 3
     if stand_alone := kinds.count("mlp") + kinds.count("moe"):
@@ -170,6 +171,8 @@ class ModelConfig:
     dense_layers: int = 0
     """How many layers of a model with experts have a plain MLP instead."""
     layers_without_mlp: int = 0
+    quantization: Mapping[str, Any] = field(default_factory=dict)
+    """The `quantization_config` of config.json."""
     unknown_layers: frozenset[str] = frozenset()
     """Kinds of layer that are not understood, and are counted as full attention."""
     biased: frozenset[str] | None = None
@@ -203,6 +206,7 @@ class ModelConfig:
             tied_embeddings=bool(config.tie_word_embeddings or getattr(whole, "tie_word_embeddings", False)),
             eos_ids=_eos_ids(checkpoint, config.eos_token_id),
             stored_dtype=stored if isinstance(stored, torch.dtype) else torch.float16,
+            quantization=checkpoint.text_config.get("quantization_config") or {},
             unknown_layers=frozenset(kind for kind, mixer in zip(kinds, mixers, strict=True) if not mixer),
             **_mlps(each[0], kinds),
         )
@@ -232,23 +236,29 @@ class ModelConfig:
         """Of one expert of one layer."""
         return self.mlp_matrices * (self.expert_size or self.mlp_size) * self.hidden_size
 
-    def matrices(self, ranks: int = 1) -> Counter[Shape]:
-        """How many a rank has of each shape, of those in the layers that every token goes through."""
-        hidden, sparse = self.hidden_size, self.expert_layers
-        counts = Counter(shape for mixer in self.mixers for shape in mixer.on_one_of(ranks).matrices(hidden))
+    def matrices(self, ranks: int = 1) -> tuple[Counter[Shape], Counter[Shape]]:
+        """How many a rank has of each shape, in the mixers and in the MLPs. Routed experts are left out."""
+        hidden, sparse, mlps = self.hidden_size, self.expert_layers, Counter[Shape]()
+        mixers = Counter(shape for mixer in self.mixers for shape in mixer.on_one_of(ranks).matrices(hidden))
         dense = self.layers - self.layers_without_mlp - sparse
         for size, layers in (self.mlp_size // ranks, dense), (self.shared_expert_size // ranks, sparse):
-            counts[(self.mlp_matrices - 1) * size, hidden] += layers
-            counts[hidden, size] += layers
-        counts[self.experts, hidden] += sparse
-        return Counter({shape: count for shape, count in counts.items() if count and all(shape)})
+            mlps[(self.mlp_matrices - 1) * size, hidden] += layers * bool(size)
+            mlps[hidden, size] += layers * bool(size)
+        mixers[self.experts, hidden] += sparse  # The router, which is quantised only where they are.
+        return +mixers, +mlps
+
+    @property
+    def dense_parameters(self) -> int:
+        """Of the layers' matrices that every token goes through."""
+        return sum(math.prod(shape) * count for part in self.matrices() for shape, count in part.items())
 
     @property
     def parameters(self) -> int:
         """Of the matrices."""
-        layers = sum(outputs * inputs * count for (outputs, inputs), count in self.matrices().items())
         experts = self.expert_layers * self.experts * self.expert_parameters
-        return layers + experts + self.hidden_size * self.vocabulary * (2 - self.tied_embeddings)
+        return (
+            self.dense_parameters + experts + self.hidden_size * self.vocabulary * (2 - self.tied_embeddings)
+        )
 
     @property
     def default_kv_tokens(self) -> int:

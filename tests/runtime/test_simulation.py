@@ -4,8 +4,10 @@ from functools import partial
 import pytest
 
 import sglang_repro as sgl
+from sglang_repro.inputs.engine_rules import engine_file
 from sglang_repro.lang.interpreter import Environment
 from sglang_repro.lang.run import run_all
+from sglang_repro.runtime.simulation.cost import Overheads
 from sglang_repro.runtime.simulation.engine import SimulatedEngine
 
 PROMPTS = [f"{'The quick brown fox. ' * 8 if n % 2 else 'Answer: yes or no? ' * 8}{n}" for n in range(10)]
@@ -26,7 +28,9 @@ def test_the_simulator_does_the_engines_work_on_virtual_time(tiny_model, setting
         assert cached[0] == cached[1]
         assert 0 < max(cached[0]) <= settings.get("cache_depth", 200)
         assert real.stats() == simulated.stats()
-        assert simulated.clock.now() == pytest.approx(simulated.stats()["forward_passes"] * 1e-3, rel=0.2)
+        host = Overheads(**engine_file("sglang")["overheads"])  # A tiny model's kernels take next to nothing.
+        least, most = (host.step_seconds(s, n, eager, 2) for s, n, eager in [(0, 1, False), (2e-4, 10, True)])
+        assert least < simulated.clock.now() / simulated.stats()["forward_passes"] < most
         assert "simulated" in simulated.info().warnings[0]
 
 

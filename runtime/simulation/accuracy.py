@@ -1,0 +1,59 @@
+"""How far the simulator was from real servers, on cases like a given one."""
+
+import csv
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from sglang_repro.inputs.mixers import LatentAttention, Recurrence
+from sglang_repro.inputs.model_config import ModelConfig
+from sglang_repro.runtime.options import EngineOptions
+
+TABLE = Path(__file__).with_name("accuracy.csv")
+"""A copy of what `+experiment=fidelity` writes."""
+RANKS_IN_A_NODE = 8
+
+
+class Kind(NamedTuple):
+    engine: str
+    architecture: str
+    hardware: str
+
+    @classmethod
+    def of(cls, config: ModelConfig, options: EngineOptions, hardware: str) -> Self:
+        mixers = set(map(type, config.mixers))
+        architecture = "hybrid" if Recurrence in mixers else "expert" if config.experts else "dense"
+        if LatentAttention in mixers:
+            architecture = "sparse-attention" if config.setting("index_topk") else "latent-attention"
+        return cls(options.engine, architecture + " multi-node" * (options.tp > RANKS_IN_A_NODE), hardware)
+
+
+class Accuracy(NamedTuple):
+    """Relative errors at a fixed concurrency, with the model left out of the fit: medians, then p90s."""
+
+    cases: int
+    e2e: float
+    tpot: float
+    ttft: float
+    e2e_p90: float
+    tpot_p90: float
+    ttft_p90: float
+
+
+@cache
+def _checked() -> dict[Kind, Accuracy]:
+    _, *rows = csv.reader(TABLE.read_text().splitlines())
+    return {Kind(*row[:3]): Accuracy(int(row[3]), *map(float, row[4:])) for row in rows}
+
+
+def accuracy_of(kind: Kind) -> tuple[Accuracy | None, str]:
+    """Its kind's, and a sentence that says so."""
+    name = f"{kind.architecture} models on the {kind.hardware} with engine={kind.engine}"
+    if (own := _checked().get(kind)) is None:
+        return None, f"Its kind ({name}) was never checked against a real server."
+    return own, (
+        f"On {own.cases} real runs of {name}, its median error was {own.e2e:.0%} end to end, "
+        f"{own.tpot:.0%} for a token and {own.ttft:.0%} for the first "
+        f"(p90: {own.e2e_p90:.0%}, {own.tpot_p90:.0%}, {own.ttft_p90:.0%}). "
+        "Those had a fixed concurrency, and no long shared prefixes."
+    )

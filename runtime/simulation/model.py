@@ -1,0 +1,35 @@
+"""A model as the simulator needs it: its config.json, and any tokenizer."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from sglang_repro.inputs.checkpoint import DEFAULT_MODEL, TOKENIZER_FILES, Checkpoint
+from sglang_repro.inputs.model_config import ModelConfig
+from sglang_repro.inputs.tokenizer import Tokenizer
+from sglang_repro.runtime.models.llama import Llama
+from sglang_repro.runtime.models.registry import OpenedModel
+
+BORROWED = f"The model has no tokenizer, so text is counted in the tokens of {DEFAULT_MODEL}."
+
+
+class SimulatedModel(OpenedModel):
+    """No code runs it, so no architecture or format is refused."""
+
+    def __init__(self, path: str, shape: Mapping[str, Any] | None = None) -> None:
+        if shape and "model_type" not in shape:
+            shape = {key: value for key, value in shape.items() if value is not None}
+        self.checkpoint = Checkpoint.of_shape(path, shape) if shape else Checkpoint(path, is_random=True)
+        self.cls, self.stated = Llama, ModelConfig.of(self.checkpoint)
+        config, lender = self.stated, self.checkpoint
+        self.has_tokenizer = any((lender.folder / name).is_file() for name in TOKENIZER_FILES)
+        if not self.has_tokenizer:
+            lender = Checkpoint(DEFAULT_MODEL, is_random=True)
+            vocabulary = max(config.vocabulary, lender.config["vocab_size"])
+            config = replace(config, vocabulary=vocabulary, eos_ids=frozenset())
+        self.tokenizer = Tokenizer(lender)
+        self.config = config.with_eos_of(self.tokenizer)
+
+    @property
+    def sees_images(self) -> bool:
+        return self.has_tokenizer and super().sees_images
