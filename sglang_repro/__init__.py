@@ -51,8 +51,9 @@ if TYPE_CHECKING:
     from sglang_repro.runtime.models.llama import Llama
     from sglang_repro.runtime.models.model import Model
     from sglang_repro.runtime.models.registry import register_model
-    from sglang_repro.runtime.policies.base import EvictionPolicy, RouterPolicy, SchedulePolicy
+    from sglang_repro.runtime.policies.base import EvictionPolicy, SchedulePolicy
     from sglang_repro.runtime.policies.checkpoints.basic import CheckpointPolicy
+    from sglang_repro.runtime.policies.routing.base import RouterPolicy
     from sglang_repro.runtime.serving.runtime import Runtime
 
 __all__ = [
@@ -119,7 +120,7 @@ _LAZY = {
     "Llama": "sglang_repro.runtime.models.llama",
     "Model": "sglang_repro.runtime.models.model",
     "OpenAI": "sglang_repro.lang.backends.openai",
-    "RouterPolicy": "sglang_repro.runtime.policies.base",
+    "RouterPolicy": "sglang_repro.runtime.policies.routing.base",
     "Runtime": "sglang_repro.runtime.serving.runtime",
     "RuntimeEndpoint": "sglang_repro.lang.backends.endpoint",
     "SchedulePolicy": "sglang_repro.runtime.policies.base",

@@ -18,7 +18,7 @@ from sglang_repro.analysis.markup.terminal import rich_table
 from sglang_repro.analysis.statistics.capacity import capacity_rows
 from sglang_repro.analysis.statistics.comparison import comparison_rows
 from sglang_repro.command import exit_on_bad_input, run_command
-from sglang_repro.harness.config import RunConfig
+from sglang_repro.harness.config import RunConfig, factory
 from sglang_repro.harness.measure.measurement import run_experiment
 from sglang_repro.harness.sweep.plan import describe_duration, plan_experiment
 from sglang_repro.harness.sweep.progress import Countdown
@@ -70,10 +70,16 @@ def main() -> None:
     @hydra.main(config_path="pkg://sglang_repro.configs", config_name="run", version_base="1.3")
     def measure(raw: DictConfig) -> None:
         config, settings = cast(RunConfig, OmegaConf.to_object(raw)), HydraConfig.get()
-        if config.sweeps:
-            if settings.mode == RunMode.MULTIRUN:
-                with suppress(OSError):
-                    Path(settings.runtime.output_dir).rmdir()  # Hydra's jobs only list the cells.
+        if (config.sweeps or config.study) and settings.mode == RunMode.MULTIRUN:
+            with suppress(OSError):
+                Path(settings.runtime.output_dir).rmdir()  # Hydra's job writes nothing of its own.
+        if config.study:
+            with exit_on_bad_input():
+                out = Path(config.out).expanduser()
+                if settings.mode != RunMode.MULTIRUN:  # A sweep's folder has been checked.
+                    require_unused(out)
+                factory(config.study)(out=out, data_dir=config.data.dir)
+        elif config.sweeps:
             with exit_on_bad_input():
                 experiment[:] = experiment or _plan(config, settings)
         elif settings.mode == RunMode.MULTIRUN and uses_ray(settings):

@@ -13,3 +13,4 @@ tokenizer: null  # a Hub name or folder, to send roles through the completions r
 stream: true     # for the time to the first token
 timeout: 600     # seconds that a call may go without a new token
 max_retries: 2   # each retry is counted in the result
+metrics_url: null  # its /metrics, read during each repeat

@@ -8,24 +8,29 @@ import random
 import time
 from collections import deque
 
+from sglang_repro.protocol import Clock
+from sglang_repro.runtime.policies.routing.base import RoutedCall
 from sglang_repro.runtime.policies.routing.prefix import PrefixRouter
+from sglang_repro.runtime.policies.routing.router import Router
+from sglang_repro.runtime.scheduling.sequence import TokenSequence
 
-CALLS, KEPT = 20_000, 5_000
+CALLS, KEPT = 8_000, 2_000
 
 
 def calls_per_second(replicas: int, prompts: list[list[int]]) -> float:
-    router = PrefixRouter(replicas)
-    running: deque[tuple[int, list[int]]] = deque()
+    router = Router(PrefixRouter(), range(replicas), 600 * KEPT, Clock())
+    running: deque[RoutedCall] = deque()
     held: list[deque[list[int]]] = [deque() for _ in range(replicas)]
-    started = time.perf_counter()
-    for prompt in prompts:
-        running.append((router.place(prompt), prompt))
+    sequences, started = list(map(TokenSequence, prompts)), time.process_time()
+    for sequence in sequences:
+        running.append(router.place(sequence))
         if len(running) > 8 * replicas:
-            replica, ended = running.popleft()
-            held[replica].append(ended[:501])
-            is_full = len(held[replica]) * replicas > KEPT
-            router.finish(replica, ended, [held[replica].popleft()] if is_full else [])
-    return len(prompts) / (time.perf_counter() - started)
+            own = held[(ended := running.popleft()).replica]
+            own.append(ended.tokens[:501])
+            router.hear_evictions(ended.replica, [own.popleft()] if len(own) * replicas > KEPT else [])
+            router.hear_reply(ended, None)
+            router.finish(ended)
+    return len(prompts) / (time.process_time() - started)
 
 
 def main() -> None:
@@ -33,7 +38,7 @@ def main() -> None:
     prefixes = [rng.choices(vocabulary, k=500) for _ in range(200)]
     prompts = [rng.choice(prefixes) + rng.choices(vocabulary, k=100) for _ in range(CALLS)]
     for replicas in (4, 64, 256):
-        print(f"{replicas} replicas: {calls_per_second(replicas, prompts):,.0f} calls a second")
+        print(f"{replicas} replicas: {calls_per_second(replicas, prompts):,.0f} calls a CPU-second")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sglang_repro.protocol import GenerateRequest, Generation, ScoreRequest, SystemInfo
+from sglang_repro.protocol import GenerateRequest, Generation, ScoreRequest, Service, Span, SystemInfo
 from sglang_repro.runtime.models.model import Model
 from sglang_repro.runtime.models.registry import register_model
 from sglang_repro.runtime.options import EngineOptions
@@ -19,7 +19,7 @@ WATCH_INTERVAL_S = 0.5
 
 class Update(NamedTuple):
     reply: Any
-    """Its `first_token_at` counts from when this was sent, since machines share no clock."""
+    """Its times count from when this was sent, since machines share no clock."""
     evicted: list[list[int]]
     """Since the last update, each as the keys up to its first."""
 
@@ -36,18 +36,18 @@ class Replica:
         register_model(model_type, cls)  # This process has not run the user's.
         torch.set_num_threads(threads)
         self._evicted: deque[list[int]] = deque()
-        self._engine = make_engine(
-            path, **vars(replace(options, replicas=1, ray_address=None, on_evict=self._evicted.append))
-        )
+        self._engine = make_engine(path, **vars(replace(options, on_evict=self._evicted.append)))
         info: SystemInfo = self._engine.info()
         return info
 
     async def run(self, request: Any, streams: bool) -> AsyncIterator[Update]:
         if isinstance(request, GenerateRequest):
-            outputs = self._engine.prepare([request], stream=streams)
+            outputs, is_first = self._engine.prepare([request], stream=True), True
             try:
                 async for _, generation in outputs:
-                    yield self._update(generation)
+                    if streams or is_first or generation.finish_reason:  # The router hears of the first.
+                        is_first = False
+                        yield self._update(generation)
             finally:
                 outputs.cancel()
         elif isinstance(request, ScoreRequest):
@@ -66,6 +66,14 @@ class Replica:
     async def stats(self) -> dict[str, int]:
         return dict(await asyncio.to_thread(self._engine.stats))
 
+    async def start_timeline(self) -> float:
+        """Returns the time on its own clock."""
+        self._stop_timeline = await asyncio.to_thread(self._engine.record_timeline)
+        return time.perf_counter()
+
+    async def stop_timeline(self) -> list[Span]:
+        return list(await asyncio.to_thread(self._stop_timeline))
+
     async def flush_cache(self) -> None:
         await asyncio.to_thread(self._engine.flush_cache)
         self._evicted.clear()
@@ -77,5 +85,8 @@ class Replica:
 
 def shifted(reply: Any, seconds: float) -> Any:
     if isinstance(reply, Generation) and reply.first_token_at is not None:
-        return replace(reply, first_token_at=reply.first_token_at + seconds)
+        reply = replace(reply, first_token_at=reply.first_token_at + seconds)
+    if service := reply and reply.service:
+        changes = tuple(at + seconds for at in service.changes)
+        reply = replace(reply, service=Service(service.queued_at + seconds, changes))
     return reply

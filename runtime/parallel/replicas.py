@@ -12,12 +12,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sglang_repro.protocol import BackendError, GenerateRequest, Generation, SystemInfo
+from sglang_repro.protocol import BackendError, Clock, GenerateRequest, Generation, Span, SystemInfo
+from sglang_repro.runtime.core.engine_core import as_fault
 from sglang_repro.runtime.core.loop import SHUT_DOWN, Call
 from sglang_repro.runtime.models.registry import OpenedModel
 from sglang_repro.runtime.options import EngineOptions
 from sglang_repro.runtime.parallel.cluster import connect, import_ray
+from sglang_repro.runtime.parallel.placed import describe_replicas, for_one_replica, make_router, on_replica
 from sglang_repro.runtime.parallel.replica_actor import Replica, shifted
+from sglang_repro.runtime.profiling.recorder import Demand
 from sglang_repro.runtime.requests.request import HintRequest
 from sglang_repro.runtime.worker.placement import Placement
 from sglang_repro.runtime.worker.threads import default_threads
@@ -37,18 +40,19 @@ class Replicas:
         self._has_connected = connect(options.ray_address, cpus=max(count, default_threads()))
         try:
             first, *_ = infos = self._start_actors(make_engine, model, options)
+            kv_tokens = min(info.details["kv_tokens"] for info in infos)
+            self._router = make_router(options, range(count), kv_tokens, Clock())
         except BaseException:
             self._release()
             raise
         self.placement = Placement(
-            min(info.details["kv_tokens"] for info in infos),
+            kv_tokens,
             str(first.dtype),
             model.config.stored_dtype.itemsize,
             first.kernels,
-            first.details | {"replicas": count, "router": options.router},
+            first.details | describe_replicas(options),
             tuple(warning for info in infos for warning in info.warnings),
         )
-        self._router = options.make_router(count)
         self._counts = Counter({f"calls_on_replica_{number}": 0 for number in range(count)})
         self._counts.update(retried_calls=0, lost_replicas=0)
         self._last_stats: dict[int, dict[str, int]] = {}
@@ -64,8 +68,9 @@ class Replicas:
 
     def end_program(self, program: str) -> None:
         async def tell() -> None:
-            for replica in self._router.in_flight:
+            for replica in self._router.alive:
                 self._actors[replica].end_program.remote(program)
+            self._router.policy.on_program_end(program)
 
         with suppress(RuntimeError):  # It has been shut down.
             self._send(tell())
@@ -77,14 +82,36 @@ class Replicas:
             self._last_stats |= await self._ask_all("stats")
             total = Counter(self._counts)
             for replica, stats in self._last_stats.items():
-                is_alive = replica in self._router.in_flight
+                is_alive = replica in self._router.alive
                 total.update({name: n * (is_alive or name not in GAUGES) for name, n in stats.items()})
             return dict(total)
 
         return self._send(gather()).result()
 
+    def record_timeline(self, demand: Demand) -> Callable[[], list[Span]]:
+        """Each replica counts its own demand. One that dies takes its steps with it."""
+        behind_s: dict[int, float] = {}
+
+        async def start() -> None:
+            for replica in self._router.alive[:]:  # In turn, so that no answer lies waiting.
+                for theirs in (await self._ask_all("start_timeline", [replica])).values():
+                    behind_s[replica] = time.perf_counter() - theirs
+
+        def stop() -> list[Span]:
+            return [
+                replace(
+                    one, started_at=one.started_at + by, finished_at=one.finished_at + by, replica=replica
+                )
+                for replica, spans in self._send(self._ask_all("stop_timeline")).result().items()
+                for by in [behind_s[replica]]
+                for one in spans
+            ]
+
+        self._send(start()).result()
+        return stop
+
     def failure(self) -> str | None:
-        return None if self._router.in_flight else f"all {len(self._actors)} replicas have died"
+        return None if self._router.alive else f"all {len(self._actors)} replicas have died"
 
     def flush_cache(self) -> None:
         async def flush() -> None:
@@ -135,7 +162,8 @@ class Replicas:
         )[1]:
             raise ValueError(f"Ray found no free {kind}s for replicas={count} in {PLACEMENT_S} s")
         path, adapters = _absolute(model.checkpoint.name), options.lora_paths or {}
-        options = replace(options, lora_paths={name: _absolute(one) for name, one in adapters.items()})
+        adapters = {name: _absolute(one) for name, one in adapters.items()}
+        options = replace(for_one_replica(options), lora_paths=adapters)
         arguments = make_engine, (path, model.checkpoint.text_config["model_type"], model.cls), options
         try:
             return list(
@@ -178,19 +206,22 @@ class Replicas:
             request = replace(request, sampling=replace(request.sampling, seed=first.sampler_state.seed))
         sent: Generation | None = None
         on_progress, errors = call.on_progress, self._ray.exceptions
-        while self._router.in_flight:
-            computed = list(first.keys)
-            replica, evicted = self._router.place(computed, first.origin), []
+        while self._router.alive:
+            try:
+                replica = (routed := self._router.place(first)).replica
+            except Exception as error:
+                raise as_fault(error)  # noqa: B904 (it names its own cause)
             updates = self._actors[replica].run.remote(request, on_progress is not None)
             try:
                 async for reference in updates:
                     update = await reference
                     reply = shifted(update.reply, time.perf_counter())
-                    evicted += update.evicted
+                    self._router.hear_evictions(replica, update.evicted)
+                    self._router.hear_first_token(routed)
                     if on_progress and not reply.finish_reason and _continues(reply, sent):
                         sent = reply
                         on_progress(reply)
-                computed += list(reply.output_ids or ())[:-1] if isinstance(reply, Generation) else []
+                self._router.hear_reply(routed, reply)
             except (errors.RayActorError, errors.RayTaskError) as error:
                 if not isinstance(error, errors.RayActorError) and not isinstance(error.cause, BackendError):
                     raise error.cause from None
@@ -201,11 +232,11 @@ class Replicas:
                 self._ray.cancel(updates)
                 raise
             finally:
-                self._router.finish(replica, computed, evicted)
+                self._router.finish(routed)
             if not _continues(reply, sent):
                 raise BackendError("a replica died in mid-stream, and another wrote a different text")
             self._counts[f"calls_on_replica_{replica}"] += not isinstance(call.request, HintRequest)
-            return reply
+            return on_replica(reply, replica)
         raise BackendError(str(self.failure()))
 
     async def _watch(self, replica: int) -> None:
@@ -214,11 +245,9 @@ class Replicas:
             await self._actors[replica].wait_for_failure.remote()
         self._lose(replica)
 
-    async def _ask_all(self, method: str) -> dict[int, Any]:
-        answers = {}
-        for replica, answer in [
-            (n, getattr(self._actors[n], method).remote()) for n in self._router.in_flight
-        ]:
+    async def _ask_all(self, method: str, among: Sequence[int] = ()) -> dict[int, Any]:
+        answers, asked = {}, among or self._router.alive
+        for replica, answer in [(n, getattr(self._actors[n], method).remote()) for n in asked]:
             try:
                 answers[replica] = await answer
             except self._ray.exceptions.RayActorError:
@@ -226,7 +255,7 @@ class Replicas:
         return answers
 
     def _lose(self, replica: int) -> None:
-        if replica in self._router.in_flight:
+        if replica in self._router.alive:
             self._router.lose(replica)
             self._counts["lost_replicas"] += 1
 

@@ -1,10 +1,10 @@
 """The classes that a policy inherits from: what it must answer, what it hears, and what it can do."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
-from sglang_repro.protocol import Origin
 from sglang_repro.runtime.cache.node import Node
+from sglang_repro.runtime.policies.routing.base import RouterPolicy as RouterPolicy
 from sglang_repro.runtime.scheduling.scheduler import Scheduler
 from sglang_repro.runtime.scheduling.sequence import TokenSequence
 
@@ -89,33 +89,3 @@ class SchedulePolicy(Policy):
     def rerank(self, *sequences: TokenSequence) -> None:
         """Have `priority` asked again before the next admission: for these, or else for all that wait."""
         self._run_by.waiting.rerank(sequences)
-
-
-class RouterPolicy:
-    """Places calls on replicas. It knows which replicas are alive, and the calls in flight at each."""
-
-    def __init__(self, replicas: int) -> None:
-        self.in_flight = dict.fromkeys(range(replicas), 0)
-        self.last_used = dict.fromkeys(range(replicas), 0)
-        self._placed = 0
-
-    def choose(self, keys: list[int], origin: Origin) -> int:
-        """One of `in_flight`, for a call whose prompt has these cache keys."""
-        raise NotImplementedError
-
-    def place(self, keys: list[int], origin: Origin = Origin()) -> int:
-        replica = self.choose(keys, origin)
-        self._placed += 1
-        self.in_flight[replica] += 1
-        self.last_used[replica] = self._placed
-        return replica
-
-    def finish(self, replica: int, computed: list[int], evicted: Iterable[list[int]]) -> None:
-        if replica in self.in_flight:
-            self.in_flight[replica] -= 1
-
-    def lose(self, replica: int) -> None:
-        del self.in_flight[replica]
-
-    def flush(self) -> None:
-        """Every replica has emptied its cache."""

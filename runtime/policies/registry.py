@@ -4,7 +4,7 @@ import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from sglang_repro.runtime.policies.base import EvictionPolicy, RouterPolicy, SchedulePolicy
+from sglang_repro.runtime.policies.base import EvictionPolicy, SchedulePolicy
 from sglang_repro.runtime.policies.checkpoints.basic import EndsAndBranches
 from sglang_repro.runtime.policies.eviction.adaptive import Adaptive
 from sglang_repro.runtime.policies.eviction.basic import (
@@ -16,8 +16,14 @@ from sglang_repro.runtime.policies.eviction.belady import Belady
 from sglang_repro.runtime.policies.eviction.next_use import NextUse
 from sglang_repro.runtime.policies.eviction.slru import SegmentedLru
 from sglang_repro.runtime.policies.eviction.ttl import TimeToLive
+from sglang_repro.runtime.policies.routing.base import RouterPolicy
+from sglang_repro.runtime.policies.routing.cache_aware import CacheAware
+from sglang_repro.runtime.policies.routing.kv_cost import KvCost
+from sglang_repro.runtime.policies.routing.least_prefill import LeastPrefill
+from sglang_repro.runtime.policies.routing.power_of_two import PowerOfTwo
 from sglang_repro.runtime.policies.routing.prefix import PrefixRouter
 from sglang_repro.runtime.policies.routing.round_robin import RoundRobin
+from sglang_repro.runtime.policies.routing.session import SessionAffinity
 from sglang_repro.runtime.policies.scheduling.basic import (
     FirstComeFirstServed,
     LongestPrefixMatch,
@@ -45,16 +51,26 @@ EVICTION_POLICIES: Mapping[str, Callable[..., EvictionPolicy]] = {
     "adaptive": Adaptive,
     "belady": Belady,
 }
-ROUTERS: Mapping[str, type[RouterPolicy]] = {"prefix": PrefixRouter, "round_robin": RoundRobin}
+ROUTERS: Mapping[str, Callable[..., RouterPolicy]] = {
+    "prefix": PrefixRouter,
+    "round_robin": RoundRobin,
+    "least_prefill": LeastPrefill,
+    "power_of_two": PowerOfTwo,
+    "session": SessionAffinity,
+    "cache_aware": CacheAware,
+    "kv_cost": KvCost,
+}
 
 _BUILT_IN: Mapping[str, Mapping[str, Callable[..., Any]]] = {
     "schedule": SCHEDULE_POLICIES,
     "eviction": EVICTION_POLICIES,
+    "router": ROUTERS,
     "checkpoints": {"auto": EndsAndBranches},
 }
 _METHODS = {
     "schedule": ["priority"],
     "eviction": ["priority", "on_insert", "on_hit", "on_evict"],
+    "router": ["choose", "on_reset", "on_first_token", "on_finish", "on_program_end"],
     "checkpoints": ["positions", "at_end"],
 }
 
@@ -62,7 +78,7 @@ _METHODS = {
 def build_policy(setting: str, choice: Any, params: Mapping[str, Any] | None, seed: int) -> Any:
     """A policy from its name, its class, the dotted path of its class, or itself."""
     built_in = _BUILT_IN[setting]
-    if choice == "random":
+    if choice in ("random", "power_of_two"):
         params = {"seed": seed, **(params or {})}
     try:
         if is_named := isinstance(choice, str) and choice in built_in:

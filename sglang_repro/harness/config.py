@@ -23,7 +23,7 @@ MAX_OPEN_LOOP = 1024
 LEAST_BURSTINESS = 0.01
 SCALES = ("small", "paper")
 # Keys of a system that are for the harness, or for other keys to quote.
-_NOT_ARGUMENTS = ("name", "label", "build", "served_model", "program_share", "serial_branches")
+_NOT_ARGUMENTS = ("name", "label", "build", "served_model", "program_share", "serial_branches", "metrics_url")
 
 
 def _fastest_dtype() -> str:
@@ -146,6 +146,8 @@ class RunConfig:
     sweeps: dict[str, Any] = field(default_factory=dict)
     lists: dict[str, Any] = field(default_factory=dict)
     preflight: bool = False
+    # For an experiment that is no sweep: a `_target_`, which also gets `out` and `data_dir`.
+    study: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if not any((self.model.shape or {}).values()):  # Stored as null, which a resumed sweep compares.

@@ -22,6 +22,9 @@ CONFIG = ("workload", "system", "model", "frontend", "mode", "rate", "scale", "c
 class Cell:
     path: Path
     result: Result
+    seeds: int = 1
+    """If more, it is pooled from so many results, and has a round for each."""
+    seed_matters: bool = False
 
     @property
     def config(self) -> Settings:
@@ -82,8 +85,11 @@ class Cell:
         """Where programs arrive at given times, any system that keeps up has the same throughput."""
         if self.config["mode"] == "search":
             return "capacity"
-        is_paced = self.config["mode"] == "arrivals" or self.config["workload"].get("timed")
-        return "mean latency" if is_paced else "throughput"
+        return "mean latency" if self.is_paced else "throughput"
+
+    @property
+    def is_paced(self) -> bool:
+        return self.config["mode"] == "arrivals" or bool(self.config["workload"].get("timed"))
 
     @property
     def speeds(self) -> dict[int, float]:
@@ -154,6 +160,15 @@ def precision_of(result: Result) -> str | None:
 def quality_of(result: Result) -> str | None:
     quality = result.get("quality")
     return quality and "KL {kl_divergence:.2g} from float32, top-1 {top1_agreement:.1%}".format(**quality)
+
+
+def simulation_error_of(result: Result) -> str:
+    """To follow the word "simulated". It is empty for a result from before errors were stored."""
+    if "simulation_error" not in (system := result["system"]):
+        return ""
+    if not (error := system["simulation_error"]):
+        return ", never checked against this hardware"
+    return ", median error {tpot:.0%} a token and {ttft:.0%} to the first".format(**error)
 
 
 def tokens_of(result: Result) -> dict[str, int | None]:

@@ -75,6 +75,7 @@ class Work(TypedDict, total=False):
     host_cached_tokens: int | None
     preempted_tokens: int | None
     uncheckpointed_tokens: int | None
+    transferred_tokens: int | None
     graph_passes: int | None
 
 

@@ -20,6 +20,9 @@ RESULTS = Path(__file__).parents[2] / "results"
 # As the first release wrote them: systems that failed in three ways, a private log, and a search.
 RELEASED_SWEEPS = FORMAT_1.with_name("format_1_sweeps")
 
+RETITLED = {"Ours is faster by": "The first is faster by", "Of the limit": "Share of roofline"}
+RETITLED |= {kind: f"{kind} tokens" for kind in ("Prompt", "Cached", "Output")}
+
 OWN = """
 import sglang_repro as sgl
 
@@ -69,7 +72,10 @@ def test_a_released_sweep_has_the_tables_that_it_had(sweep, then, now):
     tables = "\n".join(
         markdown_table(rows) for rows in (comparison_rows(cells), capacity_rows(cells)) if rows
     )
-    assert tables == (RELEASED_SWEEPS / sweep / "comparison.md").read_text().replace(then, now)
+    released = (RELEASED_SWEEPS / sweep / "comparison.md").read_text().replace(then, now)
+    for title, clearer in RETITLED.items():
+        released = released.replace(f"| {title} |", f"| {clearer} |", 1)
+    assert tables == released
 
 
 def test_what_a_released_result_lacks_is_derived():

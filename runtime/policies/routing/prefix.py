@@ -1,124 +1,68 @@
-"""Chooses a replica for each call: the one that holds its prefix, unless that one is too busy."""
+"""Sends a call where it costs least time: its own to its first token, and what it takes from later calls."""
 
-from __future__ import annotations
+import math
+from collections import Counter
+from collections.abc import Sequence
 
-from collections import deque
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from sglang_repro.runtime.policies.routing.backlog import Backlogs, Work
+from sglang_repro.runtime.policies.routing.base import ReplicaState, RoutedCall, RouterPolicy, cheapest
 
-from sglang_repro.protocol import Origin, common_prefix_length
-from sglang_repro.runtime.policies.base import RouterPolicy
-
-# Finding this many tokens cached is worth one more call in the queue, up to a limit. Past that limit a
-# popular prefix is computed on a second replica too.
-TOKENS_PER_CALL, MOST_IMBALANCE = 24, 12
-# Evictions are applied when the router is idle, or else once this many have been reported.
-MOST_STALE = 256
-
-
-@dataclass(slots=True, eq=False)
-class _Node:
-    keys: list[int]
-    holders: set[int]
-    """A subset of its parent's."""
-    children: dict[int, _Node] = field(default_factory=dict)
-
-
-class MetaTree:
-    """The paper's name for a radix tree of which replica holds which prefix."""
-
-    def __init__(self) -> None:
-        self.root = _Node([], set())
-
-    def matches(self, keys: list[int]) -> dict[int, int]:
-        """How many of the keys each replica holds, for those that hold any."""
-        lengths: dict[int, int] = {}
-        node, depth = self.root, 0
-        while depth < len(keys) and (child := node.children.get(keys[depth])):
-            shared = common_prefix_length(child.keys, keys[depth : depth + len(child.keys)])
-            node, depth = child, depth + shared
-            lengths |= dict.fromkeys(child.holders, depth)
-            if shared < len(child.keys):
-                break
-        return lengths
-
-    def add(self, keys: list[int], replica: int) -> None:
-        node, depth = self.root, 0
-        while depth < len(keys):
-            child = node.children.setdefault(keys[depth], _Node(keys[depth:], set()))
-            _split(child, common_prefix_length(child.keys, keys[depth : depth + len(child.keys)]))
-            child.holders.add(replica)
-            node, depth = child, depth + len(child.keys)
-
-    def forget(self, keys: list[int], replica: int) -> None:
-        """The replica no longer holds the last of these keys, nor anything after it."""
-        node, depth = self.root, 0
-        while child := node.children.get(keys[depth]):
-            shared = common_prefix_length(child.keys, keys[depth : depth + len(child.keys)])
-            if depth + shared == len(keys):
-                if shared > 1:
-                    _split(child, shared - 1)
-                    node = child
-                _drop(node, [keys[-1]], replica)
-            if depth + shared == len(keys) or shared < len(child.keys):
-                return
-            node, depth = child, depth + shared
-
-    def forget_all(self, replica: int) -> None:
-        _drop(self.root, list(self.root.children), replica)
-
-
-def _split(node: _Node, length: int) -> None:
-    if length < len(node.keys):
-        lower = _Node(node.keys[length:], set(node.holders), node.children)
-        node.keys, node.children = node.keys[:length], {lower.keys[0]: lower}
-
-
-def _drop(parent: _Node, labels: list[int], replica: int) -> None:
-    places = [(parent, label) for label in labels]
-    while places:
-        parent, label = places.pop()
-        node = parent.children[label]
-        if node.holders == {replica}:
-            del parent.children[label]
-        elif replica in node.holders:
-            node.holders.remove(replica)
-            places += [(node, below) for below in node.children]
+AGE_CLASSES_PER_DOUBLING = 3
 
 
 class PrefixRouter(RouterPolicy):
-    """The paper's. A prompt counts as held from when it is sent, so calls that arrive together stay so."""
+    def on_reset(self) -> None:
+        self._backlogs = Backlogs()
+        self._prompt_tokens = 0
+        self._hits_by_age: Counter[int] = Counter()
+        self._ended, self._output_tokens, self._decoding_s = 0, 0, 0.0
 
-    def __init__(self, replicas: int) -> None:
-        super().__init__(replicas)
-        self.tree = MetaTree()
-        self._evictions: deque[tuple[list[int], int]] = deque()
+    def choose(self, call: RoutedCall, replicas: Sequence[ReplicaState]) -> int:
+        backlogs, length = self._backlogs, len(call.tokens)
+        best = max(replicas, key=lambda one: (one.cached_tokens, one.sharers))
+        least_s = backlogs.seconds(Work.of(length, best.cached_tokens))
+        # A second copy of a popular prefix will serve about as many calls as now decode from the first.
+        beneficiaries = 1 + max(0, best.sharers - backlogs.waiting(best.number))
+        # Work delays the calls that follow. The weight grows slowly, so that a burst still spreads.
+        weight = 1 + math.log1p(sum(backlogs.waiting(one.number) for one in replicas))
+        outputs = self._output_tokens / self._ended if self._ended else call.max_new_tokens
 
-    def finish(self, replica: int, computed: list[int], evicted: Iterable[list[int]]) -> None:
-        if replica not in self.in_flight:
-            return
-        super().finish(replica, computed, evicted)
-        self.tree.add(computed, replica)
-        self._evictions.extend((keys, replica) for keys in evicted)
-        if len(self._evictions) >= MOST_STALE or not any(self.in_flight.values()):
-            while self._evictions:
-                self.tree.forget(*self._evictions.popleft())
+        def cost(one: ReplicaState) -> float:
+            copy_s = backlogs.seconds(Work.of(length, one.cached_tokens)) - least_s
+            work_s = (least_s + copy_s / beneficiaries) * (1 + self._worth_of_evicted(one))
+            wait_s = backlogs.wait_s(one.number, call.sent_at) + self._wait_for_room_s(one, length)
+            return wait_s + weight * work_s + one.calls * outputs * backlogs.token_s
 
-    def lose(self, replica: int) -> None:
-        super().lose(replica)
-        self.tree.forget_all(replica)
+        chosen = replicas[index := cheapest(replicas, cost)]
+        backlogs.add(call, chosen.number, Work.of(length, chosen.cached_tokens))
+        self._prompt_tokens += length
+        if chosen.cached_tokens and not chosen.sharers:
+            self._hits_by_age[_age_class(chosen.cached_age_s)] += chosen.cached_tokens - chosen.shared_tokens
+        return index
 
-    def flush(self) -> None:
-        self.tree, self._evictions = MetaTree(), deque()
+    def on_first_token(self, call: RoutedCall) -> None:
+        self._backlogs.remove(call)
 
-    def choose(self, keys: list[int], origin: Origin) -> int:
-        held = self.tree.matches(keys)
-        most = max(held.values(), default=0)
+    def on_finish(self, call: RoutedCall) -> None:
+        self._backlogs.remove(call)
+        if call.first_token_at is not None and call.output_tokens is not None:
+            self._ended, self._output_tokens = self._ended + 1, self._output_tokens + call.output_tokens
+            self._decoding_s += self.now() - call.first_token_at
 
-        def cost(replica: int) -> tuple[int, int]:
-            missing = (most - held.get(replica, 0)) // TOKENS_PER_CALL
-            return self.in_flight[replica] + min(missing, MOST_IMBALANCE), self.last_used[replica]
+    def _worth_of_evicted(self, replica: ReplicaState) -> float:
+        """For a token: the share of all prompt tokens that hit at an age that this replica cannot keep."""
+        if replica.eviction_age_s == math.inf:
+            return 0.0
+        limit = _age_class(replica.eviction_age_s)
+        return sum(hits for age, hits in self._hits_by_age.items() if age >= limit) / (
+            self._prompt_tokens or 1
+        )
 
-        replica = min(self.in_flight, key=cost)
-        self.tree.add(keys, replica)
-        return replica
+    def _wait_for_room_s(self, replica: ReplicaState, length: int) -> float:
+        """A full pool turns over once in the time that a call decodes."""
+        lacking = replica.active_tokens + length - replica.shared_tokens - self.pool_tokens()
+        return max(0, lacking) / self.pool_tokens() * self._decoding_s / (self._ended or 1)
+
+
+def _age_class(seconds: float) -> int:
+    return math.floor(AGE_CLASSES_PER_DOUBLING * math.log2(max(seconds, 1e-6)))

@@ -1,9 +1,10 @@
 """The ablation of the paper's router: the replicas take turns."""
 
-from sglang_repro.protocol import Origin
-from sglang_repro.runtime.policies.base import RouterPolicy
+from collections.abc import Sequence
+
+from sglang_repro.runtime.policies.routing.base import ReplicaState, RoutedCall, RouterPolicy, cheapest
 
 
 class RoundRobin(RouterPolicy):
-    def choose(self, keys: list[int], origin: Origin) -> int:
-        return min(self.in_flight, key=self.last_used.__getitem__)
+    def choose(self, call: RoutedCall, replicas: Sequence[ReplicaState]) -> int:
+        return cheapest(replicas, lambda one: one.last_call)

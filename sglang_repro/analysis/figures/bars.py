@@ -1,7 +1,7 @@
 """Figures with a group of bars for each workload. Intervals are 95%, and the paper's values are marks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -83,6 +83,18 @@ def tokens(cells: list[Cell]) -> Figure:
         bars.append(Bar(f"{workload_name(cell, cells)}\n{kind}", name, Estimate(count), name))
     figure, axes = _draw(bars)
     axes.set_xlabel("Tokens")
+    return figure
+
+
+def metrics(cells: list[Cell], titles: Mapping[str, str], label: str) -> Figure:
+    """A group of bars for each workload and each of these metrics, which have one unit."""
+    bars = []
+    for cell, (metric, title) in product(cells, titles.items()):
+        name, group = system_name(cell, cells), f"{workload_name(cell, cells)} {title}".strip()
+        bars.append(Bar(group, name, Estimate.of_mean(cell.by_round(metric).values() or [0]), name))
+    figure, axes = _draw(bars)
+    longest = max((bar.estimate.interval or [bar.estimate.value])[-1] for bar in bars)
+    axes.set(xlabel=label, xlim=(0, 1.05 * longest or 1))
     return figure
 
 

@@ -12,6 +12,7 @@ from sglang_repro.analysis.figures.style import plain, styled
 from sglang_repro.analysis.paper.attribution import ladders
 from sglang_repro.analysis.statistics.labels import set_up
 from sglang_repro.analysis.statistics.pairing import groups_of, speed_ups
+from sglang_repro.analysis.statistics.seeds import SEEDS, over_seeds, seed_note
 from sglang_repro.results.cells import Cell, load_cells
 
 # What these change is the hit rate, and time follows from that.
@@ -35,8 +36,10 @@ def plot_results(
 def draw(cells: list[Cell], x: str | None = None, y: str | None = None, hue: str | None = None) -> Figure:
     if x is None and (y or hue):
         raise ValueError("y and hue need an x to be plotted against, such as system.kv_tokens")
-    figure = curves.against(cells, x, y or "programs_per_s", hue) if x else _by_what_varies(cells)
-    return _captioned(figure, cells)
+    if not {str(name).removeprefix("config.") for name in (x, hue)} & set(SEEDS):
+        cells = over_seeds(cells)
+    y = y or ("latency_s.mean" if all(cell.is_paced for cell in cells) else "programs_per_s")
+    return _captioned(curves.against(cells, x, y, hue) if x else _by_what_varies(cells), cells)
 
 
 @styled
@@ -53,6 +56,12 @@ def _by_what_varies(cells: list[Cell]) -> Figure:
         return curves.against(cells, "system.kv_tokens", "hit_rate", "system.eviction")
     if varied == {"speculate"}:
         return bars.tokens(cells)
+    if are_ours and all(cell.is_paced for cell in cells) and varied != {"eviction"}:
+        if all(cell.by_round("goodput") for cell in cells):
+            return bars.metrics(cells, {"goodput": ""}, "Goodput, calls a second")
+        return bars.metrics(cells, {"ttft_s.mean": "mean", "ttft_s.p99": "p99"}, "Seconds to the first token")
+    if not varied and all(cell.seeds > 1 and cell.judged_by == "throughput" for cell in cells):
+        return bars.metrics(cells, {"programs_per_s": ""}, "Programs a second")
     has_speeds = speed_ups(cells, on_one_scale=True) and not HIT_RATE_SETTINGS >= varied > set()
     return bars.speeds(cells) if has_speeds else bars.hit_rates(cells)
 
@@ -67,5 +76,6 @@ def _varied(cells: Sequence[Cell]) -> set[str]:
 
 
 def _captioned(figure: Figure, cells: Sequence[Cell]) -> Figure:
-    figure.suptitle(plain(textwrap.fill(set_up(cells), 64)), fontsize=6.5)
+    caption = "; ".join(dict.fromkeys([set_up(cells), *filter(None, map(seed_note, cells))]))
+    figure.suptitle(plain(textwrap.fill(caption, 64)), fontsize=6.5)
     return figure

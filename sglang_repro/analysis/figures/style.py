@@ -41,6 +41,14 @@ COLOURS = {
     "sglang_upstream": "#332288",
 }
 OTHER_COLOURS = ("#44AA99", "#CC6677", "#DDCC77", "#AA4499", "#117733", "#997700", "#661100", "#999999")
+PHASE_COLOURS = {
+    "call": "#BBBBBB",
+    "decode": "#BBBBBB",
+    "queue": "#E69F00",
+    "prefill": "#0072B2",
+    "transfer": "#009E73",
+    "preempted": "#D55E00",
+}
 MARKERS = "os^vDP*X"
 PAPERS_MARK: dict[str, Any] = {"marker": "d", "color": "black", "markerfacecolor": "white", "linestyle": ""}
 
@@ -55,8 +63,8 @@ class PrintFigure(Figure):
         super().savefig(*arguments, **settings)
 
 
-def new_figure(height: float = 2.4) -> Figure:
-    return PrintFigure((COLUMN_INCHES, height), dpi=200, layout="constrained")
+def new_figure(height: float = 2.4, width: float = COLUMN_INCHES) -> Figure:
+    return PrintFigure((width, height), dpi=200, layout="constrained")
 
 
 def colours(names: Iterable[str]) -> dict[str, str]:

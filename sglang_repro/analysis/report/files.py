@@ -4,11 +4,13 @@ import io
 from collections.abc import Iterator
 from pathlib import Path
 
+import pandas as pd
 from matplotlib.figure import Figure
 
 from sglang_repro.analysis.figures.curves import draw_history
 from sglang_repro.analysis.figures.latency_by_load import load_figure
 from sglang_repro.analysis.figures.selection import draw, draw_attribution
+from sglang_repro.analysis.figures.timeline import draw_timeline
 from sglang_repro.analysis.markup.html import Section, as_png, render_page
 from sglang_repro.analysis.markup.latex import latex_table
 from sglang_repro.analysis.markup.markdown import escaped, markdown_table
@@ -17,7 +19,8 @@ from sglang_repro.analysis.paper.claims import claim_rows
 from sglang_repro.analysis.paper.fidelity import fidelity_rows
 from sglang_repro.analysis.statistics.capacity import capacity_rows
 from sglang_repro.analysis.statistics.comparison import comparison_rows
-from sglang_repro.analysis.statistics.frame import as_csv, tidy
+from sglang_repro.analysis.statistics.frame import as_csv, calls_of, tidy
+from sglang_repro.analysis.statistics.slow_calls import call_rows, slowest
 from sglang_repro.results.cells import Cell
 from sglang_repro.results.own_files import write_own
 
@@ -25,6 +28,7 @@ Rows = list[dict[str, str]]
 Part = tuple[str, str, Figure | None, Rows]
 """The name of its files, its title, its figure and its table."""
 
+SLOWEST = 10
 ADDED_IN_TURN = "each part is added to those before it"
 DRIFTING = "not in alternating rounds, so timings drift with the machine"
 
@@ -37,14 +41,17 @@ def write_report(
     for cell in cells:
         sweeps.setdefault(cell.sweep, []).append(cell)
     measured = [cell for cell in cells if cell.is_measured]
-    parts = [*_judgements(cells), *(part for one in sweeps.items() for part in _of_sweep(*one, columns))]
+    parts, warnings = list(_judgements(cells)), problems[:]
+    for name, own in sweeps.items():
+        parts += [*_of_sweep(name, own, columns), *_of_calls(name, own, warnings)]
+        warnings += _idle_policies(own)
     parts.append(("history", f"{metric} across commits: {DRIFTING}", draw_history(measured, metric), []))
 
     files: dict[str, bytes] = {}
     sections = [_added(part, files) for part in parts if part[2] or part[3]]
     tables = [f"## {escaped(one.title)}\n\n{markdown_table(one.rows)}" for one in sections if one.rows]
     files |= {"tables.md": "\n".join(tables).encode(), "results.csv": as_csv(tidy(cells)).encode()}
-    if warnings := problems + [warning for own in sweeps.values() for warning in _idle_policies(own)]:
+    if warnings:
         sections.insert(0, Section("Warnings", rows=[{"Warning": warning} for warning in warnings]))
     files["index.html"] = render_page("Results", sections).encode()
     write_own(folder, files, was_ours=_holds_a_report(folder))
@@ -73,6 +80,22 @@ def _of_sweep(name: str, cells: list[Cell], columns: dict[str, str | None]) -> I
     yield f"{name}_parts", title, draw_attribution(measured), attribution_rows(measured)
     title = f"{name}: the highest load, in programs a second"
     yield f"{name}_load", title, load_figure(cells), capacity_rows(cells)
+
+
+def _of_calls(name: str, cells: list[Cell], warnings: list[str]) -> Iterator[Part]:
+    """A timeline is of the repeat that had the slowest call. A damaged file adds to the warnings."""
+    slow = []
+    for cell in cells:
+        try:
+            if len(calls := calls_of(cell)):
+                slow.append(slowest(calls, max(2, SLOWEST // len(cells))).assign(cell=cell.path.name))
+                repeat = int(slow[-1]["repeat"].iloc[0])
+                title = f"{name}/{cell.path.name}: timeline of repeat {repeat}"
+                yield f"{name}_{cell.path.name}_timeline", title, draw_timeline(cell, repeat), []
+        except ValueError as error:
+            warnings.append(str(error))
+    if slow:
+        yield f"{name}_calls", f"{name}: the slowest calls", None, call_rows(pd.concat(slow))
 
 
 def _idle_policies(cells: list[Cell]) -> list[str]:

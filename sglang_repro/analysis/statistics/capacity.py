@@ -8,7 +8,7 @@ from statistics import median, median_low
 from typing import NamedTuple
 
 from sglang_repro.analysis.statistics.labels import differences, of_workload, system_name
-from sglang_repro.results.cells import Cell
+from sglang_repro.results.cells import Cell, simulation_error_of
 from sglang_repro.results.migrations import steps_of
 from sglang_repro.results.record import Metrics, RepeatRecord, Settings, Step, deciding
 
@@ -176,7 +176,7 @@ def _latencies(metrics: Metrics) -> Iterator[str]:
 def _labels(series: Series) -> Iterator[str]:
     for cell in series.cells:
         if cell.is_simulated:
-            yield f"SIMULATED on {cell.simulated_hardware}"
+            yield f"SIMULATED on {cell.simulated_hardware}{simulation_error_of(cell.result)}"
         if cell.result.get("system", {}).get("cache") == "warm":
             yield "never flushed"
         if cell.is_measured and "steps" not in cell.result["repeats"][0]:

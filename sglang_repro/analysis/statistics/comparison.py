@@ -14,8 +14,10 @@ from sglang_repro.analysis.statistics.pairing import (
     took_turns,
     unequal_work,
 )
+from sglang_repro.analysis.statistics.ratio import Estimate
+from sglang_repro.analysis.statistics.seeds import over_seeds, seed_note
 from sglang_repro.protocol import NO_CACHED_TOKENS
-from sglang_repro.results.cells import Cell, precision_of, quality_of, tokens_of
+from sglang_repro.results.cells import Cell, precision_of, quality_of, simulation_error_of, tokens_of
 from sglang_repro.results.migrations import warning_kinds
 
 # Near-ties part few greedy outputs. Below this share, something else is at work.
@@ -24,16 +26,30 @@ LEAST_AGREEMENT = 0.9
 MOST_UNIFORM = 0.75
 PAST_THE_LIMIT = 1.25  # The ceilings themselves are this uncertain.
 NOTE_BY_WARNING = {"unequal work": "replies NOT AS LONG as asked", "client": "the client was the limit"}
-FIGURES = ("Programs/s", "Ours is faster by", "Of the limit", "Answers agree", "Prompt", "Cached", "Output")
+SPEED, LEAD, ROOFLINE, AGREEMENT = "Programs/s", "Ours is faster by", "Share of roofline", "Answers agree"
+TOKENS = ("Prompt tokens", "Cached tokens", "Output tokens")
+# Where programs arrive at given times, programs a second would tell only how long the last took to drain.
+OF_PACED = {
+    "Mean first token (s)": ("ttft_s.mean", "{:.3g}"),
+    "p99 first token (s)": ("ttft_s.p99", "{:.3g}"),
+    "p99 token gap (s)": ("itl_s.p99", "{:.3g}"),
+    "Mean program latency (s)": ("latency_s.mean", "{:.3g}"),
+    "Goodput (calls/s)": ("goodput", "{:.3g}"),
+    "Cost of 1M tokens": ("cost_per_million_tokens", "{:.3g}"),
+    "Hit rate": ("hit_rate", "{:.1%}"),
+}
 
 
 def comparison_rows(cells: list[Cell]) -> list[dict[str, str]]:
-    rows, has_ours = [], any(cell.is_own_engine for cell in cells)
-    names = [name if has_ours else name.replace("Ours", "The first") for name in (*FIGURES, "Notes")]
+    cells, rows = over_seeds(cells), []
     for cell, group, shown in in_groups(cells):
-        figures = dict(zip(names, _figures(cell, reference_of(cell, group)), strict=True))
-        rows.append({"Workload": workload_name(cell, cells), "System": system_name(cell, shown), **figures})
-    return rows
+        names = {"Workload": workload_name(cell, cells), "System": system_name(cell, shown)}
+        rows.append(names | _figures(cell, reference_of(cell, group)))
+    columns = ["Workload", "System", SPEED, *OF_PACED, LEAD, ROOFLINE, AGREEMENT, *TOKENS, "Notes"]
+    titles = {name: name for name in columns if any(name in row for row in rows)}
+    if LEAD in titles and not any(map(is_reference, cells)):
+        titles[LEAD] = LEAD.replace("Ours", "The first")
+    return [{title: row.get(name, "") for name, title in titles.items()} for row in rows]
 
 
 def _lead(reference: Cell, cell: Cell) -> str:
@@ -48,16 +64,19 @@ def _lead(reference: Cell, cell: Cell) -> str:
     return f"{outcome} in capacity: {ours:g} against {theirs:g}"
 
 
-def _figures(cell: Cell, reference: Cell | None) -> list[str]:
+def _figures(cell: Cell, reference: Cell | None) -> dict[str, str]:
     result = cell.result
     if not cell.is_measured:
         reason = cell.reason or "no program ended in the time allowed"
-        return [*[""] * len(FIGURES), f"{'unsupported' if cell.is_unsupported else 'failed'}: {reason[:200]}"]
+        return {"Notes": f"{'unsupported' if cell.is_unsupported else 'failed'}: {reason[:200]}"}
     notes, ratio, agreement = list(_own_notes(cell)), "", ""
     if reference is not None and reference is not cell:
         ratio = _lead(reference, cell)
         agreement, caveats = _agreement(cell, reference)
         notes += [*caveats, *_inequalities(cell, reference)]
+    if cell.is_paced:
+        known = {title: _mean(cell, *how) for title, how in OF_PACED.items() if cell.by_round(how[0])}
+        return known | {LEAD: ratio, "Notes": "; ".join(notes)}
     shown = ["n/a" if count is None else f"{count:,.0f}" for count in tokens_of(result).values()]
     # Another system's limit is that of the same programs on our engine.
     limit = (_limit(cell) or _limit(reference or cell)) if result["status"] == "ok" else None
@@ -65,8 +84,18 @@ def _figures(cell: Cell, reference: Cell | None) -> list[str]:
         notes.append("PAST THE LIMIT: it did less work, or on other hardware")
     share = f"{limit / result['metrics']['duration_s']:.0%}" if limit else "n/a"
     # A search's own throughput is that of whichever run it kept.
-    rate = cell.figure("capacity" if cell.judged_by == "capacity" else "programs_per_s")
-    return ["n/a" if rate is None else f"{rate:.3g}", ratio, share, agreement, *shown, "; ".join(notes)]
+    rate = _mean(cell, "capacity" if cell.judged_by == "capacity" else "programs_per_s", "{:.3g}")
+    figures = {SPEED: rate, LEAD: ratio, ROOFLINE: share, AGREEMENT: agreement, "Notes": "; ".join(notes)}
+    return figures | dict(zip(TOKENS, shown, strict=True))
+
+
+def _mean(cell: Cell, name: str, form: str) -> str:
+    """Over seeds it has an interval. Otherwise it is the result's own figure, a median of its rounds."""
+    if (value := cell.figure(name)) is None:
+        return "n/a"
+    if not cell.seed_matters:
+        return form.format(value)
+    return Estimate.of_mean(cell.by_round(name).values()).spelled(form, "")
 
 
 def _limit(cell: Cell) -> float | None:
@@ -103,7 +132,9 @@ def _own_notes(cell: Cell) -> Iterator[str]:
     if quality := quality_of(result):
         yield quality
     if cell.is_simulated:
-        yield "SIMULATED"
+        yield "SIMULATED" + simulation_error_of(result)
+    if note := seed_note(cell):
+        yield note
     if cell.system == "openai" and result["counts"]["cached_tokens"] is None:
         yield NO_CACHED_TOKENS
     if warm := result.get("warm"):

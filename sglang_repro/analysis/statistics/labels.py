@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from sglang_repro.results.cells import Cell, precision_of
+from sglang_repro.results.cells import Cell, precision_of, simulation_error_of
 from sglang_repro.results.record import Settings
 
 # So that nobody takes our engine for the authors' own.
@@ -12,7 +12,9 @@ LABELS = ("_target_", "name", "label", "program_share")
 
 def system_name(cell: Cell, group: list[Cell]) -> str:
     namesakes = [other for other in group if other.label == cell.label]
-    return " ".join([display_name(cell), *differences(cell, namesakes, _system_settings)])
+    return " ".join([display_name(cell), *differences(cell, namesakes, _system_settings)]) + _pool(
+        cell, namesakes
+    )
 
 
 def variant_name(cell: Cell, reference: Cell) -> str:
@@ -21,7 +23,15 @@ def variant_name(cell: Cell, reference: Cell) -> str:
     settings = _differing(cell, [reference], _system_settings)
     if settings == {"dtype": "auto"}:
         return f"{display_name(cell)} in {precision_of(cell.result)}"
-    return " ".join(differences(cell, [reference], _system_settings)) or display_name(cell)
+    name = " ".join(differences(cell, [reference], _system_settings)) or display_name(cell)
+    return name + _pool(cell, [reference])
+
+
+def _pool(cell: Cell, others: list[Cell]) -> str:
+    """Its size, if another setting has changed that, as ranks or a precision do."""
+    sizes = {one.result.get("system", {}).get("kv_tokens") for one in [cell, *others]} - {None}
+    own, asked = cell.result.get("system", {}).get("kv_tokens"), cell.config["system"].get("kv_tokens")
+    return f" (pool of {own:,} tokens)" if len(sizes) > 1 and own not in (None, asked) else ""
 
 
 def display_name(cell: Cell) -> str:
@@ -38,7 +48,9 @@ def set_up(cells: Sequence[Cell]) -> str:
         model = cell.result["model"]["path"].rstrip("/").rpartition("/")[2]
         if cell.is_simulated:
             several = f"{ranks} x " if (ranks := cell.config["system"].get("tp", 1)) > 1 else ""
-            return f"SIMULATED: {model} on {several}{cell.simulated_hardware}"
+            return (
+                f"SIMULATED: {model} on {several}{cell.simulated_hardware}{simulation_error_of(cell.result)}"
+            )
         machine = system.get("gpu") or f"{hardware['cores']} cores of {hardware['cpu']}"
         return f"Measured: {model} on {'a server' if cell.system == 'openai' else machine}"
 

@@ -79,6 +79,8 @@ class Repeat:
     """Each call's settings and reply, unless the system is our own engine."""
     cpu_s: float = 0.0
     """Of this process."""
+    server_samples: Sequence[Mapping[str, float | None]] = ()
+    """What a server's /metrics said, each with the time `at` which it did."""
 
     @property
     def duration_s(self) -> float:

@@ -27,6 +27,7 @@ from sglang_repro.harness.measure.input_hashes import local_inputs
 from sglang_repro.harness.measure.interrupts import interrupts_deferred
 from sglang_repro.harness.measure.metrics import add_costs, measure, roofline
 from sglang_repro.harness.measure.records import build_result, program_line, without_text
+from sglang_repro.harness.measure.server_metrics import watch_server
 from sglang_repro.harness.measure.summary import summary_table
 from sglang_repro.harness.measure.trace_events import Event, Timeline
 from sglang_repro.harness.measure.warnings import warnings_of
@@ -123,11 +124,12 @@ class Measurement:
             self.ceilings.add(found)
         timeout_s = config.time_cap and CUT_AT * config.time_cap - self._spent_s
         started_at = time.monotonic()
-        repeat, steps = self._play(backend, in_flight, timeout_s)
+        with watch_server(backend, config.system.get("metrics_url")) as samples:
+            repeat, steps = self._play(backend, in_flight, timeout_s)
         self._spent_s += (took_s := time.monotonic() - started_at)
         if config.time_cap and self._spent_s + took_s > config.time_cap and not repeat.interrupted:
             self._planned = min(self._planned, len(self._repeats) + 1)
-        self._store(repeat, steps, backend, in_flight)
+        self._store(replace(repeat, server_samples=samples), steps, backend, in_flight)
         if repeat.timed_out:
             systems.stop(config.system)  # It may still be busy.
         elif repeat.interrupted:
@@ -211,7 +213,7 @@ class Measurement:
             self._warn(warnings_of(repeat, in_flight))
             late = [text for text in info.warnings if text not in self._setup["warnings"]]
             self._warn((text, RunWarning("other", text)) for text in late)
-            if self._config.profile:
+            if self._config.profile or repeat.server_samples:
                 self._events += Timeline(repeat, number).events()
                 self._folder.write_profile(self._events)
             peak_mb = peak_memory_mb() if info.in_process else backend.peak_memory_mb()

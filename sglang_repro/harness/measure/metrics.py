@@ -12,6 +12,7 @@ from sglang_repro.harness.load.driver import Repeat
 from sglang_repro.harness.load.latency import inter_token_latency, latencies, spread
 from sglang_repro.harness.load.latency_target import Attainment
 from sglang_repro.protocol import CallRecord, Ceilings, Span, total_usage
+from sglang_repro.results.averages import averaged
 from sglang_repro.results.record import Metrics, RepeatRecord, Tokens, Work
 from sglang_repro.traffic.cache.belady import offline_cached_tokens
 from sglang_repro.traffic.cache.optimal import optimal_hit_rate, uses_of
@@ -120,17 +121,8 @@ def token_counts(calls: Sequence[CallRecord]) -> Tokens:
     return cast(Tokens, asdict(total_usage(usages)))
 
 
-def medians(values: Sequence[Any]) -> Any:
-    """The median of each figure, across records of one shape."""
-    if isinstance(values[0], dict):
-        return {name: medians([value[name] for value in values if name in value]) for name in values[0]}
-    if isinstance(values[0], list):
-        return [medians(column) for column in zip(*values, strict=False)]
-    known = [value for value in values if value is not None]
-    if not known:
-        return None
-    median = statistics.median(known)
-    return int(median) if isinstance(known[0], int) and median == int(median) else median
+def medians(records: Sequence[Any]) -> Any:
+    return averaged(records, statistics.median)
 
 
 def _ratio(part: float | None, whole: float | None) -> float | None:

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from sglang_repro.harness.measure.records import FAULT_COUNTS
 from sglang_repro.protocol import NO_CACHED_TOKENS
-from sglang_repro.results.cells import known, precision_of, quality_of, tokens_of
+from sglang_repro.results.cells import known, precision_of, quality_of, simulation_error_of, tokens_of
 from sglang_repro.results.record import Result, Spread
 
 
@@ -61,7 +61,8 @@ def summary_table(result: Result, of_ceilings: Sequence[str] = ()) -> Table:
     if counts["cached_tokens"] is None and "base_url" in config["system"]:
         rows["Hit rate"] = NO_CACHED_TOKENS
     if system.get("is_simulated"):
-        rows["System"] += f", SIMULATED on {system['hardware']}"
+        rows["System"] += f", SIMULATED on {system['hardware']} as {system.get('engine', 'sglang')}"
+        rows["System"] += simulation_error_of(result)
     if workload["stand_in"] and workload["data_source"] != "sample":
         rows["Stand-in"] = workload["stand_in"]
     if quality := quality_of(result):

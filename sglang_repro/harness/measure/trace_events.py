@@ -12,7 +12,7 @@ STEP_WORK = ("tokens", "sequences", "operations", "bytes")
 
 
 class Timeline:
-    """A repeat shows as a process. It has a track for each replica's steps, and then those of the programs."""
+    """A repeat shows as a process. Each replica's steps have a track, and each program has some."""
 
     def __init__(self, repeat: Repeat, number: int) -> None:
         self._repeat, self._process = repeat, number + 1
@@ -22,8 +22,12 @@ class Timeline:
         replicas = 1 + max((span.replica for span in self._repeat.spans), default=0)
         yield from self._steps([f"replica {n}" if replicas > 1 else "engine" for n in range(replicas)])
         yield from self._calls(count(replicas + 1))
+        for sample in self._repeat.server_samples:
+            values = {name: value for name, value in sample.items() if value is not None}
+            if (at := values.pop("at")) >= self._repeat.started_at:  # A search has had earlier runs.
+                yield self._counter("server", at, values)
 
-    def counter(self, source: str, at: float, values: Mapping[str, Any]) -> Event:
+    def _counter(self, source: str, at: float, values: Mapping[str, Any]) -> Event:
         return {"ph": "C", "pid": self._process, "name": source, "ts": self._micros(at), "args": values}
 
     def _steps(self, names: list[str]) -> Iterator[Event]:
@@ -33,7 +37,7 @@ class Timeline:
                 work = {name: getattr(span, name) for name in STEP_WORK if span.tokens}
                 yield self._slice(span.replica + 1, span.name, span.started_at, span.finished_at, work)
             if span.counters:
-                yield self.counter(names[span.replica], span.started_at, span.counters)
+                yield self._counter(names[span.replica], span.started_at, span.counters)
 
     def _calls(self, tracks: Iterator[int]) -> Iterator[Event]:
         """Slices on a track must nest, so a program gets as many tracks as it had calls at once."""

@@ -1,0 +1,42 @@
+import pytest
+
+import sglang_repro as sgl
+from sglang_repro.analysis.statistics.comparison import comparison_rows
+from sglang_repro.analysis.statistics.seeds import over_seeds
+from tests.support.results import made_up, stored
+
+ARRIVALS = {"mode": "arrivals", "rate": 2}
+
+
+def seeded(seed, seconds, router="prefix", **config):
+    system, spread = {"seed": seed, "router": router}, {"mean": seconds, "p99": 2 * seconds}
+    return made_up([1], system=system, config={"seed": seed, **config}, ttft_s=spread, latency_s=spread)
+
+
+def test_seeds_give_a_mean_with_its_interval_and_pair_two_systems(tmp_path):
+    cells = [seeded(seed, 1 + seed, **ARRIVALS) for seed in (0, 1, 2)]
+    cells += [seeded(seed, 2 + 2 * seed, "session", **ARRIVALS) for seed in (2, 1, 0)]
+    ours, theirs = comparison_rows(cells)
+    assert ours["Mean first token (s)"] == "2 (-0.484 to 4.48)"
+    assert theirs["Ours is faster by"] == "2.00x (2.00 to 2.00) in mean latency"
+    assert "mean of 3 seeds" in ours["Notes"]
+    assert "Programs/s" not in ours
+    figure = sgl.plot_results(stored(cells, tmp_path))
+    assert [bar.get_width() for bar in figure.axes[0].patches] == [2, 4, 4, 8]
+    assert list(figure.axes[0].lines[0].get_xdata()) == pytest.approx([-0.484, 4.484], abs=1e-3)
+    assert "3 seeds" in figure.get_suptitle().replace("\n", " ")
+    by_seed = sgl.plot_results(tmp_path, x="seed", y="ttft_s.mean", hue="system.router")
+    assert list(by_seed.axes[0].lines[0].get_ydata()) == [1, 2, 3]
+
+
+def test_a_seed_that_changed_nothing_is_called_so():
+    [row] = comparison_rows([seeded(seed, 1 + seed) for seed in (0, 1)])
+    assert "SEED CHANGED NOTHING" in row["Notes"]
+    assert len(over_seeds([seeded(0, 1), seeded(0, 2)])) == 2
+
+
+def test_a_setting_that_changed_the_pool_shows_it():
+    cells = [made_up([1], system={"tp": ranks, "kv_tokens": None}) for ranks in (1, 2)]
+    for cell, size in zip(cells, (1000, 2500), strict=True):
+        cell.result["system"]["kv_tokens"] = size
+    assert comparison_rows(cells)[1]["System"].endswith("tp=2 (pool of 2,500 tokens)")
