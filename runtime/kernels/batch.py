@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import insort
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -48,6 +48,15 @@ class Branch(NamedTuple):
     key_end: int
 
 
+class StateRows(NamedTuple):
+    """Rows that take a recurrent state from one state slot, or from zeros at `NO_STATE`, to another."""
+
+    row_begin: int
+    row_end: int
+    read: int
+    write: int
+
+
 @dataclass(frozen=True)
 class Batch:
     tokens: NDArray[np.int64]
@@ -61,8 +70,26 @@ class Batch:
     """Of each chunk, in the order given."""
     wholes: Indices
     """For each chunk, in the order of their rows: the fields of a `Segment` over its whole context."""
-    segments: Indices
-    """The same attention, with the shared prefixes split off."""
+    tree: Sequence[Branch] = ()
+    state_runs: Sequence[StateRows] = ()
+    """In the order in which they must run, since one may read what another has written."""
+
+    @cached_property
+    def segments(self) -> Indices:
+        """The same attention as `wholes`, with the shared prefixes split off."""
+        return self.segments_in_steps(1)
+
+    def segments_in_steps(self, keys: int) -> Indices:
+        """For a kernel that sums so many keys at once: each shared prefix ends on a multiple of that."""
+        if not self.tree:
+            return self.wholes
+        own, (row_begins, row_ends, slots_at) = self.wholes.copy(), self.wholes.T[:3].tolist()
+        shared = []
+        for first, last, begin, end in self.tree:  # Parents come first.
+            begin, end = begin - begin % keys, end - end % keys
+            shared.append((row_begins[first], row_ends[last], slots_at[first], begin, end))
+            own[first : last + 1, 3] = end
+        return np.concatenate([np.array(shared, np.int32), own[own[:, 3] < own[:, 4]]])
 
     @cached_property
     def spans(self) -> list[Segment]:
@@ -99,7 +126,8 @@ class BatchBuilder:
                 at += 1
         wholes = np.asarray(fields).reshape(len(chunks), -1)
         rows = np.array(tokens, np.int64), np.asarray(positions), np.asarray(write_slots)
-        return Batch(*rows, self._table.slots, first_rows, wholes, _split_off(self._tree, wholes))
+        state_runs = list(_state_runs(chunks, first_rows)) if chunks[0].state_runs else ()
+        return Batch(*rows, self._table.slots, first_rows, wholes, self._tree, state_runs)
 
     def _rearrange(self, contexts: Collection[Context]) -> None:
         """Sorted by their slots, the contexts under any tree node are neighbours, and so are their rows."""
@@ -138,14 +166,11 @@ def _branches(shared_with_next: list[int]) -> list[Branch]:
     return branches
 
 
-def _split_off(tree: list[Branch], wholes: Indices) -> Indices:
-    if not tree:
-        return wholes
-    own, (row_begins, row_ends, slots_at) = wholes.copy(), wholes.T[:3].tolist()
-    shared = [(row_begins[first], row_ends[last], slots_at[first], *keys) for first, last, *keys in tree]
-    for first, last, _, key_end in tree:  # Parents come first.
-        own[first : last + 1, 3] = key_end
-    return np.concatenate([np.array(shared, np.int32), own[own[:, 3] < own[:, 4]]])
+def _state_runs(chunks: Sequence[Chunk], first_rows: list[int]) -> Iterator[StateRows]:
+    for chunk, first in zip(chunks, first_rows, strict=True):
+        row = first
+        for end, read, write in chunk.state_runs:
+            yield StateRows(row, row := first + end - chunk.start, read, write)
 
 
 def _shared_length(a: Context, b: Context) -> int:

@@ -1,5 +1,6 @@
 """The kernels on the SIMD extension, whose source is in `native/`."""
 
+from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -10,15 +11,16 @@ import torch
 from torch import Tensor
 
 from sglang_repro.inputs.devices import CPU, dtype_name
-from sglang_repro.runtime.kernels.batch import Batch
+from sglang_repro.runtime.kernels.batch import Batch, StateRows
 from sglang_repro.runtime.kernels.formats import FORMATS
-from sglang_repro.runtime.kernels.operands import Matrix, Norm, PagedCache
+from sglang_repro.runtime.kernels.operands import PLAIN_SCORING, Matrix, Norm, PagedCache, Scoring
 from sglang_repro.runtime.kernels.reference import Kernels
 
 
 class Plan(NamedTuple):
     positions: Tensor
     rows: int
+    state_runs: Sequence[StateRows]
     native: Any
 
 
@@ -77,13 +79,16 @@ class CpuKernels(Kernels):
     ) -> None:
         super().__init__(CPU, dtype, quantization)
         self.instructions, self.native = instructions, _load(instructions)
-        self.workspace = self.native.Workspace(torch.get_num_threads())
+        self.workspace = self.native.Workspace()
+        self._key_step = self.native.key_step(dtype == torch.bfloat16)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, sensitive: bool = False
+    ) -> Matrix:
         formats = self.native.Format.__members__
-        products = dtype_name(self.dtype) if self.quantization == "none" else self.quantization
+        products = dtype_name(self.dtype) if self.quantization == "none" else self.format_of(sensitive)
         if products not in formats:
-            return super().pack(weight, bias)
+            return super().pack(weight, bias, sensitive=sensitive)
         weight = weight.bfloat16() if products == "bfloat16" else weight
         packed = self.workspace.pack(
             weight.contiguous().view(torch.uint8).numpy(),
@@ -99,24 +104,27 @@ class CpuKernels(Kernels):
         return min(FORMATS[self.quantization].bytes_each(one) for one in (stored, self.dtype))
 
     def plan(self, batch: Batch) -> Plan:
-        native = self.native.Batch(batch.positions, batch.write_slots, batch.slots.numpy(), batch.segments)
-        return Plan(torch.from_numpy(batch.positions), len(batch.positions), native)
+        positions, segments, runs = batch.positions, batch.segments_in_steps(self._key_step), batch.state_runs
+        native = self.native.Batch(positions, batch.write_slots, batch.slots.numpy(), segments, runs)
+        return Plan(torch.from_numpy(positions), len(positions), runs, native)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         rows = np.ascontiguousarray(x.float().numpy()).reshape(-1, x.shape[-1])
         self.workspace.rms_norm(rows, norm_arrays(norm, centres=False), y := np.empty_like(rows))
         return torch.from_numpy(y.reshape(x.shape))
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: PagedCache) -> Tensor:
-        qkv, y = torch.cat([q, k, v], dim=1).flatten(1), torch.empty(q.shape).flatten(1)
-        self.workspace.attention(
-            qkv.numpy(), pool_array(cache.pool), cache.plan.native, cache.window, y.numpy()
-        )
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: PagedCache, scoring: Scoring = PLAIN_SCORING
+    ) -> Tensor:
+        qkv, y = torch.cat([q, k, v], dim=1).flatten(1).float(), torch.empty(q.shape).flatten(1)
+        own = self.native_cache(cache.pool, cache.window, cache.places, scoring)
+        self.workspace.attention(qkv.numpy(), own, cache.plan.native, y.numpy())
         return y
 
-
-def pool_array(pool: Tensor) -> Any:
-    return (pool.view(torch.int16) if pool.dtype == torch.bfloat16 else pool).numpy()
+    def native_cache(self, pool: Tensor, window: int, places: Tensor | None, scoring: Scoring) -> Any:
+        numbers = (pool.view(torch.int16) if pool.dtype == torch.bfloat16 else pool).numpy()
+        own_places, sinks = (None if one is None else one.numpy() for one in (places, scoring.sinks))
+        return self.native.PagedCache(numbers, window, own_places, scoring.scale, scoring.soft_cap, sinks)
 
 
 def norm_arrays(norm: Norm, centres: bool) -> tuple[Any, ...]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 Gelu = Literal["tanh", "erf", "quick"]
+Gate = Literal["sigmoid", "silu"]
 
 
 class Matrix(ABC):
@@ -74,6 +75,15 @@ class Experts(NamedTuple):
     per_token: int
 
 
+class DeltaRule(NamedTuple):
+    """A token's gate `a` lets a head's state decay by exp(-rate * softplus(a + bias))."""
+
+    key_heads: int
+    """Each serves as many of the heads, which lie side by side."""
+    rates: Tensor
+    biases: Tensor
+
+
 class Scoring(NamedTuple):
     """How attention turns a query's products with the keys into weights."""
 
@@ -109,8 +119,9 @@ class PagedCache(NamedTuple):
 
 class RecurrentCache(NamedTuple):
     states: list[Tensor]
-    """Each is [state slot, ...], in float32. The plan says which slots the rows go from and to."""
+    """The convolution's [state slot, token, channel], and the delta rule's [state slot, head, key, value]."""
     plan: Any
+    """Which state slots the rows of the batch go from and to."""
     wanted_rows: Tensor | None = None
 
 

@@ -1,6 +1,6 @@
 """The operations in plain PyTorch. This is their definition: faster kernels override them, and test equal."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,28 +10,35 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sglang_repro.inputs.devices import CPU
-from sglang_repro.runtime.kernels.batch import NO_WRITE, Batch, Segment
+from sglang_repro.runtime.kernels.batch import NO_WRITE, Batch, Segment, StateRows
 from sglang_repro.runtime.kernels.formats import FORMATS
 from sglang_repro.runtime.kernels.memory import upload
 from sglang_repro.runtime.kernels.operands import (
     PLAIN_SCORING,
+    DeltaRule,
     Experts,
+    Gate,
     Gelu,
     Heads,
     Matrix,
     Norm,
     PagedCache,
+    RecurrentCache,
     Rope,
     Scoring,
     Table,
 )
+from sglang_repro.runtime.scheduling.schedule_batch import NO_STATE
 
 # Odd, so that multiplying by one loses no bit.
 HASH_FACTORS = (0x21F0AAAD, 0x735A2D97)
+# The delta rule takes so many tokens in one step, at a cost that grows with their square.
+DELTA_CHUNK = 64
 
 
 class Plan(NamedTuple):
     spans: list[Segment]
+    state_runs: Sequence[StateRows]
     slots: Tensor
     positions: Tensor
     new_rows: Tensor
@@ -49,13 +56,21 @@ class Kernels:
     ) -> None:
         self.device, self.dtype, self.quantization = device, dtype, quantization
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, sensitive: bool = False
+    ) -> Matrix:
         """Lay out [outputs, inputs] once. `gated` hints that `silu_and_mul` will follow."""
-        return FORMATS[self.quantization](weight.to(self.device), bias, self.dtype)
+        return FORMATS[self.format_of(sensitive)](weight.to(self.device), bias, self.dtype)
+
+    def format_of(self, sensitive: bool) -> str:
+        """A sensitive matrix, such as the head, would lose too much below 8 bits."""
+        return "int8" if sensitive and self.quantization == "int4" else self.quantization
 
     def pack_table(self, weight: Tensor) -> Table:
         """An embedding, to be indexed by tokens."""
-        return weight.to(self.device, copy=True) if self.quantization == "none" else self.pack(weight)
+        if self.quantization == "none":
+            return weight.to(self.device, copy=True)
+        return self.pack(weight, sensitive=True)
 
     def weight_bytes(self, stored: torch.dtype) -> float:
         """Of each number of a packed matrix."""
@@ -65,7 +80,8 @@ class Kernels:
         """Prepare the indices that all layers of a step share."""
         (new,) = (batch.write_slots != NO_WRITE).nonzero()
         indices = (batch.positions, new, batch.write_slots[new])
-        return Plan(batch.spans, batch.slots, *(upload(array, self.device) for array in indices))
+        uploaded = (upload(array, self.device) for array in indices)
+        return Plan(batch.spans, batch.state_runs, batch.slots, *uploaded)
 
     def linear(self, x: Tensor, layer: Matrix) -> Tensor:
         return layer.multiply(x)
@@ -86,6 +102,10 @@ class Kernels:
         if form == "quick":
             return x * torch.sigmoid(1.702 * x)
         return F.gelu(x, approximate="none" if form == "erf" else form)
+
+    def gated(self, x: Tensor, gates: Tensor, form: Gate = "sigmoid") -> Tensor:
+        """A row has a gate for each of its numbers, or one for all. Gives each row's heads side by side."""
+        return x.flatten(1) * (F.silu(gates) if form == "silu" else gates.sigmoid())
 
     def split_heads(self, qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
         """Queries, keys and values, each [row, head, head size]."""
@@ -118,6 +138,30 @@ class Kernels:
             queries = q[None, rows].transpose(1, 2).to(pool)
             attended[rows] = _attend(queries, keys, values, visible, scoring)[0].transpose(0, 1)
         return attended.flatten(1)
+
+    def causal_conv(self, x: Tensor, taps: Tensor, cache: RecurrentCache) -> Tensor:
+        """SiLU of each channel's weighted sum over the last few tokens. `taps` has the oldest first."""
+
+        def advance(past: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+            seen = torch.cat([past, x])
+            return F.silu((seen.unfold(0, len(taps), 1) * taps.T).sum(dim=2)), seen[len(x) :]
+
+        return _in_runs(advance, cache.states[0], cache.plan, x)
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, rule: DeltaRule, cache: RecurrentCache) -> Tensor:
+        """The gated delta rule, with queries and keys of unit length. Gives [row, head, value size].
+
+        A head's state S maps keys to values. At each token it decays, S += sigmoid(b) k (v - k S)ᵀ, and the
+        result is q S over the root of the key size. `gates` has each head's `a`, and then each one's `b`.
+        """
+        _, heads, key_size, value_size = cache.states[1].shape
+        qk, v = qkv.float().tensor_split([2 * rule.key_heads * key_size], dim=1)
+        qk = qk.unflatten(1, (2, -1, key_size)).repeat_interleave(heads // rule.key_heads, dim=2)
+        q, k = (qk * torch.rsqrt(qk.square().sum(dim=-1, keepdim=True) + 1e-6)).unbind(dim=1)
+        a, b = gates.float().chunk(2, dim=1)
+        log_decays, v = -rule.rates * F.softplus(a + rule.biases), v.unflatten(1, (heads, value_size))
+        inputs = q * key_size**-0.5, k, v, log_decays[..., None], b.sigmoid()[..., None]
+        return _in_runs(_delta_chunk, cache.states[1], cache.plan, *inputs)
 
     def route(self, x: Tensor, weights: Experts) -> tuple[Tensor, Tensor]:
         """For each row, its experts and the share of each."""
@@ -168,3 +212,27 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scoring: Scoring) 
     if sinks is not None:
         total = torch.logaddexp(total, sinks[:, None, None])
     return ((scores - total).exp() @ v).to(q.dtype)
+
+
+def _in_runs(advance: Callable[..., tuple[Tensor, Tensor]], states: Tensor, plan: Any, *x: Tensor) -> Tensor:
+    """`advance` takes a state and some rows of each input, and gives their results and the next state."""
+    results = {}
+    for begin, end, read, write in plan.state_runs:
+        state = torch.zeros_like(states[write]) if read == NO_STATE else states[read]
+        for row in range(begin, end, DELTA_CHUNK):
+            results[row], state = advance(state, *(one[row : min(row + DELTA_CHUNK, end)] for one in x))
+        states[write] = state
+    return torch.cat([results[row] for row in sorted(results)])
+
+
+def _delta_chunk(state: Tensor, *rows: Tensor) -> tuple[Tensor, Tensor]:
+    """A token's correction depends linearly on the earlier ones, so all solve one triangular system."""
+    q, k, v, log_decays, strengths = (one.transpose(0, 1) for one in rows)
+    # Summed for each pair of tokens by itself: a difference of two long sums would lose its low digits.
+    between = log_decays.expand(-1, -1, k.shape[1]).tril(-1).cumsum(dim=1).exp().tril()
+    since_start = log_decays.cumsum(dim=1).exp()
+    errors = strengths * (v - since_start * (k @ state))
+    overlaps = strengths * between * (k @ k.mT)
+    corrections = torch.linalg.solve_triangular(overlaps, errors, upper=False, unitriangular=True)
+    y = since_start * (q @ state) + (between * (q @ k.mT)) @ corrections
+    return y.transpose(0, 1), since_start[:, -1:] * state + (between[:, -1:] * k.mT) @ corrections

@@ -69,7 +69,7 @@ def _all_seeing(rows: np.ndarray, seen: np.ndarray) -> Batch:
     """Causal attention sees everything if each row claims the last position."""
     whole = np.array([Segment(0, len(rows), 0, 0, len(seen))], np.int32)
     last = np.full_like(rows, len(seen) - 1)
-    return Batch(rows.astype(np.int64), last, rows, torch.from_numpy(seen), [0], whole, whole)
+    return Batch(rows.astype(np.int64), last, rows, torch.from_numpy(seen), [0], whole)
 
 
 def _packed(ops: CpuKernels, *stacked: nn.Linear) -> Matrix:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from sglang_repro.runtime.kernels.cpu import CpuKernels
+from sglang_repro.runtime.kernels.operands import LayerPool
 from sglang_repro.runtime.kernels.reference import Kernels
 from sglang_repro.runtime.kernels.replay.program import Replay
 from sglang_repro.runtime.kernels.replay.recording import Unrecordable
@@ -16,7 +17,7 @@ _log = logging.getLogger(__name__)
 
 
 class RecordedModel:
-    def __init__(self, model: Model, pool: list[Tensor]) -> None:
+    def __init__(self, model: Model, pool: list[LayerPool]) -> None:
         self._model, self._pool = model, pool
         self._record()
 
@@ -29,7 +30,7 @@ class RecordedModel:
     def _record(self) -> None:
         self._replay: Replay | None = None
         model = self._model
-        if isinstance(model.ops, CpuKernels) and model.shard.is_whole:
+        if isinstance(model.ops, CpuKernels) and model.shard.is_whole and model.implementation == "native":
             try:
                 self._snapshot = Snapshot(model, "forward")
                 self._replay = Replay(self._forward, model.ops, model.config.hidden_size)

@@ -1,19 +1,18 @@
 // Causal attention over a paged KV pool, in segments: a range of rows attends to one run of slots.
 //
 // Rows under a shared prefix form one segment, so each of its keys is loaded once for a whole block of
-// queries. A query carries its running maximum, sum and weighted values from segment to segment, which
-// is the log-sum-exp merge done as it goes.
+// queries. A query carries its running peak, total and weighted values from segment to segment, which
+// is the log-sum-exp merge done as it goes. Its result depends on its own keys alone: see keys.h.
 #pragma once
-
-#include <omp.h>
 
 #include "attend_narrow.h"
 #include "attend_wide.h"
 #include "rowwise.h"
+#include "threads.h"
 
 namespace INSTRUCTIONS {
 
-// One row of `Batch.segments` in batch.py.
+// One row of `Batch.segments` in batch.py. A query's segments come in the order of their keys.
 struct Segment {
   int32_t row_begin, row_end, slots_at, key_begin, key_end;
 };
@@ -22,123 +21,166 @@ struct Heads {
   int query, kv, size;
 };
 
-// One layer of the pool: keys and values, each [kv head][slot][head size].
-template <class Kv>
-struct LayerCache {
-  Kv *keys, *values;
-  int64_t slots;
-};
-
-// Attends to the part-th of `parts` equal runs of the segment's keys.
-template <class Kv>
-void attend_block(const Keys<Kv>& keys, const Segment& segment, int part, int parts, Query* queries, int count, Vec* scratch) {
-  const auto [earliest, latest] = positions_of(queries, count);
-  const int64_t first = std::max(segment.key_begin, earliest + 1 - keys.window);
-  const int64_t length = std::min(segment.key_end, latest + 1) - first;
-  const int begin = first + length * part / parts, end = first + length * (part + 1) / parts;
-  if (begin >= end) return;
-  if (count <= kLanes / 2 || (kInPairs<Kv> && keys.size % 2)) attend_narrow(keys, begin, end, queries, count);
-  else attend_wide<kQueryBlock<Kv> / kLanes>(keys, begin, end, queries, count, scratch);
-}
-
-constexpr int kShortRun = 512;
-
 struct AttentionPlan {
   int64_t rows, segment_count;
   const int32_t *positions, *write_slots, *slots;
   const Segment* segments;
 };
 
-// Stores the rows that have a slot, and leaves the queries in `queries`, with the softmax's scale in them.
+// As in operands.py. A `soft_cap` of 0 is none.
+struct Scoring {
+  float scale, soft_cap;
+  const float* sinks;
+};
+
+// Each run of so many positions is summed by itself, so that threads can share a long context without changing a sum.
+constexpr int kPartKeys = 512;
+
+// One layer's attention in one step. `keys` and `values` are each [kv head][slot][head size].
 template <class Kv>
-void store_kv(Source q, const Source k, const Source v, Heads heads, const AttentionPlan& plan, LayerCache<Kv> cache, float* queries) {
-  const int size = heads.size;
-  q.scale /= std::sqrt(float(size));
+struct Attention {
+  const Heads heads;
+  const AttentionPlan& plan;
+  Kv *const keys, *const values;
+  const int64_t slots;
+  const int32_t* const places;  // or null
+  const int window;
+  const Scoring scoring;
+  const int group = heads.query / heads.kv, query_vectors = ceil_div(heads.size, kLanes << kInPairs<Kv>);
+
+  // Stores the rows that have a slot. Returns the queries, [row][query head], in words and with the scale in them.
+  const Vec* store_kv(Source q, const Source k, const Source v, Buffer& own, Buffer& scratch) const {
+    const int size = heads.size, padded = ceil_div(size, kLanes) * kLanes;
+    Vec* const queries = reinterpret_cast<Vec*>(own.floats(plan.rows * heads.query * query_vectors * kLanes));
+    float* const floats = scratch.floats(omp_get_max_threads() * padded);
+    q.scale *= scoring.scale * kLog2E;
 #pragma omp parallel for schedule(static) if (plan.rows > 4) firstprivate(q, k, v)
-  for (int64_t row = 0; row < plan.rows; row++) {
-    float* const own = queries + row * q.width;
-    for (int head = 0; plan.write_slots[row] >= 0 && head < heads.kv; head++) {
-      const int64_t at = (head * cache.slots + plan.write_slots[row]) * size;
-      k.read(row, head * size, own, cache.keys + at), v.read(row, head * size, own, cache.values + at);
+    for (int64_t row = 0; row < plan.rows; row++) {
+      float* const normed = floats + omp_get_thread_num() * padded;
+      const int32_t slot = plan.write_slots[row];
+      for (int head = 0; slot >= 0 && head < heads.kv; head++) {
+        const int64_t at = (head * slots + (places ? places[slot] : slot)) * size;
+        k.read(row, head * size, normed, keys + at), v.read(row, head * size, normed, values + at);
+      }
+      for (int head = 0; head < heads.query; head++) {
+        Vec* const words = queries + (row * heads.query + head) * query_vectors;
+        words[query_vectors - 1] = Vec{};
+        q.read(row, head * size, normed, reinterpret_cast<std::conditional_t<kInPairs<Kv>, BFloat16, float>*>(words));
+      }
     }
-    for (int64_t column = 0; column < q.width; column += size) q.read(row, column, own + column, own + column);
+    return queries;
   }
-}
 
-// Merges the parts of one query, which lie `stride` apart, into the first one's `out`.
-inline void merge_parts(const Query* query, int parts, int64_t stride, int size) {
-  float peak = kNoPeak, total = 0;
-  for (int part = 0; part < parts; part++) peak = std::max(peak, query[part * stride].peak);
-  const auto weight = [&](int part) { return exp(splat(query[part * stride].peak - peak))[0]; };
-  for (int part = 0; part < parts; part++) total += weight(part) * query[part * stride].total;
-  for (int part = 0; part < parts; part++) {
-    const float share = weight(part) / total, *own = query[part * stride].out;
-    if (part == 0) for (int d = 0; d < size; d++) query->out[d] *= share;
-    else for (int d = 0; d < size; d++) query->out[d] += share * own[d];
-  }
-}
+  // `out` is [row][query head][head size]. With `is_wanted`, what the other rows get is undefined.
+  void attend(const Vec* q, const char* is_wanted, float* out, Buffer& scratch) const {
+    // A task is one KV head of a block of rows. With too few of those to keep the threads level, as when one request
+    // decodes, each takes only one part of the keys.
+    const int team = omp_get_max_threads();
+    const int first_part = parts_seen(0, plan.rows).first, parts = parts_seen(0, plan.rows).second - first_part;
+    const int64_t full_blocks = ceil_div(plan.rows, std::max(1, kQueryBlock<Kv> / group));
+    const int apart = full_blocks * heads.kv < 4 * (team - 1) ? parts : 1;
+    const int64_t height = block_height(full_blocks, heads.kv * apart, team);
 
-// `q` and `out` are [row][query head][head size]. With `is_wanted`, what the other rows get is undefined.
-template <class Kv>
-void attend(const float* q, Heads heads, LayerCache<Kv> cache, int window, const AttentionPlan& plan, const char* is_wanted,
-            float* out, Buffer& scratch, int threads) {
-  // A task is one KV head of a full block of queries. With too few of those to keep the threads level, as when
-  // one request decodes, each takes only a part of the keys.
-  const int group = heads.query / heads.kv;
-  const int64_t blocks = ceil_div(plan.rows, std::max(1, kQueryBlock<Kv> / group)), height = ceil_div(plan.rows, blocks);
-  const int parts = blocks * heads.kv < 4 * threads ? threads : 1;
-  const int team = omp_get_max_threads();
-  const int64_t query_count = plan.rows * heads.query, vectors_per_thread = wide_vectors<Kv>(heads.size);
-  const int64_t part_floats = ceil_div(query_count * heads.size, kLanes) * kLanes;  // the first part's sums are `out`
-  Vec* const vectors = reinterpret_cast<Vec*>(scratch.floats(team * vectors_per_thread * kLanes + (parts - 1) * part_floats +
-                                                             parts * query_count * sizeof(Query) / sizeof(float)));
-  float* const later_parts = reinterpret_cast<float*>(vectors + team * vectors_per_thread);
-  Query* const all = reinterpret_cast<Query*>(later_parts + (parts - 1) * part_floats);  // [part][kv head][row][group]
+    // The first part's sums are `out`. Later ones lie side by side if they are apart, and otherwise take turns.
+    const int held = std::max(apart, std::min(parts, 2));
+    const int64_t query_count = plan.rows * heads.query, vectors_per_thread = wide_vectors<Kv>(heads.size);
+    const int64_t part_floats = ceil_div(query_count * heads.size, kLanes) * kLanes;
+    Vec* const vectors = reinterpret_cast<Vec*>(scratch.floats(team * vectors_per_thread * kLanes + (held - 1) * part_floats +
+                                                               held * query_count * sizeof(Query) / sizeof(float)));
+    float* const later_sums = reinterpret_cast<float*>(vectors + team * vectors_per_thread);
+    Query* const all = reinterpret_cast<Query*>(later_sums + (held - 1) * part_floats);  // [held][kv head][row][group]
 
 #pragma omp parallel
-  {
-    if constexpr (kAttendsOnAmx<Kv>) configure_amx();
-    Vec* const own_vectors = vectors + omp_get_thread_num() * vectors_per_thread;
+    {
+      if constexpr (kAttendsOnAmx<Kv>) configure_amx();
+      const auto sum_part = [&](int head, int64_t top, int64_t bottom, int part, int place) {
+        Query* const queries = all + place * query_count + (head * plan.rows + top) * group;
+        start(queries, head, top, bottom, q, place ? later_sums + (place - 1) * part_floats : out);
+        if (!is_wanted || std::count(is_wanted + top, is_wanted + bottom, true))
+          attend_to_part(queries, head, top, bottom, part, vectors + omp_get_thread_num() * vectors_per_thread);
+        return queries;
+      };
 
 #pragma omp for collapse(3) schedule(dynamic)
-    for (int head = 0; head < heads.kv; head++) {
-      for (int64_t top = 0; top < plan.rows; top += height) {
-        for (int part = 0; part < parts; part++) {
-          const int64_t bottom = std::min(top + height, plan.rows);
-          const int count = (bottom - top) * group;
-          Query* const queries = all + part * query_count + (head * plan.rows + top) * group;
-          for (int i = 0; i < count; i++) {
-            const int64_t row = top + i / group, at = (row * heads.query + head * group + i % group) * heads.size;
-            float* const sums = (part ? later_parts + (part - 1) * part_floats : out) + at;
-            queries[i] = {q + at, sums, plan.positions[row], kNoPeak, 0.f};
-            for (int d = 0; d < heads.size; d += 16) __builtin_prefetch(queries[i].q + d);
-            std::fill(sums, sums + heads.size, 0.f);
+      for (int own = 0; own < apart; own++)
+        for (int head = 0; head < heads.kv; head++)
+          for (int64_t top = 0; top < plan.rows; top += height) {
+            const int64_t bottom = std::min(top + height, plan.rows), count = (bottom - top) * group;
+            const auto [first, end] = parts_seen(top, bottom);
+            Query* const queries = sum_part(head, top, bottom, apart > 1 ? first_part + own : first, own);
+            if (apart > 1) continue;
+            for (int part = first + 1; part < end; part++) {
+              const Query* const later = sum_part(head, top, bottom, part, 1);
+              for (int i = 0; i < count; i++) merge(queries[i], later[i]);
+            }
+            for (int i = 0; i < count; i++) finish(queries[i], head * group + i % group);
           }
-          if (is_wanted && !std::count(is_wanted + top, is_wanted + bottom, true)) continue;
 
-          const int64_t head_at = head * cache.slots * heads.size;
-          for (const Segment* segment = plan.segments; segment < plan.segments + plan.segment_count; segment++) {
-            const Keys<Kv> keys{cache.keys + head_at, cache.values + head_at, plan.slots + segment->slots_at, heads.size, window};
-            const int from = (std::max<int64_t>(top, segment->row_begin) - top) * group;
-            const int to = (std::min<int64_t>(bottom, segment->row_end) - top) * group;
-            // Each run of keys starts with a wait for memory, so a batch's short ones are dealt out whole.
-            const bool is_whole = plan.segment_count >= 4 * parts && segment->key_end - segment->key_begin < kShortRun &&
-                                  segment->row_end - segment->row_begin == 1;
-            if (is_whole && segment->row_begin % parts != part) continue;
-            for (int i = from; i < to; i += kQueryBlock<Kv>)
-              attend_block(keys, *segment, is_whole ? 0 : part, is_whole ? 1 : parts, queries + i,
-                           std::min(kQueryBlock<Kv>, to - i), own_vectors);
-          }
-          if (parts == 1) for (int i = 0; i < count; i++) merge_parts(queries + i, 1, 0, heads.size);
+      if (apart > 1) {
+#pragma omp for schedule(static) nowait
+        for (int64_t i = 0; i < query_count; i++) {
+          for (int own = 1; own < apart; own++) merge(all[i], all[own * query_count + i]);
+          finish(all[i], i / (plan.rows * group) * group + i % group);
         }
       }
     }
+  }
 
-    if (parts > 1) {
-#pragma omp for schedule(static) nowait
-      for (int64_t i = 0; i < query_count; i++) merge_parts(all + i, parts, query_count, heads.size);
+  std::pair<int, int> parts_seen(int64_t top, int64_t bottom) const {
+    const auto [earliest, latest] = std::minmax_element(plan.positions + top, plan.positions + bottom);
+    return {std::max(0, *earliest + 1 - window) / kPartKeys, *latest / kPartKeys + 1};
+  }
+
+  // Lower blocks make more tasks. That is free unless rows share keys, and then a block keeps a vector of queries.
+  int64_t block_height(int64_t full_blocks, int64_t tasks_each, int team) const {
+    const bool shares = std::any_of(plan.segments, plan.segments + plan.segment_count,
+                                    [](const Segment& segment) { return segment.row_end > segment.row_begin + 1; });
+    const int64_t wanted = ceil_div((shares ? 4 : 16) * (team - 1), tasks_each);
+    return ceil_div(plan.rows, std::max(full_blocks, std::min(wanted, shares ? plan.rows * group / kLanes : plan.rows)));
+  }
+
+  void start(Query* query, int head, int64_t top, int64_t bottom, const Vec* q, float* sums) const {
+    for (int64_t row = top; row < bottom; row++)
+      for (int64_t at = row * heads.query + head * group, end = at + group; at < end; at++, query++) {
+        *query = {q + at * query_vectors, sums + at * heads.size, plan.positions[row], kNoPeak, 0.f};
+        for (int v = 0; v < query_vectors; v++) __builtin_prefetch(query->q + v);
+        for (int d = 0; d < heads.size; d += kLanes) store(query->out + d, Vec{}, heads.size - d);
+      }
+  }
+
+  void attend_to_part(Query* queries, int head, int64_t top, int64_t bottom, int part, Vec* scratch) const {
+    const int64_t head_at = head * slots * heads.size;
+    for (const Segment* segment = plan.segments; segment < plan.segments + plan.segment_count; segment++) {
+      const int to = (std::min<int64_t>(bottom, segment->row_end) - top) * group;
+      for (int i = (std::max<int64_t>(top, segment->row_begin) - top) * group; i < to; i += kQueryBlock<Kv>) {
+        const int count = std::min(kQueryBlock<Kv>, to - i);
+        const auto [earliest, latest] = positions_of(queries + i, count);
+        const int begin = std::max({segment->key_begin, earliest + 1 - window, part * kPartKeys});
+        const int end = std::min({segment->key_end, latest + 1, (part + 1) * kPartKeys});
+        if (begin >= end) continue;
+        const Keys<Kv> own{keys + head_at, values + head_at, plan.slots + segment->slots_at, places,
+                           heads.size, window, scoring.soft_cap * kLog2E, begin, end};
+        // AMX rounds in its own way, so it takes all queries or none.
+        const bool is_narrow = (count <= kLanes / 2 && !kAttendsOnAmx<Kv>) || (kInPairs<Kv> && heads.size % 2);
+        if (is_narrow) attend_narrow(own, queries + i, count, scratch);
+        else attend_wide<kQueryBlock<Kv> / kLanes>(own, queries + i, count, scratch);
+      }
     }
   }
-}
+
+  void merge(Query& query, const Query& later) const {
+    const Vec peak = splat(std::max(query.peak, later.peak));
+    const Vec kept = shrinkage(splat(query.peak), peak), added = shrinkage(splat(later.peak), peak);
+    for (int d = 0, room = heads.size; room > 0; d += kLanes, room -= kLanes)
+      store(query.out + d, widen(query.out + d, room) * kept + widen(later.out + d, room) * added, room);
+    query.peak = peak[0], query.total = query.total * kept[0] + later.total * added[0];
+  }
+
+  void finish(const Query& query, int head) const {
+    const float share = 1 / (query.total + (scoring.sinks ? std::exp2(std::fma(scoring.sinks[head], kLog2E, -query.peak)) : 0));
+    for (int d = 0, room = heads.size; room > 0; d += kLanes, room -= kLanes)
+      store(query.out + d, widen(query.out + d, room) * share, room);
+  }
+};
 
 }  // namespace INSTRUCTIONS

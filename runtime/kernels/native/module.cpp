@@ -9,6 +9,8 @@
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 #include "program.h"
@@ -44,6 +46,10 @@ nb::list runnable_builds() {
     if (narrow_vnni) builds.append("avx2_vnni");
     builds.append("avx2");
   }
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) builds.append("neon_dot");
+#elif defined(__aarch64__) && defined(__APPLE__)
+  builds.append("neon_dot");
 #endif
   builds.append("portable");
   return builds;
@@ -54,7 +60,8 @@ void define(nb::module_& module) {
       .value("bfloat16", Format::bfloat16)
       .value("float16", Format::float16)
       .value("float32", Format::float32)
-      .value("int8", Format::int8);
+      .value("int8", Format::int8)
+      .value("int4", Format::int4);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("silu_and_mul", Activation::silu_and_mul)
@@ -62,10 +69,14 @@ void define(nb::module_& module) {
       .value("gelu_erf", Activation::gelu_erf)
       .value("gelu_quick", Activation::gelu_quick);
   nb::class_<Linear>(module, "Linear");
-  nb::class_<Batch>(module, "Batch").def(nb::init<Indices, Indices, Indices, Array<const int32_t, 2>>());
+  nb::class_<Batch>(module, "Batch")
+      .def(nb::init<Indices, Indices, Indices, Array<const int32_t, 2>, const Batch::Runs&>());
+  using Setting = std::optional<float>;
+  nb::class_<PagedCache>(module, "PagedCache")
+      .def(nb::init<Pool, int, std::optional<Indices>, Setting, Setting, std::optional<Vector>>());
   const nb::call_guard<nb::gil_scoped_release> unlocked;
   nb::class_<Workspace>(module, "Workspace")
-      .def(nb::init<int>())
+      .def(nb::init<>())
       .def("pack", &Workspace::pack, nb::rv_policy::take_ownership)
       .def("attach", &Workspace::attach)
       .def("adapt", &Workspace::adapt, nb::arg().none())
@@ -82,11 +93,19 @@ void define(nb::module_& module) {
       .def("map", &Program::map)
       .def("product", &Program::product)
       .def("attention", &Program::attention)
+      .def("gated", &Program::gated)
+      .def("causal_conv", &Program::causal_conv)
+      .def("delta_rule", &Program::delta_rule)
       .def("experts", &Program::experts)
       .def("keep", &Program::keep)
       .def("run", &Program::run, unlocked);
   module.def("runnable_builds", runnable_builds);
-  module.def("release_threads", [] { omp_pause_resource_all(omp_pause_soft); });
+  module.def("key_step", [](bool is_bfloat16) { return is_bfloat16 ? kKeyStep<BFloat16> : kKeyStep<float>; });
+  module.def("release_threads", [] {
+#if defined(_OPENMP)
+    omp_pause_resource_all(omp_pause_soft);
+#endif
+  });
 }
 
 }  // namespace INSTRUCTIONS

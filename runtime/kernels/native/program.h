@@ -100,11 +100,39 @@ class Program {
   }
 
   // With `only_wanted`, the other rows store their keys and values, and get no result.
-  void attention(Operand q, Operand k, Operand v, Result y, Pool pool, int window, bool only_wanted) {
+  void attention(Operand q, Operand k, Operand v, Result y, PagedCache cache, bool only_wanted) {
     require(!q.value.is_kept && !k.value.is_kept && !v.value.is_kept, "attention takes every row");
     steps_.push_back([=](Run& run) {
-      run.workspace.store_and_attend(run.source(q), run.source(k), run.source(v), pool, run.batch, window,
+      run.workspace.store_and_attend(run.source(q), run.source(k), run.source(v), cache, run.batch,
                                      only_wanted ? run.is_wanted.data() : nullptr, run.into(y, q.value, q.width).y);
+    });
+  }
+
+  void gated(Operand x, Operand gates, Result y, bool is_silu) {
+    require((gates.value.width == 1 || gates.value.width == x.width) && gates.value.is_kept == x.value.is_kept, "gated: shapes do not match");
+    steps_.push_back([=](Run& run) {
+      gate_rows(run.source(x), run.rows(x.value), run.at(gates.value), gates.value.width, is_silu, run.into(y, x.value, x.width).y);
+    });
+  }
+
+  void causal_conv(Operand x, Result y, Input taps, Array<float, 3> states) {
+    const int64_t channels = x.value.width, past = states.shape(1);
+    require(!x.value.is_kept && has_shape(taps, past + 1, channels) && int64_t(states.shape(2)) == channels, "causal_conv: shapes do not match");
+    steps_.push_back([=](Run& run) {
+      INSTRUCTIONS::causal_conv(run.at(x.value), channels, taps.data(), past, states.data(), run.batch.runs_within(states.shape(0)),
+                                run.into(y, x.value, channels).y);
+    });
+  }
+
+  void delta_rule(Operand qkv, Operand gates, Result y, int64_t key_heads, Vector rates, Vector biases, Array<float, 4> states) {
+    const int64_t heads = states.shape(1), key_size = states.shape(2), value_size = states.shape(3);
+    require(!qkv.value.is_kept && !gates.value.is_kept && key_heads > 0 && heads % key_heads == 0 && gates.value.width == 2 * heads &&
+                qkv.value.width == 2 * key_heads * key_size + heads * value_size && int64_t(rates.size()) == heads && biases.size() == rates.size(),
+            "delta_rule: shapes do not match");
+    steps_.push_back([=](Run& run) {
+      const DeltaRule rule{key_heads, heads, key_size, value_size, rates.data(), biases.data(), states.data()};
+      rule.apply(run.at(qkv.value), run.at(gates.value), run.batch.runs_within(states.shape(0)),
+                 run.into(y, qkv.value, heads * value_size).y, run.workspace.scratch);
     });
   }
 

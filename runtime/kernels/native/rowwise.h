@@ -1,9 +1,8 @@
 // What is done to each row by itself: as a kernel reads its operand, and as it writes its result.
 #pragma once
 
-#include <omp.h>
-
 #include "memory.h"
+#include "threads.h"
 
 namespace INSTRUCTIONS {
 
@@ -98,6 +97,20 @@ inline void map_rows(const Source source, int64_t rows, const Into into, Buffer&
       into.activate(&v, 1);
       if (into.activation == Activation::silu_and_mul) v = silu(v) * widen(own + width + k, width - k);
       into.put(into.y + row * width + k, v, width - k);
+    }
+  }
+}
+
+// y = x * sigmoid(gate), or x * silu(gate). A row has a gate for each of its numbers, or one for all.
+inline void gate_rows(const Source source, int64_t rows, const float* gates, int64_t each, bool is_silu, float* y) {
+  const int64_t width = source.width;
+#pragma omp parallel for schedule(static) if (rows * width > 8192)
+  for (int64_t row = 0; row < rows; row++) {
+    float* const own = y + row * width;
+    for (int64_t column = 0; column < width; column += source.size) source.read(row, column, own + column, own + column);
+    for (int64_t k = 0; k < width; k += kLanes) {
+      const Vec gate = each == 1 ? splat(gates[row]) : widen(gates + row * width + k, width - k), x = widen(own + k, width - k);
+      store(own + k, times_sigmoid(is_silu ? x * gate : x, gate), width - k);
     }
   }
 }

@@ -4,42 +4,40 @@
 // weights[key][v]. In bfloat16, a lane of `q` holds two d, and one of `weights` two keys.
 #pragma once
 
-#include "amx.h"
 #include "keys.h"
 
 namespace INSTRUCTIONS {
 
-template <int Vecs, bool Pairs, class Kv>
+template <int Vecs, class Kv>
 struct VectorProducts {
-  static constexpr int kKeys = kKeyBlock;
+  static constexpr bool kPairs = kInPairs<Kv>;
+  static constexpr int kKeys = 32 << kPairs;
   static constexpr int kAtOnce = Vecs == 1 || kRegisters == 32 ? 8 : 4;  // too few accumulators would wait for one another
 
   const Keys<Kv>& keys;
-  const int end;
   Vec* const room;
 
   ALWAYS_INLINE void score(int first, int n, const Vec* q, Vec* scores) const {
     for (int j = 0; j < n; j += kAtOnce) {
-      const char* k[kAtOnce];
+      const float* k[kAtOnce];
       UNROLL for (int r = 0; r < kAtOnce; r++) {
-        const int at = std::min(first + j + r, end - 1);
-        if constexpr (Pairs) k[r] = reinterpret_cast<const char*>(keys.key(at));
-        else k[r] = reinterpret_cast<const char*>(as_floats(keys.key(at), r));
-        keys.prefetch(keys.value(at));
+        const int64_t at = keys.offset(first + j + r);
+        if constexpr (kPairs) k[r] = reinterpret_cast<const float*>(keys.keys + at);
+        else k[r] = as_floats(keys.keys + at, r);
+        keys.prefetch(keys.values + at);
       }
-      accumulate<kAtOnce>(scores + j * Vecs, nullptr, keys.size >> Pairs, [&](int r, int i) { return k[r] + 4 * i; }, q);
+      multiply<kAtOnce>(scores + j * Vecs, nullptr, keys.words(), [&](int r, int i) { return k[r] + i; }, q);
     }
   }
 
   ALWAYS_INLINE void add_values(int first, int n, const Vec* weights, const Vec* shrink, Vec* out) const {
-    const int size = keys.size, words = (n + Pairs) >> Pairs;
+    const int size = keys.size, words = (n + kPairs) >> kPairs;
     const float* values[kKeys];
     for (int i = 0; i < words; i++) {
-      if constexpr (Pairs) {
+      if constexpr (kPairs) {
         Vec* const pairs = room + i * ceil_div(size, kLanes);
-        const Kv *a = keys.value(first + 2 * i), *b = keys.value(std::min(first + 2 * i + 1, end - 1));
-        for (int d = 0; d < size; d += kLanes)
-          pairs[d / kLanes] = (Vec)pair_up((BitVec)widen(a + d, size - d), (BitVec)widen(b + d, size - d));
+        const Kv *a = keys.value(first + 2 * i), *b = keys.value(first + 2 * i + 1);
+        for (int d = 0; d < size; d += kLanes) pairs[d / kLanes] = paired_values(a + d, b + d, size - d);
         values[i] = reinterpret_cast<const float*>(pairs);
       } else {
         values[i] = as_floats(keys.value(first + i), i);
@@ -48,27 +46,19 @@ struct VectorProducts {
     int d = 0;
     const auto value = [&](int r, int i) { return values[i] + d + r; };
     for (int next = first + n; d + kAtOnce <= size; d += kAtOnce) {
-      for (int r = 0; r < kAtOnce / 2 && next < end; r++) keys.prefetch(keys.key(next++));
-      accumulate<kAtOnce>(out + d * Vecs, shrink, words, value, weights);
+      for (int r = 0; r < kAtOnce * kKeys / 64 && next < keys.end; r++) keys.prefetch(keys.key(next++));
+      multiply<kAtOnce>(out + d * Vecs, shrink, words, value, weights);
     }
-    for (; d < size; d++) accumulate<1>(out + d * Vecs, shrink, words, value, weights);
+    for (; d < size; d++) multiply<1>(out + d * Vecs, shrink, words, value, weights);
   }
 
   // sums[r][v] = sums[r][v] * keep[v] + the sum over i of *word(r, i) * vectors[i][v]. A null `keep` drops the old sums.
   template <int Rows, class Word>
-  static ALWAYS_INLINE void accumulate(Vec* sums, const Vec* keep, int count, Word word, const Vec* vectors) {
-    Vec held[Rows * Vecs];
-    UNROLL for (int j = 0; j < Rows * Vecs; j++) held[j] = keep ? sums[j] * keep[j % Vecs] : Vec{};
-    for (int i = 0; i < count; i++) {
-      UNROLL for (int r = 0; r < Rows; r++) {
-        const BitVec x = splat_word(word(r, i));
-        UNROLL for (int v = 0; v < Vecs; v++) {
-          if constexpr (Pairs) held[r * Vecs + v] = dot_bfloat16(held[r * Vecs + v], x, (BitVec)vectors[i * Vecs + v]);
-          else held[r * Vecs + v] += (Vec)x * vectors[i * Vecs + v];
-        }
-      }
-    }
-    UNROLL for (int j = 0; j < Rows * Vecs; j++) sums[j] = held[j];
+  static ALWAYS_INLINE void multiply(Vec* sums, const Vec* keep, int count, Word word, const Vec* vectors) {
+    Vec held[Rows][Vecs];
+    UNROLL for (int j = 0; j < Rows * Vecs; j++) held[j / Vecs][j % Vecs] = keep ? sums[j] * keep[j % Vecs] : Vec{};
+    accumulate<Kv>(held, count, word, [&](int i, int v) { return vectors[i * Vecs + v]; });
+    UNROLL for (int j = 0; j < Rows * Vecs; j++) sums[j] = held[j / Vecs][j % Vecs];
   }
 
   // In place if the pool has floats, and otherwise widened into this place of `room`.
@@ -83,19 +73,18 @@ struct VectorProducts {
 // AMX loads its rows at even distances, so keys and values are first gathered from the pool, and filled up with zeros.
 template <int Vecs, class Kv>
 struct AmxProducts {
-  static constexpr int kKeys = 4 * kKeyBlock, kRun = 2 * kAmxRows;  // a run is as many numbers as one step sums
+  static constexpr int kKeys = kKeyStep<Kv>, kRun = 2 * kAmxRows;  // a run is as many numbers as one step sums
   static constexpr int64_t kLine = sizeof(Vec);
 
   const Keys<Kv>& keys;
-  const int end;
   Vec* const room;
 
   void score(int first, int n, const Vec* q, Vec* scores) const {
     const int runs = ceil_div(keys.size, kRun);
     for (int j = 0; j < ceil_div(n, kRun) * kRun; j++) {
-      const int at = std::min(first + j, end - 1);
-      for (int run = 0; run < runs; run++) room[j * runs + run] = (Vec)run_of(keys.key(at), run);
-      keys.prefetch(keys.value(at));
+      const int64_t at = keys.offset(first + j);
+      for (int run = 0; run < runs; run++) room[j * runs + run] = keys.words(keys.keys + at, run * kLanes);
+      keys.prefetch(keys.values + at);
     }
     for (int j = 0; j < n; j += kRun) multiply(room + j * runs, runs, q, scores + j * Vecs);
   }
@@ -105,7 +94,7 @@ struct AmxProducts {
     std::fill(weights + (n + 1) / 2 * Vecs, weights + runs * kAmxRows * Vecs, Vec{});
     for (int d = 0; d < size; d += kRun)
       for (int run = 0; run < runs; run++) {
-        const auto value = [&](int j) { return run_of(keys.value(std::min(first + run * kRun + j, end - 1)), d / kRun); };
+        const auto value = [&](int j) { return (BitVec)keys.words(keys.value(first + run * kRun + j), d / 2); };
         for (int odd = 0; odd < 2; odd++) {
           Vec square[kLanes];
           UNROLL for (int i = 0; i < kLanes; i++) square[i] = (Vec)pair_up(value(2 * i) << 16 * !odd, value(2 * i + 1) << 16 * !odd);
@@ -113,17 +102,13 @@ struct AmxProducts {
           UNROLL for (int i = 0; i < kLanes; i++) room[(d + 2 * i + odd) * runs + run] = square[i];
         }
       }
-    for (int next = first + n; next < std::min(first + n + kKeys, end); next++) keys.prefetch(keys.key(next));
+    for (int next = first + n; next < std::min(first + n + kKeys, keys.end); next++) keys.prefetch(keys.key(next));
     for (int d = 0; d < size; d += kRun) {
       Vec sums[kRun * Vecs];
       multiply(room + d * runs, runs, weights, sums);
       for (int r = 0; r < std::min(kRun, size - d); r++)
         UNROLL for (int v = 0; v < Vecs; v++) out[(d + r) * Vecs + v] = out[(d + r) * Vecs + v] * shrink[v] + sums[r * Vecs + v];
     }
-  }
-
-  ALWAYS_INLINE BitVec run_of(const Kv* head, int run) const {
-    return (BitVec)widen(reinterpret_cast<const float*>(head + run * kRun), keys.size / 2 - run * kLanes);
   }
 
   // 32 rows of `runs` vectors each, by `lanes`.

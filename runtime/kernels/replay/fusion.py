@@ -12,6 +12,8 @@ from typing import Any
 from sglang_repro.runtime.kernels.operands import Norm, Rope
 from sglang_repro.runtime.kernels.replay.recording import Step, Value
 
+_ON_ALL_ROWS = ("attention", "causal_conv", "delta_rule", "rope", "torch")
+
 
 def width_of(value: Value) -> int:
     return prod(value.row_shape)
@@ -58,7 +60,7 @@ class Instruction:
 
 def keep_wanted_rows(steps: list[Step], result: Value) -> tuple[list[Step], Value]:
     """After the last step that needs the whole batch, only the rows whose logits are wanted go on."""
-    whole = [at for at, step in enumerate(steps, 1) if step.operation in ("attention", "rope", "torch")]
+    whole = [at for at, step in enumerate(steps, 1) if step.operation in _ON_ALL_ROWS]
     earlier, later = steps[: max(whole, default=0)], steps[max(whole, default=0) :]
     if earlier and (last := earlier[-1]).operation == "attention":
         earlier[-1] = last._replace(settings=(*last.settings, True))
@@ -123,7 +125,8 @@ class _Fusion:
                     x = self.stored(inputs[0])
                 self._open[outputs[0]] = Instruction("product", [x], outputs, step.settings)
             case kernel, *_:
-                operands = list(map(self._read if kernel == "attention" else self.stored, inputs))
+                views = {"attention": 3, "gated": 1}.get(kernel, 0)  # How many inputs it can take as views.
+                operands = [*map(self._read, inputs[:views]), *map(self.stored, inputs[views:])]
                 self.instructions.append(Instruction(kernel, operands, outputs, step.settings))
 
     def stored(self, value: Value) -> Operand:

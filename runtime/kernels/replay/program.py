@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sglang_repro.runtime.kernels.cpu import CpuKernels, Plan, norm_arrays, pool_array
+from sglang_repro.runtime.kernels.cpu import CpuKernels, Plan, norm_arrays
 from sglang_repro.runtime.kernels.replay.fusion import Instruction, Operand, fuse, keep_wanted_rows, width_of
 from sglang_repro.runtime.kernels.replay.recording import Forward, Value, found_in, record, substituted
 
@@ -65,7 +65,8 @@ class Replay:
         for one in instructions:
             epilogue = native.Activation[one.activation], one.scale, one.added and value(one.added)
             result = native.Result(value(one.outputs[0]), *epilogue)
-            getattr(program, one.kernel)(*map(operand, one.operands), result, *_native_settings(one))
+            settings = _native_settings(one, self._ops)
+            getattr(program, one.kernel)(*map(operand, one.operands), result, *settings)
 
         def run(tensors: Tensors, plan: Plan, wanted: Tensor) -> None:
             # In NumPy, whose calls cost a fraction of torch's once the weights have swept the caches.
@@ -106,13 +107,13 @@ def _number_buffers(instructions: list[Instruction], arrays: list[Value]) -> dic
     return numbers
 
 
-def _native_settings(instruction: Instruction) -> tuple[Any, ...]:
+def _native_settings(instruction: Instruction, ops: CpuKernels) -> tuple[Any, ...]:
     call: list[Any] = [instruction.kernel, *instruction.settings]
     match call:
         case "product", matrix:
             return (matrix.native,)
-        case "attention", pool, window, *only_wanted:
-            return pool_array(pool), window, any(only_wanted)
+        case "attention", pool, window, places, scoring, *only_wanted:
+            return ops.native_cache(pool, window, places, scoring), any(only_wanted)
         case "experts", (router, gate_up, down, per_token):
             return router.native, [one.native for one in gate_up], [one.native for one in down], per_token
-    return ()
+    return tuple(substituted(instruction.settings, Tensor, Tensor.numpy))

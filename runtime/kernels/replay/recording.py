@@ -6,6 +6,7 @@ would need a tensor's numbers or the size of the batch raises, since no one list
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import prod
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -15,7 +16,20 @@ from torch.overrides import TorchFunctionMode
 
 from sglang_repro.inputs.devices import CPU
 from sglang_repro.runtime.kernels.cpu import CpuKernels, SimdMatrix
-from sglang_repro.runtime.kernels.operands import Experts, Gelu, Heads, Matrix, Norm, PagedCache, Rope
+from sglang_repro.runtime.kernels.operands import (
+    PLAIN_SCORING,
+    DeltaRule,
+    Experts,
+    Gate,
+    Gelu,
+    Heads,
+    Matrix,
+    Norm,
+    PagedCache,
+    RecurrentCache,
+    Rope,
+    Scoring,
+)
 from sglang_repro.runtime.kernels.reference import Kernels
 
 Forward = Callable[[Kernels, Tensor, Any], Tensor]
@@ -230,6 +244,11 @@ class _RecordingKernels(Kernels):
             return super().gelu(x, form)
         return self._add("activation", [x], self._shape(x), settings=(f"gelu_{form}",))
 
+    def gated(self, x: Tensor, gates: Tensor, form: Gate = "sigmoid") -> Any:
+        if not self._shape(x) or self._shape(gates) not in ((1,), flat := (prod(self._shape(x)),)):
+            return super().gated(x, gates, form)
+        return self._add("gated", [x, gates], flat, settings=(form == "silu",))
+
     def split_heads(self, qkv: Tensor, heads: Heads) -> Any:
         if self._shape(qkv) != ((heads.query + 2 * heads.kv) * heads.size,):
             return super().split_heads(qkv, heads)
@@ -243,11 +262,29 @@ class _RecordingKernels(Kernels):
             return super().rope(q, k, rope, positions)
         return tuple(self._add("rope", [x], self._shape(x), settings=(rope,)) for x in (q, k))
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: PagedCache) -> Any:
-        if cache.plan is not self._plan or any(len(self._shape(x)) != 2 for x in (q, k, v)):
-            raise Unrecordable("attention is not over the batch's rows")
-        heads, size = self._shape(q)
-        return self._add("attention", [q, k, v], (heads * size,), settings=(cache.pool, cache.window))
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: PagedCache, scoring: Scoring = PLAIN_SCORING
+    ) -> Any:
+        self._require_rows(cache.plan, [q, k, v], 2, scoring.sinks)
+        settings = cache.pool, cache.window, cache.places, scoring
+        return self._add("attention", [q, k, v], (prod(self._shape(q)),), settings=settings)
+
+    def causal_conv(self, x: Tensor, taps: Tensor, cache: RecurrentCache) -> Any:
+        self._require_rows(cache.plan, [x], 1, taps)
+        return self._add("causal_conv", [x], self._shape(x), settings=(taps, cache.states[0]))
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, rule: DeltaRule, cache: RecurrentCache) -> Any:
+        self._require_rows(cache.plan, [qkv, gates], 1, rule.rates, rule.biases)
+        _, heads, _, size = cache.states[1].shape
+        return self._add("delta_rule", [qkv, gates], (heads, size), settings=(*rule, cache.states[1]))
+
+    def _require_rows(
+        self, plan: Any, inputs: list[Tensor], dimensions: int, *weights: Tensor | None
+    ) -> None:
+        """What writes to a cache has no definition that could be recorded in its place."""
+        are_rows = all(len(self._shape(x)) == dimensions for x in inputs)
+        if plan is not self._plan or not are_rows or not self._is_constant(*weights):
+            raise Unrecordable("an operation on a cache is not over the batch's rows, with fixed weights")
 
     def experts(self, x: Tensor, weights: Experts) -> Any:
         matrices = (weights.router, *weights.gate_up, *weights.down)

@@ -75,9 +75,10 @@ def test_a_rows_product_does_not_depend_on_its_batch(build):
     window=st.sampled_from([1, 5, 40, 10_000]),
     head_norms=st.booleans(),
     share=st.booleans(),
+    odd=st.booleans(),
 )
-def test_attention_on_ragged_batches_and_deep_trees(build, seed, heads, size, window, head_norms, share):
-    settings = {"window": window, "head_norms": head_norms, "share_prefixes": share}
+def test_attention_on_ragged_batches_and_deep_trees(build, seed, heads, size, window, head_norms, share, odd):
+    settings = {"window": window, "head_norms": head_norms, "share_prefixes": share, "odd_scoring": odd}
     errors = require_agreement(
         CpuKernels(build), Heads(*heads, size), seed=seed, chunks=1 + seed % 14, **settings
     )
@@ -86,8 +87,8 @@ def test_attention_on_ragged_batches_and_deep_trees(build, seed, heads, size, wi
 
 def test_the_check_catches_a_kernel_that_is_slightly_wrong():
     class ShortSighted(Kernels):
-        def attention(self, q, k, v, cache):
-            return super().attention(q, k, v, cache._replace(window=cache.window - 1))
+        def attention(self, q, k, v, cache, scoring):
+            return super().attention(q, k, v, cache._replace(window=cache.window - 1), scoring)
 
     with pytest.raises(ArithmeticError, match="attention is off the reference"):
         require_agreement(ShortSighted(), Heads(4, 2, 16), window=40)

@@ -13,7 +13,7 @@ from sglang_repro.runtime.kernels.batch import build_batch
 from sglang_repro.runtime.kernels.cpu import CpuKernels, runnable_builds
 from sglang_repro.runtime.kernels.formats import FORMATS
 from sglang_repro.runtime.kernels.formats.dense import Dense
-from sglang_repro.runtime.kernels.operands import Experts, Heads, Norm, PagedCache, Rope
+from sglang_repro.runtime.kernels.operands import Experts, Heads, Norm, PagedCache, Rope, Scoring
 from sglang_repro.runtime.kernels.reference import Kernels
 from sglang_repro.runtime.kernels.replay.program import Replay
 from sglang_repro.runtime.models import registry
@@ -89,6 +89,7 @@ def random_forward(seed, kernels, with_torch):
     )
     wide, narrow = (Norm(torch.rand(size) + 0.5, 1e-2, torch.randn(size) / 4) for size in (width, 8))
     ropes, pools = [Rope(torch.rand(pairs), 1.1) for pairs in (4, 1)], list(torch.zeros(12, 2, 1, 9, 8))
+    odd_scoring, to_one = Scoring(0.3, 2.0, torch.randn(3)), matrix(1)
 
     def forward(ops, x, plan):
         rng, results = random.Random(seed), [x]
@@ -100,7 +101,7 @@ def random_forward(seed, kernels, with_torch):
                 parts[at] = change(parts[at])
             q, k, v = parts
             cache = PagedCache(pools[len(results) - 1], plan, rng.choice([2, 99]))
-            return ops.attention(q, k, rng.choice([k, v]), cache)
+            return ops.attention(q, k, rng.choice([k, v]), cache, rng.choice([Scoring(), odd_scoring]))
 
         of_heads = [
             lambda x: ops.rms_norm(x, narrow),
@@ -118,6 +119,8 @@ def random_forward(seed, kernels, with_torch):
             lambda x: ops.rms_norm(x, wide),
             lambda x: ops.layer_norm(x, rng.choice([wide, wide._replace(bias=None)])),
             lambda x: ops.experts(x, experts),
+            lambda x: ops.gated(x, rng.choice(results), rng.choice(["sigmoid", "silu"])),
+            lambda x: ops.gated(x, ops.linear(rng.choice(results), to_one)),
             lambda x: x + rng.choice(results),
             lambda x: rng.choice([lambda: 0.5 * x, lambda: x / 3])(),
         ]
