@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from transformers import CONFIG_MAPPING
 
 from sglang_repro.inputs.checkpoint import Checkpoint
+from sglang_repro.inputs.devices import CPU
 from sglang_repro.inputs.model_config import ModelConfig
 from sglang_repro.inputs.tokenizer import Tokenizer
 from sglang_repro.runtime.models.foreign_formats import (
@@ -113,9 +115,11 @@ class OpenedModel:
         """Any other multimodal checkpoint serves text."""
         return self.checkpoint.config.get("model_type") in TOWERS and self.cls.implementation == "native"
 
-    def weights(self) -> Weights:
-        kind = RandomWeights if self.checkpoint.is_random else Weights
+    def weights(self, device: torch.device = CPU) -> Weights:
+        """Random matrices are made on the device, which is many times faster than a CPU at it."""
+        if self.checkpoint.is_random:
+            return RandomWeights(device)
         files, block = self.checkpoint.weight_files(), fp8_block(self.checkpoint)
-        weights = kind(files, nested=self.checkpoint.has_vision, fp8_block=block)
+        weights = Weights(files, nested=self.checkpoint.has_vision, fp8_block=block)
         refuse_quantised_tensors(self.checkpoint.name, list(weights))
         return weights

@@ -99,11 +99,16 @@ class RandomWeights(Weights):
     # Drawing billions of numbers takes minutes, so a tensor repeats a block. A prime keeps its rows apart.
     BLOCK = 1_000_003
 
+    def __init__(self, device: torch.device) -> None:
+        super().__init__([])
+        self._device = device
+
     def take(self, name: str, *shape: int) -> torch.Tensor:
         if len(shape) == 1 and name.endswith(".weight"):  # A norm's gain.
             return torch.ones(shape)
         count, generator = torch.Size(shape).numel(), torch.Generator().manual_seed(zlib.crc32(name.encode()))
         block = (torch.randn(min(count, self.BLOCK), generator=generator) * 0.02).to(self.dtype)
+        block = block.to(self._device) if len(shape) > 1 else block
         return block.repeat(-(-count // len(block)))[:count].view(shape)
 
 

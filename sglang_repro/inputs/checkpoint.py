@@ -19,9 +19,14 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
+def _untagged(one: dict[str, Any]) -> Any:
+    """JSON has no infinity, so Transformers writes it as an object."""
+    return float(str(one["__float__"])) if list(one) == ["__float__"] else one
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), object_hook=_untagged)
     except (OSError, ValueError) as error:
         raise ValueError(f"cannot read {path}: {error}") from error
     if not isinstance(content, dict):

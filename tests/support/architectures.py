@@ -37,6 +37,7 @@ LATENT = {"num_key_value_heads": 4}
 WINDOWS = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 # What the rules above would get wrong, or leave unused.
 PARTICULAR = {
+    "dory": {"initializer_range": 0.2},  # It divides its scores by the square of that.
     "gemma3_text": WINDOWS,
     "gemma4_text": WINDOWS | {"global_head_dim": 16, "num_kv_shared_layers": 2},
     "gpt_oss": {"rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0}},

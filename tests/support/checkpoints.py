@@ -88,7 +88,7 @@ def write_weights(folder, config, dtype=None, shard="1GB"):
     model = AutoModelForCausalLM.from_config(config)
     # The default start has zero biases, unit gains and flat attention, behind which mistakes would hide.
     for name, parameter in model.named_parameters():
-        parameter.data.normal_(1.0 if "norm" in name or re.search(r"ln_.\.weight", name) else 0.0, 0.2)
+        parameter.data.normal_(1.0 if re.search(r"norm|Norm\.weight|ln_.\.weight", name) else 0.0, 0.2)
     # By default bfloat16's values, held as float32: `dtype=auto` is then float32 on every CPU.
     model.to(dtype or torch.bfloat16).to(dtype or torch.float32).save_pretrained(folder, max_shard_size=shard)
     return folder

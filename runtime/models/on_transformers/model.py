@@ -1,6 +1,7 @@
 """Transformers' class of an architecture, as a `Model`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -18,7 +19,8 @@ from sglang_repro.runtime.kernels.reference import Kernels
 from sglang_repro.runtime.models.loader import Loader
 from sglang_repro.runtime.models.model import Model
 from sglang_repro.runtime.models.on_transformers.attention import PAGED, PagedAttention, plug_in
-from sglang_repro.runtime.models.on_transformers.packing import load_packed
+from sglang_repro.runtime.models.on_transformers.loading import InFloat32, load_as_stored
+from sglang_repro.runtime.models.on_transformers.packing import Packer
 from sglang_repro.runtime.models.on_transformers.survey import Survey
 from sglang_repro.runtime.models.rope import refuse_changing_rope
 from sglang_repro.runtime.scheduling.schedule_batch import Chunk
@@ -49,12 +51,8 @@ class TransformersModel(Model):
         cls.refuse_layers(getattr(text, "layer_types", None))
         for config in (whole, text):
             vars(config).pop("quantization_config", None)  # The weights come widened.
-        try:
+        with _refusing_failures("it fails on a few tokens"):
             survey = Survey(whole)
-        except ValueError:
-            raise
-        except Exception as error:  # A model's code may raise anything.
-            raise ValueError(f"it fails on a few tokens, with {type(error).__name__}: {error}") from error
         first = survey.layers[0]
         return replace(
             SurveyedConfig.of(checkpoint),
@@ -78,10 +76,20 @@ class TransformersModel(Model):
         if load.ops.name in ON_GPU and len(heads) > 1:  # Those kernels are built for one shape of heads.
             load = replace(load, ops=Kernels(load.ops.device, load.ops.dtype))
         self.config, self.ops, self.shard, self.heads = load.config, load.ops, load.shard, load.shard.heads
-        self._root, self._attention = load_packed(load, survey), PagedAttention()
+        self._root, self._attention = load_as_stored(load, survey), PagedAttention()
         self._body = self._root.get_submodule(survey.body)
+
+        generator = torch.Generator().manual_seed(0)
+        texts = torch.randint(self.config.vocabulary, (2, CHECKED_CUTS[-1]), generator=generator)
+        # Where our products round, both sides of the check use them, so that it does not measure that.
+        if is_exact := self.ops.dtype == torch.float32 and self.ops.quantization == "none":
+            with torch.no_grad(), InFloat32():
+                expected = self._whole_pass(texts[1])
+        Packer(load, survey, self._root).pack()
         with torch.inference_mode():
-            self._plug_in_and_check()
+            expected = expected if is_exact else self._whole_pass(texts[1].to(self.ops.device))
+            plug_in(self._root, PAGED, self._attention)
+            self._check(texts.tolist(), expected.cpu(), EXACT_TOLERANCE if is_exact else ROUNDED_TOLERANCE)
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         """The class looks its tokens up itself, some in every layer. A float32 holds any id exactly."""
@@ -114,35 +122,33 @@ class TransformersModel(Model):
         states: Tensor = output.last_hidden_state[0]
         return states
 
-    def _plug_in_and_check(self) -> None:
-        """A text in pieces, batched behind another, must get the logits of Transformers' own forward pass.
-
-        Both passes multiply by the packed matrices, so the check needs no second copy of the weights.
-        """
-        length, ops = CHECKED_CUTS[-1], Kernels(self.ops.device)
-        texts = torch.randint(self.config.vocabulary, (2, length), generator=torch.Generator().manual_seed(0))
-        expected = self._whole_pass(texts[1].to(ops.device))
-        plug_in(self._root, PAGED, self._attention)
-        pool = [expected.new_zeros(kind.pool_shape(2 * length)) for kind in self.config.caches]
-        states = []
+    def _check(self, texts: list[list[int]], expected: Tensor, tolerance: float) -> None:
+        """The second text, in pieces and batched behind the first, must get the logits of one plain pass."""
+        length, ops, states = len(expected), Kernels(self.ops.device), []
+        pool = [torch.zeros(kind.pool_shape(2 * length), device=ops.device) for kind in self.config.caches]
         for start, end in pairwise(CHECKED_CUTS):
             chunks = [
                 Chunk(text[start:end], start, slot_array(range(at, at + end)), start)
-                for text, at in zip(texts.tolist(), (0, length), strict=True)
+                for text, at in zip(texts, (0, length), strict=True)
             ]
             batch = build_batch(chunks, ops.device, share_prefixes=False)
-            try:
+            with _refusing_failures(f"{self._name} is not implemented: it fails on a batch"):
                 rows = self._states(ops, torch.tensor(batch.tokens, device=ops.device), ops.plan(batch), pool)
-            except Exception as error:  # A model's code may raise anything.
-                raise ValueError(
-                    f"{self._name} is not implemented: it fails on a batch, with {error!r}"
-                ) from error
             states.append(rows[batch.first_rows[1] :][: end - start])
-        errors = (self.logits(torch.cat(states)) - expected).std(dim=1) / expected.std(dim=1)
-        is_exact = self.ops.dtype == torch.float32 and self.ops.quantization == "none"
-        # The median, since a rounding may send a token to another expert.
-        if not (error := errors.median()) <= (EXACT_TOLERANCE if is_exact else ROUNDED_TOLERANCE):
+        spread = (expected - expected.mean(dim=0)).std()  # What every position has alike proves nothing.
+        errors = (self.logits(torch.cat(states)).cpu() - expected).std(dim=1) / spread
+        if not (error := errors.median()) <= tolerance:  # A rounding may send a token to another expert.
             raise ValueError(
                 f"{self._name} is not implemented: on paged attention, its logits differ from those of "
                 f"Transformers' own forward pass by {error:.2g} of their spread"
             )
+
+
+@contextmanager
+def _refusing_failures(what_fails: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # A model's code may raise anything.
+        raise ValueError(f"{what_fails}, with {type(error).__name__}: {error}") from error

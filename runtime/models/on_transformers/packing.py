@@ -1,11 +1,10 @@
-"""Loads a class's weights, and moves its matrices, embeddings and usual small modules onto our kernels.
+"""Moves a class's matrices, embeddings and usual small modules onto our kernels.
 
 All else stays Transformers' own code, in float32.
 """
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -20,64 +19,13 @@ from sglang_repro.runtime.models.on_transformers.survey import (
     Survey,
     are_experts,
     hollow,
-    is_within,
     matrix_of,
 )
-from sglang_repro.runtime.models.weights import RandomWeights, Reader
 
 _GATED_MLP = ("gate_proj", "up_proj", "down_proj")
 
 
-def load_packed(load: Loader, survey: Survey) -> Any:
-    root = _load(load, survey)
-    for name in reversed(survey.unused):
-        root.set_submodule(name, nn.Module())
-    _Packer(load, survey, root).pack()
-    return root
-
-
-@dataclass
-class _AsStored:
-    """Transformers slices each tensor and converts it to the model's type. This one stays in its file."""
-
-    read: Reader
-    widest: torch.dtype
-
-    def __getitem__(self, _: object) -> "_AsStored":
-        return self
-
-    def to(self, **_: object) -> Tensor:
-        tensor = self.read()
-        return tensor.to(self.widest) if tensor.dtype == torch.float32 and tensor.ndim > 1 else tensor
-
-
-def _load(load: Loader, survey: Survey) -> Any:
-    """By Transformers' loader, which knows how each family's files differ from its class."""
-    weights, is_random = load.weights, isinstance(load.weights, RandomWeights)
-    made_up = {name: partial(weights.take, name, *shape) for name, shape in survey.shapes.items()}
-    readers = made_up if is_random else weights.stored
-    root, report = survey.cls.from_pretrained(
-        None,
-        config=survey.config,
-        state_dict={name: _AsStored(read, load.ops.dtype) for name, read in readers.items()},
-        dtype=torch.float32,
-        attn_implementation="eager",
-        use_kernels=False,  # They are code from the Hub.
-        trust_remote_code=False,
-        ignore_mismatched_sizes=True,
-        output_loading_info=True,
-    )
-    for name, stored, implied in sorted(report["mismatched_keys"]):
-        raise ValueError(f"the tensor {name} is {tuple(stored)}, but config.json implies {tuple(implied)}")
-    for name in sorted(() if is_random else report["missing_keys"]):
-        if not any(is_within(name, unused) for unused in survey.unused):
-            raise ValueError(f"the checkpoint lacks the tensor {name}")
-    for name in sorted(report["unexpected_keys"]):
-        raise ValueError(f"the checkpoint has tensors that this model would ignore, such as {name}")
-    return root.requires_grad_(False)
-
-
-class _Packer:
+class Packer:
     def __init__(self, load: Loader, survey: Survey, root: Any) -> None:
         self._load, self._ops, self._called, self._root = load, load.ops, survey.called, root
         self._modules = {name: module for name, module in root.named_modules() if name in survey.called}
@@ -97,7 +45,8 @@ class _Packer:
             elif norm := _as_rms_norm(module, self._ops.device):
                 module.forward = partial(_normalise, self._ops, norm)
             elif self._is_gated_mlp(name):
-                matrices = self._load.mlp(*(self._take(f"{name}.{part}") for part in _GATED_MLP))
+                *gate_up, down = (self._take(f"{name}.{part}") for part in _GATED_MLP)
+                matrices = self._load.stacked(gate_up, gated=True), self._load.stacked([down])
                 module.forward = partial(_gated_mlp, self._ops, *matrices)
         for tensor in (*self._root.parameters(), *self._root.buffers()):
             _move(tensor, self._ops.device)
@@ -110,7 +59,8 @@ class _Packer:
 
     def _take(self, name: str) -> Projection:
         module = self._modules[name]
-        assert (matrix := matrix_of(module)) is not None
+        matrix = matrix_of(module)
+        assert matrix is not None
         _empty(module, "weight")
         return Projection(name, matrix, module.bias, torch.arange(len(matrix)))
 

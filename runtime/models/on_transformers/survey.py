@@ -52,6 +52,9 @@ class Survey:
     def __init__(self, config: Any) -> None:
         """Raises `ValueError` for what paged attention cannot do."""
         self.config, self.cls = config, generator_class(config)
+        # Known without building it, which for RWKV would fetch a kernel from the Hub.
+        if not hasattr(config.get_text_config(), "num_attention_heads"):
+            raise ValueError("it has no attention")
         self.layers: list[Attention] = []
         """One for each time that the model attends."""
         self.called: dict[str, bool] = {}
@@ -60,11 +63,11 @@ class Survey:
         plug_in(root, SURVEYED, self._attend)
         self.unused = [name for name, one in root.named_modules() if isinstance(one, PreTrainedModel)][1:]
         """The inner models that text does not go through, such as a vision tower."""
-        with torch.inference_mode():
+        with torch.no_grad():
             logits = root(torch.ones(1, ROWS, dtype=torch.long), use_cache=False, return_dict=True).logits
         if not self.layers:
             raise ValueError(
-                "it has no attention, or one of its own that cannot be replaced, as those with ALiBi have"
+                "its attention cannot be replaced: it is written out in the class, as one with ALiBi is"
             )
         self.vocabulary: int = logits.shape[-1]
         self.body = next(name for name in self.called if name in self.unused)
@@ -98,12 +101,15 @@ class Survey:
         for name, value in handed.items():
             if isinstance(value, Tensor) and name not in _UNDERSTOOD:
                 raise ValueError(f"it hands `{name}` to attention")
-        if not hasattr(attention_mask, "window"):
+        mask = getattr(attention_mask, "_base", None)  # Of a slice.
+        if not hasattr(mask := attention_mask if mask is None else mask, "window"):
             raise ValueError("it gives attention a mask or a bias of its own, such as ALiBi")
+        if (mask == 0).triu(1).any():
+            raise ValueError("its attention is not causal")
         if any(x.shape[0] != 1 or x.shape[2] != ROWS for x in (q, k, v)) or k.shape[1] != v.shape[1]:
             raise ValueError("its attention does not have one query, key and value for each token")
         heads, size = q.shape[1], max(k.shape[3], v.shape[3])
-        self.layers.append(Attention(heads, size, kv_heads=k.shape[1], window=attention_mask.window))
+        self.layers.append(Attention(heads, size, kv_heads=k.shape[1], window=mask.window))
         return v.new_zeros(1, ROWS, heads, v.shape[3])
 
 
@@ -121,8 +127,6 @@ def _marked_mask(*, local_size: int | None = None, use_vmap: bool = False, **set
     """
     settings |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     mask: Tensor = eager_mask(use_vmap=use_vmap, **settings)
-    if (mask == 0).triu(1).any():
-        raise ValueError("its attention is not causal")
     if not use_vmap:
         vars(mask)["window"] = local_size
     return mask
