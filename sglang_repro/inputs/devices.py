@@ -8,7 +8,7 @@ from sglang_repro.inputs.machine import usable_memory_bytes
 
 CPU = torch.device("cpu")
 DTYPES = ("auto", "float16", "bfloat16", "float32")
-QUANTIZATIONS = ("none", "int8")
+QUANTIZATIONS = ("none", "int8", "int4")
 
 
 def choose_device(name: str) -> torch.device:

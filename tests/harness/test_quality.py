@@ -24,8 +24,14 @@ def test_the_divergence_is_the_whole_one_if_all_is_listed_and_else_below_it():
     assert math.isfinite(divergence({1: 0.5}, {1: 1.0}))
 
 
-def test_int8_on_real_weights_stays_close_to_float32():
-    with sgl.Engine(SMOLLM2, quantization="int8") as engine:
-        quality = Reference(SMOLLM2).compare(engine)
-    assert 1e-4 < quality["kl_divergence"] < 0.008
-    assert (quality["tokens"], 0.93 < quality["top1_agreement"] < 1) == (1024, True)
+@pytest.fixture(scope="module")
+def reference():
+    return Reference(SMOLLM2)
+
+
+@pytest.mark.parametrize(("quantization", "most", "agreeing"), [("int8", 0.008, 0.93), ("int4", 0.07, 0.8)])
+def test_quantised_real_weights_stay_close_to_float32(reference, quantization, most, agreeing):
+    with sgl.Engine(SMOLLM2, quantization=quantization) as engine:
+        quality = reference.compare(engine)
+    assert 1e-4 < quality["kl_divergence"] < most
+    assert (quality["tokens"], agreeing < quality["top1_agreement"] < 1) == (1024, True)

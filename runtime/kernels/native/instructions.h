@@ -20,6 +20,8 @@ namespace INSTRUCTIONS {
 constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
 #else
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
@@ -92,11 +94,17 @@ constexpr bool kHasBFloat16 = false;
 Vec dot_bfloat16(Vec sums, BitVec a, BitVec b);  // named only in code that these builds discard
 #endif
 
-// With VNNI, four unsigned bytes of `a` by four signed ones of `b`. Without, two int16 by two.
+// Four bytes of `a` by four signed ones of `b`, or else two int16 by two. Only NEON takes bytes of `a` with a sign,
+// so elsewhere `a` holds its numbers plus an offset.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
-constexpr bool kHasVnni = true;
+constexpr bool kHasByteDot = true;
+constexpr uint16_t kWeightOffset = 128;
+#elif defined(__ARM_FEATURE_DOTPROD)
+constexpr bool kHasByteDot = true;
+constexpr uint16_t kWeightOffset = 0;
 #else
-constexpr bool kHasVnni = false;
+constexpr bool kHasByteDot = false;
+constexpr uint16_t kWeightOffset = 128;
 #endif
 
 ALWAYS_INLINE IntVec dot_integers(IntVec sums, BitVec a, BitVec b) {
@@ -108,6 +116,8 @@ ALWAYS_INLINE IntVec dot_integers(IntVec sums, BitVec a, BitVec b) {
   return (IntVec)((BitVec)sums + (BitVec)_mm512_madd_epi16((__m512i)a, (__m512i)b));
 #elif defined(__AVX2__)
   return (IntVec)((BitVec)sums + (BitVec)_mm256_madd_epi16((__m256i)a, (__m256i)b));
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return (IntVec)vdotq_s32((int32x4_t)sums, (int8x16_t)a, (int8x16_t)b);
 #else
   const auto high = [](BitVec v) { return (BitVec)((IntVec)v >> 16); };
   return (IntVec)((BitVec)sums + high(a) * high(b) + high(a << 16) * high(b << 16));

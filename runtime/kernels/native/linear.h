@@ -5,19 +5,14 @@
 // number of rows, so a row's result does not depend on its batch.
 #pragma once
 
-#include "amx.h"
 #include "low_rank.h"
-#include "products.h"
-#include "quantise.h"
 #include "rowwise.h"
 #include "threads.h"
+#include "tile.h"
 
 namespace INSTRUCTIONS {
 
-constexpr int kPanel = 2 * kLanes;
-constexpr int kTileRows = kRegisters * 3 / 8;  // two accumulators a row leave a quarter of the registers
-constexpr int kRunWords = 16;                  // of one row, that stay adjacent in a packed tile
-constexpr int kBlockBytes = 256 << 10;         // of the tiles that share a panel, and are to stay in L2
+constexpr int kBlockBytes = 256 << 10;  // of the tiles that share a panel, and are to stay in L2
 constexpr int kPrefetchBytes = 4096;
 
 // A gated layer holds the gate's rows, then as many of the up projection's. A panel has a vector of each.
@@ -31,10 +26,8 @@ class Linear {
   bool has_adapters() const { return !adapters_.empty(); }
 
   void attach(size_t adapter, const float* down, const float* up, int rank, Arena& arena) {
-    std::vector<int64_t> in_column(ceil_div(outputs, kPanel) * kPanel, -1);
-    for (int64_t output = 0; output < outputs; output++) in_column[column_of(output)] = output;
     adapters_.resize(std::max(adapters_.size(), adapter + 1));
-    adapters_[adapter] = LowRank(down, up, rank, inputs, in_column, arena);
+    adapters_[adapter] = LowRank(down, up, rank, inputs, outputs_by_column(), arena);
   }
 
   const int64_t inputs, outputs;
@@ -45,6 +38,13 @@ class Linear {
   int64_t column_of(int64_t output) const {
     const int64_t each = gated ? outputs / 2 : outputs, own = output % each;
     return gated ? own / kLanes * kPanel + output / each * kLanes + own % kLanes : output;
+  }
+
+  // -1 where a column only fills up its panel.
+  std::vector<int64_t> outputs_by_column() const {
+    std::vector<int64_t> in_column(ceil_div(outputs, kPanel) * kPanel, -1);
+    for (int64_t output = 0; output < outputs; output++) in_column[column_of(output)] = output;
+    return in_column;
   }
 
   // Writes two vectors a row. Not inlined, so that its constants take no registers from the product.
@@ -67,49 +67,64 @@ class Linear {
 
 template <class Product>
 class PackedLinear final : public Linear {
-  using Weight = typename Product::Weight;
+  using Run = typename Product::Run;
   using Input = typename Product::Input;
-  static constexpr bool kIsQuantised = std::is_same_v<Product, Int8Product>;
+  static constexpr bool kIsQuantised = std::is_base_of_v<IntegerProduct, Product>, kIsInt4 = std::is_same_v<Product, Int4Product>;
   static constexpr bool kOnAmx = kHasAmx && !std::is_same_v<Input, float>;
-  static constexpr int kWord = 4 / sizeof(Input), kRun = kRunWords * kWord;  // in inputs
-  static constexpr int kWhole = kIsQuantised ? kRotated : kRun, kStepBytes = kPanel * kWord * sizeof(Weight);
+  static constexpr int kRun = Product::kRun;
+  static constexpr int kUnpackedFrom = kOnAmx ? kTileRows / 2 : 2 * kTileRows + 1;  // rows
 
  public:
   template <class Stored>
   PackedLinear(const Stored* weight, int64_t outputs, int64_t inputs, const float* bias, bool gated, Arena& arena)
       : Linear(outputs, inputs, gated),
-        depth_(ceil_div(inputs, kWhole) * kWhole),
+        runs_(ceil_div(inputs, kRun)),
+        depth_(runs_ * kRun),
         panels_(ceil_div(outputs, kPanel)),
-        memory_(arena.take(panels_ * kPanel * depth_ * sizeof(Weight))),
-        weights_(reinterpret_cast<Weight*>(memory_.get())),
+        memory_(arena.take(panels_ * runs_ * sizeof(Run))),
+        weights_(reinterpret_cast<Run*>(memory_.get())),
         bias_(panels_ * 2),
         scales_(kIsQuantised ? panels_ * 2 : 0) {
+    if constexpr (kIsInt4) boosts_ = boosts_of(weight, outputs, inputs, depth_);
+    const std::vector<int64_t> in_column = outputs_by_column();
 #pragma omp parallel
     {
-      std::vector<float> floats(depth_);
+      Buffer buffer;
+      const int64_t stride = depth_ + kLanes;  // or rows a power of two apart would push each other out of the cache
+      float* const rows = buffer.floats(kLanes * stride);
 #pragma omp for schedule(static)
-      for (int64_t output = 0; output < outputs; output++) {
-        const int64_t column = column_of(output);
-        const Stored* const from = weight + output * inputs;
-        if (bias) lane_of(bias_, column) = bias[output];
-        if constexpr (kIsQuantised) {
-          for (int64_t k = 0; k < depth_; k += kLanes) store(&floats[k], widen(from + k, inputs - k));
-          lane_of(scales_, column) = quantise(floats.data(), depth_, [&](int64_t k, BitVec integers) {
-            for (int lane = 0; lane < kLanes; lane++) weight_at(column, k + lane) = integers[lane] + Product::kOffset;
-          }).scale;
-        } else {
-          for (int64_t k = 0; k < inputs; k++) weight_at(column, k) = load<Weight>(from + k);
+      for (int64_t panel = 0; panel < panels_; panel++)
+        for (int64_t half = 0, at = 2 * panel; half < 2; half++, at++) {
+          for (int lane = 0; lane < kLanes; lane++) {
+            const int64_t output = in_column[at * kLanes + lane];
+            const float scale = read_weights(weight + std::max<int64_t>(output, 0) * inputs, output < 0 ? 0 : inputs, rows + lane * stride);
+            if (kIsQuantised) scales_[at][lane] = scale;
+            if (bias && output >= 0) bias_[at][lane] = bias[output];
+          }
+          for (int64_t run = 0; run < runs_; run++) {
+            BitVec by_input[kRun];
+            for (int k = 0; k < kRun; k += kLanes) {
+              Vec square[kLanes];
+              UNROLL for (int lane = 0; lane < kLanes; lane++) square[lane] = load(rows + lane * stride + run * kRun + k);
+              transpose(square);
+              UNROLL for (int i = 0; i < kLanes; i++) by_input[k + i] = (BitVec)square[i];
+            }
+            Product::pack(by_input, half, weights_[panel * runs_ + run]);
+          }
         }
-      }
     }
   }
 
-  // What is left of a row of quantised weights: an embedding needs no copy of its own.
+  // What is left of a row of int8 weights: an embedding needs no copy of its own.
   void dequantise(int64_t output, float* to, Buffer& scratch) const {
-    float* const row = scratch.floats(depth_);
-    const int64_t column = column_of(output);
-    const float scale = scales_[column / kLanes][column % kLanes];
-    for (int64_t k = 0; k < depth_; k++) row[k] = (weight_at(column, k) - Product::kOffset) * scale;
+    float *const row = scratch.floats(depth_), *next = row;
+    const int64_t column = column_of(output), lane = column % kLanes;
+    const Run* const panel = weights_ + column / kPanel * runs_;
+    for (const Run* run = panel; run < panel + runs_; run++)
+      for (int step = 0; step < kRun / Product::kWord; step++) {
+        const uint32_t word = Product::weights(*run, 0, step, column / kLanes % 2)[lane];
+        for (int bit = 0; bit < 32; bit += Product::kInputBits) *next++ = int8_t((word >> bit) - kWeightOffset) * scales_[column / kLanes][lane];
+      }
     rotate(row, depth_);
     std::copy_n(row, inputs, to);
   }
@@ -118,71 +133,88 @@ class PackedLinear final : public Linear {
     if (rows == 0) return;
     if (adapted && !adapted->turn_to(adapters_)) adapted = nullptr;
     const int64_t level = ceil_div(rows, ceil_div(rows, kTileRows));  // 16 rows are 8 + 8, not 12 + 4
-    const int64_t height = kOnAmx ? 2 * kAmxRows : level;
-    const int64_t tiles = ceil_div(rows, height), width = into.width(outputs);
+    const int64_t height = kOnAmx ? 2 * kAmxRows : level, tiles = ceil_div(rows, height);
     const int64_t blocks = ceil_div(tiles, std::max<int64_t>(kBlockBytes / (height * depth_ * sizeof(Input)), 8));
     const auto rows_in = [&](int64_t tile) { return int(std::min(height, rows - tile * height)); };
 
-    const int64_t own_floats = omp_get_max_threads() * depth_;
-    const int64_t overhang = kAmxRows * kRunWords;  // AMX loads 16 rows even where a tile has fewer
+    // A thread's own room holds a row of floats, and later an unpacked panel.
+    const bool unpacks = kIsInt4 && rows >= kUnpackedFrom;
+    const int64_t own_floats = unpacks ? depth_ * kPanel / sizeof(float) : depth_, all_own = omp_get_max_threads() * own_floats;
+    const int64_t overhang = kAmxRows * kCacheLine;  // AMX loads 16 rows even where a tile has fewer
     const int64_t normed_floats = adapted && norm.gain ? rows * depth_ : 0;  // adapters take their input in float32
     float* const floats =
-        scratch.floats(own_floats + normed_floats + rows * (depth_ / kWord + sizeof(Quantised) / sizeof(float)) + overhang);
-    float* const normed = floats + own_floats;
+        scratch.floats(all_own + normed_floats + (rows * (depth_ * sizeof(Input) + sizeof(Quantised)) + overhang) / sizeof(float));
+    float* const normed = floats + all_own;
     Input* const packed = reinterpret_cast<Input*>(normed + normed_floats);
     Quantised* const quantised = reinterpret_cast<Quantised*>(packed + rows * depth_);
-    const auto pack = [&](int64_t row) {
+    const auto pack = [&](int64_t row, float* own) {
       if (normed_floats) normalise(x + row * inputs, inputs, norm, normed + row * inputs);
       Input* const to = packed + row / height * height * depth_ + row % height * kRun;
-      quantised[row] = pack_row(x + row * inputs, norm, to, rows_in(row / height), floats + omp_get_thread_num() * depth_);
+      quantised[row] = pack_row(x + row * inputs, norm, to, rows_in(row / height), own);
     };
 
-    if (rows == 1) pack(0);  // which saves one stream a barrier
+    if (rows == 1) pack(0, floats);  // which saves one stream a barrier
 #pragma omp parallel
     {
+      float* const own = floats + omp_get_thread_num() * own_floats;
       if constexpr (kOnAmx) configure_amx();
       if (rows > 1) {
 #pragma omp for schedule(static)
-        for (int64_t row = 0; row < rows; row++) pack(row);
+        for (int64_t row = 0; row < rows; row++) pack(row, own);
       }
       if (adapted) adapted->project(normed_floats ? normed : x, inputs);
 #pragma omp for collapse(2) schedule(guided) nowait
       for (int64_t block = 0; block < blocks; block++)
-        for (int64_t panel = 0; panel < panels_; panel++)
-          for (int64_t first = block * tiles / blocks, stop = (block + 1) * tiles / blocks, tile = first; tile < stop; tile++) {
-            const int64_t top = tile * height;
-            const Ahead ahead = ahead_of(panel, tile - first, stop - first);
-            const Update* const updates = adapted ? &adapted->updates[top] : nullptr;
-            if (adapted && tile == first)
-              for (const LowRank* adapter : adapted->active) adapter->prefetch(panel);
-            dispatch(rows_in(tile), packed + top * depth_, quantised + top, updates, panel, ahead, into.y + top * width, into);
+        for (int64_t panel = 0; panel < panels_; panel++) {
+          const Run* const weights = weights_ + panel * runs_;
+          auto* const unpacked = reinterpret_cast<Int8Product::Run*>(own);
+          if constexpr (kIsInt4)
+            if (unpacks) unpack(weights, runs_, unpacked);
+          if (adapted)
+            for (const LowRank* adapter : adapted->active) adapter->prefetch(panel);
+          for (int64_t first = block * tiles / blocks, stop = (block + 1) * tiles / blocks, at = first; at < stop; at++) {
+            const int64_t top = at * height;
+            const Tile tile{packed + top * depth_, quantised + top, adapted ? &adapted->updates[top] : nullptr, top, rows_in(at)};
+            const Ahead ahead = ahead_of(weights, at - first, stop - first, unpacks);
+            if constexpr (kIsInt4)
+              if (unpacks) {
+                multiply<Int8Product>(tile, unpacked, panel, ahead, into);
+                continue;
+              }
+            multiply<Product>(tile, weights, panel, ahead, into);
           }
+        }
     }
   }
 
  private:
-  static float& lane_of(std::vector<Vec>& vectors, int64_t index) { return reinterpret_cast<float*>(vectors.data())[index]; }
-
-  Weight& weight_at(int64_t column, int64_t k) const {
-    const int half = column % kPanel / kLanes, within = column % kLanes * kWord + k % kWord;
-    Weight* const step = weights_ + (column / kPanel * depth_ + k / kWord * kWord) * kPanel;
-    return step[Product::kInterleaved ? 2 * within + half : half * kLanes * kWord + within];
-  }
-
-  // Which weights a tile fetches while it computes, and how many bytes of them a step.
-  struct Ahead {
-    const char* at;
-    int64_t stride;
+  struct Tile {
+    const Input* x;
+    const Quantised* quantised;
+    const Update* updates;
+    int64_t top;
+    int rows;
   };
 
-  // Several tiles each fetch a share of the next panel: otherwise memory would work only during the first.
-  Ahead ahead_of(int64_t panel, int64_t tile, int64_t tiles) const {
-    const int64_t bytes = depth_ * kPanel * sizeof(Weight);
-    const char* const own = memory_.get() + panel * bytes;
-    return {own + (tiles == 1 ? kPrefetchBytes : bytes + bytes * tile / tiles), ceil_div(kStepBytes, tiles)};
+  Vec boost(int64_t k) const { return kIsInt4 ? boosts_[k / kLanes] : splat(1); }
+
+  // A row as `Product::pack` takes it, a lane for each weight. Returns its scale.
+  template <class Stored>
+  float read_weights(const Stored* from, int64_t count, float* to) const {
+    using Read = std::conditional_t<kIsQuantised || sizeof(Stored) == 4, Stored, BFloat16>;  // which only shifts its bits
+    for (int64_t k = 0; k < depth_; k += kLanes) {
+      const Vec v = widen(reinterpret_cast<const Read*>(from) + k, count - k);
+      store(to + k, kIsInt4 ? v * boost(k) : v);
+    }
+    return kIsQuantised ? quantise(to, depth_, [=](int64_t k, BitVec integers) { store_bits(to + k, integers); }).scale : 1;
   }
 
-  // The rows of a tile take turns, a run each, so that the product reads the tile as one stream.
+  // Several tiles each fetch a share of the next panel: otherwise memory would work only during the first.
+  Ahead ahead_of(const Run* panel, int64_t tile, int64_t tiles, bool is_read) const {
+    const int64_t bytes = runs_ * sizeof(Run), distance = tiles == 1 && !is_read ? kPrefetchBytes : bytes + bytes * tile / tiles;
+    return {reinterpret_cast<const char*>(panel) + distance, ceil_div(sizeof(Run), tiles)};
+  }
+
   Quantised pack_row(const float* x, Norm norm, Input* to, int tile_rows, float* floats) const {
     if (norm.centres) subtract_mean(x, inputs, floats), x = floats;
     const float scale = norm.gain ? inverse_rms(x, inputs, norm.epsilon) : 1.f;
@@ -191,96 +223,53 @@ class PackedLinear final : public Linear {
       Vec v = widen(x + k, size - k);
       if (norm.gain) v = v * scale * widen(norm.gain + k, size - k);
       if (norm.bias) v += widen(norm.bias + k, size - k);
-      if constexpr (kIsQuantised) store(floats + k, v);
+      if constexpr (kIsQuantised) store(floats + k, v / boost(k));
       else put(k, v);
     }
     if constexpr (kIsQuantised) return quantise(floats, depth_, put);
     return {};
   }
 
-  // Vector registers need the row count as a template argument.
-  template <int Rows = kTileRows>
-  void dispatch(int rows, const Input* tile, const Quantised* quantised, const Update* updates, int64_t panel, Ahead ahead,
-                float* y, const Into& into) const {
-    if constexpr (kOnAmx) return on_amx(rows, tile, quantised, updates, panel, ahead, y, into);
-    else {
-      if constexpr (Rows > 1)
-        if (rows < Rows) return dispatch<Rows - 1>(rows, tile, quantised, updates, panel, ahead, y, into);
-      multiply<Rows>(tile, quantised, updates, panel, ahead, y, into);
-    }
-  }
-
-  template <int Rows>
-  __attribute__((noinline)) void multiply(const Input* tile, const Quantised* quantised, const Update* updates, int64_t panel,
-                                          Ahead ahead, float* y, const Into& into) const {
-    const int64_t column = panel * (gated ? kLanes : kPanel), room = (gated ? outputs / 2 : outputs) - column;
-    UNROLL for (int row = 0; row < Rows; row++) __builtin_prefetch(y + row * into.width(outputs) + column, 1);
-    typename Product::Sums left[Rows], right[Rows];
-    UNROLL for (int row = 0; row < Rows; row++) {
-      if constexpr (kIsQuantised) left[row] = right[row] = IntVec{} - Product::kOffset * quantised[row].sum;
-      else left[row] = bias_[2 * panel], right[row] = bias_[2 * panel + 1];
-    }
-
-    const Weight* w = weights_ + panel * depth_ * kPanel;
-    for (int64_t k = 0; k < depth_; k += kRun, tile += Rows * kRun) {
-#pragma GCC unroll 2
-      for (int i = 0; i < kRun; i += kWord, w += kPanel * kWord) {
-        for (int line = 0; line < kStepBytes; line += 64) __builtin_prefetch(ahead.at + line, 0, 2);
-        ahead.at += ahead.stride;
-        const auto w_left = Product::weights(w, 0), w_right = Product::weights(w, 1);
-        UNROLL for (int row = 0; row < Rows; row++) {
-          left[row] = Product::add(left[row], w_left, tile + row * kRun + i);
-          right[row] = Product::add(right[row], w_right, tile + row * kRun + i);
-        }
-      }
-    }
-
-    const auto result = [&](auto sums, int row, int64_t at) {
-      if constexpr (kIsQuantised) return __builtin_convertvector(sums, Vec) * quantised[row].scale * scales_[at] + bias_[at];
-      else return sums;
-    };
-    Vec sums[2 * Rows];
-    UNROLL for (int row = 0; row < Rows; row++)
-      sums[2 * row] = result(left[row], row, 2 * panel), sums[2 * row + 1] = result(right[row], row, 2 * panel + 1);
-    finish(sums, Rows, panel, updates, y + column, room, into);
-  }
-
-  // The same layouts serve AMX: a run of 16 rows is one register, and so is a run of a panel's half.
-  void on_amx(int rows, const Input* tile, const Quantised* quantised, const Update* updates, int64_t panel, Ahead ahead,
-              float* y, const Into& into) const {
-    const int64_t column = panel * (gated ? kLanes : kPanel), room = (gated ? outputs / 2 : outputs) - column;
-    constexpr int64_t kLine = sizeof(Vec);
-    const AmxOperand a{tile, kLine, kAmxRows * kLine, rows * kLine};
-    const AmxOperand b{weights_ + panel * depth_ * kPanel, kStepBytes, kLine, kRunWords * kStepBytes};
-    const int64_t steps = depth_ / kRun;
-    const int each = ceil_div(rows, steps);  // rows of `y` to fetch in a step
-    const auto fetch = [&](int64_t step) __attribute__((always_inline)) {
-      for (int64_t at = 0; at < kRunWords * ahead.stride; at += 64) __builtin_prefetch(ahead.at + at, 0, 2);
-      ahead.at += kRunWords * ahead.stride;
-      for (int row = step * each; row < std::min<int>(rows, (step + 1) * each); row++) {
-        __builtin_prefetch(y + row * into.width(outputs) + column, 1);
-        if (!gated) __builtin_prefetch(y + row * into.width(outputs) + column + kLanes, 1);
+  template <class By>
+  ALWAYS_INLINE void multiply(const Tile& tile, const typename By::Run* weights, int64_t panel, Ahead ahead, const Into& into) const {
+    const int64_t column = panel * (gated ? kLanes : kPanel), width = into.width(outputs);
+    float* const y = into.y + tile.top * width + column;
+    const auto fetch_results = [&](int first, int count) __attribute__((always_inline)) {
+      for (int row = first; row < std::min(tile.rows, first + count); row++) {
+        __builtin_prefetch(y + row * width, 1);
+        if (!gated) __builtin_prefetch(y + row * width + kLanes, 1);
       }
     };
-    Vec sums[4 * kAmxRows];
-    if (rows > kAmxRows) multiply_on_amx<2, 2, kIsQuantised>(a, b, steps, sums, 2, fetch);
-    else multiply_on_amx<1, 2, kIsQuantised>(a, b, steps, sums, 2, fetch);
+    Vec sums[kOnAmx ? 4 * kAmxRows : 2 * kTileRows];
+    if constexpr (kOnAmx && !std::is_same_v<By, Int4Product>) {
+      const int each = ceil_div(tile.rows, runs_);
+      multiply_tile_on_amx<By>(tile.x, tile.rows, weights, runs_, ahead, sums, [&](int run) { fetch_results(run * each, each); });
+    } else {
+      fetch_results(0, tile.rows);
+      multiply_tile<By>(tile.x, tile.rows, weights, runs_, ahead, sums);
+    }
+    scale_and_shift(sums, tile, panel);
+    finish(sums, tile.rows, panel, tile.updates, y, (gated ? outputs / 2 : outputs) - column, into);
+  }
+
+  // One copy for every path, so that they round alike.
+  __attribute__((noinline)) void scale_and_shift(Vec* sums, const Tile& tile, int64_t panel) const {
     for (int half = 0; half < 2; half++) {
       const Vec bias = bias_[2 * panel + half], scale = kIsQuantised ? scales_[2 * panel + half] : Vec{};
-      for (int row = 0; row < rows; row++) {
+      for (int row = 0, rows = tile.rows; row < rows; row++) {
         Vec& sum = sums[2 * row + half];
+        const Quantised own = tile.quantised[row];
         if constexpr (kIsQuantised)
-          sum = __builtin_convertvector((IntVec)sum - Product::kOffset * quantised[row].sum, Vec) * quantised[row].scale * scale + bias;
+          sum = __builtin_convertvector((IntVec)((BitVec)sum - kWeightOffset * uint32_t(own.sum)), Vec) * own.scale * scale + bias;
         else sum += bias;
       }
     }
-    finish(sums, rows, panel, updates, y + column, room, into);
   }
 
-  const int64_t depth_, panels_;  // inputs and outputs, rounded up to whole runs and panels
+  const int64_t runs_, depth_, panels_;  // inputs and outputs, rounded up to whole runs and panels
   const std::shared_ptr<char> memory_;
-  Weight* const weights_;
-  std::vector<Vec> bias_, scales_;
+  Run* const weights_;
+  std::vector<Vec> bias_, scales_, boosts_;
 };
 
 }  // namespace INSTRUCTIONS

@@ -1,23 +1,39 @@
 // The kinds of product that a linear layer can be made of.
 //
 // In each, one step multiplies a 32-bit word of a row's inputs (one float32, two bfloat16 or four int8) by the
-// weights of two vectors of outputs. Where a weight is half as wide as an input, the two vectors' weights are
-// interleaved, so that one load gives both.
+// weights of a panel: two vectors of outputs, its halves. Where a weight is half as wide as an input, the halves
+// are interleaved, so that one load gives both. A product has:
+//
+//   Run      a panel's weights for `kRun` inputs
+//   pack     fills one half of a zeroed run, from a vector of outputs for each input
+//   weights  those of a step. The `kSteps` steps of a group are unrolled, and may share work
+//   add      the step itself
 #pragma once
 
-#include "simd.h"
+#include "quantise.h"
 
 namespace INSTRUCTIONS {
 
-// Weights in the checkpoint's own type, widened in registers.
+constexpr int kPanel = 2 * kLanes;
+
+// Weights in the checkpoint's own type, widened in registers. Those of 16 bits are packed from the top of a lane.
 template <class Stored>
 struct FloatProduct {
-  using Weight = Stored;
   using Input = float;
   using Sums = Vec;
+  static constexpr int kRun = 16, kSteps = 2;
   static constexpr bool kInterleaved = std::is_same_v<Stored, BFloat16>;
+  using Run = Stored[kRun][kPanel];
 
-  static ALWAYS_INLINE Vec weights(const Weight* w, int half) {
+  static void pack(const BitVec* from, int half, Run& run) {
+    for (int k = 0; k < kRun; k++) {
+      if constexpr (kInterleaved) store_bits(run[k], load<BitVec>(run[k]) | from[k] >> 16 * !half);
+      else if constexpr (sizeof(Stored) == 2) store(reinterpret_cast<int16_t*>(run[k] + half * kLanes), from[k] >> 16);
+      else store_bits(run[k] + half * kLanes, from[k]);
+    }
+  }
+  static ALWAYS_INLINE Vec weights(const Run& run, int group, int step, int half) {
+    const Stored* const w = run[group * kSteps + step];
     if constexpr (kInterleaved) return (Vec)(half ? load<BitVec>(w) & 0xffff0000 : load<BitVec>(w) << 16);
     else return widen(w + half * kLanes);
   }
@@ -25,27 +41,76 @@ struct FloatProduct {
 };
 
 struct BFloat16Product {
-  using Weight = BFloat16;
   using Input = BFloat16;
   using Sums = Vec;
-  static constexpr bool kInterleaved = false;
+  static constexpr int kRun = 32, kSteps = 2;
+  using Run = BitVec[kRun / 2][2];
 
-  static ALWAYS_INLINE BitVec weights(const Weight* w, int half) { return load<BitVec>(w + half * 2 * kLanes); }
+  static void pack(const BitVec* from, int half, Run& run) {
+    for (int k = 0; k < kRun; k += 2) run[k / 2][half] = pair_up(from[k], from[k + 1]);
+  }
+  static ALWAYS_INLINE BitVec weights(const Run& run, int group, int step, int half) { return run[group * kSteps + step][half]; }
   static ALWAYS_INLINE Sums add(Sums sums, BitVec weights, const Input* x) { return dot_bfloat16(sums, weights, splat_word(x)); }
 };
 
-// VNNI wants one side unsigned, so the weights are stored plus `kOffset`. Without VNNI, the inputs are held as int16.
-struct Int8Product {
-  using Weight = uint8_t;
-  using Input = std::conditional_t<kHasVnni, int8_t, int16_t>;
+// Without a dot product of bytes, both sides are multiplied as int16. Weights come to it plus `kWeightOffset`.
+struct IntegerProduct {
+  using Input = std::conditional_t<kHasByteDot, int8_t, int16_t>;
   using Sums = IntVec;
-  static constexpr bool kInterleaved = !kHasVnni;
-  static constexpr int kOffset = 128;
+  static constexpr int kRun = kRotated, kWord = 4 / sizeof(Input), kInputBits = 32 / kWord;
+  static constexpr uint32_t kOnes = kHasByteDot ? 0x01010101 : 0x00010001;
 
-  static ALWAYS_INLINE BitVec weights(const Weight* w, int half) {
-    return kInterleaved ? load<BitVec>(w) >> 8 * half & 0x00ff00ff : load<BitVec>(w + half * sizeof(Vec));
-  }
   static ALWAYS_INLINE Sums add(Sums sums, BitVec weights, const Input* x) { return dot_integers(sums, weights, splat_word(x)); }
 };
+
+struct Int8Product : IntegerProduct {
+  static constexpr int kSteps = 2;
+  using Run = BitVec[kRun / kWord][kHasByteDot ? 2 : 1];
+
+  static ALWAYS_INLINE void put(Run& run, int step, BitVec left, BitVec right) {
+    if constexpr (kHasByteDot) run[step][0] = left, run[step][kHasByteDot] = right;
+    else run[step][0] = left | right << 8;
+  }
+  static void pack(const BitVec* from, int half, Run& run) {
+    for (int k = 0; k < kRun; k++)
+      run[k / kWord][half * kHasByteDot] |= ((from[k] + kWeightOffset) & 0xff) << (k % kWord * kInputBits + 8 * half * !kHasByteDot);
+  }
+  static ALWAYS_INLINE BitVec weights(const Run& run, int group, int step, int half) {
+    const auto& w = run[group * kSteps + step];
+    return kHasByteDot ? w[half * kHasByteDot] : w[0] >> 8 * half & 0xff * kOnes;
+  }
+};
+
+// A weight is one of its group's levels, which are int8: so this is Int8Product, with weights that unpack in registers.
+struct Int4Product : IntegerProduct {
+  static constexpr int kSteps = kGroup / kWord, kStepsInWord = 8 / kWord;
+  struct Run {
+    BitVec grids[2];  // a byte for each group
+    BitVec codes[kRun / 8][2];
+  };
+
+  static void pack(const BitVec* from, int half, Run& run) {
+    for (int group = 0; group < kRun / kGroup; group++) {
+      BitVec codes[kGroup];
+      run.grids[half] |= fit_grid(from + group * kGroup, codes) << 8 * group;
+      UNROLL for (int k = 0; k < kGroup; k++)
+        run.codes[2 * group + k / 8][half] |= codes[k] << (k % kWord * kInputBits + k / kWord % kStepsInWord * 4);
+    }
+  }
+  // No level overflows its byte, so one multiplication of 16 bits serves two.
+  static ALWAYS_INLINE BitVec weights(const Run& run, int group, int step, int half) {
+    typedef uint16_t Shorts __attribute__((vector_size(sizeof(Vec))));
+    typedef uint8_t Bytes __attribute__((vector_size(sizeof(Vec))));
+    const BitVec spacings = (run.grids[half] & 0x0f0f0f0f) + 0x01010101;
+    const BitVec shifts = run.grids[half] >> 4 & 0x0f0f0f0f;
+    const Bytes lowests = (Bytes)(shifts * 3) - (Bytes)(spacings << 3) + uint8_t(kWeightOffset + kLeastShift);
+    const BitVec spacing = (spacings >> 8 * group & 0xff) * 0x00010001, lowest = ((BitVec)lowests >> 8 * group & 0xff) * kOnes;
+    const BitVec codes = run.codes[2 * group + step / kStepsInWord][half] >> step % kStepsInWord * 4 & 15 * kOnes;
+    return (BitVec)((Bytes)((Shorts)codes * (Shorts)spacing) + (Bytes)lowest);
+  }
+};
+
+template <class Product>
+constexpr int kGroups = Product::kRun * sizeof(typename Product::Input) / 4 / Product::kSteps;  // in a run
 
 }  // namespace INSTRUCTIONS

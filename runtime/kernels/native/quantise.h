@@ -1,5 +1,8 @@
-// Rows of floats as int8, with one scale a row. `formats/int8.py` defines this, and says why rows are rotated first.
+// Rows of floats as int8, with one scale a row, and groups of those as int4. `formats/` defines both, and says why.
 #pragma once
+
+#include <numeric>
+#include <vector>
 
 #include "simd.h"
 
@@ -55,6 +58,56 @@ ALWAYS_INLINE Quantised quantise(float* row, int64_t size, Put put) {
   uint32_t sum = 0;
   for (int lane = 0; lane < kLanes; lane++) sum += sums[lane];
   return {scale, int32_t(sum)};
+}
+
+// What each input's weights are multiplied by before they become int4, and the input itself is divided by.
+template <class Stored>
+std::vector<Vec> boosts_of(const Stored* weight, int64_t outputs, int64_t inputs, int64_t depth) {
+  std::vector<Vec> sizes(depth / kLanes);
+  for (int64_t output = 0; output < outputs; output++)
+    for (int64_t k = 0; k < inputs; k += kLanes) sizes[k / kLanes] += (Vec)((BitVec)widen(weight + output * inputs + k, inputs - k) & 0x7fffffff);
+  const float mean = sum_lanes(std::accumulate(sizes.begin(), sizes.end(), Vec{})) / inputs;
+  for (Vec& size : sizes) {
+    const Vec quarters = min(max(4 * (mean / size) * (mean / size), splat(4)), splat(16));
+    size = rounded(quarters) / 4;
+  }
+  return sizes;
+}
+
+// A group of int4 shares a grid of 16 even levels: (code - 8) * spacing + 3 * shift + kLeastShift.
+constexpr int kGroup = 16, kLeastShift = -18;
+
+// For a group of int8 in each lane: returns the nearest grid, as a byte, and gives each number's code.
+inline BitVec fit_grid(const BitVec* integers, BitVec* codes) {
+  const auto clamp = [](Vec v, float least, float most) { return min(max(v, splat(least)), splat(most)); };
+  const auto bits = [](Vec v) { return (BitVec)__builtin_convertvector(v, IntVec); };
+  Vec values[kGroup], low = splat(127), high = splat(-127);
+  UNROLL for (int k = 0; k < kGroup; k++)
+    values[k] = __builtin_convertvector((IntVec)integers[k], Vec), low = min(low, values[k]), high = max(high, values[k]);
+  // The quarters keep every number off a tie.
+  const auto code = [&](int k, Vec lowest, Vec inverse) { return rounded(clamp(values[k] * inverse - (lowest - 0.25f) * inverse, 0, 15)); };
+
+  const Vec likely = rounded(max((high - low) / 15, max(high - 27, -low - 18) / 7.5f));
+  Vec least = splat(INFINITY), best_spacing = splat(16), best_shift = splat(8);
+  for (float wider : {-1, 0, 1}) {
+    const Vec spacing = clamp(likely + wider, 1, 16), inverse = 1 / spacing, unshifted = kLeastShift - 8 * spacing;
+    const Vec centred = rounded((high + low + spacing - 2 * kLeastShift + 0.25f) / 6);
+    const Vec first = max(rounded((-127 - unshifted) / 3), Vec{});  // the shifts whose levels all are int8
+    const Vec last = min(rounded((126 - 15 * spacing - unshifted) / 3), splat(15));
+    for (float further : {-1, 0, 1}) {
+      const Vec shift = min(max(centred + further, first), last), lowest = unshifted + 3 * shift;
+      Vec errors[2] = {};
+      UNROLL for (int k = 0; k < kGroup; k++) {
+        const Vec off = code(k, lowest, inverse) * spacing - (values[k] - lowest);
+        errors[k % 2] += off * off;
+      }
+      const IntVec is_better = errors[0] + errors[1] < least;
+      least = is_better ? errors[0] + errors[1] : least;
+      best_spacing = is_better ? spacing : best_spacing, best_shift = is_better ? shift : best_shift;
+    }
+  }
+  UNROLL for (int k = 0; k < kGroup; k++) codes[k] = bits(code(k, kLeastShift - 8 * best_spacing + 3 * best_shift, 1 / best_spacing));
+  return bits(best_spacing - 1) | bits(best_shift) << 4;
 }
 
 }  // namespace INSTRUCTIONS

@@ -15,6 +15,7 @@ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
 ALWAYS_INLINE BitVec splat_word(const void* from) { return load<uint32_t>(from) - BitVec{}; }
 ALWAYS_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+ALWAYS_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
 // To the nearest bfloat16, ties to even, which is left in each lane's top half.
 ALWAYS_INLINE BitVec round_to_bfloat16(Vec v) { return (BitVec)v + 0x7fff + ((BitVec)v >> 16 & 1); }
@@ -101,6 +102,7 @@ ALWAYS_INLINE IntVec lane_numbers() {
 
 // Adding this to a small float rounds it to an integer, which is left in the low bits.
 constexpr float kRoundToInteger = 0x1.8p23f;
+ALWAYS_INLINE Vec rounded(Vec v) { return (v + kRoundToInteger) - kRoundToInteger; }
 
 ALWAYS_INLINE float sum_lanes(Vec v) {
   typedef float Quad __attribute__((vector_size(16)));
@@ -130,13 +132,6 @@ ALWAYS_INLINE Vec exp(Vec x) {
   for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) series = series * r + term;
   const Vec power_of_two = (Vec)(((BitVec)shifted + 127) << 23);
   return x < -60.f ? Vec{} : series * power_of_two;
-}
-
-// e^x for x <= 0, to about 1e-4, which is well within what rounding to bfloat16 then loses.
-ALWAYS_INLINE Vec rough_exp(Vec x) {
-  const Vec log2 = x * 1.44269504f, shifted = log2 + kRoundToInteger, r = log2 - (shifted - kRoundToInteger);
-  const Vec series = ((0.05517165f * r + 0.24261113f) * r + 0.69326099f) * r + 0.99992807f;
-  return x < -60.f ? Vec{} : series * (Vec)(((BitVec)shifted + 127) << 23);
 }
 
 ALWAYS_INLINE Vec times_sigmoid(Vec x, Vec of) { return x / (1.f + exp(-of)); }
