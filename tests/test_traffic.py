@@ -101,7 +101,7 @@ def test_the_gate_fails_when_a_prompt_change_breaks_caching(tmp_path):
 
 def test_a_log_of_lengths_is_described_and_has_no_hit_rate(tmp_path):
     log = write_log(tmp_path / "log", [{"input_length": length, "output_length": 1} for length in (10, 9000)])
-    found = explained(tmp_path, log, "--html", "page")
+    found = explained(tmp_path, log, "--html", "page", "--model", "smollm2-135m")
     assert (found["optimal_hit_rate"], found["prompt_tokens"], found["read"]["too_long"]) == (None, 9010, 1)
     assert "nothing on prefixes" in (tmp_path / "page").read_text()
 

@@ -210,7 +210,7 @@ def _last_tool(messages: Sequence[Message]) -> str | None:
 
 def _salt(request: Request) -> str:
     """It goes to the system, and into no result."""
-    return hashlib.sha256(ascii(request.cache).encode()).hexdigest()[:8]
+    return hashlib.sha256(ascii((request.model, request.cache_salt)).encode()).hexdigest()[:8]
 
 
 def _in_guessed_conversations(tasks: Sequence[Task]) -> Iterator[Task]:

@@ -1,21 +1,29 @@
-"""Progress through a long log, on standard error."""
+"""Progress through a long log, on standard error: a bar on a terminal, and else a line now and then."""
 
 import sys
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import track
 
 T = TypeVar("T")
 
-EVERY = 10_000
-CLEAR_LINE = "\r\x1b[K"
+QUIET_FOR, LINE_EVERY = 1000, 10_000
 
 
-def with_progress(requests: Iterable[T], label: str) -> Iterator[T]:
-    is_terminal, number = sys.stderr.isatty(), 0
-    for number, request in enumerate(requests, 1):
-        if number % EVERY == 0:
-            text = f"{label}: {number:,} requests"
-            print(CLEAR_LINE + text if is_terminal else text + "\n", end="", file=sys.stderr, flush=True)
+def with_progress(requests: Iterable[T], label: str, total: int | None = None) -> Iterator[T]:
+    yield from islice(rest := iter(requests), QUIET_FOR)
+    if sys.stderr.isatty():
+        left = total and max(0, total - QUIET_FOR)
+        yield from track(rest, label, left, console=Console(stderr=True), transient=True, update_period=0.5)
+        return
+    for number, request in enumerate(rest, QUIET_FOR + 1):
+        if number % LINE_EVERY == 0:
+            print(
+                f"{label}: {number:,}{f' of {total:,}' if total else ''} requests",
+                file=sys.stderr,
+                flush=True,
+            )
         yield request
-    if is_terminal and number >= EVERY:
-        print(CLEAR_LINE, end="", file=sys.stderr, flush=True)

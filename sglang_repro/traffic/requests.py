@@ -96,9 +96,9 @@ class Request:
         return bool(self.prompt or self.messages or self.blocks)
 
     @property
-    def cache(self) -> tuple[str | None, str | None]:
+    def cache(self) -> tuple[str | None, ...]:
         """Requests share KV only if this is equal."""
-        return self.model, self.cache_salt
+        return self.model, self.cache_salt, self.blocks.scope if self.blocks else None
 
     @property
     def place(self) -> str:

@@ -8,10 +8,12 @@ import pytest
 
 from sglang_repro.inputs.checkpoint import Checkpoint
 from sglang_repro.inputs.tokenizer import Tokenizer
+from sglang_repro.traffic.engines.choice import EngineChoice
 from sglang_repro.traffic.layout.prompts import PromptEncoder
 from sglang_repro.traffic.layout.synthetic_text import words
 from sglang_repro.traffic.read.trace import Trace
-from sglang_repro.traffic.report.explanation import Explanation, Prices
+from sglang_repro.traffic.report.explanation import Explanation
+from sglang_repro.traffic.report.prices import INPUT, READ, Prices
 from sglang_repro.traffic.requests import parsed_tool
 from tests.support.checkpoints import SMOLLM2
 from tests.support.logs import agent_log, chat_log, weka_trace, write_log
@@ -132,11 +134,11 @@ def test_sorting_passages_gives_what_is_promised(explain, layout, pool, kind):
 
 
 def test_a_wait_past_the_caches_life_costs_its_prefix_unless_the_log_shows_a_hit(explain):
-    result = explain([weka_trace()], prices=Prices(3, 1))
+    result = explain([weka_trace()], prices=Prices({INPUT: 3e-6, READ: 1e-6}))
     (finding,) = result["findings"]
     assert (finding["kind"], finding["tokens_lost"], finding["requests"]) == ("expired_cache", 256, 1)
     assert finding["money_saved"] == pytest.approx(256 * 2 / 1e6)
-    assert not explain([weka_trace()], cache_ttl_s=500)["findings"]
+    assert not explain([weka_trace()], engine=EngineChoice(ttl_s=500))["findings"]
 
     def slow(cached):
         usage = {"prompt_tokens": 1000, "prompt_tokens_details": {"cached_tokens": cached}}
@@ -144,7 +146,8 @@ def test_a_wait_past_the_caches_life_costs_its_prefix_unless_the_log_shows_a_hit
             one | {"timestamp": 600 * n, "usage": usage} for n, one in enumerate(agent_log(conversations=1))
         ]
 
-    assert [len(explain(slow(cached))["findings"]) for cached in (0, 800)] == [1, 0]
+    kinds = [[one["kind"] for one in explain(slow(cached))["findings"]] for cached in (0, 900)]
+    assert kinds == [["expired_cache"], ["logged_hits_high"]]
 
 
 def test_caches_are_counted_apart(explain):

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from sglang_repro.analysis.markup.html import Section, as_png, render_page
-from sglang_repro.analysis.report.traffic_summary import after_all_fixes, money, overview, place
+from sglang_repro.analysis.report import traffic_summary as words
 
 TITLE, TITLE_OF_LENGTHS = "Why these prompts miss the cache", "A log of lengths"
 TITLE_WITHIN = 1024
@@ -27,25 +27,34 @@ def traffic_page(result: dict[str, Any], read: Sequence[str], *, keep_text: bool
         {
             "Finding": f"{rank}. {finding['summary']}",
             "Tokens lost": f"{finding['tokens_lost']:,}",
-            "Fix": finding["fix"],
-            "Hit rate if fixed, with those above": f"{finding['hit_rate_if_fixed']:.1%}",
-            **({} if result["cost"] is None else {"Saves": money(finding["money_saved"])}),
-            "At": place(finding, result),
+            "Fix": "\n".join([finding["fix"], *finding["details"]]),
+            "Hit rate if fixed, with those above": f"{finding['engine_hit_rate_if_fixed']:.1%}",
+            **{
+                title: "" if finding[key] is None else words.money(finding[key], result)
+                for title, key in (("Saves", "money_saved"), ("Cost then", "cost_if_fixed"))
+                if result["currency"]
+            },
+            "At": words.place(finding, result),
             **({"Excerpt": finding["excerpt"]} if keep_text else {}),
         }
         for rank, finding in enumerate(result["findings"], 1)
     ]
-    lines = [*read, *overview(result), *(f"Warning: {warning}" for warning in result["warnings"])]
-    opening = Section(
-        "What was read", rows=[{f"With the tokenizer of {result['model']}": line} for line in lines]
-    )
+    lines = [*read, *words.overview(result), *(f"Warning: {warning}" for warning in result["warnings"])]
+    totals = [
+        Section(
+            "What was read", rows=[{f"With the tokenizer of {result['tokenizer']}": one} for one in lines]
+        ),
+        *[Section(f"By {result['by']}", rows=words.group_rows(result))] * bool(result["groups"]),
+    ]
     if result["optimal_hit_rate"] is None:
-        return render_page(TITLE_OF_LENGTHS, [opening])
+        return render_page(TITLE_OF_LENGTHS, [*[_opening(result)] * bool(result["currency"]), *totals])
     return render_page(
         TITLE,
         [
-            opening,
-            Section("Findings", after_all_fixes(result), rows=findings),
+            _opening(result),
+            Section("Findings", words.after_all_fixes(result), rows=findings),
+            Section("Where the prompt tokens go", rows=words.cause_rows(result)),
+            *totals,
             Section(
                 "Hit rate against cache size",
                 "One request at a time, in order, with LRU eviction.",
@@ -60,6 +69,23 @@ def traffic_page(result: dict[str, Any], read: Sequence[str], *, keep_text: bool
             ),
         ],
     )
+
+
+def _opening(result: dict[str, Any]) -> Section:
+    """The three costs, and the best fix."""
+    best = "No fix was found."
+    if ranked := list(enumerate(result["findings"], 1)):
+        rank, finding = max(
+            ranked, key=lambda one: one[1]["money_saved" if result["currency"] else "tokens_lost"]
+        )
+        details = "".join(f" {detail}." for detail in finding["details"])
+        best = f"The best fix: {finding['summary']}. {words.advice(finding, result, rank)}{details}"
+    if not result["currency"]:
+        return Section(
+            f"The hit rate is {result['engine_hit_rate']:.1%}", f"{best} Give --prices for the bill."
+        )
+    costs = {what.capitalize(): words.money(result[key], result) for key, what in words.costs(result).items()}
+    return Section("The bill", f"{best} {words.outputs(result)}", rows=[costs])
 
 
 def _curves(result: dict[str, Any]) -> Figure:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,8 @@ Tokens = NDArray[np.integer[Any]]
 class Branch:
     tokens: Tokens
     parent: Branch | None
+    end: int
+    """The length of the prefix that it ends."""
     last_user: int
     requests: int = 1
     children: dict[int, Branch] = field(default_factory=dict)
@@ -40,8 +42,8 @@ class PrefixTree:
         self.prompt_tokens = self.cached_tokens = 0
         self._ends: list[Branch] = []
         self.output_lengths: list[int] = []
-        self.hits = array("q")
-        """Each request's cached tokens."""
+        self.lengths, self.hits = array("q"), array("q")
+        """Of each request's prompt: its tokens, and those that are cached."""
 
     def __len__(self) -> int:
         return len(self._ends)
@@ -56,6 +58,18 @@ class PrefixTree:
             branch = branch.parent
         return branches[::-1]
 
+    def shared_with(self, request: int) -> Callable[[int], int]:
+        """For any other request, the length of what both start with."""
+        own = set(self.path(request))
+
+        def shared(other: int) -> int:
+            branch = self._ends[other]
+            while branch not in own and branch.parent:
+                branch = branch.parent
+            return branch.end
+
+        return shared
+
     @property
     def hit_rate(self) -> float:
         return self.cached_tokens / self.prompt_tokens
@@ -66,7 +80,7 @@ class PrefixTree:
         Returns the match in runs: where each ends, and the request that last used it.
         """
         if cache not in self.roots:
-            self.roots[cache] = Branch(np.zeros(0, np.int32), None, last_user=-1, requests=0)
+            self.roots[cache] = Branch(np.zeros(0, np.int32), None, end=0, last_user=-1, requests=0)
         number, branch, depth = len(self), self.roots[cache], 0
         runs: dict[int, int] = {}
         branch.requests += 1
@@ -78,12 +92,13 @@ class PrefixTree:
             branch.last_user, branch.requests = number, branch.requests + 1
         if depth < len(tokens):
             rest = tokens[depth:].copy() if self._copies else tokens[depth:]
-            leaf = branch.children[int(tokens[depth])] = Branch(rest, branch, number)
+            leaf = branch.children[int(tokens[depth])] = Branch(rest, branch, len(tokens), number)
             branch = leaf
         self._ends.append(branch)
         self.output_lengths.append(outputs)
         self.caches.append(cache)
-        self.prompt_tokens += len(tokens) - outputs
+        self.lengths.append(len(tokens) - outputs)
+        self.prompt_tokens += self.lengths[-1]
         self.hits.append(min(depth, len(tokens) - outputs - 1))  # The last token's logits are needed.
         self.cached_tokens += self.hits[-1]
         return [(end, user) for user, end in runs.items()]
@@ -91,7 +106,9 @@ class PrefixTree:
 
 def _split(lower: Branch, length: int) -> Branch:
     assert lower.parent is not None
-    upper = Branch(lower.tokens[:length], lower.parent, lower.last_user, lower.requests)
+    upper = Branch(
+        lower.tokens[:length], lower.parent, lower.parent.end + length, lower.last_user, lower.requests
+    )
     lower.parent.children[int(lower.tokens[0])] = upper
     lower.tokens, lower.parent = lower.tokens[length:], upper
     upper.children[int(lower.tokens[0])] = lower

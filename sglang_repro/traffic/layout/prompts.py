@@ -4,19 +4,25 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import islice, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from sglang_repro.traffic.layout.prefix_tree import Tokens
 from sglang_repro.traffic.layout.synthetic_prompts import block_of_each
+from sglang_repro.traffic.layout.vendor_blocks import Block
 from sglang_repro.traffic.requests import Blocks, Request, parsed_tool
 
 if TYPE_CHECKING:
     from sglang_repro.inputs.tokenizer import Tokenizer
 
 BATCH, KEPT_TOKENS = 64, 2**19
+# A run of text that ends between two words, once it is long enough.
+_RUN = re.compile(r".{256}.*?[a-z](?= [a-z])|.+", re.DOTALL)
+
+Piece = str | int
+"""A text, or the kind of a vendor's block that ends here."""
 
 
 class Prompt(NamedTuple):
@@ -27,10 +33,15 @@ class Prompt(NamedTuple):
 
 
 class PromptEncoder:
-    """No token spans a special one, so a turn is tokenised once, however many later prompts repeat it."""
+    """No token spans a special one, and in most tokenizers none spans two words. So text is cut there, and is
+    tokenised once, however many prompts repeat it.
+    """
 
-    def __init__(self, tokenizer: "Tokenizer") -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: "Tokenizer", in_blocks: Callable[[Request], list[Block] | None] = lambda _: None
+    ) -> None:
+        """`in_blocks` lays out a request that does not go through the chat template."""
+        self._tokenizer, self._in_blocks = tokenizer, in_blocks
         self._bos = tokenizer.encode("")
         specials = [
             re.escape(token["content"])
@@ -39,11 +50,15 @@ class PromptEncoder:
             and not any(token[flag] for flag in ("lstrip", "normalized", "single_word"))
             and tokenizer.encode_piece(token["content"]) == [token["id"]]
         ]
-        self._before_special = re.compile(f"(?={'|'.join(specials)})" if specials else "(?!)")
+        self._special = re.compile("|".join(specials) or "(?!)")
+        probe = "one of the words in the middle, and at the end of it"
+        whole, *apart = tokenizer.encode_all([probe, *re.split("(?= )", probe)], add_special_tokens=False)
+        self._cuts_words = whole == [token for word in apart for token in word]
+        self._line_end = tokenizer.encode_piece("\n")[-1:] or [0]
         self.vocabulary = tokenizer.spelling()
         self._dtype: type[np.integer[Any]] = np.uint16 if len(self.vocabulary) <= 2**16 else np.int32
-        self._recent: dict[str, Tokens] = {}
-        self._older: dict[str, Tokens] = {}
+        self._recent: dict[Piece, Tokens] = {}
+        self._older: dict[Piece, Tokens] = {}
         self._kept = 0
         self._block_numbers: dict[int, int] = {}
 
@@ -69,11 +84,11 @@ class PromptEncoder:
                     yield Prompt(request, tokens)
 
     def decode(self, tokens: Tokens) -> str:
-        return self._tokenizer.decode(tokens.tolist(), specials=True)
+        return self._tokenizer.decode(np.where(tokens < 0, self._line_end, tokens).tolist(), specials=True)
 
     def _laid_out(
         self, requests: Iterable[Request], on_refused: Callable[[int, Request, str], None] | None
-    ) -> Iterator[tuple[int, Request, list[str]]]:
+    ) -> Iterator[tuple[int, Request, list[Piece]]]:
         for number, request in enumerate(requests):
             try:
                 yield number, request, self._pieces(request)
@@ -87,26 +102,35 @@ class PromptEncoder:
         numbers = [self._block_numbers.setdefault(one, len(self._block_numbers)) for one in blocks.ids]
         return np.array([*numbers, ~own], np.int32)[block_of_each(blocks, np.arange(blocks.tokens))]
 
-    def _pieces(self, request: Request) -> list[str]:
+    def _pieces(self, request: Request) -> list[Piece]:
+        if blocks := self._in_blocks(request):  # A reply's opening follows the last block.
+            return [*(piece for one in blocks for piece in (*self._runs(one.text), one.kind)), "\n"]
+        if not request.messages:
+            return [*self._runs(request.prompt)]
+        tools = list(map(parsed_tool, request.tools))
+        text = self._tokenizer.chat_template.render(request.messages, True, tools=tools)
+        starts = sorted({0, len(text), *(found.start() for found in self._special.finditer(text))})
+        return [run for begin, end in pairwise(starts) for run in self._runs(text[begin:end])] or [""]
+
+    def _runs(self, text: str) -> list[str]:
         from sglang_repro.inputs.tokenizer import require_unicode
 
-        text = request.prompt
-        if request.messages:
-            tools = list(map(parsed_tool, request.tools))
-            text = self._tokenizer.chat_template.render(request.messages, True, tools=tools)
         require_unicode(text)
-        first, *rest = self._before_special.split(text) if request.messages else [text]
-        return [first, *rest] if first or not rest else rest
+        return _RUN.findall(text) if self._cuts_words and text else [text]
 
-    def _encode(self, texts: list[list[str]]) -> list[Tokens]:
+    def _encode(self, prompts: list[list[Piece]]) -> list[Tokens]:
         if self._kept > KEPT_TOKENS:
             self._recent, self._older, self._kept = {}, self._recent, 0
         wanted = {
-            piece: self._older.get(piece) for one in texts for piece in one if piece not in self._recent
+            piece: self._older.get(piece) if isinstance(piece, str) else np.array([~piece], np.int32)
+            for pieces in prompts
+            for piece in pieces
+            if piece not in self._recent
         }
-        new = [piece for piece, tokens in wanted.items() if tokens is None]
+        new = [str(piece) for piece, tokens in wanted.items() if tokens is None]
         encoded = dict(zip(new, self._tokenizer.encode_all(new, add_special_tokens=False), strict=True))
         for piece, known in wanted.items():
-            self._recent[piece] = tokens = np.array(encoded[piece], self._dtype) if known is None else known
+            tokens = np.array(encoded[str(piece)], self._dtype) if known is None else known
+            self._recent[piece] = tokens
             self._kept += len(tokens) + 32  # An entry itself takes about that much room.
-        return [np.concatenate([self._recent[piece] for piece in pieces]) for pieces in texts]
+        return [np.concatenate([self._recent[piece] for piece in pieces]) for pieces in prompts]

@@ -97,7 +97,7 @@ def apply_fix(
 ) -> tuple[PrefixTree, int]:
     """The trace with the fix made, and how many requests it applied to."""
     fix, fixed, changed = make_fix(tree), PrefixTree(), 0
-    for request, outputs in with_progress(enumerate(tree.output_lengths), "Trying a fix"):
+    for request, outputs in with_progress(enumerate(tree.output_lengths), "Trying a fix", len(tree)):
         tokens = tree[request]
         prompt, output = tokens[: len(tokens) - outputs], tokens[len(tokens) - outputs :]
         rewritten = fix.apply(request, prompt, fixed) if is_text[request] else prompt

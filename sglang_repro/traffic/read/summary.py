@@ -63,7 +63,7 @@ class ReadSummary:
         self.input_tokens += request.input_tokens or 0
         self.output_tokens += request.output_tokens or 0
         if request.has_prompt:
-            self.caches.add((*request.cache, request.blocks.scope if request.blocks else None))
+            self.caches.add(request.cache)
         else:
             self.without_prompt += 1
 

@@ -104,6 +104,8 @@ class Trace:
         conversations: dict[str | None, int] = {}
         times = [math.inf, -math.inf]
         for request in with_progress(self._in_order(summary), "Sorting"):
+            if self.by == "conversation":
+                request.group = request.group or request.conversation
             if self._is_in_window(request) and (
                 self.sample == 1
                 or random.Random(f"{self.seed} {request.conversation}").random() < self.sample
@@ -141,7 +143,8 @@ class Trace:
             times = [-math.inf]
             for request in with_progress(reader.requests_in(file), "Reading"):
                 if self.by in GROUPS:  # Before names become numbers.
-                    request.group = getattr(request, self.by)
+                    name = getattr(request, self.by)
+                    request.group = name and name.replace("\0", f"{file.name}, record ")
                 logged.append(request)
                 times.append(times[-1] if request.time is None else request.time)
                 has_parents, untimed = has_parents or bool(request.parent), untimed + (request.time is None)

@@ -1,26 +1,31 @@
-"""What any prefix cache could save on a log's prompts, and why not more."""
+"""What a log's prompts get from their cache and cost, what they could, and why not more."""
 
-import math
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import asdict, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from sglang_repro.traffic.cache.hit_curve import HitCurve
+from sglang_repro.traffic.engines.choice import EngineChoice
+from sglang_repro.traffic.engines.rules import Call, Rules
 from sglang_repro.traffic.layout.prefix_tree import PrefixTree
 from sglang_repro.traffic.layout.prompts import Prompt, PromptEncoder
-from sglang_repro.traffic.miss_causes.cause import Example
-from sglang_repro.traffic.miss_causes.diagnosis import Count, Diagnosis
-from sglang_repro.traffic.miss_causes.expiry import expired
+from sglang_repro.traffic.layout.vendor_blocks import Block, marks_in
+from sglang_repro.traffic.miss_causes.diagnosis import Diagnosis
 from sglang_repro.traffic.miss_causes.history import HistoryEdits
 from sglang_repro.traffic.miss_causes.passages import PassageOrder
+from sglang_repro.traffic.miss_causes.settings import SettingChanges
+from sglang_repro.traffic.miss_causes.steady_values import steady_values
 from sglang_repro.traffic.miss_causes.tools import ToolChanges
 from sglang_repro.traffic.progress import with_progress
-from sglang_repro.traffic.read.summary import ReadSummary, TokenCheck, duration, plural
+from sglang_repro.traffic.read.summary import ReadSummary, TokenCheck
+from sglang_repro.traffic.report.findings import Finding, Findings
+from sglang_repro.traffic.report.ledger import Ledger
 from sglang_repro.traffic.report.main_branches import MainBranches
+from sglang_repro.traffic.report.prices import Prices
 from sglang_repro.traffic.requests import Request
 
 if TYPE_CHECKING:
@@ -28,38 +33,6 @@ if TYPE_CHECKING:
 
 PAGE_SIZES = (1, 16, 32)
 CURVE_POINTS, SMALLEST_CACHE = 40, 256
-CACHE_TTL_S = 300
-
-
-class Prices(NamedTuple):
-    """Of a million prompt tokens."""
-
-    computed: float
-    cached: float
-
-    def cost(self, count: Count) -> float:
-        return (count.computed * self.computed + count.cached_tokens * self.cached) / 1e6
-
-
-@dataclass(frozen=True)
-class Finding:
-    kind: str
-    summary: str
-    fix: str
-    position: int
-    """In tokens."""
-    file: str
-    line: int
-    """Of one request that has it."""
-    requests: int
-    tokens_lost: int
-    hit_rate_if_fixed: float
-    """With the findings before it fixed too."""
-    money_saved: float | None
-    excerpt: str
-    """That request's text there, with what varies between « and »."""
-    tree_row: float | None
-    """Where that request lies in the figure of the tree."""
 
 
 class Explanation:
@@ -67,20 +40,18 @@ class Explanation:
         self,
         tokenizer: "Tokenizer",
         page_sizes: Sequence[int] = PAGE_SIZES,
-        cache_ttl_s: float = CACHE_TTL_S,
+        engine: EngineChoice = EngineChoice(),  # noqa: B008
         prices: Prices | None = None,
     ) -> None:
-        self._ttl_s, self._prices = cache_ttl_s, prices
-        self._encoder, self._tree = PromptEncoder(tokenizer), PrefixTree()
+        self._engine, self._prices = engine, prices
+        self._rules: dict[str | None, Rules] = engine.rules_by_model([Request(0)])
+        self._encoder, self._tree = PromptEncoder(tokenizer, self._in_blocks), PrefixTree()
         self._curves = list(map(HitCurve, page_sizes))
-        self._detectors = HistoryEdits(), ToolChanges(), PassageOrder()
+        self._detectors = HistoryEdits(), ToolChanges(), PassageOrder(), SettingChanges()
         self._requests: Iterable[Request] = ()
         self._refused: set[int] = set()
-        # A little of each request that has a prompt. A log's text is not kept.
-        self._files: list[str] = []
-        self._lines, self._is_text = array("q"), bytearray()
-        self._starts, self._ends, self._logged_hits = array("d"), array("d"), array("d")
-        self._interned: dict[object, Any] = {}
+        self._calls: list[Call] = []
+        self._without_prompts: list[Call] = []
         self.check = TokenCheck()
         self.lengths = {"prompt": array("q"), "output": array("q")}
 
@@ -92,8 +63,8 @@ class Explanation:
             self._refused.add(number)
             summary.count_odd(cause, request.place)
 
-        self._requests = requests
-        measured = self._measured(with_progress(requests, "Counting"))
+        self._requests, self._rules = requests, self._engine.rules_by_model(requests)
+        measured = self._measured(with_progress(requests, "Counting", summary and summary.requests))
         for prompt in self._encoder.prompts(measured, count_odd if summary else None):
             for detector in self._detectors:
                 detector.observe(prompt.request)
@@ -103,37 +74,51 @@ class Explanation:
 
     def add(self, prompt: Prompt) -> None:
         (request, tokens, outputs), number = prompt, len(self._tree)
-        cache = (*request.cache, request.blocks and request.blocks.scope)
-        runs = self._tree.add(tokens, outputs, self._interned.setdefault(cache, cache))
-        length = len(tokens) - outputs
+        runs, length = self._tree.add(tokens, outputs, request.cache), len(tokens) - outputs
         for curve in self._curves:
             curve.add(number, len(tokens), length - 1, runs)
-        self._files.append(self._interned.setdefault(request.file, request.file))
-        self._lines.append(request.line)
-        self._is_text.append(not request.blocks)
-        self._starts.append(start := math.nan if request.time is None else request.time)
-        self._ends.append(start + (request.duration or 0))
-        logged, cached = request.input_tokens, request.cached_tokens
-        self._logged_hits.append(cached / logged if logged and cached is not None else math.nan)
-        if logged and not request.blocks:
-            self.check.add(length, logged)
+        if (blocks := request.blocks) is None and request.input_tokens:
+            self.check.add(length, request.input_tokens)
         self.lengths["prompt"].append(length)
+        self._calls.append(
+            Call(
+                number,
+                replace(request, prompt="", messages=(), tools=(), blocks=None, reply=()),
+                (request.input_tokens or length) / length,
+                marks_in(self._in_blocks(request) or ()),
+                blocks and max(0, length - len(blocks.ids) * blocks.size),
+            )
+        )
 
-    def result(self) -> dict[str, Any]:
-        tree, findings = self._tree, self.findings()
+    def result(self, constants: Container[str] = (), *, is_split: bool = False) -> dict[str, Any]:
+        """`constants` are timestamps and ids that are known not to change."""
+        tree, ledger, findings = self._tree, self._ledger, self.findings()
+        firsts = {
+            call.request.conversation: call.number for call in reversed(self._calls) if call.unhashed is None
+        }
+        steady = list(steady_values(findings.setup.tree, sorted(firsts.values()), self._encoder.decode))
+        findings.note_steady(steady, constants)
         largest = max([2 * SMALLEST_CACHE, *(curve.pages * curve.page_tokens for curve in self._curves)])
         sizes = (
             np.geomspace(SMALLEST_CACHE, largest, CURVE_POINTS).round().astype(int).tolist() if tree else []
         )
-        rate, count = tree.hit_rate if tree else None, Count(tree.prompt_tokens, tree.cached_tokens)
+        (whole,) = ledger.totals(findings.served, [""] * len(ledger.calls)).values()
+        names = [call.request.group or "(none)" for call in ledger.calls]
         return {
-            "requests": len(tree) or len(self.lengths["prompt"]),
-            "prompt_tokens": tree.prompt_tokens or sum(self.lengths["prompt"]),
+            **whole,
+            "currency": self._prices and self._prices.currency,
+            "engine": ", ".join(dict.fromkeys(rules.name for rules in ledger.today.rules)) or None,
+            "rules": [
+                str(rules) + ", by its documentation" * rules.is_vendor for rules in ledger.today.rules
+            ],
             "lengths": {name: _spread(lengths) for name, lengths in self.lengths.items() if lengths},
-            "optimal_hit_rate": rate,
-            "findings": list(map(asdict, findings)),
-            "hit_rate_after_all_fixes": findings[-1].hit_rate_if_fixed if findings else rate,
-            "cost": self._prices.cost(count) if self._prices and tree else None,
+            "findings": list(map(asdict, findings.found)),
+            "hit_rate_after_all_fixes": (
+                findings.found[-1].hit_rate_if_fixed if findings.found else whole["optimal_hit_rate"]
+            ),
+            "tokens_by_cause": dict(findings.tokens_by_cause) if tree else {},
+            "steady_values": sorted({one.value for one in steady}),
+            "groups": ledger.totals(findings.served, names) if is_split else {},
             "cache_tokens": sizes,
             "hit_rate_by_page_size": {
                 str(curve.page_tokens): [curve.cached_tokens(size) / tree.prompt_tokens for size in sizes]
@@ -142,36 +127,24 @@ class Explanation:
             "tree": self._main_branches.boxes,
         }
 
-    def findings(self) -> list[Finding]:
-        if not self._tree:
-            return []
-        diagnosis = Diagnosis(self._tree, self._is_text, self._with_prompts, self._encoder)
-        fixes, fixed = diagnosis.chain([cause for detector in self._detectors for cause in detector.causes()])
-        findings = [
-            self._finding(cause.kind, cause.summary, cause.advice, example, requests, before, after)
-            for cause, example, requests, before, after in fixes
-        ]
-        if not any(start > self._ttl_s for start in reversed(self._starts)):
-            return findings
-        lost = expired(fixed, self._starts, self._ends, self._logged_hits, self._ttl_s)
-        if lost.tokens < diagnosis.least:
-            return findings
-        kept = Count(fixed.prompt_tokens, fixed.cached_tokens)
-        expiring = Count(fixed.prompt_tokens, fixed.cached_tokens - lost.tokens)
-        summary = (
-            f"A cache that expires after {duration(self._ttl_s)} does so during the wait before "
-            f"{plural(lost.requests, 'request')}, and hits {expiring.hit_rate:.1%}"
-        )
-        example = Example(lost.worst, lost.position, f"a wait of {duration(lost.wait_s)}")
-        fix = "keep the cache through those waits"
-        return [
-            *findings,
-            self._finding("expired_cache", summary, fix, example, lost.requests, expiring, kept),
-        ]
+    def findings(self) -> Findings:
+        findings = Findings(self._ledger, self._encoder.decode, self._main_branches.row_of)
+        if self._tree:
+            is_text = [call.unhashed is None for call in self._calls]
+            diagnosis = Diagnosis(self._tree, is_text, self._with_prompts, self._encoder)
+            findings.chain(diagnosis.chain([cause for one in self._detectors for cause in one.causes()]))
+        return findings
+
+    @cached_property
+    def _ledger(self) -> Ledger:
+        return Ledger(self._tree, self._calls + self._without_prompts, self._rules, self._prices)
 
     @cached_property
     def _main_branches(self) -> MainBranches:
         return MainBranches(self._tree)
+
+    def _in_blocks(self, request: Request) -> list[Block] | None:
+        return self._rules[request.model].blocks(request)
 
     def _measured(self, requests: Iterable[Request]) -> Iterator[Request]:
         for request in requests:
@@ -179,6 +152,7 @@ class Explanation:
                 self.lengths["output"].append(request.output_tokens)
             if not request.has_prompt:
                 self.lengths["prompt"].append(request.input_tokens or 0)
+                self._without_prompts.append(Call(-1, request, 1))
             else:
                 yield request
 
@@ -186,30 +160,12 @@ class Explanation:
         with_prompts = enumerate(request for request in self._requests if request.has_prompt)
         return (request for number, request in with_prompts if number not in self._refused)
 
-    def _finding(
-        self, kind: str, summary: str, fix: str, example: Example, requests: int, before: Count, after: Count
-    ) -> Finding:
-        return Finding(
-            kind=kind,
-            summary=summary,
-            fix=fix,
-            position=example.position,
-            file=self._files[example.request],
-            line=self._lines[example.request],
-            requests=requests,
-            tokens_lost=before.computed - after.computed,
-            hit_rate_if_fixed=after.hit_rate,
-            money_saved=self._prices.cost(before) - self._prices.cost(after) if self._prices else None,
-            excerpt=example.excerpt,
-            tree_row=self._main_branches.row_of(example.request),
-        )
-
 
 def causes(requests: Sequence[Request], tokenizer: "Tokenizer") -> list[Finding]:
     """Why these requests, in this order, miss the cache."""
     explanation = Explanation(tokenizer, page_sizes=())
     explanation.read(requests)
-    return explanation.findings()
+    return explanation.findings().found
 
 
 def _spread(lengths: Sequence[int]) -> dict[str, int]:

@@ -1,0 +1,1 @@
+"""The rules of real caches: a file for each engine or vendor."""

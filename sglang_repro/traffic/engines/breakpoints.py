@@ -1,0 +1,173 @@
+"""A cache that keeps a prefix only where a request marks a block, and the search for where to mark."""
+
+import math
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from sglang_repro.traffic.engines.rules import Call, Remedy, Rules, Served, branch_at, cost_of
+from sglang_repro.traffic.layout.prefix_tree import Branch, PrefixTree
+from sglang_repro.traffic.layout.vendor_blocks import CALL, MESSAGES, PARTS, SYSTEM, TOOL, Mark
+
+MOST_MARKS = 4
+# A plan is sought on the first so many requests, and then counted on all.
+SAMPLE = 1000
+LEAST_GAIN = 0.005
+"""Of a mark, as a share of the cost."""
+
+Plan = tuple[Mark, ...]
+
+
+class Outline(NamedTuple):
+    """Where a prompt's blocks end."""
+
+    call: Call
+    path: list[Branch]
+    ends: list[int]
+    positions: list[int]
+    """A run of tool calls is one position, and so is a run of results."""
+    parts: list[int]
+
+    @classmethod
+    def of(cls, tree: PrefixTree, call: Call) -> "Outline":
+        tokens = tree[call.number]
+        kinds = ~tokens[last := np.flatnonzero(tokens < 0)]
+        parts = np.maximum.accumulate(np.minimum(kinds, MESSAGES))
+        positions = np.cumsum((kinds < CALL) | (np.diff(kinds, prepend=-1) != 0))
+        return cls(call, tree.path(call.number), (last + 1).tolist(), positions.tolist(), parts.tolist())
+
+    def part(self, part: int) -> range:
+        return range(bisect_left(self.parts, part), bisect_right(self.parts, part))
+
+
+@dataclass(frozen=True)
+class Breakpoints(Rules):
+    lookback: float = math.inf
+    """How many positions are tried for an entry, from each breakpoint back."""
+    first_marked: int = TOOL
+    """The first part whose blocks can be marked."""
+    plan: Plan | None = None
+    """In place of the logged breakpoints."""
+
+    def own_limits(self) -> list[str]:
+        return ["only at breakpoints"]
+
+    def logged_marks(self, call: Call) -> Plan:
+        return call.marks
+
+    def marker(self, mark: Mark) -> str:
+        raise NotImplementedError
+
+    def instructions(self, plan: Plan) -> list[str]:
+        return [f"{_place(mark)}: {self.marker(mark)}" for mark in plan]
+
+    def serve(self, tree: PrefixTree, calls: Sequence[Call]) -> Served:
+        return self._serve(tree, (Outline.of(tree, call) for call in calls))
+
+    def remedies(self, tree: PrefixTree, calls: Sequence[Call]) -> Iterator[Remedy]:
+        yield from super().remedies(tree, calls)
+        sample = [Outline.of(tree, call) for call in calls[:SAMPLE]]
+        plan = self._best_plan(tree, sample)
+        summary = "The breakpoints are not where the shared text ends"
+        if self.plan is None and not any(map(self.logged_marks, calls)):
+            summary = "No block has a breakpoint, so nothing is cached"
+        elif replace(self, lookback=math.inf)._cost(tree, sample) < 0.9 * self._cost(tree, sample):
+            summary = (
+                f"The last entry lies over {self.lookback} blocks before a breakpoint, past its lookback"
+            )
+        advice = "put the breakpoints on just these blocks" if plan else "remove the breakpoints"
+        rules = replace(self, plan=plan, all_live_long=False)
+        yield Remedy("breakpoints", summary, advice, rules, tuple(self.instructions(plan)))
+
+    def _serve(self, tree: PrefixTree, outlines: Iterable[Outline]) -> Served:
+        entries: dict[tuple[Branch, int], tuple[float, float]] = {}
+        rows = []
+        for outline in outlines:
+            call, path, ends, positions, _ = outline
+            now, marked = call.request.time or 0, self._marked(outline)
+            read, shared = 0, bisect_right(ends, tree.hits[call.number]) - 1
+            for block in marked:
+                first = bisect_right(positions, positions[block] - self.lookback)
+                for end in reversed(ends[first : min(block, shared) + 1]):
+                    used, life_s = entries.get(key := (branch_at(path, end), end), (-math.inf, 0))
+                    if now - used <= life_s:
+                        read, entries[key] = max(read, end), (now, life_s)
+                        break
+            for block, is_long in marked.items():
+                used, life_s = entries.get(key := (branch_at(path, ends[block]), ends[block]), (-math.inf, 0))
+                entries[key] = now, life_s if now - used <= life_s else self.life_s(is_long)
+            long = max((ends[block] for block, is_long in marked.items() if is_long), default=0)
+            rows.append((tree.lengths[call.number], read, long, ends[max(marked)] if marked else 0))
+        return np.array(rows, float)
+
+    def _marked(self, outline: Outline) -> dict[int, bool]:
+        """The blocks whose breakpoints count, each with whether its entry lives long."""
+        marked = {}
+        for part, at, is_long in self.logged_marks(outline.call) if self.plan is None else self.plan:
+            blocks = outline.part(part)
+            if (
+                -len(blocks) <= at < len(blocks)
+                and outline.ends[blocks[at]] * outline.call.scale >= self.minimum
+            ):
+                marked[blocks[at]] = is_long or self.all_live_long
+        return marked
+
+    def _cost(self, tree: PrefixTree, sample: Sequence[Outline]) -> float:
+        return float(cost_of(self._serve(tree, sample), self.relative_prices).sum())
+
+    def _best_plan(self, tree: PrefixTree, sample: Sequence[Outline]) -> Plan:
+        """Adds or drops one candidate at a time, while that pays."""
+
+        @cache
+        def cost(plan: Plan) -> float:
+            own = replace(self, plan=plan, all_live_long=False)._cost(tree, sample)
+            return own * (1 + LEAST_GAIN * len(plan))
+
+        def with_lives(marks: frozenset[Mark]) -> Plan:
+            """Long-lived marks must come first."""
+            ordered = sorted(marks, key=lambda mark: (mark.part, mark.block < 0, mark.block))
+            longs = range(len(marks) + 1 if self.long_life else 1)
+            return min(
+                (tuple(m._replace(is_long=at < n) for at, m in enumerate(ordered)) for n in longs), key=cost
+            )
+
+        best, candidates = frozenset[Mark](), self._candidates(tree, sample)
+        while True:
+            near = (best - one if one <= best else best | one for one in candidates)
+            allowed = [best, *(marks for marks in near if len(marks) <= MOST_MARKS)]
+            if (found := min(allowed, key=lambda marks: cost(with_lives(marks)))) == best:
+                return with_lives(best)
+            best = found
+
+    def _candidates(self, tree: PrefixTree, sample: Sequence[Outline]) -> list[frozenset[Mark]]:
+        """Where shared text ends: at a fixed block, or near the end with more marks in reach before it."""
+        fixed, from_end = Counter[Mark](), Counter[int]()
+        for outline in sample:
+            shared = max((branch.end for branch in outline.path if branch.requests > 1), default=0)
+            from_end[bisect_right(outline.ends, shared) - 1 - len(outline.ends)] += shared
+            if (block := bisect_right(outline.ends, tree.hits[outline.call.number]) - 1) >= 0:
+                part = outline.parts[block]
+                fixed[Mark(part, block - outline.part(part).start)] += outline.ends[block]
+        singles = [Mark(TOOL, -1), Mark(SYSTEM, -1), *(mark for mark, _ in fixed.most_common(3))]
+        step, most = (int(self.lookback), MOST_MARKS) if self.lookback < math.inf else (0, 1)
+        return [frozenset([mark]) for mark in singles if mark.part >= self.first_marked] + [
+            frozenset(Mark(MESSAGES, last - step * back) for back in range(count))
+            for last in dict.fromkeys([-1, *(last for last, _ in from_end.most_common(2))])
+            for count in range(1, most + 1)
+        ]
+
+
+def _place(mark: Mark) -> str:
+    if mark.part == MESSAGES:
+        where = f"{-mark.block} from the end" if mark.block < 0 else f"{mark.block + 1} from the start"
+        return (
+            "the last content block of messages" if mark.block == -1 else f"content block {where} of messages"
+        )
+    return (
+        f"the last block of {PARTS[mark.part]}" if mark.block == -1 else f"{PARTS[mark.part]}[{mark.block}]"
+    )

@@ -1,0 +1,58 @@
+"""The user's prices: those of a list in LiteLLM's layout, and else the same for every model."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from sglang_repro.traffic.engines.rules import Rules
+from sglang_repro.traffic.read.summary import listed_names
+
+INPUT, READ, OUTPUT = "input_cost_per_token", "cache_read_input_token_cost", "output_cost_per_token"
+WRITE, LONG_WRITE = "cache_creation_input_token_cost", "cache_creation_input_token_cost_above_1hr"
+_TIER = re.compile(r"(.+)_above_(\d+)k_tokens")
+
+
+@dataclass(frozen=True)
+class Prices:
+    """Each is of one token."""
+
+    others: Mapping[str, float] = field(default_factory=dict)
+    listed: Mapping[str, Any] = field(default_factory=dict)
+    currency: str = "USD"
+
+    def tiers(self, model: str | None, rules: Rules) -> list[tuple[int, list[float]]]:
+        """For prompts over each length, longest first: the prices of `Served`'s columns, and of output."""
+        entry = self._entry(model)
+        tiered = [(found[1], 1000 * int(found[2]), key) for key in entry if (found := _TIER.fullmatch(key))]
+        return [
+            (
+                above,
+                _row(
+                    model, {**entry, **{name: entry[key] for name, at, key in tiered if at == above}}, rules
+                ),
+            )
+            for above in sorted({-1, *(at for _, at, _ in tiered)}, reverse=True)
+        ]
+
+    def _entry(self, model: str | None) -> Mapping[str, Any]:
+        """A log or the list may have a provider before a model's name, or a date after it."""
+        bare = (model or "").rpartition("/")[2]
+        names = [model, bare, re.sub(r"-(\d{8}|\d{4}-\d\d-\d\d)$", "", bare)]
+        if len(alike := [name for name in self.listed if name.rpartition("/")[2] in names[1:]]) == 1:
+            names += alike
+        entry = next((self.listed[name] for name in names if name in self.listed), self.others)
+        if not isinstance(entry, Mapping) or INPUT not in entry:
+            whose = f"the model {listed_names([model])}" if model else "requests that name no model"
+            raise ValueError(f"the price list has no {INPUT} for {whose}; add it, or give --prices too")
+        return entry
+
+
+def _row(model: str | None, entry: Mapping[str, Any], rules: Rules) -> list[float]:
+    for key in entry.keys() & {INPUT, READ, OUTPUT, WRITE, LONG_WRITE}:
+        if type(entry[key]) not in (int, float) or not 0 <= entry[key] < math.inf:
+            raise ValueError(f"the {key} of {listed_names([model or ''])} must be a number of at least 0")
+    base, (_, _, long, write) = entry[INPUT], rules.relative_prices
+    writes = entry.get(LONG_WRITE) or base * long, entry.get(WRITE) or base * write
+    return [base, entry.get(READ, base), *writes, entry.get(OUTPUT, 0)]
