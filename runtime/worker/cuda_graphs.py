@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sglang_repro.runtime.kernels.gpu.plan import TiledPlan
+from sglang_repro.runtime.kernels.operands import LayerPool
 from sglang_repro.runtime.models.model import Model
 
 SIZES = (1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), *range(256, 1025, 64))
@@ -27,7 +28,7 @@ class _Graph(NamedTuple):
 
 
 class Graphs:
-    def __init__(self, model: Model, pool: list[Tensor], capture: Capture) -> None:
+    def __init__(self, model: Model, pool: list[LayerPool], capture: Capture) -> None:
         def graph(rows: int) -> _Graph:
             x = torch.zeros(rows, model.config.hidden_size, device=model.ops.device)
             plan = TiledPlan.blank(rows, model.heads, model.ops.device)

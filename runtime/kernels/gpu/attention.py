@@ -13,6 +13,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 def attend_tiles(
     queries: tl.tensor,
     pool: tl.tensor,
+    places: tl.tensor | None,
     positions: tl.tensor,
     table_address: tl.tensor,
     tiles: tl.tensor,
@@ -67,7 +68,10 @@ def attend_tiles(
         for first in range(begin, end, KEYS):
             key = first + tl.arange(0, KEYS)
             # Past the end, the last key is read again and masked below.
-            at = tl.load(own_slots + tl.minimum(key, end - 1)).to(tl.int64)[:, None] * SIZE + column
+            slot = tl.load(own_slots + tl.minimum(key, end - 1))
+            if places is not None:
+                slot = tl.load(places + slot)
+            at = slot.to(tl.int64)[:, None] * SIZE + column
             k = tl.load(keys_at + at, mask=column < SIZE, other=0.0)
             scores = tl.dot(q, tl.trans(k), input_precision="ieee")
             if SOFT_CAP is None:

@@ -12,6 +12,7 @@ from triton import cdiv, next_power_of_2
 
 from sglang_repro.runtime.kernels.gpu import rowwise
 from sglang_repro.runtime.kernels.gpu.experts import expert_products
+from sglang_repro.runtime.kernels.gpu.residual import PendingSum
 from sglang_repro.runtime.kernels.memory import upload
 from sglang_repro.runtime.kernels.operands import (
     PLAIN_SCORING,
@@ -42,10 +43,18 @@ class GpuKernels(Kernels, ABC):
     def attend(self, q: Tensor, cache: PagedCache, scoring: Scoring) -> Tensor:
         """The pool has every key and value by now."""
 
+    def add_residual(self, x: Tensor, y: Tensor) -> Tensor:
+        return PendingSum.of(x.contiguous(), y.contiguous())
+
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        y, width = x.new_empty(x.shape, dtype=self.dtype), x.shape[-1]
+        added = sums = None
+        if isinstance(x, PendingSum) and x.terms:
+            sums, terms, x.terms = x.result, x.terms, None
+            x, added = terms
+        y, padded = x.new_empty(x.shape, dtype=self.dtype), next_power_of_2(width := x.shape[-1])
         rowwise.normalise[(y.numel() // width,)](
-            x.contiguous(), norm.gain, y, norm.epsilon, width, next_power_of_2(width)
+            *(x.contiguous(), added, sums, norm.gain, y, norm.epsilon, width, padded),
+            num_warps=min(max(padded // 512, 1), 16),
         )
         return y
 
@@ -71,7 +80,7 @@ class GpuKernels(Kernels, ABC):
     ) -> Tensor:
         (q, k, v), pool, kv = map(self._dense_rows, (q, k, v)), cache.pool, self.heads.kv
         rowwise.store_kv[len(k), cdiv(kv, HEAD_BLOCK)](
-            *(k, v, pool, cache.plan.write_slots, pool.shape[2], k.stride(0), v.stride(0), kv),
+            *(k, v, pool, cache.places, cache.plan.write_slots, pool.shape[2], k.stride(0), v.stride(0), kv),
             HEAD_BLOCK=HEAD_BLOCK,
             **self._head_shape,
         )

@@ -34,7 +34,15 @@ class TritonKernels(GpuKernels):
         ):
             if len(own):
                 attend_tiles[heads.kv, min(len(own), cdiv(MOST_PROGRAMS, heads.kv))](
-                    *(q, pool, plan.positions, plan.table_address.view(torch.int64), own, count),
+                    *(
+                        q,
+                        pool,
+                        cache.places,
+                        plan.positions,
+                        plan.table_address.view(torch.int64),
+                        own,
+                        count,
+                    ),
                     *(plan.part_bounds, parts, part_weights, attended, scoring.sinks),
                     *(pool.shape[2], cache.window),
                     SCALE=scoring.scale or heads.size**-0.5,

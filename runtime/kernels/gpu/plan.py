@@ -1,6 +1,7 @@
 """A step's indices on the device."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sglang_repro.runtime.kernels.batch import NO_WRITE, Batch
+from sglang_repro.runtime.kernels.batch import NO_WRITE, Batch, StateRows
 from sglang_repro.runtime.kernels.gpu.tiles import WIDE, Tile, cut_into_tiles, most_parts
 from sglang_repro.runtime.kernels.memory import upload
 from sglang_repro.runtime.kernels.operands import Heads
@@ -29,6 +30,8 @@ class TiledPlan:
     wide_count: Tensor
     parts: Tensor
     part_bounds: Tensor
+    state_runs: Sequence[StateRows] = ()
+    """These stay on the host, so no graph can hold a recurrent layer."""
 
     @classmethod
     def of(cls, batch: Batch, heads: Heads, device: torch.device) -> Self:
@@ -43,7 +46,8 @@ class TiledPlan:
         arrays += [narrow, narrow_count, wide, wide_count, parts, bounds]
         padded = [part for one in arrays for part in (one.ravel(), PADDING[: -one.size % ALIGNMENT])]
         pieces = upload(np.concatenate(padded), device).split([len(part) for part in padded])[::2]
-        return cls(*(piece.view(one.shape) for piece, one in zip(pieces, arrays, strict=True)))
+        plan = cls(*(piece.view(one.shape) for piece, one in zip(pieces, arrays, strict=True)))
+        return replace(plan, state_runs=batch.state_runs) if batch.state_runs else plan
 
     @classmethod
     def blank(cls, rows: int, heads: Heads, device: torch.device) -> Self:
@@ -71,4 +75,5 @@ class TiledPlan:
         self.write_slots.fill_(NO_WRITE)
         self.part_bounds.fill_(len(plan.parts))
         for name, tensor in vars(plan).items():
-            getattr(self, name)[: len(tensor)] = tensor
+            if isinstance(tensor, Tensor):
+                getattr(self, name)[: len(tensor)] = tensor

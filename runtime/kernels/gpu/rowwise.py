@@ -6,12 +6,22 @@ import triton.language as tl
 
 @triton.jit
 def normalise(
-    x: tl.tensor, gain: tl.tensor, y: tl.tensor, epsilon: float, WIDTH: tl.constexpr, PADDED: tl.constexpr
+    x: tl.tensor,
+    added: tl.tensor | None,
+    sums: tl.tensor | None,
+    gain: tl.tensor,
+    y: tl.tensor,
+    epsilon: float,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
 ) -> None:
-    """RMS normalisation, and the cast that the next product needs."""
+    """RMS normalisation, with the residual sum before it and the cast that the next product needs."""
     column = tl.arange(0, PADDED)
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
     row = tl.load(x + at, mask=column < WIDTH, other=0.0).to(tl.float32)
+    if added is not None:
+        row += tl.load(added + at, mask=column < WIDTH, other=0.0)
+        tl.store(sums + at, row, mask=column < WIDTH)
     scale = tl.rsqrt(tl.sum(row * row) / WIDTH + epsilon)
     tl.store(y + at, row * scale * tl.load(gain + column, mask=column < WIDTH), mask=column < WIDTH)
 
@@ -56,11 +66,12 @@ def rotate(
     tl.store(to + HALF, b * cos + a * sin, mask=exists)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["pool_slots"])
 def store_kv(
     k: tl.tensor,
     v: tl.tensor,
     pool: tl.tensor,
+    places: tl.tensor | None,
     write_slots: tl.tensor,
     pool_slots: int,
     K_STRIDE: tl.constexpr,
@@ -76,6 +87,8 @@ def store_kv(
     # A block, since the interpreter mistypes a comparison of scalars that is broadcast into a mask.
     slot = tl.load(write_slots + row + tl.zeros_like(head))
     is_new = (head < KV_HEADS) & (column < SIZE) & (slot >= 0)
+    if places is not None:
+        slot = tl.load(places + slot, mask=slot >= 0, other=0)
     key = tl.load(k + row * K_STRIDE + head * SIZE + column, mask=is_new)
     value = tl.load(v + row * V_STRIDE + head * SIZE + column, mask=is_new)
     tl.store(pool + (head * pool_slots + slot) * SIZE + column, key, mask=is_new)
