@@ -34,7 +34,7 @@ class Model(ABC):
     layer_types: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
     """The kinds of layer that it has equations for."""
     implementation: ClassVar[str] = "native"
-    """Whose code it is, as `model_impl` names it. Only ours is recorded, or captured in CUDA graphs."""
+    """Whose code it is, as `model_impl` names it."""
 
     embedding: Table
     norm: Norm
@@ -49,6 +49,11 @@ class Model(ABC):
         if self.shard.is_first:
             self.load_ends(load)
             load.weights.refuse_unused()
+
+    @property
+    def equations(self) -> object | None:
+        """What `forward` runs, if that may be recorded, or captured in CUDA graphs."""
+        return self
 
     @abstractmethod
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor: ...

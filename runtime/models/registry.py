@@ -106,7 +106,7 @@ class OpenedModel:
         self.cls, config = (
             (cls, cls.configure(self.checkpoint)) if cls else _choose(self.checkpoint, implementation)
         )
-        self.tokenizer = Tokenizer(self.checkpoint)
+        self.tokenizer = Tokenizer(self.checkpoint, text_only=not self.sees_images)
         implied = _IMPLIED.get(self.checkpoint.text_config["model_type"], {})
         self.config = replace(config, **implied).with_eos_of(self.tokenizer)
 

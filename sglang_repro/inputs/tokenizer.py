@@ -17,7 +17,7 @@ def require_unicode(text: str) -> None:
 
 
 class Tokenizer:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, *, text_only: bool = False) -> None:
         # Without its files, Transformers would quietly build a tokenizer that has no vocabulary.
         if not any((checkpoint.folder / name).is_file() for name in TOKENIZER_FILES):
             raise ValueError(f"model {checkpoint.name!r} has no tokenizer.json")
@@ -36,7 +36,8 @@ class Tokenizer:
         if checkpoint.has_vision:  # Older ones keep their template where a tokenizer does not look.
             own = checkpoint.optional_json("chat_template.json").get("chat_template")
             source = own or self.chat_template.source
-            self.chat_template = replace(self.chat_template, source=source, takes_parts=True)
+            takes_parts = not text_only or "image" in (source or "")  # Such a one may not take plain text.
+            self.chat_template = replace(self.chat_template, source=source, takes_parts=takes_parts)
         self._bos: int | None = wrapper.bos_token_id
         self.adds_bos = self._tokenizer.encode("").ids[:1] == [self._bos]
         self.longest_token = max(map(len, self._tokenizer.get_vocab()))

@@ -1,5 +1,6 @@
 """Transformers' class of an architecture, as a `Model`."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -18,12 +19,15 @@ from sglang_repro.runtime.kernels.operands import LayerPool, layer_cache
 from sglang_repro.runtime.kernels.reference import Kernels
 from sglang_repro.runtime.models.loader import Loader
 from sglang_repro.runtime.models.model import Model
-from sglang_repro.runtime.models.on_transformers.attention import PAGED, PagedAttention, plug_in
 from sglang_repro.runtime.models.on_transformers.loading import InFloat32, load_as_stored
 from sglang_repro.runtime.models.on_transformers.packing import Packer
+from sglang_repro.runtime.models.on_transformers.plug import PAGED, Plug, plug_in
 from sglang_repro.runtime.models.on_transformers.survey import Survey
+from sglang_repro.runtime.models.on_transformers.tracing import Trace, Tracer, ropes_of
 from sglang_repro.runtime.models.rope import refuse_changing_rope
 from sglang_repro.runtime.scheduling.schedule_batch import Chunk
+
+_log = logging.getLogger(__name__)
 
 # The check at load cuts its texts here, so that most tokens find the one before them only in the KV pool.
 CHECKED_CUTS = (0, 3, 4, 6, 7, 8)
@@ -76,7 +80,7 @@ class TransformersModel(Model):
         if load.ops.name in ON_GPU and len(heads) > 1:  # Those kernels are built for one shape of heads.
             load = replace(load, ops=Kernels(load.ops.device, load.ops.dtype))
         self.config, self.ops, self.shard, self.heads = load.config, load.ops, load.shard, load.shard.heads
-        self._root, self._attention = load_as_stored(load, survey), PagedAttention()
+        self._survey, self._root, self._plug = survey, load_as_stored(load, survey), Plug(self.ops)
         self._body = self._root.get_submodule(survey.body)
 
         generator = torch.Generator().manual_seed(0)
@@ -85,25 +89,32 @@ class TransformersModel(Model):
         if is_exact := self.ops.dtype == torch.float32 and self.ops.quantization == "none":
             with torch.no_grad(), InFloat32():
                 expected = self._whole_pass(texts[1])
-        Packer(load, survey, self._root).pack()
+        Packer(load, survey, self._root, self._plug).pack()
         with torch.inference_mode():
             expected = expected if is_exact else self._whole_pass(texts[1].to(self.ops.device))
-            plug_in(self._root, PAGED, self._attention)
+            plug_in(self._root, PAGED, self._plug.attention)
+            self._trace = self._traced()
             self._check(texts.tolist(), expected.cpu(), EXACT_TOLERANCE if is_exact else ROUNDED_TOLERANCE)
 
+    @property
+    def equations(self) -> Trace | None:
+        return self._trace
+
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        """The class looks its tokens up itself, some in every layer. A float32 holds any id exactly."""
-        return tokens[:, None].float()
+        """Untraced, the class looks its tokens up itself, some in every layer. A float32 holds any id."""
+        x: Tensor = self._root.get_input_embeddings()(tokens[None])[0] if self._trace else tokens[:, None]
+        return x.float()
 
     def forward(
         self, x: Tensor, plan: Any, pool: Sequence[LayerPool], wanted_rows: Tensor | None = None
     ) -> Tensor:
-        states = self._states(self.ops, x[:, 0].long(), plan, pool)
+        states = self._states(self.ops, x, plan, pool)
         return states if wanted_rows is None else states[wanted_rows]
 
     def logits(self, x: Tensor) -> Tensor:
         """The whole class runs with its body's answer given, so whatever it does to the logits is done."""
-        self._body.forward = lambda *_, **__: self._output(last_hidden_state=x[None])
+        self._plug.connect(self.ops, ())
+        self._body.forward = lambda *_, **__: self._survey.body_output(last_hidden_state=x[None].float())
         try:
             return self._whole_pass(x.new_zeros(len(x), dtype=torch.long))
         finally:
@@ -113,14 +124,30 @@ class TransformersModel(Model):
         logits: Tensor = self._root(tokens[None], use_cache=False, return_dict=True).logits[0]
         return logits
 
-    def _states(self, ops: Kernels, tokens: Tensor, plan: Any, pool: Sequence[LayerPool]) -> Tensor:
-        layers = zip(pool, self.config.caches, strict=True)
-        self._attention.begin(ops, [layer_cache(own, plan, kind.reach) for own, kind in layers])
-        positions = plan.positions[None].long()
-        output = self._body(input_ids=tokens[None], position_ids=positions, use_cache=False, return_dict=True)
-        self._output = type(output)
-        states: Tensor = output.last_hidden_state[0]
+    def _states(self, ops: Kernels, x: Tensor, plan: Any, pool: Sequence[LayerPool]) -> Tensor:
+        caches = [
+            layer_cache(own, plan, kind.reach) for own, kind in zip(pool, self.config.caches, strict=True)
+        ]
+        if self._trace:
+            return self._trace.forward(ops, x, caches)
+        self._plug.connect(ops, caches)
+        return self._run_body(x[:, 0], plan.positions)
+
+    def _run_body(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        inputs = {"input_ids": tokens[None].long(), "position_ids": positions[None].long()}
+        states: Tensor = self._body(**inputs, use_cache=False, return_dict=True).last_hidden_state[0]
         return states
+
+    def _traced(self) -> Trace | None:
+        tracer = Tracer(ropes_of(self._root), self.config.context_length, self.ops.device)
+        x = tracer.embedding(self.config.hidden_size)
+        self._plug.connect(tracer, range(self.config.layers))
+        try:
+            with self._root.get_input_embeddings().register_forward_hook(lambda *_: x[None]):
+                return tracer.finish(self._run_body(torch.ones_like(tracer.positions), tracer.positions))
+        except Exception:  # If the fault is the model's, the check raises it again.
+            _log.info("%s cannot be traced", self._name, exc_info=True)
+            return None
 
     def _check(self, texts: list[list[int]], expected: Tensor, tolerance: float) -> None:
         """The second text, in pieces and batched behind the first, must get the logits of one plain pass."""
@@ -132,8 +159,9 @@ class TransformersModel(Model):
                 for text, at in zip(texts, (0, length), strict=True)
             ]
             batch = build_batch(chunks, ops.device, share_prefixes=False)
+            plan, tokens = ops.plan(batch), torch.tensor(batch.tokens, device=ops.device)
             with _refusing_failures(f"{self._name} is not implemented: it fails on a batch"):
-                rows = self._states(ops, torch.tensor(batch.tokens, device=ops.device), ops.plan(batch), pool)
+                rows = self._states(ops, self.embed(tokens, plan.positions), plan, pool)
             states.append(rows[batch.first_rows[1] :][: end - start])
         spread = (expected - expected.mean(dim=0)).std()  # What every position has alike proves nothing.
         errors = (self.logits(torch.cat(states)).cpu() - expected).std(dim=1) / spread

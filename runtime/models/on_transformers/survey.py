@@ -16,7 +16,7 @@ from transformers.masking_utils import eager_mask
 from transformers.pytorch_utils import Conv1D
 
 from sglang_repro.inputs.mixers import Attention
-from sglang_repro.runtime.models.on_transformers.attention import SURVEYED, plug_in
+from sglang_repro.runtime.models.on_transformers.plug import SURVEYED, plug_in
 
 ROWS = 5
 # Tensors among attention's keywords that are honoured, or that change nothing.
@@ -59,6 +59,7 @@ class Survey:
         """One for each time that the model attends."""
         self.called: dict[str, bool] = {}
         """The modules that text goes through, and whether each is given one row for each token."""
+        self._outputs: dict[str, type] = {}
         root = self._without_weights()
         plug_in(root, SURVEYED, self._attend)
         self.unused = [name for name, one in root.named_modules() if isinstance(one, PreTrainedModel)][1:]
@@ -72,6 +73,7 @@ class Survey:
         self.vocabulary: int = logits.shape[-1]
         self.body = next(name for name in self.called if name in self.unused)
         """The module that has all but the head."""
+        self.body_output = self._outputs[self.body]
         self.unused = [one for one in self.unused if not any(is_within(name, one) for name in self.called)]
 
     def _without_weights(self) -> Any:
@@ -89,7 +91,11 @@ class Survey:
             elif are_experts(module):
                 module.forward = lambda hidden_states, *_, **__: hidden_states
             module.register_forward_pre_hook(partial(self._note_call, name))
+            module.register_forward_hook(partial(self._note_output, name))
         return root
+
+    def _note_output(self, name: str, module: nn.Module, arguments: object, output: object) -> None:
+        self._outputs[name] = type(output)
 
     def _note_call(self, name: str, module: nn.Module, arguments: tuple[Any, ...]) -> None:
         if isinstance(module, nn.Conv1d):

@@ -1,14 +1,13 @@
-"""Our attention, as one of the implementations that Transformers' layers can choose."""
+"""What Transformers' layers call in the place of their own attention, products and norms."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig
 
-from sglang_repro.runtime.kernels.operands import PagedCache, Scoring
-from sglang_repro.runtime.kernels.reference import Kernels
+from sglang_repro.runtime.kernels.operands import Matrix, Norm, Scoring
 
 # Transformers makes no mask for the first, since it has no way to. The second is the survey's.
 PAGED, SURVEYED = "sglang_repro", "sglang_repro_survey"
@@ -30,17 +29,25 @@ def plug_in(root: nn.Module, implementation: str, attend: Callable[..., Tensor])
             config._attn_implementation = implementation
 
 
-class PagedAttention:
-    """The model takes a batch's rows for one sequence. Its n-th call in a pass gets the n-th cache."""
+class Plug:
+    """The class takes a batch's rows for one sequence, in float32. Its n-th attention gets the n-th cache."""
 
-    def __init__(self) -> None:
-        self._ops: Kernels
-        self._caches: Iterator[PagedCache]
+    def __init__(self, ops: Any) -> None:
+        self.connect(ops, ())
 
-    def begin(self, ops: Kernels, caches: Iterable[PagedCache]) -> None:
+    def connect(self, ops: Any, caches: Iterable[Any]) -> None:
+        """For one pass, to kernels or to a tracer."""
         self._ops, self._caches = ops, iter(caches)
 
-    def __call__(
+    def linear(self, matrix: Matrix, x: Tensor) -> Any:
+        return (
+            self._ops.linear(x.reshape(-1, x.shape[-1]), matrix).float().view(*x.shape[:-1], matrix.outputs)
+        )
+
+    def norm(self, kind: str, norm: Norm, x: Tensor) -> Any:
+        return getattr(self._ops, kind)(x, norm).float()
+
+    def attention(
         self,
         q: Tensor,
         k: Tensor,
@@ -51,7 +58,7 @@ class PagedAttention:
         softcap: float | None = None,
         s_aux: Tensor | None = None,
         **_: Any,
-    ) -> Tensor:
+    ) -> Any:
         """From [1, head, row, head size] to [1, row, head, head size]."""
         (_one, heads, rows, key_size), value_size = q.shape, v.shape[-1]
         scoring = Scoring(key_size**-0.5 if scaling is None else scaling, softcap, s_aux)
