@@ -46,11 +46,13 @@ def refuse_quantised_tensors(model: str, names: Collection[str]) -> None:
                 raise format_refusal(model, f"{format_name}, by its tensor {name}")
 
 
-def fp8_block(checkpoint: Checkpoint) -> list[int] | None:
-    """The rows and columns that share a scale, if the checkpoint has blocks."""
+def fp8_block(checkpoint: Checkpoint) -> list[int]:
+    """The rows and columns that share a scale, where a matrix has a grid of them."""
     settings = _settings(checkpoint)
-    stated = [settings.get("weight_block_size"), *(one.get("block_structure") for one in _schemes(settings))]
-    return next(filter(None, stated), None)
+    for scheme in _schemes(settings):
+        if block := scheme.get("block_structure") or (scheme.get("group_size") and [1, scheme["group_size"]]):
+            return list(block)
+    return settings.get("weight_block_size") or [128, 128]
 
 
 def _settings(checkpoint: Checkpoint) -> dict[str, Any]:

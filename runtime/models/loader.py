@@ -92,7 +92,9 @@ class Loader:
 
     def stacked(self, parts: list[Projection], gated: bool = False, *, sensitive: bool = False) -> Matrix:
         """As one product. It is a copy, so nothing holds on to the file."""
-        weights = [part.stored[:, part.inputs].index_select(0, part.rows.to(part.stored.device)) for part in parts]
+        weights = [
+            part.stored[:, part.inputs].index_select(0, part.rows.to(part.stored.device)) for part in parts
+        ]
         biases = [part.bias for part in parts if part.bias is not None]
         if 0 < len(biases) < len(parts):
             biases = [torch.zeros(len(part.rows)) if part.bias is None else part.bias for part in parts]

@@ -13,17 +13,17 @@ UNUSED_SCALES = (
 )
 
 
-def widen_fp8(name: str, numbers: Tensor, scales: Tensor, block: Sequence[int] | None) -> Tensor:
+def widen_fp8(name: str, numbers: Tensor, scales: Tensor, block: Sequence[int]) -> Tensor:
     """To float32. There is a scale for the matrix, for each row, or for each block of this size."""
     wide, factors = numbers.float(), _factors(scales)
     factors = factors.reshape(*factors.shape, *[1] * (wide.ndim - factors.ndim))
-    steps = dict(zip((-2, -1), block or (), strict=False))
+    steps = dict(zip((-2, -1), block, strict=False)) if scales.ndim > 1 else {}
     for axis in range(-wide.ndim, 0):
         size, count, step = wide.shape[axis], factors.shape[axis], steps.get(axis, 1)
         if factors.ndim > wide.ndim or count not in (1, size, -(-size // step)):
             raise ValueError(
                 f"the fp8 tensor {name} is {tuple(wide.shape)}, which its scales of "
-                f"{tuple(scales.shape)} do not fit" + (f" in blocks of {tuple(block)}" if block else "")
+                f"{tuple(scales.shape)} fit neither whole, by rows nor in blocks of {tuple(block)}"
             )
         if count not in (1, size):
             factors = factors.index_select(axis, torch.arange(size) // step)

@@ -1,10 +1,10 @@
 """The vision half of a model, from Transformers: a processor, a tower and a projector."""
 
 import copy
+import re
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +12,11 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
-from sglang_repro.inputs.checkpoint import Checkpoint
+from sglang_repro.inputs.checkpoint import Checkpoint, format_refusal
 from sglang_repro.inputs.model_config import transformers_config
 from sglang_repro.runtime.kernels.cpu import CpuKernels
 from sglang_repro.runtime.models.vision_layers import replace_layers
+from sglang_repro.runtime.models.weights import quiet_transformers
 
 
 class Processed(NamedTuple):
@@ -151,28 +152,19 @@ TOWERS: dict[str, type[Tower]] = {
 def _without_language_model(checkpoint: Checkpoint, config: Any) -> Any:
     config = copy.deepcopy(config)
     config.text_config.num_hidden_layers = 0
+    for own in (config, config.text_config):
+        vars(own).pop("quantization_config", None)  # It is the language model's.
     if checkpoint.is_random:
         model = transformers.AutoModel.from_config(config, dtype=torch.float32)
     else:
-        with _quiet():  # It would list the language model's tensors as unexpected.
+        with quiet_transformers():  # It would list the language model's tensors as unexpected.
             model, report = transformers.AutoModel.from_pretrained(
                 checkpoint.folder, config=config, dtype=torch.float32, output_loading_info=True
             )
         if missing := report["missing_keys"]:
             raise ValueError(f"the checkpoint lacks the tensor {min(missing)}")
+        for name in report["unexpected_keys"]:
+            if "weight_scale" in name and not re.search("language_model|text_model|lm_head", name):
+                raise format_refusal(checkpoint.name, f"fp8 in its vision tower, by its tensor {name}")
     delattr(model, "text_model" if hasattr(model, "text_model") else "language_model")
     return model.eval()
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    logging = transformers.logging
-    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if has_bars:
-            logging.enable_progress_bar()

@@ -4,10 +4,12 @@ import pickle
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import torch
+import transformers
 from safetensors import SafetensorError, safe_open
 
 from sglang_repro.runtime.models.scaled_formats import FP8_TYPES, UNUSED_SCALES, widen_fp8, widen_mxfp4
@@ -25,9 +27,7 @@ class Weights:
     A matrix in fp8 or mxfp4 comes out widened, under one name, with its scales multiplied in.
     """
 
-    def __init__(
-        self, files: list[Path], *, nested: bool = False, fp8_block: Sequence[int] | None = None
-    ) -> None:
+    def __init__(self, files: list[Path], *, nested: bool = False, fp8_block: Sequence[int] = ()) -> None:
         self.stored: dict[str, Reader] = {}
         """All of them, by the names that the files give them."""
         self.dtype, largest, in_fp8 = torch.bfloat16, 0, []
@@ -46,7 +46,7 @@ class Weights:
                 self._readers[NESTED.sub("model.", name)] = read
         self.ignore("rotary_emb.inv_freq")  # Old checkpoints store what follows from the config.
 
-    def _join_scales(self, in_fp8: list[str], block: Sequence[int] | None) -> None:
+    def _join_scales(self, in_fp8: list[str], block: Sequence[int]) -> None:
         stored = self.stored
 
         def join(name: str, widen: Callable[..., torch.Tensor], *parts: str) -> None:
@@ -126,3 +126,17 @@ def mapped(file: Path, *only: str) -> dict[str, torch.Tensor]:
         return dict(torch.load(file, "cpu", weights_only=True, mmap=True))
     except (SafetensorError, RuntimeError, pickle.UnpicklingError) as error:
         raise ValueError(f"cannot read {file}: {error}") from error
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    logging = transformers.logging
+    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if has_bars:
+            logging.enable_progress_bar()

@@ -5,10 +5,10 @@ import random
 import re
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig
 
 import sglang_repro as sgl
-from tests.support.checkpoints import Judge, write_tokenizer, write_weights
+from tests.support.checkpoints import Judge, generators, write_tokenizer, write_weights
 from tests.support.engines import assert_nothing_held, greedy
 
 # By the names that configs give them. The first pattern that matches counts.
@@ -34,14 +34,34 @@ SIZES = {
     r"max_position_embeddings|n_positions|max_seq_len|max_target_positions": 256,
 }
 LATENT = {"num_key_value_heads": 4}
+MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16}
 WINDOWS = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 # What the rules above would get wrong, or leave unused.
 PARTICULAR = {
     "dory": {"initializer_range": 0.2},  # It divides its scores by the square of that.
+    "bamba": MAMBA,
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 500.0}}
+    },
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 500.0, "clip_qkv": 2.0},
+        "ffn_config": {"ffn_hidden_size": 24, "moe_num_experts": 4, "moe_top_k": 2},
+    },
+    "falcon_h1": MAMBA | {"mamba_d_ssm": 64},
     "gemma3_text": WINDOWS,
     "gemma4_text": WINDOWS | {"global_head_dim": 16, "num_kv_shared_layers": 2},
     "gpt_oss": {"rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0}},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "granitemoehybrid": MAMBA | {"layer_types": ["full_attention"] * 4},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "longcat_flash": {"head_dim": 4},
+    "mamba2": {"head_dim": 16, "n_groups": 1},
     "qwen3_moe": {"norm_topk_prob": True},
+    "reformer": {"axial_pos_embds_dim": [16, 16]},
+    "xlm": {"emb_dim": 32},
+    "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
@@ -72,7 +92,7 @@ def write_architecture(folder, model_type, **changes):
     settings = tiny_settings(config_class, write_tokenizer(folder))
     config = config_class(**settings | PARTICULAR.get(model_type, {}) | changes)
     with torch.device("meta"):
-        if (count := AutoModelForCausalLM.from_config(config).num_parameters()) > 10**7:
+        if (count := generators(config).from_config(config).num_parameters()) > 10**7:
             raise ValueError(f"{model_type} still has {count} parameters")
     return judge_of(write_weights(folder, config))
 
@@ -80,7 +100,9 @@ def write_architecture(folder, model_type, **changes):
 def judge_of(folder):
     """Only eager attention has every model's soft cap and sinks."""
     settings = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
-    return Judge(AutoModelForCausalLM.from_pretrained(folder, **settings).eval(), None)
+    return Judge(
+        generators(AutoConfig.from_pretrained(folder)).from_pretrained(folder, **settings).eval(), None
+    )
 
 
 def assert_right(engine, judge):

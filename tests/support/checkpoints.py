@@ -6,7 +6,14 @@ from typing import NamedTuple
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+)
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEAR_TIE = 2e-3
@@ -83,9 +90,15 @@ def write_checkpoint(
     return write_weights(folder, AutoConfig.for_model(family, **settings | changes), dtype, shard)
 
 
+def generators(config):
+    """A multimodal checkpoint is saved and judged whole, with its tower."""
+    is_multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
+
+
 def write_weights(folder, config, dtype=None, shard="1GB"):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config)
+    model = generators(config).from_config(config)
     # The default start has zero biases, unit gains and flat attention, behind which mistakes would hide.
     for name, parameter in model.named_parameters():
         parameter.data.normal_(1.0 if re.search(r"norm|Norm\.weight|ln_.\.weight", name) else 0.0, 0.2)

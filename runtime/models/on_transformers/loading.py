@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from sglang_repro.runtime.kernels.replay.recording import substituted
 from sglang_repro.runtime.models.loader import Loader
 from sglang_repro.runtime.models.on_transformers.survey import Survey, is_within
-from sglang_repro.runtime.models.weights import RandomWeights, Reader
+from sglang_repro.runtime.models.weights import RandomWeights, Reader, quiet_transformers
 
 
 @dataclass
@@ -34,17 +34,18 @@ def load_as_stored(load: Loader, survey: Survey) -> Any:
     weights, is_random = load.weights, isinstance(load.weights, RandomWeights)
     made_up = {name: partial(weights.take, name, *shape) for name, shape in survey.shapes.items()}
     readers = made_up if is_random else weights.stored
-    root, report = survey.cls.from_pretrained(
-        None,
-        config=survey.config,
-        state_dict={name: _AsStored(read, load.ops.dtype) for name, read in readers.items()},
-        dtype=torch.float32,
-        attn_implementation="eager",
-        use_kernels=False,  # They are code from the Hub.
-        trust_remote_code=False,
-        ignore_mismatched_sizes=True,
-        output_loading_info=True,
-    )
+    with quiet_transformers():  # What it would report is refused below.
+        root, report = survey.cls.from_pretrained(
+            None,
+            config=survey.config,
+            state_dict={name: _AsStored(read, load.ops.dtype) for name, read in readers.items()},
+            dtype=torch.float32,
+            attn_implementation="eager",
+            use_kernels=False,  # They are code from the Hub.
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
     for name, stored, implied in sorted(report["mismatched_keys"]):
         raise ValueError(f"the tensor {name} is {tuple(stored)}, but config.json implies {tuple(implied)}")
     for name in sorted(() if is_random else report["missing_keys"]):

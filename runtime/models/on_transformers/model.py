@@ -80,7 +80,8 @@ class TransformersModel(Model):
         if load.ops.name in ON_GPU and len(heads) > 1:  # Those kernels are built for one shape of heads.
             load = replace(load, ops=Kernels(load.ops.device, load.ops.dtype))
         self.config, self.ops, self.shard, self.heads = load.config, load.ops, load.shard, load.shard.heads
-        self._survey, self._root, self._plug = survey, load_as_stored(load, survey), Plug(self.ops)
+        with _refusing_failures(f"the checkpoint's tensors do not fit {self._name}, whose loader fails"):
+            self._survey, self._root, self._plug = survey, load_as_stored(load, survey), Plug(self.ops)
         self._body = self._root.get_submodule(survey.body)
 
         generator = torch.Generator().manual_seed(0)

@@ -34,6 +34,13 @@ FAMILIES = {
         "sliding_window": 9,
         "max_window_layers": 1,
     },
+    "qwen3_moe": {
+        "family": "qwen3_moe",
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 30,
+        "norm_topk_prob": True,
+    },
     "gpt2": {"family": "gpt2", "n_inner": 100, "num_key_value_heads": 6, "dtype": torch.float32},
     "qwen3": {"family": "qwen3", "head_dim": 32, "tie_word_embeddings": True, "dtype": torch.bfloat16},
 }
@@ -47,7 +54,7 @@ def test_greedy_tokens_equal_transformers_cold_warm_chunked_and_under_pressure(f
     prompts = [stem[:shared] + [rng.randrange(3, 300) for _ in range(9)] for shared in (50, 50, 20, 0, 50)]
     pressure = {"kv_tokens": 130, "step_tokens": 7}
     for options in ({}, pressure, {"kernels": "reference", **pressure}):
-        with sgl.Engine(tmp_path, dtype="float32", **options) as engine:
+        with sgl.Engine(tmp_path, dtype="float32", model_impl="native", **options) as engine:
             for batch in (prompts[:1], prompts[:1], prompts):
                 results = engine.generate(input_ids=batch, sampling_params=greedy(45), return_logprob=True)
                 for prompt, result in zip(batch, results, strict=True):
@@ -66,7 +73,7 @@ def model(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "falcon", "architectures": ["FalconForCausalLM"]}, "FalconForCausalLM"),
+        ({"model_type": "bloom", "architectures": ["BloomForCausalLM"]}, "BloomForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act=gelu"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
@@ -83,7 +90,7 @@ def model(tiny_model, tmp_path):
 def test_what_is_not_implemented_is_refused_by_name(model, changes, named):
     edit_config(model, **changes)
     with pytest.raises(ValueError, match=named):
-        sgl.Engine(model)
+        sgl.Engine(model, model_impl="native")
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])
