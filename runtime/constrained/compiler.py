@@ -12,7 +12,7 @@ from llguidance import LLTokenizer
 from sglang_repro.protocol import SamplingParams, finished, resolve
 from sglang_repro.runtime.constrained.automaton import AutomatonMachine
 from sglang_repro.runtime.constrained.grammar import GrammarMachine, grammar_tokenizer
-from sglang_repro.runtime.constrained.grammar_builder import regex_grammar, schema_grammar
+from sglang_repro.runtime.constrained.grammar_builder import lark_grammar, regex_grammar, schema_grammar
 from sglang_repro.runtime.constrained.machine import Machine
 from sglang_repro.runtime.constrained.vocabulary import Vocabulary
 from sglang_repro.runtime.constrained.worker import STACK_BYTES, TooLarge, TooSlow, Worker, thread_with_stack
@@ -26,7 +26,7 @@ LAZY_PATTERN = "A regex was too large for a compressed FSM, so llguidance follow
 class _Job:
     key: Hashable
     text: str
-    is_regex: bool
+    kind: str
     waiters: list[Future[Machine]] = field(default_factory=list)
     is_running: bool = False
     is_slow: bool = False
@@ -76,13 +76,21 @@ class ConstraintCompiler:
         with self._vocabulary_lock:
             return self._vocabulary
 
-    def compile(self, sampling: SamplingParams, namespace: Hashable = None) -> Future[Machine]:
-        """Requests with the same constraint and salt share one compilation, which ends if they all cancel."""
-        key = (sampling.regex, sampling.json_schema, namespace) if self._caches else object()
+    def compile(self, constraint: SamplingParams | str, namespace: Hashable = None) -> Future[Machine]:
+        """Requests with the same constraint and salt share one compilation, which ends if they all cancel.
+
+        A text is a grammar in Lark.
+        """
+        if isinstance(constraint, str):
+            kind, text = "lark", constraint
+        else:
+            kind = "json_schema" if constraint.regex is None else "regex"
+            text = getattr(constraint, kind)
+        key = (kind, text, namespace) if self._caches else object()
         with self._lock:
             if key in self._machines:
                 return self._machines[key]
-            job = _Job(key, sampling.regex or sampling.json_schema or "", sampling.regex is not None)
+            job = _Job(key, text, kind)
             machine: Future[Machine] = Future()
             self._jobs.setdefault(key, job).waiters.append(machine)
             self._dispatch()
@@ -139,7 +147,7 @@ class ConstraintCompiler:
     def _build(self, job: _Job, lane: _Lane) -> Machine:
         lane.worker.start()  # Meanwhile the vocabulary may have to be built.
         vocabulary = self.vocabulary
-        if job.is_regex:
+        if job.kind == "regex":
             try:
                 return AutomatonMachine(job.text, vocabulary, lane.worker)
             except TooLarge as error:
@@ -148,7 +156,8 @@ class ConstraintCompiler:
             grammar = lane.worker.run("regex", regex_grammar, job.text, GRAMMAR_SECONDS)
             self.warnings = (LAZY_PATTERN,)
         else:
-            grammar = lane.worker.run("json_schema", schema_grammar, job.text, GRAMMAR_SECONDS)
+            build = lark_grammar if job.kind == "lark" else schema_grammar
+            grammar = lane.worker.run("json_schema", build, job.text, GRAMMAR_SECONDS)
         with self._vocabulary_lock:
             tokenizer = self._grammar_tokenizer
         return GrammarMachine(grammar, vocabulary, tokenizer)

@@ -30,17 +30,35 @@ def regex_grammar(regex: str) -> Grammar:
 
 
 def schema_grammar(text: str) -> Grammar:
-    # llguidance tells keys apart by their spelling, so "\u0061" would escape the schema of "a". Such escapes
-    # are therefore barred, unless the schema may need one.
     schema = json.dumps(read_schema(text))
-    needs_escapes = bool(_NAMES_A_CONTROL_CHARACTER.search(schema))
-    options = _LAYOUT | {"json_allowed_escapes": 'nrbtf"\\' + "u" * needs_escapes}
     try:
-        grammar = LLMatcher.grammar_from_json_schema(schema, overrides=options)
+        grammar = LLMatcher.grammar_from_json_schema(schema, overrides=_options(schema))
     except ValueError as error:
         raise ValueError(f"the json_schema is not valid: {error}") from None
-    counts_keys = bool(re.search(r'"minProperties": (?![01]\b)', schema))
-    return Grammar(_checked("json_schema", grammar), needs_escapes or counts_keys)
+    return Grammar(_checked("json_schema", grammar), guards_keys(schema))
+
+
+def json_rule(text: str) -> str:
+    """A schema as a rule in Lark."""
+    return f"%json {json.dumps((schema := read_schema(text)) | {'x-guidance': _options(json.dumps(schema))})}"
+
+
+def lark_grammar(text: str) -> Grammar:
+    _checked("json_schema", re.sub(r"<\[\d+\]>", "<[0]>", text))  # The trial has few token ids.
+    return Grammar(text, any(map(guards_keys, re.findall("%json .*", text))))
+
+
+def guards_keys(schema: str) -> bool:
+    return bool(
+        _NAMES_A_CONTROL_CHARACTER.search(schema) or re.search(r'"minProperties": (?![01]\b)', schema)
+    )
+
+
+def _options(schema: str) -> Any:
+    # llguidance tells keys apart by their spelling, so "\u0061" would escape the schema of "a". Such escapes
+    # are therefore barred, unless the schema may need one.
+    needs_escapes = bool(_NAMES_A_CONTROL_CHARACTER.search(schema))
+    return _LAYOUT | {"json_allowed_escapes": 'nrbtf"\\' + "u" * needs_escapes}
 
 
 def start_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:

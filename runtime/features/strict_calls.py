@@ -1,9 +1,10 @@
 """Free text in which the model may call tools. A call of a strict tool, once begun, keeps to its schema."""
 
-import re
 from dataclasses import replace
 
-from sglang_repro.protocol import GenerateRequest, SamplingParams, TokenLogprob
+import regex
+
+from sglang_repro.protocol import GenerateRequest, TokenLogprob
 from sglang_repro.runtime.constrained.machine import Matcher
 from sglang_repro.runtime.requests.generate import Decoding, TextRequest
 from sglang_repro.runtime.scheduling.scheduler import Scheduler
@@ -16,11 +17,13 @@ class StrictCallsRequest(TextRequest):
         super().__init__(request, prompt, decoding)
         calls = request.tool_calls
         assert calls is not None
-        self._compiled = self._compile(SamplingParams(json_schema=calls.json_schema), request, decoding)
+        self._compiled = self._compile(str(calls.grammar), request, decoding)
         self._matcher: Matcher | None = None
-        self._triggers = [(re.compile(pattern), start) for pattern, start in calls.triggers]
-        self._tail = ""
-        """The end of the text since the last call, with that call's last brace."""
+        self._triggers = [
+            (regex.compile(pattern.encode()), start.encode()) for pattern, start in calls.triggers
+        ]
+        self._tail = b""
+        """The end of the text since the last call, with that call's last character."""
 
     def start(self, scheduler: Scheduler) -> None:
         self._scheduler, self._machine = scheduler, self._compiled.result()
@@ -40,22 +43,24 @@ class StrictCallsRequest(TextRequest):
                 if not self._finish_reason:
                     super()._append(part, entry and replace(entry, token=part, alternatives=()))
         if self._matcher is not None and self._matcher.must_end():
-            self._matcher, self._tail = None, "}"
+            self._matcher, self._tail = None, self._vocabulary.tokens[token][-1:]
         self._sequence.allowed = self._anything if self._matcher is None else self._matcher.allowed()
 
     def _until_misfit(self, token: int) -> bytes | None:
         """Looks for a trigger. If the token runs on past one and breaks the schema, its part before that."""
         data = self._marks.get(token, "").encode() or self._vocabulary.tokens[token]
-        # Triggers are ASCII, and this way a character is a byte.
-        self._tail = self._tail[-LONGEST_TRIGGER:] + data.decode("latin-1")
-        for pattern, start in self._triggers if b'"' in data else ():
+        is_special = not self._vocabulary.tokens[token]
+        self._tail = self._tail[-LONGEST_TRIGGER:] + data
+        for pattern, start in self._triggers:
             if found := pattern.search(self._tail):
                 self._matcher = matcher = self._machine.matcher()
-                matcher.advance(self._vocabulary.encode(found.expand(start).encode()))
+                matcher.advance(self._vocabulary.encode(found.expand(start)))
                 for at in range(len(data) - len(self._tail) + found.end(), len(data)):
-                    byte = self._vocabulary.byte_tokens[data[at]]
-                    if not matcher.allowed()[byte // 8] >> byte % 8 & 1:
+                    part = token if is_special else self._vocabulary.byte_tokens[data[at]]
+                    if not matcher.allowed()[part // 8] >> part % 8 & 1:
                         return data[:at]
-                    matcher.advance([byte])
+                    matcher.advance([part])
+                    if is_special:
+                        break
                 break
         return None

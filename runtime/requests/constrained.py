@@ -16,8 +16,10 @@ from sglang_repro.runtime.scheduling.sequence import NO_OUTPUT, TokenSequence
 class ConstrainedRequest(TextRequest):
     def __init__(self, request: GenerateRequest, prompt: list[int], decoding: Decoding) -> None:
         super().__init__(request, prompt, decoding)
-        self._compiled = self._compile(request.sampling, request, decoding)
-        self._jumps, self._retokenises = decoding.jumps, decoding.retokenises
+        grammar = request.tool_calls.grammar if request.tool_calls else None
+        self._compiled = self._compile(grammar or request.sampling, request, decoding)
+        # A grammar may have special tokens, which text cannot spell.
+        self._jumps, self._retokenises = decoding.jumps, decoding.retokenises and not grammar
         self._due: deque[int] = deque()
         """Forced tokens that are not in the output yet."""
         self._repeated = 0

@@ -42,7 +42,7 @@ class TextRequest(Request[Generation]):
         super().__init__([self._sequence])
         sampling, tokenizer = request.sampling, decoding.tokenizer
         self._prompt, self._limit = tuple(prompt), sampling.max_new_tokens
-        self._marks = tokenizer.marks([request.tool_calls.tag]) if request.tool_calls else {}
+        self._marks = tokenizer.marks(request.tool_calls.marks) if request.tool_calls else {}
         """Special tokens that the text keeps."""
         self._end_tokens = frozenset(() if sampling.ignore_eos else decoding.eos_ids).union(
             sampling.stop_token_ids
@@ -63,7 +63,7 @@ class TextRequest(Request[Generation]):
         self._matched: str | int | None = None
 
     def _compile(
-        self, constraint: SamplingParams, request: GenerateRequest, decoding: Decoding
+        self, constraint: SamplingParams | str, request: GenerateRequest, decoding: Decoding
     ) -> Future[Machine]:
         self.compiling = machine = decoding.compiler.compile(constraint, request.origin.namespace)
         if not machine.done():  # However this request is dropped, it stops waiting.

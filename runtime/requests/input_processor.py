@@ -187,8 +187,8 @@ class InputProcessor:
 
 def _request_class(request: GenerateRequest) -> type[TextRequest]:
     kind = TextRequest
-    if request.sampling.is_constrained:
-        kind = ConstrainedRequest
-    elif request.tool_calls and request.tool_calls.json_schema:
+    if request.tool_calls and request.tool_calls.triggers:
         kind = StrictCallsRequest
+    elif request.sampling.is_constrained or (request.tool_calls and request.tool_calls.grammar):
+        kind = ConstrainedRequest
     return kind if request.reasoning_parser is None else WITH_REASONING[kind]

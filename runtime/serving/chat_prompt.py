@@ -7,6 +7,7 @@ from typing import Any
 from sglang_repro.inputs.chat_template import ChatTemplate
 from sglang_repro.inputs.tool_layout import Tool
 from sglang_repro.protocol import Message, ReasoningParser, Unsupported
+from sglang_repro.protocol.reasoning import Stage
 from sglang_repro.runtime.serving.chat_body import ChatBody
 
 # The variables by which templates switch thinking.
@@ -20,25 +21,29 @@ def chat_prompt(
     tools: Sequence[Tool],
     parser: ReasoningParser | None,
     is_answer: bool,
-) -> str:
-    """`is_answer` if a constraint leaves the reply no room to think."""
-    layout = template.reply_layout
+) -> tuple[str, Stage]:
+    """Also where it leaves the reply. `is_answer` if a constraint leaves that no room to think."""
+    layout, turn = template.reply_layout, (template.for_tools if tools else template).turn_layout
     messages = list(
         map(layout.as_content, messages if template.takes_later_system else _one_system(messages))
     )
     render = partial(template.render, arguments=_arguments(template, body), tools=tools)
     continues = body.continue_final_message
-    if not body.opens_turn or continues:
-        return render(messages, body.opens_turn, continue_final_message=continues)
+    prompt = render(messages, body.opens_turn, continue_final_message=continues)
+    stage = parser.stage_after(prompt, layout.header) if parser else "undecided"
+    if not body.opens_turn or continues or not (is_answer or body.reasoning_effort == "none"):
+        return prompt, stage
     if is_answer:
-        return layout.answer_prompt(render, messages)
-    prompt = render(messages, True)
-    if body.reasoning_effort != "none":
-        return prompt
+        prompt = layout.answer_prompt(render, messages)
+        return prompt.removesuffix((turn.answer_opening or layout.space) if tools else ""), "answering"
     # Not every template has a switch.
-    if parser and (stage := parser.stage_after(prompt, layout.header)) != "undecided":
-        return prompt if stage == "answering" else f"{prompt}\n{parser.end}\n\n"
-    return layout.answer_prompt(render, messages).removesuffix(layout.space)
+    if parser and stage != "undecided":
+        prompt += f"\n{parser.end}\n\n" * (stage != "answering")
+    elif parser and tools and turn.answer_opening:  # After that, the model could no longer call.
+        prompt += parser.start + parser.end + layout.header
+    else:
+        prompt = layout.answer_prompt(render, messages).removesuffix(layout.space)
+    return prompt, "answering"
 
 
 def _arguments(template: ChatTemplate, body: ChatBody) -> dict[str, Any]:

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 
 from sglang_repro.protocol import Generation, ReasoningParser
+from sglang_repro.protocol.reasoning import Stage
 from sglang_repro.runtime.serving.call_reader import CallForm, CallPart, CallReader
+from sglang_repro.runtime.serving.response_template import ResponseForm, ResponseReader
 
 
 @dataclass(frozen=True)
@@ -12,8 +14,11 @@ class MessageForm:
     space: str = ""
     """What the output may start with that is no part of the message."""
     tags: ReasoningParser | None = None
-    """Of thinking that is left in the text."""
-    starts_thinking: bool = False
+    """Of thinking that the engine has left in the text."""
+    stage: Stage = "undecided"
+    parts_thinking: bool = False
+    """Or else that stays in the content."""
+    response: ResponseForm | None = None
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class MessageReader:
     def __init__(self, form: MessageForm) -> None:
         self._form, self._answer = form, CallReader(form.calls)
         self._in_thought = CallReader(form.calls)
+        self._response = form.response and ResponseReader(form.response)
         self._thought_before_calls = self._thought_sent = 0
 
     @property
@@ -38,10 +44,13 @@ class MessageReader:
 
     @property
     def has_broken_call(self) -> bool:
-        return self._answer.whole_calls < self._answer.calls
+        return self._answer.whole_calls < self._answer.calls or bool(
+            self._response and self._response.has_failed
+        )
 
     def read(self, generation: Generation) -> News:
         is_final = generation.finish_reason is not None
+        parsed = self._response.read(generation) if self._response else []
         thought, answer, is_open = self._parts(generation)
         if is_open:
             self._thought_before_calls += len(self._in_thought.read(thought, is_final)[0])
@@ -52,18 +61,27 @@ class MessageReader:
                 thought = thought[: self._thought_before_calls]
         news = thought[self._thought_sent :]
         self._thought_sent += len(news)
-        content, calls = self._answer.read(answer, is_final)
-        return News("", news + content, calls) if generation.reasoning is None else News(news, content, calls)
+        content, calls = self._answer.read(answer, is_final, generation.finish_reason == "length")
+        calls += [part for call in parsed for part in self._answer.add(*call)]
+        is_parted = generation.reasoning is not None or self._form.parts_thinking
+        return News(news, content, calls) if is_parted else News("", news + content, calls)
 
     def _parts(self, generation: Generation) -> tuple[str, str, bool]:
         """The thought, the answer, and whether the thought is still open."""
-        text, tags = generation.text.removeprefix(self._form.space), self._form.tags
+        form, text = self._form, generation.text.removeprefix(self._form.space)
+        tags, is_final = form.tags, generation.finish_reason is not None
+        if response := self._response:
+            text = response.content.strip()
+            if tags is None and generation.reasoning is None:
+                return response.thought.strip(), text, response.is_thinking
         if generation.reasoning is not None:
             return generation.reasoning, text, generation.is_thinking
         if tags is None:
             return "", text, False
-        if self._form.starts_thinking or text.lstrip().startswith(tags.start):
+        if form.parts_thinking:
+            thought, answer = tags.split_from(form.stage, text, is_final)
+            return thought, answer, not answer and tags.end not in text
+        if form.stage in ("opened", "thinking") or text.lstrip().startswith(tags.start):
             thought, end, answer = text.partition(tags.end)
             return thought + end, answer, not end
-        may_open = generation.finish_reason is None and tags.start.startswith(text.lstrip())
-        return "", "" if may_open else text, False
+        return "", "" if not is_final and tags.start.startswith(text.lstrip()) else text, False

@@ -28,13 +28,14 @@ class ResponseOutput:
         self.response = head | {"status": "in_progress", "output": self._items}
         self.response |= dict.fromkeys(("error", "incomplete_details"))
         self._reader, self._tokenise, self._numbers = reader, tokenise, count()
-        self._text = ""
+        self._text = self._thought = ""
 
     def begin(self) -> bytes:
         return b"".join(self._event(name, response=self.response) for name in ("created", "in_progress"))
 
     def add(self, generation: Generation) -> bytes:
         news, events = self._reader.read(generation), b""
+        self._thought += news.reasoning
         for kind, text in (("reasoning", news.reasoning), ("message", news.content)):
             if text and not (self._items and self._items[-1]["type"] == kind):
                 events += self._open(kind)
@@ -53,7 +54,7 @@ class ResponseOutput:
         prompt, cached, output = (
             n or 0 for n in (usage.prompt_tokens, usage.cached_tokens, usage.output_tokens)
         )
-        thought = min(len(self._tokenise(generation.reasoning or "")), output)
+        thought = min(len(self._tokenise(self._thought)), output)
         self.response |= {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,

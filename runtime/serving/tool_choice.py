@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from sglang_repro.inputs.tool_layout import ToolLayout
 from sglang_repro.protocol import GenerateRequest, ToolCalls
+from sglang_repro.runtime.serving.call_grammar import CallGrammar
 from sglang_repro.runtime.serving.call_reader import CallForm
 from sglang_repro.runtime.serving.chat_body import ChatBody, Function
 
@@ -50,40 +51,43 @@ class ToolChoice:
             raise ValueError("tool_choice requires a call, but there are no tools")
         return cls({name: offered[name] for name in names}, mode == "required", body.parallel_tool_calls)
 
-    def apply(self, request: GenerateRequest, layout: ToolLayout) -> tuple[GenerateRequest, CallForm]:
+    def apply(
+        self, request: GenerateRequest, layout: ToolLayout, answer_opening: str, specials: Mapping[str, int]
+    ) -> tuple[GenerateRequest, CallForm]:
         """A required call must fit its tool. Under a client's schema, a call may replace the answer."""
-        sampling, prompt = request.sampling, request.prompt
+        sampling, syntax = request.sampling, layout.syntax
         if sampling.regex is not None:
             raise ValueError("regex leaves no room for a call of a tool; set tool_choice to none")
-        is_single = self.parallel is False or not layout.takes_parallel_calls
-        # A model that was not trained on the default layout often leaves its tag out.
-        form = CallForm(self.functions.keys(), layout.tag, not layout.lists_tools, is_single=is_single)
-        if not self.is_required and sampling.json_schema is None:
-            return replace(request, tool_calls=self._when_begun(form, layout.arguments_key)), form
-        calls = [
-            _call_schema(one.name, _parameters(one), layout.arguments_key) for one in self.functions.values()
-        ]
-        schema: dict[str, Any] = {"anyOf": calls}
-        if is_list := self.parallel and not is_single:
-            schema = {"type": "array", "items": schema, "minItems": 1}
-        if not self.is_required:
-            schema = {"anyOf": [_embedded(json.loads(sampling.json_schema or ""), "answer"), schema]}
-        elif request.reasoning_parser is None:  # Otherwise the thinking comes first.
-            prompt = f"{prompt}{layout.opening.removesuffix('[' if is_list else '')}"
-        sampling = replace(sampling, json_schema=json.dumps(schema))
-        return replace(request, prompt=prompt, sampling=sampling), replace(form, is_json=True)
+        opening, key = syntax.as_object or ("", "")
+        form = CallForm(
+            {name: one.parameters or {} for name, one in self.functions.items()},
+            opening.rstrip().removesuffix("[").strip(),
+            # A model that was not trained on the default layout often leaves its tag out.
+            starts_untagged=not layout.lists_tools,
+            is_json=self.is_required or sampling.is_constrained,
+            is_single=self.parallel is False or not syntax.between,
+            syntax=None if syntax.as_object else syntax,
+        )
+        calls, grammar = ToolCalls(tuple(specials)), CallGrammar(syntax, specials)
+        if form.is_json:
+            answer = None if self.is_required else (answer_opening, json.loads(sampling.json_schema or ""))
+            tools = {name: _parameters(one) for name, one in self.functions.items()}
+            calls = replace(calls, grammar=grammar.reply(tools, bool(self.parallel), answer))
+        elif strict := {name: _parameters(one) for name, one in self.functions.items() if one.strict}:
+            rest = (
+                grammar.rest_of_call(strict) if form.syntax else grammar.of_schema(self._object(strict, key))
+            )
+            calls = replace(calls, grammar=rest, triggers=form.triggers(strict, key))
+        return replace(request, tool_calls=calls), form
 
-    def _when_begun(self, form: CallForm, key: str) -> ToolCalls:
+    def _object(self, strict: Mapping[str, dict[str, Any]], key: str) -> dict[str, Any]:
         """A call that starts with its arguments may turn out to be of any tool, and then fits that one."""
-        strict = {name: _parameters(one) for name, one in self.functions.items() if one.strict}
-        if not strict:
-            return ToolCalls(form.tag)
         calls = [_call_schema(name, parameters, key) for name, parameters in strict.items()]
         calls += [
             _call_schema(name, strict.get(name, {"type": "object"}), key, is_name_last=True)
             for name in self.functions
         ]
-        return ToolCalls(form.tag, json.dumps({"anyOf": calls}), form.triggers(strict, key))
+        return {"anyOf": calls}
 
 
 def _name(choice: Any) -> str:

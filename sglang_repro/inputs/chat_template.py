@@ -3,19 +3,13 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from sglang_repro.inputs.reply_layout import ReplyLayout
-from sglang_repro.inputs.tool_layout import Tool, ToolLayout
-from sglang_repro.protocol import (
-    IMAGE_MARK,
-    REASONING_PARSERS,
-    VIDEO_MARK,
-    Message,
-    ReasoningParser,
-    Unsupported,
-)
+from sglang_repro.inputs.tool_layout import PROBE_TOOL, Tool, ToolLayout
+from sglang_repro.inputs.turn_layout import Turn, TurnLayout
+from sglang_repro.protocol import IMAGE_MARK, VIDEO_MARK, Message, Unsupported
 
 # Names that mean something to the renderer itself, and so cannot be a template's variables.
 _RESERVED = {"add_generation_prompt", "chat_template", "continue_final_message", "conversations", "messages"}
@@ -30,12 +24,15 @@ class ChatTemplate:
     """As a vision model's does: a turn is a list of texts and images."""
     tool_use_source: str | None = None
     """A second template, for conversations that offer tools."""
+    response_template: dict[str, Any] | None = None
+    """Tells Transformers' parser how to read a reply."""
 
     @classmethod
     def of_tokenizer(cls, tokenizer: Any) -> "ChatTemplate":
         source = tokenizer.chat_template
         named = source if isinstance(source, dict) else {"default": source}
-        return cls(named.get("default"), tokenizer.special_tokens_map, tool_use_source=named.get("tool_use"))
+        response = getattr(tokenizer, "response_template", None)
+        return cls(named.get("default"), tokenizer.special_tokens_map, False, named.get("tool_use"), response)
 
     def render(
         self,
@@ -47,49 +44,47 @@ class ChatTemplate:
     ) -> str:
         """`tools`, and messages that call them or answer a call, have the shapes of OpenAI's chat API."""
         if tools and self.tool_use_source:
-            return self._for_tools.render(
+            return self.for_tools.render(
                 messages, add_generation_prompt, arguments, continue_final_message, tools
             )
         offered = None
         if tools or any(message["role"] == "tool" or message.get("tool_calls") for message in messages):
-            messages = self._own_tool_layout.arrange(messages, tools)
-            offered = list(tools) if tools and self._own_tool_layout.lists_tools else None
+            messages, offered = self.tool_layout.arrange(messages, tools), self.tool_layout.offered(tools)
         return self._render(messages, offered, add_generation_prompt, arguments, continue_final_message)
 
-    @property
+    @cached_property
     def tool_layout(self) -> ToolLayout:
-        """Of a conversation that offers tools."""
-        return self._for_tools._own_tool_layout
+        has_parser = "tool_calls" in (self.response_template or {}).get("fields", ())
+        return ToolLayout.probe(self._show, self.turn_layout, has_parser)
 
     @cached_property
-    def _own_tool_layout(self) -> ToolLayout:
-        return ToolLayout.probe(self._render)
+    def turn_layout(self) -> TurnLayout:
+        return TurnLayout.probe(partial(self._show, tools=[PROBE_TOOL]), self.source or "")
 
     @cached_property
     def reply_layout(self) -> ReplyLayout:
         return ReplyLayout.probe(self.render)
 
     @cached_property
-    def thought_tags(self) -> ReasoningParser | None:
-        """Those that it writes or looks for."""
-        return next((one for one in REASONING_PARSERS.values() if one.end in (self.source or "")), None)
-
-    @cached_property
     def takes_later_system(self) -> bool:
         """Many refuse a system message other than the first, or drop one."""
         roles = ("system", "system", "user", "assistant", "system", "user")
         turns = [{"role": role, "content": f"probe_{number}"} for number, role in enumerate(roles)]
-        try:
-            text = self.render(turns, True)
-        except ValueError:
-            return False
+        text = self._show(*turns, opens=True)
         return all(turn["content"] in text for turn in turns)
 
     @cached_property
-    def _for_tools(self) -> "ChatTemplate":
+    def for_tools(self) -> "ChatTemplate":
+        """The one that lays out a conversation which offers tools."""
         return (
             replace(self, source=self.tool_use_source, tool_use_source=None) if self.tool_use_source else self
         )
+
+    def _show(self, *turns: Turn, tools: list[Tool] | None = None, opens: bool = False) -> str:
+        try:
+            return self._render(turns, tools, opens)
+        except ValueError:
+            return ""
 
     def _render(
         self,
@@ -122,8 +117,8 @@ class ChatTemplate:
             raise ValueError(f"the model's chat template refuses this conversation: {error}") from error
         return str(rendered[0][0])
 
-    def _content(self, text: str) -> str | list[dict[str, str]]:
-        if not self.takes_parts:
+    def _content(self, text: str | None) -> str | list[dict[str, str]] | None:
+        if not self.takes_parts or text is None:
             return text
         # A template that knows no video would drop one, so its mark stays in the text.
         kinds = {IMAGE_MARK: "image"} | ({VIDEO_MARK: "video"} if "video" in (self.source or "") else {})

@@ -1,22 +1,28 @@
 """Tools, calls and results in a prompt: as the model's chat template writes them, or else as plain turns."""
 
 import json
-import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
-Turn = Mapping[str, Any]
+from sglang_repro.inputs.call_syntax import EXAMPLE, CallSyntax
+from sglang_repro.inputs.turn_layout import NAME, QUESTION, Show, Turn, TurnLayout, after_question
+
 Tool = Mapping[str, Any]
 
-_CALL_TAG = r"(?i:[<\[]\|?(?:tool|function)_calls?\|?[>\]])"
+_NO_PARAMETERS = {"type": "object", "properties": {}}
+_BARE_TOOL = {"type": "function", "function": {"name": "probe_tool"}}
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "integer", "description": "x"}}}
+PROBE_TOOL = _BARE_TOOL | {"function": {"name": "probe_tool", "description": "x", "parameters": _PARAMETERS}}
 _OPEN, _CLOSE = "<tool_call>\n", "\n</tool_call>"
 _USAGE = (
-    "To use one, write its name and its arguments in this form, and wait for the response:\n"
-    f'{_OPEN}{{"name": "...", "arguments": {{...}}}}{_CLOSE}\n'
+    "To use one, write its name and its arguments in this form, and wait for the response:\n{}\n"
     "When you have the response, or need no tool, answer in plain words."
 )
+# What a template may ask of a message with calls, the commonest first.
+_QUIRKS = ((), ("text arguments",), ("text arguments", "no content"), ("named ids",))
 
 
 @dataclass(frozen=True)
@@ -27,79 +33,107 @@ class ToolLayout:
     writes_calls: bool = False
     """And their results."""
     takes_system: bool = True
-    opening: str = _OPEN
-    """What comes before a call's JSON."""
-    arguments_key: str = "arguments"
-    takes_parallel_calls: bool = True
-    """Whether one turn can hold several."""
+    needs_descriptions: bool = False
+    own_syntax: CallSyntax | None = None
+    quirks: tuple[str, ...] = ()
 
     @property
-    def tag(self) -> str:
-        """What marks a call. Empty if the JSON stands alone."""
-        return self.opening.removesuffix("[").strip()
+    def syntax(self) -> CallSyntax:
+        return self.own_syntax or CallSyntax()
 
     @classmethod
-    def probe(cls, render: Callable[[list[Turn], list[Tool] | None], str]) -> "ToolLayout":
-        """From what the template makes of an example. Calls that are not JSON could not be read back."""
+    def probe(cls, show: Show, turn: TurnLayout, has_parser: bool) -> "ToolLayout":
+        """From what the template makes of examples. Calls must be read back, by us or by its own parser."""
+        offer = (with_tool := partial(show, tools=[PROBE_TOOL]))(QUESTION)
+        plain = cls(
+            takes_system="probe_rule" in with_tool({"role": "system", "content": "probe_rule"}, QUESTION)
+        )
+        is_picky = not show(QUESTION, tools=[_BARE_TOOL])
+        listing = replace(plain, lists_tools="probe_tool" in offer, needs_descriptions=is_picky)
+        function = {"name": NAME, "arguments": json.dumps(EXAMPLE)}
+        calls = [{"id": f"call0000{number}", "function": function} for number in (1, 2)]
+        result = {"role": "tool", "content": "probe_result", "tool_call_id": "call00001", "name": NAME}
+        unread = []
+        for quirks in _QUIRKS:
+            layout = replace(listing, writes_calls=True, quirks=quirks)
+            two, one, answer = layout._for_template(
+                [*({"role": "assistant", "tool_calls": calls[:count]} for count in (2, 1)), result]
+            )
+            example = after_question(with_tool, two) or after_question(with_tool, one)
+            if NAME in example and "probe_result" in with_tool(QUESTION, one, answer):
+                if syntax := CallSyntax.of_example(turn.written(example)):
+                    return replace(layout, own_syntax=syntax)
+                unread.append(layout)
+        if unread and has_parser:
+            return unread[0]
+        # Some expect calls as a turn's text.
+        return listing if not unread and (has_parser or _OPEN.strip() in offer) else plain
 
-        def shown(*turns: Turn, tools: list[Tool] | None = None) -> str:
-            try:
-                return render(list(turns), tools)
-            except ValueError:
-                return ""
-
-        schema = {"type": "object", "properties": {"x": {"type": "integer", "description": "x"}}}
-        function = {"name": "probe_tool", "description": "x", "parameters": schema}
-        tools: list[Tool] = [{"type": "function", "function": function}]
-        call = {"id": "probe0001", "type": "function", "function": {"name": "probe_call", "arguments": {}}}
-        user = {"role": "user", "content": "x"}
-        asking = {"role": "assistant", "content": "", "tool_calls": [call]}
-        answer = {"role": "tool", "content": "x", "tool_call_id": call["id"], "name": "probe_call"}
-        offer, used = shown(user, tools=tools), shown(user, asking, answer, tools=tools)
-        if "probe_tool" in offer:
-            head = rf'({_CALL_TAG}\s*\[?)?\{{"name": "probe_call", "(arguments|parameters)": \{{'
-            if found := re.search(head, used):
-                twice = shown(user, asking | {"tool_calls": [call, call]}, answer, answer, tools=tools)
-                is_parallel = len(re.findall('"name": "probe_call", "', twice)) > 1
-                return cls(True, True, True, found[1] or "", found[2], is_parallel)
-            if "probe_call" not in used and _OPEN.strip() in offer:  # It expects calls as a turn's text.
-                return cls(lists_tools=True)
-        return cls(takes_system="probe_rule" in shown({"role": "system", "content": "probe_rule"}, user))
+    def offered(self, tools: Sequence[Tool]) -> list[Tool] | None:
+        """As the template is given them."""
+        blank = {"description": "", "parameters": _NO_PARAMETERS}
+        if self.needs_descriptions:
+            tools = [{**tool, "function": blank | tool["function"]} for tool in tools]
+        return list(tools) if tools and self.lists_tools else None
 
     def arrange(self, messages: Sequence[Turn], tools: Sequence[Tool]) -> list[Turn]:
         """OpenAI's messages, as the template needs them."""
         if self.writes_calls:
-            return list(map(self._for_template, messages if self.takes_parallel_calls else _singly(messages)))
-        turns: list[Turn] = []
-        after_result = False
-        for message in messages:
-            turn = _as_text(message)
-            if after_result and turn["role"] == "user":  # Many templates require that roles alternate.
-                turn["content"] = f"{turns.pop()['content']}\n{turn['content']}"
-            turns.append(turn)
-            after_result = message["role"] == "tool"
+            turns = self._for_template(messages if self.syntax.between else _singly(messages))
+        else:
+            turns = _as_plain_turns(messages)
         if not tools or self.lists_tools:
             return turns
         lines = "\n".join(_dumps(tool.get("function", tool)) for tool in tools)
-        offer = f"You have these tools, one on each line:\n{lines}\n\n{_USAGE}"
+        offer = f"You have these tools, one on each line:\n{lines}\n\n{_USAGE.format(self.syntax.example())}"
         if turns and turns[0]["role"] == "system":
             return [{**turns[0], "content": f"{turns[0]['content']}\n\n{offer}"}, *turns[1:]]
         if turns and not self.takes_system:
             return [{**turns[0], "content": f"{offer}\n\n{turns[0]['content']}"}, *turns[1:]]
         return [{"role": "system", "content": offer}, *turns]
 
-    def _for_template(self, message: Turn) -> Turn:
-        # Mistral's templates refuse an id of any other length than nine.
-        start = -9 if self.opening.startswith("[TOOL_CALLS]") else 0
-        turn = {name: value for name, value in message.items() if name != "tool_calls"}
-        if calls := message.get("tool_calls"):
-            turn["tool_calls"] = [
-                {"id": call.get("id", "")[start:], "type": "function", "function": _function(call)}
-                for call in calls
-            ]
-        if "tool_call_id" in turn:
-            turn["tool_call_id"] = turn["tool_call_id"][start:]
-        return turn | {"content": turn.get("content") or ""}
+    def _for_template(self, messages: Sequence[Turn]) -> list[Turn]:
+        turns: list[Turn] = []
+        ids: dict[str, str] = {}
+        for message in messages:
+            turn = {name: value for name, value in message.items() if name != "tool_calls"}
+            turn["content"] = turn.get("content") or ""
+            for call in message.get("tool_calls") or ():
+                given, function = call.get("id", ""), self._called(call)
+                # Mistral's templates refuse an id of any other length than nine.
+                own = given[-9:] if self.syntax.head.startswith("[TOOL_CALLS]") else given
+                ids[given] = f"functions.{function['name']}:{len(ids)}" if "named ids" in self.quirks else own
+                made = {"id": ids[given], "type": "function", "function": function}
+                turn.setdefault("tool_calls", []).append(made)
+            if "tool_calls" in turn and "no content" in self.quirks:
+                turn["content"] = None
+            if "tool_calls" in turn and self.syntax.is_harmony and turn.get("reasoning_content"):
+                turn["content"] = ""  # It takes either for the analysis, and refuses both.
+            if "tool_call_id" in turn:
+                turn["tool_call_id"] = ids.get(turn["tool_call_id"], turn["tool_call_id"])
+            turns.append(turn)
+        return turns
+
+    def _called(self, call: Mapping[str, Any]) -> dict[str, Any]:
+        function = _function(call)
+        if "text arguments" in self.quirks:
+            given = call["function"].get("arguments") or {}
+            function["arguments"] = given if isinstance(given, str) else _dumps(given)
+        elif self.syntax.pairs and not isinstance(function["arguments"], dict):
+            function["arguments"] = {}  # What was botched cannot be written as pairs.
+        return function
+
+
+def _as_plain_turns(messages: Sequence[Turn]) -> list[Turn]:
+    turns: list[Turn] = []
+    after_result = False
+    for message in messages:
+        turn = _as_text(message)
+        if after_result and turn["role"] == "user":  # Many templates require that roles alternate.
+            turn["content"] = f"{turns.pop()['content']}\n{turn['content']}"
+        turns.append(turn)
+        after_result = message["role"] == "tool"
+    return turns
 
 
 def _singly(messages: Sequence[Turn]) -> list[Turn]:

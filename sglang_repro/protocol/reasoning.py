@@ -23,7 +23,7 @@ class ReasoningParser:
         _, closed, rest = prompt[max(turn, 0) :].rpartition(self.end)
         before, opened, thought = rest.partition(self.start)
         # An answer may mention the tag.
-        if opened and (turn < 0 or header.startswith(before.strip())):
+        if opened and (turn < 0 or header.startswith(before.strip()) or not thought.strip()):
             return "thinking" if thought.strip() else "opened"
         if (closed and not rest.strip()) if turn < 0 else (closed or rest.strip() != header):
             return "answering"
@@ -32,11 +32,12 @@ class ReasoningParser:
     def split(
         self, output: str, *, prompt: str = "", header: str = "", is_final: bool = True
     ) -> tuple[str, str]:
-        """The thinking and the answer, without the tags and the white space beside them.
+        """The thinking and the answer, without the tags and the white space beside them."""
+        return self.split_from(self.stage_after(prompt, header), output, is_final)
 
-        Until `is_final`, what may still become a tag is held back, so both parts only grow.
-        """
-        text, stage = output.lstrip(), self.stage_after(prompt, header)
+    def split_from(self, stage: Stage, output: str, is_final: bool) -> tuple[str, str]:
+        """Until `is_final`, what may still become a tag is held back, so both parts only grow."""
+        text = output.lstrip()
         if stage == "thinking":
             text = output
         elif text.startswith(self.start):

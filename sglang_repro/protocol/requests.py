@@ -116,12 +116,12 @@ class SessionTurn:
 class ToolCalls:
     """What the engine must know of the calls that an output may hold."""
 
-    tag: str
-    """It stays in the text, even if it is a special token."""
-    json_schema: str | None = None
-    """Of a call."""
+    marks: tuple[str, ...]
+    """Special tokens that stay in the text."""
+    grammar: str | None = None
+    """In llguidance's Lark: of the whole answer, or with `triggers` of a call."""
     triggers: tuple[tuple[str, str], ...] = ()
-    """Regexes, each ending in a quote. After a match, the output completes a call that starts as stated."""
+    """Regexes. After a match, the output completes a call that starts as stated."""
 
 
 @dataclass(frozen=True)

@@ -3,22 +3,17 @@
 import json
 import re
 import shutil
-from dataclasses import replace
 
 import jsonschema
-import openai
 import pytest
-from transformers import AutoTokenizer
 
 import sglang_repro as sgl
-from sglang_repro.runtime.requests.generate import TextRequest
-from sglang_repro.runtime.requests.input_processor import InputProcessor
+from tests.support.chats import ASK, Model, reply, scripting
 from tests.support.checkpoints import sentencepiece_tokenizer, write_checkpoint
 from tests.support.servers import serving
 
 NAMES = ["deepseek-r1-distill", "gemma-3", "gpt-oss", "hermes-3-tool_use", "llama-3.1", "mistral-7b-v0.2"]
 NAMES += ["mistral-nemo", "qwen3-coder", "qwen3", "qwen3.5", "smollm3"]
-ASK = [{"role": "user", "content": "Which fox?"}]
 NEXT = {"role": "user", "content": "And the dog?"}
 PARAMETERS = {"type": "object", "properties": {"n": {"enum": [1, 2], "type": "integer", "description": "N"}}}
 PARAMETERS |= {"required": ["n"], "additionalProperties": False}
@@ -30,45 +25,6 @@ def with_tags():
     tokenizer.add_special_tokens(["[TOOL_CALLS]"])
     tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", '"}', '":{"'])
     return tokenizer
-
-
-def reply(content):
-    return {"role": "assistant", "content": content}
-
-
-class Model:
-    """Notes the tokens of each prompt, and writes `script` before anything of its own."""
-
-    def __init__(self, engine, folder, url):
-        self.engine, self.judge = engine, AutoTokenizer.from_pretrained(folder)
-        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
-        self.url, self.prompts, self.script = url, [], []
-
-    def text(self, messages, **how):
-        return self.judge.apply_chat_template(messages, tokenize=False, **how)
-
-    def ids(self, messages, **how):
-        return self.judge.apply_chat_template(messages, return_dict=False, **how)
-
-    def opened(self, messages, **how):
-        return self.ids(messages, add_generation_prompt=True, **how)
-
-    def begun(self, content):
-        return self.ids([*ASK, reply(content)], continue_final_message=True)
-
-    def will_write(self, text, ends=True):
-        self.script = self.engine.tokenizer.encode_piece(text) + [2] * ends
-
-    def chat(self, messages=ASK, **fields):
-        fields = {"max_tokens": 200, "seed": 0} | fields
-        return self.client.chat.completions.create(model="any", messages=messages, extra_body=fields)
-
-    def run(self, *statements, **settings):
-        def program(s):
-            for statement in (sgl.user(ASK[0]["content"]), *statements):
-                s += statement
-
-        return sgl.function(program).run(**{"backend": self.engine, "max_new_tokens": 60} | settings)
 
 
 @pytest.fixture(scope="module")
@@ -90,24 +46,7 @@ def served(request, weights, data_dir, tmp_path_factory):
 
 @pytest.fixture
 def model(served, monkeypatch):
-    generate, process = InputProcessor.generate, TextRequest.process_output
-
-    def noted(self, *args, **kwargs):
-        request = generate(self, *args, **kwargs)
-        served.prompts.append(list(request.sequences[0].tokens))
-        return request
-
-    def scripted(self, sequence, chunk, outputs, now):
-        if outputs and served.script:
-            token, mask = served.script.pop(0), sequence.allowed
-            if mask is None or mask[token // 8] >> token % 8 & 1:
-                outputs = [replace(outputs[0], token=token)]
-        return process(self, sequence, chunk, outputs, now)
-
-    monkeypatch.setattr(InputProcessor, "generate", noted)
-    monkeypatch.setattr(TextRequest, "process_output", scripted)
-    served.script = []
-    return served
+    return scripting(served, monkeypatch)
 
 
 def on(*names):
@@ -258,9 +197,9 @@ def test_a_stop_inside_a_call_does_not_pass_for_a_call(model):
 )
 def test_a_strict_tools_arguments_keep_to_its_schema(model, start):
     strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
-    layout = model.engine.chat_template.tool_layout
+    layout = model.engine.chat_template.for_tools.tool_layout
     prose = "So." if layout.lists_tools else None  # Else the call starts the reply, without its tag.
-    model.will_write(prose + layout.opening + start if prose else start, ends=False)
+    model.will_write(prose + layout.syntax.as_object[0] + start if prose else start, ends=False)
     (choice,) = model.chat(tools=strict, logit_bias={2: 100}, logprobs=True).choices
     assert (choice.finish_reason, choice.message.content) == ("tool_calls", prose)
     jsonschema.validate(json.loads(choice.message.tool_calls[0].function.arguments), PARAMETERS)

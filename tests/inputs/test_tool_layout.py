@@ -41,7 +41,7 @@ def test_a_template_that_writes_calls_as_json_lays_out_everything(opening, key, 
     )
     call = f'{opening}{{"name": "add", "{key}": {{"a": 1}} }}'
     assert own.render(TALK, False, tools=TOOLS) == f"(add)|user:Q|assistant:{call}|tool:R{call_id}|user:Q2"
-    assert (own.tool_layout.opening, own.tool_layout.arguments_key) == (opening, key)
+    assert own.tool_layout.syntax.as_object == (opening, key)
 
 
 def test_a_template_that_only_lists_tools_gets_calls_as_text():

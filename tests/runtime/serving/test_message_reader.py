@@ -17,7 +17,7 @@ ADD = ("add", ARGUMENTS)
 
 
 def reader_for(tag="<tool_call>", **form):
-    return MessageReader(MessageForm(CallForm({"add", "now"}, tag, **form), tags=ReasoningParser()))
+    return MessageReader(MessageForm(CallForm({"add": {}, "now": {}}, tag, **form), tags=ReasoningParser()))
 
 
 def read(text, cuts=(), **form):
