@@ -20,6 +20,10 @@ class Checkpoint:
     used_at: int = 0
     hits: int = 0
 
+    @property
+    def is_shared(self) -> bool:
+        return self.hits > 1
+
 
 class CheckpointStore:
     """A checkpoint is never pinned. It is evicted once it has been unused for longer than the next leaf."""
@@ -40,10 +44,23 @@ class CheckpointStore:
             self.kept[node].used_at = node.used_at
             self.kept.move_to_end(node)
 
-    def supersede(self, resumed: Node) -> None:
-        """A conversation has gone on from here. Its older checkpoints go first, unless others use them."""
-        for node in resumed.lineage():
-            if (checkpoint := self.kept.get(node)) and checkpoint.hits <= 1 and len(node.children) == 1:
+    def supersede(self, resumed: Node, end: Node) -> None:
+        """A conversation has gone on from one to the other. What it has left behind is to be evicted first."""
+        passed = [node for node in resumed.lineage() if len(node.children) == 1]
+        forks = [node for node in end.lineage(above=resumed) if len(node.children) > 1]
+        if (
+            forks
+            and len(forks[-1].children) == 2
+            and resumed in self.kept
+            and not self.kept[resumed].is_shared
+        ):
+            # Its last turn's end, which this turn's prompt has written otherwise.
+            dead_ends = [node for node in forks[-1].children.values() if not node.pins]
+            while dead_ends and len(dead_ends[-1].children) == 1:
+                dead_ends += dead_ends[-1].children.values()
+            passed += [forks[-1], *dead_ends]
+        for node in passed:
+            if (checkpoint := self.kept.get(node)) and not checkpoint.is_shared:
                 checkpoint.used_at = 0
                 self.kept.move_to_end(node, last=False)
 
@@ -61,7 +78,9 @@ class CheckpointStore:
             if pool.shed(lacking):
                 continue
             leaf, oldest = index.next_to_evict(), next(iter(self.kept), None)
-            if oldest and (leaf is None or self.kept[oldest].used_at <= leaf.used_at):
+            if oldest and self.kept[oldest].is_shared and self.kept[oldest].used_at < oldest.used_at:
+                self.touch(oldest)  # Like a node, it is in use for as long as anything under it is.
+            elif oldest and (leaf is None or self.kept[oldest].used_at <= leaf.used_at):
                 self.drop(oldest)
             elif leaf:
                 tokens += index.evict(1)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from array import array
-from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from itertools import chain, compress, filterfalse
 
 from sglang_repro.runtime.cache.pool import SlotPool, slot_array
 
@@ -44,6 +45,25 @@ class CheckpointPool(SlotPool):
         return 0
 
 
+class _Holders:
+    """How many hold each slot. Most have one holder, and those cost no turn of a Python loop."""
+
+    def __init__(self) -> None:
+        self.slots: set[int] = set()
+        self._further: Counter[int] = Counter()
+
+    def add(self, slots: array[int]) -> None:
+        self._further.update(self.slots.intersection(slots))
+        self.slots.update(slots)
+
+    def remove(self, slots: array[int]) -> None:
+        shared = self._further.keys() & slots
+        self.slots.difference_update(filterfalse(shared.__contains__, slots) if shared else slots)
+        for slot in shared:
+            if left := self._further.pop(slot) - 1:
+                self._further[slot] = left
+
+
 class WindowPool(CheckpointPool):
     """A token's window layers have further slots, its places, which can be freed while it keeps its own.
 
@@ -54,82 +74,105 @@ class WindowPool(CheckpointPool):
     def __init__(self, tokens: int, token_slots: int, window: int) -> None:
         super().__init__(tokens * token_slots)
         self.token_slots, self._reach = token_slots, window - 1
-        self._places: dict[int, array[int]] = {}
-        self._pins: Counter[int] = Counter()
-        self._kept: Counter[int] = Counter()
-        self._spare: OrderedDict[int, None] = OrderedDict()
+        self._places = [slot_array([0]) * self.capacity for _ in range(token_slots - 1)]
+        """For each group of window layers, by slot."""
+        self._is_placed, self._placed = bytearray(self.capacity), 0
+        self._pins, self._kept = _Holders(), _Holders()
+        self._let_go: deque[array[int]] = deque()
+        """All the spare slots are among these, the oldest first."""
+        self._let_go_count = 0
 
     @property
     def reclaimable(self) -> int:
-        return self.checkpoint_slots + (len(self._places) - len(self._pins)) * (self.token_slots - 1)
+        return self.checkpoint_slots + (self._placed - len(self._pins.slots)) * len(self._places)
 
     def window_start(self, position: int) -> int:
         return max(position - self._reach, 0)
 
     def allocate_tokens(self, count: int) -> array[int]:
         """They come pinned."""
-        slots, each = self.allocate(count), self.token_slots - 1
-        places = self.allocate(count * each)
-        self._places.update((slot, places[at * each : (at + 1) * each]) for at, slot in enumerate(slots))
-        self._pins.update(slots)
-        if slots:
-            self.on_placed(slots[:], places)
+        slots = self.allocate(count)
+        self._place(slots[:], self.allocate(count * len(self._places)))
+        self._pins.slots.update(slots)
         return slots
 
     def free(self, slots: array[int]) -> None:
-        freed = slots[:]
-        for slot in filter(self._places.__contains__, slots):
-            freed += self._places.pop(slot)
-            self._pins.pop(slot, None)
-            self._spare.pop(slot, None)
-        super().free(freed)
+        self._pins.slots.difference_update(slots)
+        super().free(slots + self._unplace(self._with_places(slots)))
 
     def count_whole(self, slots: array[int]) -> int:
-        return next((at for at, slot in enumerate(slots) if slot not in self._places), len(slots))
+        return (self._flags(slots) + b"\0").index(0)
 
     def merge(self, own: array[int], cached: array[int]) -> int:
-        whole, filled, places = self.count_whole(cached), slot_array(), slot_array()
-        for mine, slot in zip(own, cached, strict=True):
-            if mine in self._places and slot not in self._places:
-                self._places[slot], self._spare[slot] = self._places.pop(mine), None
-                filled.append(slot)
-                places += self._places[slot]
-            self._spare.pop(mine, None)
-            if self._pins.pop(mine, 0):
-                self._pins[slot] += 1
-                self._spare.pop(slot, None)
-        if filled:
-            self.on_placed(filled, places)
+        whole, is_placed = self.count_whole(cached), self._is_placed
+        if whole < len(cached):
+            fills = [is_placed[mine] > is_placed[slot] for mine, slot in zip(own, cached, strict=True)]
+            filled = slot_array(compress(cached, fills))
+            self._place(filled, self._unplace(slot_array(compress(own, fills))))
+            self._offer(filled)
+        self._pins.add(slot_array(compress(cached, map(self._pins.slots.__contains__, own))))
         self.free(own)
         return whole
 
     def resume_point(self, slots: array[int], page: int) -> int:
-        end = at = len(slots) // page * page
-        while at > 0 and end - at < self._reach:
-            at -= 1
-            if slots[at] not in self._places:
-                end = at = at // page * page
+        end = len(slots) // page * page
+        while (gap := self._flags(slots[(start := self.window_start(end)) : end]).find(0)) >= 0:
+            end = (start + gap) // page * page
         return end
 
     def pin_cost(self, slots: array[int]) -> int:
-        return (len(slots) - sum(map(self._pins.__contains__, slots))) * (self.token_slots - 1)
+        return (len(slots) - len(self._pins.slots.intersection(slots))) * len(self._places)
 
     def hold(self, slots: array[int], *, pinned: bool) -> None:
-        (self._pins if pinned else self._kept).update(slots)
-        for slot in slots:
-            self._spare.pop(slot, None)
+        (self._pins if pinned else self._kept).add(slots)
 
     def let_go(self, slots: array[int], *, pinned: bool) -> None:
-        counts, others = (self._pins, self._kept) if pinned else (self._kept, self._pins)
-        for slot in slots:
-            if (left := counts.pop(slot) - 1) > 0:
-                counts[slot] = left
-            elif slot not in others:
-                self._spare[slot] = None
+        (self._pins if pinned else self._kept).remove(slots)
+        self._offer(slots)
 
     def shed(self, count: int) -> int:
         freed = slot_array()
-        while len(freed) < count and self._spare:
-            freed += self._places.pop(self._spare.popitem(last=False)[0])
+        while len(freed) < count and self._let_go:
+            slots = self._let_go.popleft()
+            self._let_go_count -= len(slots)
+            freed += self._unplace(self._with_places(self._unheld(slots)))
         super().free(freed)
         return len(freed)
+
+    def _offer(self, slots: array[int]) -> None:
+        if self._let_go_count > 2 * self.capacity:  # With room to spare, the same ones come again and again.
+            slots = slot_array(dict.fromkeys(chain(*self._let_go, slots)))
+            self._let_go, self._let_go_count = deque(), 0
+        if slots:
+            self._let_go.append(slots)
+            self._let_go_count += len(slots)
+
+    def _unheld(self, slots: array[int]) -> array[int]:
+        unpinned = filterfalse(self._pins.slots.__contains__, slots)
+        return slot_array(filterfalse(self._kept.slots.__contains__, unpinned))
+
+    def _flags(self, slots: Iterable[int]) -> bytes:
+        is_placed = self._is_placed
+        return bytes([is_placed[slot] for slot in slots])
+
+    def _with_places(self, slots: array[int]) -> array[int]:
+        return slot_array(compress(slots, self._flags(slots)))
+
+    def _place(self, slots: array[int], places: array[int]) -> None:
+        """`places` has those of one group after the other."""
+        is_placed, rest = self._is_placed, iter(places)
+        for group in self._places:
+            for slot, place in zip(slots, rest, strict=False):
+                group[slot] = place
+        for slot in slots:
+            is_placed[slot] = True
+        self._placed += len(slots)
+        if slots:
+            self.on_placed(slots, places)
+
+    def _unplace(self, slots: array[int]) -> array[int]:
+        is_placed = self._is_placed
+        for slot in slots:
+            is_placed[slot] = False
+        self._placed -= len(slots)
+        return slot_array([group[slot] for group in self._places for slot in slots])

@@ -43,15 +43,17 @@ class SlotPool:
         fresh = count - len(slots)
         slots.extend(range(self._next_fresh, self._next_fresh + fresh))
         self._next_fresh += fresh
+        taken = self._taken
         for slot in slots:
-            self._taken[slot] = True
+            taken[slot] = True
         return slots
 
     def free(self, slots: array[int]) -> None:
+        taken = self._taken
         for slot in slots:
-            if not self._taken[slot]:
+            if not taken[slot]:
                 raise RuntimeError(f"slot {slot} was freed twice")
-            self._taken[slot] = False
+            taken[slot] = False
         self._returned += slots
         if self.free_tokens == self.capacity:  # Start in order again: every cold run gets the same layout.
             self._returned, self._next_fresh = slot_array(), 0

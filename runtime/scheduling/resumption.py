@@ -146,9 +146,9 @@ class Resumption:
         own = self._running[sequence]
         self._keep_reached(sequence)
         if self._rule.at_end(sequence) and sequence.node:
-            self.store.supersede(own.resumed)
             for node in reversed([one for one in sequence.node.lineage() if one.depth > own.resumed.depth]):
                 self.store.touch(node)
+            self.store.supersede(own.resumed, sequence.node)
             end = sequence.computed if self._state_size else sequence.node.depth
             self._keep(sequence, end, own.state_slot)
 

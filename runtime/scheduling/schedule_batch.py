@@ -49,7 +49,7 @@ class SamplerOutput:
 class Move:
     """Copies the KV in some slots to as many others, or a state slot to a checkpoint's slots or back.
 
-    `place_windows` copies nothing: it names, for each source, the slots of that token's window layers.
+    `place_windows` copies nothing: for each group of window layers in turn, it names each source's place.
     """
 
     kind: MoveKind

@@ -58,7 +58,7 @@ class KvPool:
                 case "from_host":
                     _copy(self._host, source, self._kv, target)
                 case "place_windows":
-                    self._places[:, source] = target.view(len(source), -1).T.int()
+                    self._places[:, source] = target.view(-1, len(source)).int()
                 case "save_state":
                     self._save([state[move.source[0]] for state in self._states], target)
                 case "load_state":

@@ -47,13 +47,13 @@ def place(
     dtype = choose_dtype(options.dtype, device, config.stored_dtype, options.quantization)
     kernels, warnings = choose_kernels(options.kernels, shard.heads, device, dtype, options.quantization)
     caches = shard.caches(config)
-    frees_windows = kernels.name != "cpu" and _can_free_windows(caches, options, kernels.name)
+    frees_windows = _can_free_windows(caches, options, kernels.name)
     layout = PoolLayout.of(caches, dtype.itemsize, frees_windows=frees_windows)
     options.require_support(layout)
     stated = torch.bfloat16 if model.checkpoint.is_random else config.stored_dtype
     room_beside_weights(model, kernels, stated, options.tp)  # Before they are fetched.
     withheld = int(available_bytes(device) * (1 - (options.mem_fraction_static or 1)))
-    adapters, weights = Adapters(kernels, options.lora_paths), model.weights()
+    adapters, weights = Adapters(kernels, options.lora_paths), model.weights(device)
     room = room_beside_weights(model, kernels, weights.dtype, options.tp)  # A config may not say.
     try:
         loaded = model.cls(Loader(config, weights, kernels, shard, adapters.adapt))
@@ -97,9 +97,7 @@ def place(
     )
     details["fused"] = runner.is_fused
     if device != CPU:
-        can_capture = (
-            kernels.name == "triton" and loaded.implementation == "native" and not layout.state_bytes
-        )
+        can_capture = kernels.name == "triton" and loaded.equations is not None and not layout.state_bytes
         problem = _capture_graphs(runner) if options.cuda_graphs and can_capture else ""
         details["cuda_graphs"] = problem is None
         warnings += [problem] if problem else []

@@ -1,6 +1,7 @@
 """Models with windows and recurrent state say what Transformers says, whatever the cache holds."""
 
 import random
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -9,22 +10,18 @@ import torch
 import sglang_repro as sgl
 from sglang_repro.protocol import ScoreRequest
 from sglang_repro.runtime.worker import placement
+from tests.support.architectures import write_architecture
 from tests.support.checkpoints import Judge, load_transformers, write_checkpoint
 from tests.support.engines import assert_nothing_held, assert_same_results, greedy
+from tests.support.qwen3_5 import write_qwen3_5
 
 WINDOWS = {"sliding_window": 8, "head_dim": 16, "num_hidden_layers": 5}
 WINDOWS["layer_types"] = ["sliding_attention", "full_attention"] * 2 + ["sliding_attention"]
 MODELS = {
-    "windowed": {"family": "ministral", **WINDOWS},
-    "hybrid": {
-        "family": "qwen3_5_text",
-        "head_dim": 32,
-        "num_hidden_layers": 3,
-        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-        **{f"linear_{name}": 8 for name in ("key_head_dim", "value_head_dim")},
-        **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
-    },
-    "gemma 3": {"family": "gemma3_text", **WINDOWS},
+    "windowed": partial(write_checkpoint, family="ministral", **WINDOWS),
+    "hybrid": write_qwen3_5,
+    "gemma3_text": partial(write_architecture, model_type="gemma3_text"),
+    "gpt_oss": partial(write_architecture, model_type="gpt_oss"),
 }
 
 
@@ -34,11 +31,12 @@ class Tiny(NamedTuple):
     is_hybrid: bool
 
 
-@pytest.fixture(
-    scope="module", params=["windowed", "hybrid", pytest.param("gemma 3", marks=pytest.mark.slow)]
-)
+SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("gemma3_text", "gpt_oss")]
+
+
+@pytest.fixture(scope="module", params=["windowed", "hybrid", *SLOW])
 def model(request, tmp_path_factory):
-    folder = write_checkpoint(tmp_path_factory.mktemp("model"), **MODELS[request.param])
+    MODELS[request.param](folder := tmp_path_factory.mktemp("model"))
     return Tiny(folder, load_transformers(folder), request.param == "hybrid")
 
 
@@ -75,7 +73,7 @@ def test_cold_again_a_second_turn_and_a_branch(model, options):
 
 def test_a_pool_that_evicts_and_preempts(model):
     prompts = [text(0, shared) + text(seed, 20) for seed, shared in enumerate([40, 40, 15, 0, 0, 30], 1)]
-    with sgl.Engine(model.folder, kv_tokens=125, step_tokens=7) as engine:
+    with sgl.Engine(model.folder, kv_tokens=105, step_tokens=7, admission="prompt") as engine:
         for _ in range(2):
             check(engine, model.judge, prompts, outputs=45)
         stats = engine.stats()

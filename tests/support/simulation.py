@@ -100,8 +100,7 @@ class Simulation:
 
     def move(self, move):
         if move.kind == "place_windows":
-            each = self.layout.window_slots
-            self.places |= {slot: move.target[at * each :][:each] for at, slot in enumerate(move.source)}
+            self.places |= {slot: move.target[at :: len(move.source)] for at, slot in enumerate(move.source)}
         elif move.kind == "save_state":
             self.memory |= dict.fromkeys(move.target, ("state", self.states[move.source[0]]))
         elif move.kind == "load_state":
@@ -135,7 +134,9 @@ class Simulation:
         if resumption := self.scheduler.resumption:
             assert set(resumption.store.kept) <= set(nodes)
             states = [slot for checkpoint in resumption.store.kept.values() for slot in checkpoint.state]
-            places = getattr(index.pool, "_places", {})
+            groups = getattr(index.pool, "_places", ())
+            placed = [slot for slot in taken if groups and index.pool._is_placed[slot]]
+            places = {slot: [group[slot] for group in groups] for slot in placed}
             read = {slot for one in running for slot in one.slots[resumption._running[one].window_from :]}
             idle = [place for slot in places.keys() - read for place in places[slot]]
             assert index.pool.reclaimable == len(states) + len(idle)

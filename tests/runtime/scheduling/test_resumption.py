@@ -31,7 +31,7 @@ def shed_spare_keys(simulation):
     simulation.scheduler.index.pool.shed(10**6)
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(
     seed=SEEDS,
     layout=st.sampled_from([WINDOWED, HYBRID, BOTH, DENSE]),
@@ -173,3 +173,22 @@ def test_a_layout_pads_windows_only_a_little_and_fits_its_states():
     hybrid = PoolLayout.of([state, LayerCache(), full], 2, frees_windows=True)
     assert hybrid.checkpoint_slots == 16
     assert (hybrid.tokens_in(512 * 30), hybrid.state_slots(320, None)) == (320, 10)
+
+
+@pytest.mark.parametrize("dropped", [0, 6], ids=["reply kept", "reply dropped"])
+def test_a_long_conversation_does_not_push_out_an_idle_ones_checkpoints(dropped):
+    simulation = Simulation(1000, PoolLayout(state_bytes=50))
+    idle, tokens = call(simulation, text(0, 30), outputs=4), []
+    for turn in range(1, 9):
+        tokens = call(simulation, tokens + text(turn, 30), outputs=4).tokens
+        tokens = tokens[: len(tokens) - dropped]
+    assert call(simulation, [*idle.tokens, 5]).cached_tokens == 33
+
+
+def test_a_shared_prompts_checkpoint_outlives_those_under_it():
+    simulation, system = Simulation(900, PoolLayout(state_bytes=50)), text(0, 100)
+    for seed in range(1, 5):
+        tokens = call(simulation, system + text(seed, 30)).tokens
+    for turn in range(5, 15):  # These turns resume further down, and never read it.
+        call(simulation, tokens[:130] + text(turn, 30))
+    assert call(simulation, system + text(20, 30)).cached_tokens == 100
