@@ -30,7 +30,9 @@ def summary_lines(result: dict[str, Any]) -> Iterator[str]:
         memory = f" ({enough * each / 1e9:,.3g} GB)" if (each := result["kv_bytes_per_token"]) else ""
         yield f"  pages of {size}: {rates[-1]:.1%}; within a point at {enough:,} tokens of cache{memory}"
     if result["currency"]:
-        yield f"Cost: {', '.join(f'{money(result[key], result)} {what}' for key, what in costs(result).items())}"
+        yield "Cost: " + ", ".join(
+            f"{money(result[key], result)} {what}" for key, what in costs(result).items()
+        )
         yield f"  {outputs(result)}"
     for rank, finding in enumerate(result["findings"], 1):
         lost = f": {finding['tokens_lost']:,} tokens lost" * (finding["tokens_lost"] > 0)

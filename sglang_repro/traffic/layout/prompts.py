@@ -18,8 +18,10 @@ if TYPE_CHECKING:
     from sglang_repro.inputs.tokenizer import Tokenizer
 
 BATCH, KEPT_TOKENS = 64, 2**19
-# A run of text that ends between two words, once it is long enough.
-_RUN = re.compile(r".{256}.*?[a-z](?= [a-z])|.+", re.DOTALL)
+# A space between two words; and a run of text that ends before one, once it is long enough.
+_GAP = re.compile(r" (?<=[\w.,] )(?=[A-Za-z])")
+_RUN = re.compile(rf".{{256}}.*?(?={_GAP.pattern})|.+", re.DOTALL)
+FIRST = "^"
 
 Piece = str | int
 """A text, or the kind of a vendor's block that ends here."""
@@ -51,14 +53,16 @@ class PromptEncoder:
             and tokenizer.encode_piece(token["content"]) == [token["id"]]
         ]
         self._special = re.compile("|".join(specials) or "(?!)")
-        probe = "one of the words in the middle, and at the end of it"
-        whole, *apart = tokenizer.encode_all([probe, *re.split("(?= )", probe)], add_special_tokens=False)
+        probe = "One of the 2 words in the middle, and at the end. It is"
+        words = re.split(f"(?={_GAP.pattern})", probe)
+        whole, *apart = tokenizer.encode_all([probe, *words], add_special_tokens=False)
         self._cuts_words = whole == [token for word in apart for token in word]
         self._line_end = tokenizer.encode_piece("\n")[-1:] or [0]
         self.vocabulary = tokenizer.spelling()
         self._dtype: type[np.integer[Any]] = np.uint16 if len(self.vocabulary) <= 2**16 else np.int32
         self._recent: dict[Piece, Tokens] = {}
         self._older: dict[Piece, Tokens] = {}
+        self._words: dict[str, bytes] = {}
         self._kept = 0
         self._block_numbers: dict[int, int] = {}
 
@@ -120,7 +124,7 @@ class PromptEncoder:
 
     def _encode(self, prompts: list[list[Piece]]) -> list[Tokens]:
         if self._kept > KEPT_TOKENS:
-            self._recent, self._older, self._kept = {}, self._recent, 0
+            self._recent, self._older, self._words, self._kept = {}, self._recent, {}, 0
         wanted = {
             piece: self._older.get(piece) if isinstance(piece, str) else np.array([~piece], np.int32)
             for pieces in prompts
@@ -128,9 +132,17 @@ class PromptEncoder:
             if piece not in self._recent
         }
         new = [str(piece) for piece, tokens in wanted.items() if tokens is None]
-        encoded = dict(zip(new, self._tokenizer.encode_all(new, add_special_tokens=False), strict=True))
+        encoded = dict(zip(new, self._by_words(new), strict=True))
         for piece, known in wanted.items():
-            tokens = np.array(encoded[str(piece)], self._dtype) if known is None else known
-            self._recent[piece] = tokens
+            self._recent[piece] = tokens = encoded[str(piece)] if known is None else known
             self._kept += len(tokens) + 32  # An entry itself takes about that much room.
         return [np.concatenate([self._recent[piece] for piece in pieces]) for pieces in prompts]
+
+    def _by_words(self, texts: list[str]) -> Iterator[Tokens]:
+        """Looking a word up is quicker than tokenising it. A mark tells a first word, which had no space."""
+        split = [_GAP.split(FIRST + text) if self._cuts_words else [FIRST + text] for text in texts]
+        new = list(set[str]().union(*split).difference(self._words))
+        spelt = [word[1:] if word[0] == FIRST else f" {word}" for word in new]
+        for word, ids in zip(new, self._tokenizer.encode_all(spelt, add_special_tokens=False), strict=True):
+            self._words[word] = np.array(ids, self._dtype).tobytes()
+        return (np.frombuffer(b"".join(map(self._words.__getitem__, words)), self._dtype) for words in split)

@@ -12,7 +12,7 @@ from sglang_repro.traffic.requests import Request
 # A line of this many characters may be a passage. Only so many are remembered.
 PASSAGE, MOST_LINES = 60, 50_000
 NUMBER = "\0"
-_LABEL = re.compile(r"^([^\d\n]{0,24})(\d\d?)(?!\d)", re.MULTILINE)
+_LABEL = re.compile(r"(\n[^\d\n]{0,24}+)(\d\d?)(?!\d)")
 _JSON_KEY = re.compile(r'\s*"[^"]*"\s*:')
 
 
@@ -49,7 +49,10 @@ class PassageOrder:
         others = Counter(id(self._last_in[key]) for key in long if key in self._last_in)
         texts = {id(self._last_in[key]): self._last_in[key] for key in long if key in self._last_in}
         for name, shared in others.most_common(2):
-            if shared < 2 or (other := texts[name]) == own:
+            other = texts[name]
+            if shared < 2 or [*filter(set(other).__contains__, own)] == [
+                *filter(set(own).__contains__, other)
+            ]:
                 continue
             once = {key for key, n in Counter(own).items() if n == 1} & {
                 k for k, n in Counter(other).items() if n == 1
@@ -97,13 +100,13 @@ class PassageOrder:
 def _unnumbered(text: str) -> str:
     """Numbers that count the passages, as in `[1]` or `Document 2:`, belong to their places."""
     numbers: dict[str, list[int]] = {}
-    for stem, number in _LABEL.findall(text):
+    for stem, number in _LABEL.findall(f"\n{text}"):
         numbers.setdefault(stem, []).append(int(number))
     counting = {
         s for s, ns in numbers.items() if len(ns) > 1 and ns[0] < 2 and ns == [*range(ns[0], ns[0] + len(ns))]
     }
     return (
-        _LABEL.sub(lambda label: label[1] + NUMBER if label[1] in counting else label[0], text)
+        _LABEL.sub(lambda label: label[1] + NUMBER if label[1] in counting else label[0], f"\n{text}")[1:]
         if counting
         else text
     )
