@@ -121,6 +121,8 @@ class RunConfig:
     """Programs a second, in arrivals mode"""
     burstiness: float = 1
     """The shape of the gamma distribution of gaps between arrivals. 1 is Poisson, and less is burstier"""
+    passes: int = 1
+    """Play the programs this often in a repeat, for more load. No pass hits on another's prompts"""
     shuffle: bool = False
     """Run the programs in a random order"""
     seed: int = MISSING
@@ -176,6 +178,7 @@ class RunConfig:
         if not isinstance(share, int | float) or not 0 < share <= 1:
             raise ValueError(f"system.program_share must be above 0 and at most 1, not {share}")
         require_integer("repeats", self.repeats, 1)
+        require_integer("passes", self.passes, 1)
         require_integer("concurrency", self.concurrency, 1)
         if self.workload.get("size") is not None:
             require_integer("workload.size", self.workload["size"], 1)
@@ -197,6 +200,10 @@ class RunConfig:
             raise ValueError(f"burstiness must be at least {LEAST_BURSTINESS}, not {self.burstiness}")
         if self.workload.get("timed") is True and self.mode != "throughput":
             raise ValueError(f"workload.timed=true has its own times, and does not go with mode={self.mode}")
+        if self.passes != 1 and (self.workload.get("timed") or self.measures_capacity):
+            raise ValueError(
+                "passes goes neither with a log's own times nor with a target, which sets its own"
+            )
         if self.has_arrivals and self.system.get("lockstep") and not self.is_simulated:
             raise ValueError(f"mode={self.mode} runs on the wall clock, so system.lockstep must be false")
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from sglang_repro.analysis.figures.style import OTHER_COLOURS, PHASE_COLOURS, new_figure, plain, styled
 from sglang_repro.results.cells import Cell
 
-BINS, INCHES = 300, 7.0
+MOST_BINS, LEAST_BINS, STEPS_A_BIN, INCHES = 300, 30, 8, 7.0
 # A bin shows the worst of its gauges, and the sum of what was counted in it.
 PANELS = {
     "waiting": ("Waiting", "max"),
@@ -48,7 +48,7 @@ def draw_timeline(cell: Cell, repeat: int) -> Figure | None:
     )[:, 0]
     _draw_calls(top, calls)
     for axes, name in zip(rest, panels, strict=True):
-        _draw_counter(axes, counters, name, max(calls["end"].max(), 1e-6) / BINS)
+        _draw_counter(axes, counters, name, max(calls["end"].max(), 1e-6))
     figure.axes[-1].set_xlabel("Simulated seconds" if cell.is_simulated else "Seconds")
     keys = [key for axes in figure.axes[:2] for key in axes.get_legend_handles_labels()[0]]
     figure.legend(handles=keys, loc="outside lower center", ncols=7)
@@ -85,8 +85,9 @@ def _draw_calls(axes: Axes, slices: pd.DataFrame) -> None:
     axes.invert_yaxis()
 
 
-def _draw_counter(axes: Axes, counters: pd.DataFrame, name: str, bin_s: float) -> None:
-    title, how = PANELS[name]
+def _draw_counter(axes: Axes, counters: pd.DataFrame, name: str, duration_s: float) -> None:
+    (title, how), steps = PANELS[name], len(counters) / counters["source"].nunique()
+    bin_s = duration_s / np.clip(steps / STEPS_A_BIN, LEAST_BINS, MOST_BINS)
     for number, (source, own) in enumerate(counters.groupby("source", sort=False)):
         bins = own[name].groupby((own["at"] // bin_s).astype(int)).agg(how)
         bins = bins.reindex(range(bins.index.max() + 1))

@@ -63,7 +63,18 @@ def _system_settings(config: Settings) -> Settings:
 
 
 def _run_settings(config: Settings) -> Settings:
-    keys = ("mode", "rate", "burstiness", "scale", "shuffle", "concurrency", "seed", "device", "repeats")
+    keys = (
+        "mode",
+        "rate",
+        "burstiness",
+        "scale",
+        "passes",
+        "shuffle",
+        "concurrency",
+        "seed",
+        "device",
+        "repeats",
+    )
     return {**{key: config.get(key) for key in keys}, **config["workload"], "model": config["model"]["path"]}
 
 

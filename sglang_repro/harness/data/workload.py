@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any, TypeVar
@@ -25,6 +25,11 @@ class Task:
     """Whose program it is. Policies see it, and results have figures for each."""
     longest_call: int = 0
     """About how many tokens, if it is known beforehand. A search first tries whether the longest fit."""
+    cache_pass: int = 0
+    """Unless it is 0, its prompts get a prefix by which they share nothing with another pass's."""
+
+    def in_pass(self, earlier: int) -> "Task":
+        return replace(self, id=f"{self.id} pass {earlier + 1}", cache_pass=earlier) if earlier else self
 
 
 @dataclass(frozen=True)

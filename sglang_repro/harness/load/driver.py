@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, cast
 
 from sglang_repro.harness.data.workload import Task
+from sglang_repro.harness.load.cache_busting import CacheBuster
 from sglang_repro.harness.load.wrapper import SystemWrapper
 from sglang_repro.lang.interpreter import Environment
 from sglang_repro.lang.run import ProgramRun, run_all
@@ -130,12 +131,12 @@ class Recorder:
         self._log, self._frontend, self._profile = _CallLog(backend), frontend or Frontend(), profile
         self.backend = backend if backend.is_own_engine else cast(System, self._log)
 
-    def prepare(self, task: Task, backend: System | None = None) -> ProgramRun:
-        """`backend` may be a wrapper around the recorder's own."""
-        settings = {"tenant": task.tenant} if task.tenant else {}
-        environment = Environment(
-            backend or self.backend, settings, self._frontend, calls=_PackedCalls(), program=task.id
+    def prepare(self, task: Task) -> ProgramRun:
+        backend = (
+            cast(System, CacheBuster(self.backend, task.cache_pass)) if task.cache_pass else self.backend
         )
+        settings = {"tenant": task.tenant} if task.tenant else {}
+        environment = Environment(backend, settings, self._frontend, calls=_PackedCalls(), program=task.id)
         return task.program.prepare((), task.arguments, environment)
 
     def begin(self) -> float:

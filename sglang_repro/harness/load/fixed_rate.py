@@ -15,7 +15,6 @@ from sglang_repro.harness.config import RunConfig
 from sglang_repro.harness.data.workload import Workload
 from sglang_repro.harness.load.arrivals import gaps_at_exactly
 from sglang_repro.harness.load.backlog import has_backlog, wait_growth
-from sglang_repro.harness.load.cache_busting import CacheBuster
 from sglang_repro.harness.load.client_load import bottleneck
 from sglang_repro.harness.load.driver import Outcome, Recorder, Repeat, outcome_of, run_repeat
 from sglang_repro.harness.load.latency import latencies
@@ -209,14 +208,9 @@ class _Run:
         return self.ended_by == "full"
 
     def _prepared(self, number: int, due: float | None) -> tuple[ProgramRun, Callable[[], None]]:
-        tasks, backend = self._load.workload.tasks, self._recorder.backend
-        passes, place = divmod(number, len(tasks))
-        task = tasks[place]
-        if passes:
-            task = replace(task, id=f"{task.id} pass {passes + 1}")
-        if pass_number := self._first_pass + passes:
-            backend = cast(System, CacheBuster(backend, pass_number))
-        run = self._recorder.prepare(task, backend)
+        passes, place = divmod(number, len(tasks := self._load.workload.tasks))
+        task = replace(tasks[place].in_pass(passes), cache_pass=self._first_pass + passes)
+        run = self._recorder.prepare(task)
         return run, lambda: self._count(number, outcome_of(task, run, due))
 
     def _count(self, number: int, outcome: Outcome) -> None:

@@ -63,6 +63,9 @@ def load_workload(config: RunConfig) -> tuple[Workload, DataSource]:
     data = DataSource(config.data.dir, config.data.sample)
     workload: Workload = factory(config.workload)(data)
     warn(data.warnings)
+    workload = replace(
+        workload, tasks=[one.in_pass(n) for n in range(config.passes) for one in workload.tasks]
+    )
     if config.shuffle:
         workload = replace(
             workload, tasks=random.Random(config.seed).sample(workload.tasks, len(workload.tasks))
