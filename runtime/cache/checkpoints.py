@@ -45,7 +45,7 @@ class CheckpointStore:
             self.kept.move_to_end(node)
 
     def supersede(self, resumed: Node, end: Node) -> None:
-        """A conversation has gone on from one to the other. What it has left behind is to be evicted first."""
+        """A conversation has gone on from one to the other. What it has left behind is evicted first."""
         passed = [node for node in resumed.lineage() if len(node.children) == 1]
         forks = [node for node in end.lineage(above=resumed) if len(node.children) > 1]
         if (

@@ -26,6 +26,8 @@ from sglang_repro.runtime.scheduling.sequence import TokenSequence
 
 # A decoding sequence lets go of the keys behind its window once they are this share of it.
 WINDOW_SLACK = 1 / 16
+# A chunk has all its keys for a step, so one longer than a window may take only this share of the pool.
+CHUNK_SHARE = 1 / 32
 
 
 class CheckpointRule(Protocol):
@@ -65,6 +67,8 @@ class Resumption:
         self._index, self._pool, self._rule = index, index.pool, rule
         self._moves, self._publish, self._make_room = moves, publish, make_room
         self._state_size, self._slack = layout.checkpoint_slots, layout.window * WINDOW_SLACK
+        share = int(CHUNK_SHARE * index.pool.capacity / layout.token_slots)
+        self._longest_chunk = max(share, layout.window) if layout.window else UNBOUNDED
         self._free_states = list(reversed(range(state_slots)))
         self._running: dict[TokenSequence, _Running] = {}
         self._pool.on_placed = lambda slots, places: moves.append(Move("place_windows", slots, places))
@@ -103,6 +107,7 @@ class Resumption:
     def most(self, sequence: TokenSequence, count: int) -> int:
         """A chunk ends at the first of its checkpoints for which there is no state slot to spare."""
         due, spare = self._running[sequence].due, len(self._free_states)
+        count = min(count, self._longest_chunk)
         return min(count, due[spare] - sequence.computed) if self._state_size and spare < len(due) else count
 
     def plan(self, sequence: TokenSequence, chunk: Chunk) -> None:

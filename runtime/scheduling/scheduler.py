@@ -14,7 +14,7 @@ from __future__ import annotations
 import itertools
 import math
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -267,11 +267,11 @@ class Scheduler:
                 budget -= count
         return shares
 
-    def _catch_up(self, sequences: Iterable[TokenSequence], kept: int) -> ScheduleBatch:
-        shares = self._share_budget(sequences, kept)
-        batch = self._decode([one for one in shares if one.is_decoding])
-        if len(batch) < len(shares):
-            batch |= {one: self._advance(one, count) for one, count in shares.items() if one not in batch}
+    def _catch_up(self, sequences: Collection[TokenSequence], kept: int) -> ScheduleBatch:
+        batch = self._decode([one for one in sequences if one.is_decoding][: self._step_tokens - kept])
+        if len(batch) < len(sequences):
+            shares = self._share_budget([one for one in sequences if one not in batch], kept + len(batch))
+            batch |= {one: self._advance(one, count) for one, count in shares.items()}
         return batch
 
     def _admit_into(self, batch: ScheduleBatch) -> None:
@@ -410,9 +410,8 @@ class Scheduler:
 
     def _make_room(self, slots: int) -> None:
         if (lacking := slots - self.index.pool.free_tokens) > 0:
-            self.counts.evicted_tokens += (self.resumption.store if self.resumption else self.index).evict(
-                lacking
-            )
+            cache = self.resumption.store if self.resumption else self.index
+            self.counts.evicted_tokens += cache.evict(lacking)
 
     def _publish(self, sequence: TokenSequence) -> int:
         """Put the computed tokens in the index, and return how many of them need not be written."""

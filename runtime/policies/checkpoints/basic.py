@@ -27,7 +27,7 @@ class EndsAndBranches(CheckpointPolicy):
     def positions(self, sequence: TokenSequence, branches: list[int]) -> Iterable[int]:
         end = sequence.prompt_length
         tail = min(max(int(end * TAIL_SHARE), SHORTEST_TAIL), LONGEST_TAIL)
-        return [*branches, end] if sequence.is_hint else [*branches, end - tail, end]
+        return [*branches, end - tail, end]
 
 
 class EveryFewTokens(CheckpointPolicy):
