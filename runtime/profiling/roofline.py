@@ -39,7 +39,7 @@ class Demand:
         self._layers_with = Counter(mixer for mixer in config.mixers if mixer.cache.reach)
         self._state_bytes = sum(cache.state_bytes for cache in config.caches)
         self._dense, self._expert = config.dense_parameters, config.expert_layers * config.expert_parameters
-        self._last_attention: tuple[object, bool, Work] = (None, False, (0, 0))
+        self._last_shared: tuple[object, int] = None, 0
 
     def __call__(self, chunks: Sequence[Chunk]) -> Work:
         products, attention = self.products(chunks), self.attention(chunks, shares_prefixes=True)
@@ -69,14 +69,7 @@ class Demand:
 
     def attention(self, chunks: Sequence[Chunk], *, shares_prefixes: bool) -> Work:
         """Without `shares_prefixes`, each sequence reads its whole context by itself."""
-        asked, shared, work = self._last_attention
-        if asked is not chunks or shared != shares_prefixes:  # The simulator and its recorder both ask.
-            work = self._attention(chunks, shares_prefixes)
-            self._last_attention = chunks, shares_prefixes, work
-        return work
-
-    def _attention(self, chunks: Sequence[Chunk], shares_prefixes: bool) -> Work:
-        last, again = self.config.mixers[-1], keys_read_again(chunks) if shares_prefixes else 0
+        last, again = self.config.mixers[-1], self.shared_keys(chunks) if shares_prefixes else 0
         products = numbers = 0
         for mixer, layers in self._layers_with.items():
             reach = mixer.cache.reach
@@ -89,12 +82,17 @@ class Demand:
             read = (min(one.position + 1, reach) for chunk in chunks for one in chunk.sampler_inputs)
             pairs = layers * pairs if mixer != last else (layers - 1) * pairs + sum(read)
             products += pairs * mixer.heads * mixer.head_size
-            contexts = [chunk.end - max(0, chunk.start - reach) for chunk in chunks]
+            contexts = [len(one.tokens) + (one.start if one.start < reach else reach) for one in chunks]
             numbers += layers * max(sum(contexts) - again, *contexts) * mixer.cache.numbers_per_token
         return 4 * products, int(numbers * self._number_bytes) + 2 * len(chunks) * self._state_bytes
 
+    def shared_keys(self, chunks: Sequence[Chunk]) -> int:
+        if self._last_shared[0] is not chunks:  # The simulator and its recorder both ask.
+            self._last_shared = chunks, _keys_read_again(chunks)
+        return self._last_shared[1]
 
-def keys_read_again(chunks: Sequence[Chunk]) -> int:
+
+def _keys_read_again(chunks: Sequence[Chunk]) -> int:
     """Walks the tree that the contexts form, at a cost that does not grow with their length."""
     again, subtrees = 0, [([chunk.slots for chunk in chunks], 0)]
     while subtrees:

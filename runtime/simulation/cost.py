@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from sglang_repro.inputs.devices import CPU
+from sglang_repro.inputs.engine_rules import engine_file
 from sglang_repro.inputs.layer_cache import UNBOUNDED
 from sglang_repro.inputs.mixers import Attention, LatentAttention, Mixer, Recurrence, pairs_within
-from sglang_repro.inputs.model_config import ModelConfig
 from sglang_repro.protocol import Ceilings
 from sglang_repro.runtime.options import EngineOptions
-from sglang_repro.runtime.profiling.roofline import Demand, keys_read_again, measure_ceilings
+from sglang_repro.runtime.profiling.roofline import Demand, measure_ceilings
 from sglang_repro.runtime.scheduling.schedule_batch import Chunk
 from sglang_repro.runtime.simulation import operators
 from sglang_repro.runtime.simulation.cards import PRECISIONS, Card, Kernel
@@ -81,16 +81,18 @@ class _Batch(NamedTuple):
 class GpuCost:
     def __init__(
         self,
-        config: ModelConfig,
+        demand: Demand,
         card: Card,
         options: EngineOptions,
         precisions: Precisions,
         ep: int,
         overheads: Overheads,
     ) -> None:
+        self._demand, config = demand, demand.config
         self._config, self._card, self._options, self._precisions = config, card, options, precisions
         self.overheads, self.stand_ins = overheads, dict[str, str]()
         self.ceilings = Ceilings(*card.ceilings("product", precisions.mixers)).times(tp := options.tp)
+        self._without_fp4: dict[str, str] = engine_file(options.engine).get("without_fp4", {})
         self._copied_per_s = COPY_SHARE * card.sheet["memory_bytes_per_s"]
         mixers = Counter(mixer.on_one_of(tp) for mixer in config.mixers)
         self._mixing = [(layers, part) for mixer, layers in mixers.items() for part in self._parts(mixer)]
@@ -118,11 +120,7 @@ class GpuCost:
     def kernels_seconds(self, chunks: Sequence[Chunk]) -> float:
         contexts = [chunk.start + 1 for chunk in chunks if len(chunk.tokens) == 1]
         prompts = [(chunk.start, chunk.end) for chunk in chunks if len(chunk.tokens) > 1]
-        shared = (
-            keys_read_again([one for one in chunks if len(one.tokens) == 1])
-            if self._options.tree_attention
-            else 0
-        )
+        shared = self._demand.shared_keys(chunks) if self._options.tree_attention else 0
         batch, rows = _Batch(contexts, prompts, shared), len(contexts) + sum(b - a for a, b in prompts)
         read = sum(len(chunk.sampler_inputs) for chunk in chunks)
         mixing = sum(layers * part(batch) for layers, part in self._mixing)
@@ -135,9 +133,10 @@ class GpuCost:
         return size / (COPY_SHARE * self._card.sheet["host_bytes_per_s"])
 
     def _kernel(self, operator: str, variant: str) -> Kernel:
-        kernel = self._card.kernel(operator, variant)
-        if kernel.stand_in:
-            self.stand_ins[f"{operator}.{variant}"] = kernel.stand_in
+        other = None if "fp4_flops" in self._card.sheet else self._without_fp4.get(variant)
+        kernel = self._card.kernel(operator, other or variant)
+        if stand_in := kernel.stand_in or (other and f"{operator}.{other}"):
+            self.stand_ins[f"{operator}.{variant}"] = stand_in
         return kernel
 
     def _of_rows(self, rows: int) -> float:

@@ -73,7 +73,12 @@ def deploy(
     card, engine = load_card(hardware), engine_file(options.engine)
     _require_split(config, options, ep)
     overheads = overheads or Overheads(**engine["overheads"])
-    cost = GpuCost(config, card, options, precisions, ep, overheads)
+    dtype = (
+        "float16" if precisions.plain == "bfloat16" != dtype_name(config.stored_dtype) else precisions.plain
+    )
+    bare = Placement(0, dtype, PRECISIONS[precisions.mlps].bytes, None, {})
+    demand = Demand(config, bare, PRECISIONS[precisions.kv].bytes)
+    cost = GpuCost(demand, card, options, precisions, ep, overheads)
     caches = [mixer.on_one_of(options.tp).cache for mixer in config.mixers]
     layout = PoolLayout.of(caches, PRECISIONS[precisions.kv].bytes, frees_windows=not options.host_kv_tokens)
     options.require_support(layout)
@@ -86,12 +91,7 @@ def deploy(
         **{"quantization": precisions.mlps.replace(precisions.plain, "none"), "kv_dtype": precisions.kv},
         "simulation_error": accuracy and accuracy._asdict(),
     }
-    dtype = (
-        "float16" if precisions.plain == "bfloat16" != dtype_name(config.stored_dtype) else precisions.plain
-    )
-    weight_bytes = PRECISIONS[precisions.mlps].bytes
-    placement = Placement(kv_tokens, dtype, weight_bytes, None, details, (notice,), layout=layout)
-    demand = Demand(config, placement, PRECISIONS[precisions.kv].bytes)
+    placement = replace(bare, kv_tokens=kv_tokens, details=details, warnings=(notice,), layout=layout)
     return Deployment(options, placement, cost, demand, overheads, accuracy)
 
 

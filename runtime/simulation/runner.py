@@ -73,7 +73,8 @@ class SimulatedRunner(TimedRunner):
     def _outputs(self, chunks: Sequence[Chunk]) -> list[list[SamplerOutput]]:
         for move in chunks[0].moves:
             self._move(move)
-        hashes, factors = self._hashes.data, self._at(0, max(chunk.end for chunk in chunks)).data
+        hashes, factors = self._hashes.data, self._at(0, max(len(chunk.slots) for chunk in chunks)).data
+        outputs = []
         for chunk in chunks:  # In the order planned, which has a prefix before those that share it.
             start, slots, tokens = chunk.start, chunk.slots, chunk.tokens
             prefix = hashes[slots[start - 1]] if start else 0
@@ -82,10 +83,8 @@ class SimulatedRunner(TimedRunner):
             else:
                 terms = (np.frombuffer(array("q", tokens), np.uint64) + 1) * self._at(start, chunk.end)
                 self._hashes[np.asarray(slots[start:])] = np.cumsum(terms) + np.uint64(prefix)
-        return [
-            [self._output(hashes[chunk.slots[one.position]], one) for one in chunk.sampler_inputs]
-            for chunk in chunks
-        ]
+            outputs.append([self._output(hashes[slots[one.position]], one) for one in chunk.sampler_inputs])
+        return outputs
 
     def _at(self, start: int, end: int) -> Any:
         """A prefix's hash is the sum of each token, plus 1, times its position's factor, modulo 2^64."""
