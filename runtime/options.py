@@ -221,8 +221,8 @@ class EngineOptions:
 
     def _step_rules(self, device: str) -> StepRules:
         same = {rule.name: getattr(self, rule.name) for rule in fields(StepRules)}
-        step_tokens = self.step_tokens or STEP_TOKENS[device]
-        return StepRules(**same | {"step_tokens": step_tokens, "admission": ADMISSIONS[self.admission]})
+        same.update(step_tokens=self.step_tokens or STEP_TOKENS[device], admission=ADMISSIONS[self.admission])
+        return StepRules(**same)
 
 
 def _make_pool(kv_tokens: int, layout: PoolLayout) -> SlotPool:

@@ -14,6 +14,8 @@ def slot_array(slots: Iterable[int] = ()) -> array[int]:
 class SlotPool:
     token_slots = 1
     """How many slots a new token takes."""
+    audits = True
+    """Whether to catch a slot that is freed twice. The simulator spares its large pools that."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -44,13 +46,13 @@ class SlotPool:
         slots.extend(range(self._next_fresh, self._next_fresh + fresh))
         self._next_fresh += fresh
         taken = self._taken
-        for slot in slots:
+        for slot in slots if self.audits else ():
             taken[slot] = True
         return slots
 
     def free(self, slots: array[int]) -> None:
         taken = self._taken
-        for slot in slots:
+        for slot in slots if self.audits else ():
             if not taken[slot]:
                 raise RuntimeError(f"slot {slot} was freed twice")
             taken[slot] = False

@@ -154,10 +154,11 @@ class InputProcessor:
         return ids
 
     def _ids(self, ids: Sequence[int]) -> list[int]:
-        if any(kind is bool or not issubclass(kind, Integral) for kind in set(map(type, ids))):
+        kinds = set(map(type, ids))
+        if any(kind is bool or not issubclass(kind, Integral) for kind in kinds):
             raise ValueError("input_ids must be integers")
-        self._require_vocabulary(ids)
-        return list(map(int, ids))
+        self._require_vocabulary(list(set(ids)))
+        return list(ids) if kinds == {int} else list(map(int, ids))
 
     def _require_vocabulary(self, ids: Sequence[int], where: str = "") -> None:
         for token in (min(ids, default=0), max(ids, default=0)):

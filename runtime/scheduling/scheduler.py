@@ -249,11 +249,12 @@ class Scheduler:
         front = self.waiting.front(self.counts.forward_passes)
         cached = self.cached_length(front)
         is_short = len(front.tokens) - cached <= SHORT_SHARE * self._step_tokens
+        if not is_short or any(front.arrival_step <= one.arrival_step for one in long):
+            return 0
         # It waits for what it shares with a running prompt, since that is to be computed once.
         own = front.keys[: cached + 1]
         is_apart = all(one.keys[: cached + 1] != own for one in self.running)
-        is_later = all(front.arrival_step > one.arrival_step for one in long)
-        return len(front.tokens) - cached if is_short and is_apart and is_later else 0
+        return len(front.tokens) - cached if is_apart else 0
 
     def _share_budget(self, sequences: Iterable[TokenSequence], kept: int = 0) -> dict[TokenSequence, int]:
         """Those least behind go first, so a long prompt never holds up the ones that are decoding."""

@@ -2,9 +2,9 @@
 
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-import yaml
+from omegaconf import OmegaConf
 
 FOLDER = Path(__file__).parent / "engines"
 ENGINES = tuple(sorted(file.stem for file in FOLDER.glob("*.yaml")))
@@ -12,8 +12,7 @@ ENGINES = tuple(sorted(file.stem for file in FOLDER.glob("*.yaml")))
 
 @cache
 def engine_file(engine: str) -> dict[str, Any]:
-    described: dict[str, Any] = yaml.safe_load((FOLDER / f"{engine}.yaml").read_text(encoding="utf-8"))
-    return described
+    return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.load(FOLDER / f"{engine}.yaml")))
 
 
 def engine_rules(engine: object) -> dict[str, Any]:
