@@ -30,9 +30,9 @@ class RecordedModel:
     def _record(self) -> None:
         self._replay: Replay | None = None
         model = self._model
-        if isinstance(model.ops, CpuKernels) and model.shard.is_whole and model.implementation == "native":
+        if isinstance(model.ops, CpuKernels) and model.shard.is_whole and model.equations is not None:
             try:
-                self._snapshot = Snapshot(model, "forward")
+                self._snapshot = Snapshot(model.equations, "forward")
                 self._replay = Replay(self._forward, model.ops, model.config.hidden_size)
             except Exception:  # If the fault is the model's, its first step raises it again.
                 _log.info("%s cannot be recorded", type(model).__name__, exc_info=True)
