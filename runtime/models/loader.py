@@ -24,6 +24,10 @@ class Projection:
     rows: Tensor
     inputs: slice = field(default_factory=lambda: slice(None))
 
+    @classmethod
+    def whole(cls, name: str, stored: Tensor, bias: Tensor | None = None) -> "Projection":
+        return cls(name, stored, bias, torch.arange(len(stored)))
+
     def outputs(self, own: slice | Tensor) -> "Projection":
         return replace(self, rows=self.rows[own], bias=None if self.bias is None else self.bias[own])
 
@@ -50,7 +54,7 @@ class Loader:
         take, at = self.weights.take, f"{name}.weight"
         weight = take(at, inputs, outputs).T if transposed else take(at, outputs, inputs)
         bias = take(f"{name}.bias", outputs) if biased else None
-        return Projection(name, weight, bias, torch.arange(outputs))
+        return Projection.whole(name, weight, bias)
 
     def norm(self, name: str, size: int, epsilon: float, biased: bool = False) -> Norm:
         def vector(kind: str) -> Tensor:

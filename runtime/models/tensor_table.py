@@ -47,7 +47,7 @@ def load_part(load: Loader, part: str, names: list[str], layout: Collection[str]
             return (mlp((name.format(number) for name in names), size) for number in range(count))
         gate, up = load.weights.take(f"{stem}gate_up_proj", count, 2 * size, hidden).chunk(2, dim=1)
         each = zip(gate, up, load.weights.take(f"{stem}down_proj", count, hidden, size), strict=True)
-        return ([Projection(stem, one, None, torch.arange(len(one))) for one in own] for own in each)
+        return ([Projection.whole(stem, one) for one in own] for own in each)
 
     match part, *names:
         case "embedding", name:

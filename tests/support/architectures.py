@@ -86,7 +86,7 @@ def tiny_settings(config_class, vocabulary):
     return settings
 
 
-def write_architecture(folder, model_type, **changes):
+def write_architecture(folder, model_type, dtype=None, **changes):
     """Returns Transformers' model of it, as the judge."""
     config_class = CONFIG_MAPPING[model_type]
     settings = tiny_settings(config_class, write_tokenizer(folder))
@@ -94,7 +94,7 @@ def write_architecture(folder, model_type, **changes):
     with torch.device("meta"):
         if (count := generators(config).from_config(config).num_parameters()) > 10**7:
             raise ValueError(f"{model_type} still has {count} parameters")
-    return judge_of(write_weights(folder, config))
+    return judge_of(write_weights(folder, config, dtype))
 
 
 def judge_of(folder):
@@ -128,4 +128,4 @@ def assert_right(engine, judge):
 
 
 def small_engine(folder, **options):
-    return sgl.Engine(folder, **{"kv_tokens": 80, "step_tokens": 7} | options)
+    return sgl.Engine(folder, **{"kv_tokens": 80, "step_tokens": 7, "dtype": "float32"} | options)

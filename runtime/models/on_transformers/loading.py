@@ -13,6 +13,8 @@ from sglang_repro.runtime.models.loader import Loader
 from sglang_repro.runtime.models.on_transformers.survey import Survey, is_within
 from sglang_repro.runtime.models.weights import RandomWeights, Reader, quiet_transformers
 
+_NARROW = (torch.bfloat16, torch.float16)
+
 
 @dataclass
 class _AsStored:
@@ -63,5 +65,7 @@ class InFloat32(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is not Tensor.__getitem__:  # One expert is taken from many.
-            args = substituted(args, Tensor, lambda x: x.float() if x.is_floating_point() else x)
+            args, kwargs = substituted(
+                (args, kwargs), Tensor, lambda x: x.float() if x.dtype in _NARROW else x
+            )
         return function(*args, **kwargs or {})

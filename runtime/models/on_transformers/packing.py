@@ -3,9 +3,10 @@
 All else stays Transformers' own code, in float32.
 """
 
-import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from inspect import signature
 from itertools import product
 from typing import Any
 
@@ -21,8 +22,8 @@ from sglang_repro.runtime.models.on_transformers.survey import Survey, are_exper
 
 class Packer:
     def __init__(self, load: Loader, survey: Survey, root: Any, plug: Plug) -> None:
-        self._plug = plug
-        self._load, self._ops, self._called, self._root = load, load.ops, survey.called, root
+        self._load, self._ops, self._root, self._plug = load, load.ops, root, plug
+        self._called = survey.called
         self._modules = {name: module for name, module in root.named_modules() if name in survey.called}
 
     def pack(self) -> None:
@@ -42,7 +43,7 @@ class Packer:
 
     def _matrix(self, name: str, matrix: Tensor, is_head: bool) -> Matrix:
         load, module = self._load, self._modules[name]
-        projection = Projection(name, matrix, module.bias, torch.arange(len(matrix)))
+        projection = Projection.whole(name, matrix, module.bias)
         _empty(module, "weight")
         if is_head or len(matrix) == load.config.experts:
             return load.sensitive(projection)
@@ -63,26 +64,18 @@ class Packer:
 def _as_norm(module: Any, device: torch.device) -> tuple[str, Norm] | None:
     """By what it computes, since each family has its own class. Gemma's gain is 1 plus the weight."""
     epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
-    own = {
-        name: one.data.float() for name, one in module.named_parameters() if one.ndim == 1 and len(one) > 1
-    }
-    if not (
-        isinstance(epsilon, float)
-        and "weight" in own
-        and len(inspect.signature(module.forward).parameters) == 1
-    ):
+    weight, bias = getattr(module, "weight", None), getattr(module, "bias", None)
+    is_plain = isinstance(weight, Tensor) and weight.ndim == 1 and isinstance(bias, Tensor | None)
+    if not (is_plain and isinstance(epsilon, float)) or len(signature(module.forward).parameters) > 1:
         return None
-    weight, bias = own["weight"], own.get("bias")
-    x = torch.linspace(-1, 3, 2 * len(weight)).view(1, 2, -1) * epsilon**0.5
-    try:
-        y = module.float()(x)
-    except RuntimeError:  # It takes another shape.
-        return None
-    for kind, gain in product(("rms_norm", "layer_norm"), (weight, weight + 1)):
-        if torch.allclose(y, getattr(Kernels(), kind)(x, Norm(gain, epsilon, bias)), atol=1e-6):
-            return kind, Norm(
-                gain.to(device, copy=True), epsilon, None if bias is None else bias.to(device, copy=True)
-            )
+    for parameter in module.parameters():
+        _move(parameter, device)
+    x = torch.linspace(-1, 3, 2 * len(module.weight), device=device).view(1, 2, -1) * epsilon**0.5
+    for kind, gain in product(("rms_norm", "layer_norm"), (module.weight.data, module.weight + 1)):
+        norm = Norm(gain, epsilon, bias)
+        with suppress(RuntimeError):  # It takes another shape.
+            if len(gain) > 1 and torch.allclose(module(x), getattr(Kernels(), kind)(x, norm), atol=1e-6):
+                return kind, norm
     return None
 
 
@@ -111,22 +104,13 @@ class _PackedExperts:
 
     def __init__(self, module: Any, load: Loader, plug: Plug) -> None:
         def matrices(name: str) -> list[Matrix]:
-            stored, biases = (
-                getattr(module, name),
-                getattr(module, f"{name}_bias") if module.has_bias else None,
-            )
+            stored = getattr(module, name).mT if module.is_transposed else getattr(module, name)
+            biases = getattr(module, f"{name}_bias") if module.has_bias else [None] * len(stored)
             _empty(module, name)
-            return [
-                load.stacked(
-                    [Projection(name, one, None if biases is None else biases[at], torch.arange(len(one)))]
-                )
-                for at, one in enumerate(stored.mT if module.is_transposed else stored)
-            ]
+            return [load.stacked([Projection.whole(name, *own)]) for own in zip(stored, biases, strict=True)]
 
-        self._up, self._down = (
-            matrices("gate_up_proj" if module.has_gate else "up_proj"),
-            matrices("down_proj"),
-        )
+        self._up = matrices("gate_up_proj" if module.has_gate else "up_proj")
+        self._down = matrices("down_proj")
         self._activate: Callable[[Tensor], Tensor] = module._apply_gate if module.has_gate else module.act_fn
         self._norm = module._apply_post_expert_norm if module.has_post_expert_norm else lambda x, _: x
         self._multiply = plug.linear

@@ -43,7 +43,7 @@ def model(tiny_model, tmp_path):
     ],
 )
 def test_a_family_without_a_file_of_ours_equals_transformers(family, is_traced, tmp_path):
-    judge = write_architecture(tmp_path, family)
+    judge = write_architecture(tmp_path, family, torch.bfloat16)
     with small_engine(tmp_path) as engine:
         assert engine.info().details["model_impl"] == "transformers"
         assert engine.info().details["fused"] == (is_traced and bool(runnable_builds()))
@@ -88,7 +88,7 @@ def test_adapters_and_quantised_weights_work_as_in_our_file(tiny_model, tmp_path
         judge.assert_greedy(PROMPT, reply(engine, lora_path="own"))
     scores = {}
     for name in ("native", "transformers"):
-        with small_engine(tiny_model, model_impl=name, quantization="int8") as engine:
+        with small_engine(tiny_model, model_impl=name, quantization="int8", dtype="auto") as engine:
             scored = reply(engine, logprob_start_len=0)["meta_info"]["input_token_logprobs"]
             scores[name] = [one[0] for one in scored[1:]]
     assert scores["transformers"] == pytest.approx(scores["native"], abs=0.15)
