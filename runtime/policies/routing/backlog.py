@@ -43,7 +43,7 @@ class Backlogs:
         self._queues: defaultdict[int, _Queue] = defaultdict(_Queue)
         self._samples: deque[tuple[float, int, int, float]] = deque(maxlen=SAMPLES)
         self._fixed_s, self.token_s, self._pair_s = 0.0, 1.0, 0.0
-        self._count, self.is_fitted = 0, False
+        self._count, self._is_fitted = 0, False
 
     def seconds(self, work: Work) -> float:
         return self.token_s * work.tokens + self._pair_s * work.pairs
@@ -55,7 +55,8 @@ class Backlogs:
         """A queue that is overdue is held up by something else, and is given as long again."""
         if not (queue := self._queues[replica]).calls:
             return 0.0
-        return abs(self._fixed_s + self.seconds(queue.left) - (now - queue.since) * self.is_fitted)
+        left_s = self.seconds(queue.left) - (now - queue.since) * self._is_fitted
+        return max(0.0, left_s, -left_s - self._fixed_s)  # The fixed time is the same on any replica.
 
     def add(self, call: RoutedCall, replica: int, work: Work) -> None:
         if not (queue := self._queues[replica]).calls:
@@ -86,5 +87,5 @@ class Backlogs:
             fitted = np.zeros(3)
             fitted[terms] = np.linalg.lstsq((table / scale)[:, terms], table[:, -1])[0] / scale[terms]
             if (fitted[terms] > 0).all():
-                (self._fixed_s, self.token_s, self._pair_s), self.is_fitted = fitted.tolist(), True
+                (self._fixed_s, self.token_s, self._pair_s), self._is_fitted = fitted.tolist(), True
                 return

@@ -25,6 +25,15 @@ LEAST_AGREEMENT = 0.9
 # Where one answer makes up more than this, two systems would agree by chance.
 MOST_UNIFORM = 0.75
 PAST_THE_LIMIT = 1.25  # The ceilings themselves are this uncertain.
+ARITHMETIC = (
+    "same_bits",
+    "dtype",
+    "quantization",
+    "instructions",
+    "jump_forward",
+    "jump_tokens",
+    "model_impl",
+)
 NOTE_BY_WARNING = {"unequal work": "replies NOT AS LONG as asked", "client": "the client was the limit"}
 SPEED, LEAD, ROOFLINE, AGREEMENT = "Programs/s", "Ours is faster by", "Share of roofline", "Answers agree"
 TOKENS = ("Prompt tokens", "Cached tokens", "Output tokens")
@@ -109,10 +118,17 @@ def _agreement(cell: Cell, reference: Cell) -> tuple[str, list[str]]:
     if cell.result["workload"]["is_sampled"] or not both:
         return "n/a", ["sampled"] if both else []
     equal = sum(ours[call] == theirs[call] for call in both)
-    caveats = ["ANSWERS DIFFER"] * (equal < LEAST_AGREEMENT * len(both))
+    least = 1 if _compute_alike(cell, reference) else LEAST_AGREEMENT
+    caveats = ["ANSWERS DIFFER"] * (equal < least * len(both))
     if len(both) > 1 and max(Counter(str(ours[call]) for call in both).values()) > MOST_UNIFORM * len(both):
         caveats.append("answers hardly vary")
     return f"{equal} of {len(both)}", caveats
+
+
+def _compute_alike(*cells: Cell) -> bool:
+    """Then not even a near-tie can part them."""
+    ours, theirs = (cell.config["system"] | cell.result["system"] for cell in cells)
+    return bool(ours.get("same_bits")) and all(ours.get(name) == theirs.get(name) for name in ARITHMETIC)
 
 
 def _own_notes(cell: Cell) -> Iterator[str]:

@@ -12,6 +12,7 @@ import pytest
 import sglang_repro as sgl
 from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.harness.load.driver import run_repeat
+from sglang_repro.harness.measure.call_lines import call_lines
 from sglang_repro.harness.measure.metrics import measure
 from sglang_repro.runtime.parallel import reaper
 from sglang_repro.workloads import mmlu
@@ -47,7 +48,17 @@ def test_two_replicas_keep_the_hits_serve_and_outlive_the_death_of_one(tiny_engi
         assert any(reaper.__file__ in command for command in started.values())
         assert set() < listening_addresses([os.getpid(), *started]) <= set(LOOPBACK)
 
-        routed = measure(run_repeat(tasks, engine, 64, ""), None, None)
+        routed = measure(repeat := run_repeat(tasks, engine, 64, "", profile=True), None, None)
+        passes = [span for span in repeat.spans if span.counters]
+        assert (len(passes), {span.replica for span in passes}) == (
+            routed["counts"]["forward_passes"],
+            {0, 1},
+        )
+        lines = list(call_lines(repeat, 0))
+        assert sum(line["replica"] for line in lines) == routed["counts"]["calls_per_replica"][1]
+        assert all(
+            one["arrival_s"] < one["admission_s"] < one["first_token_s"] <= one["end_s"] for one in lines
+        )
         assert routed["metrics"]["hit_rate"] > 0.95 * alone["metrics"]["hit_rate"]
         assert min(routed["counts"]["calls_per_replica"]) >= 0.35 * len(tasks)
         extras = greedy(8, repetition_penalty=2, logit_bias={50: 1})
