@@ -43,6 +43,16 @@ ALWAYS_INLINE V load(const void* from) {
   return v;
 }
 
+// Less than a vector's bytes, or none if that is negative.
+ALWAYS_INLINE void copy_part(void* to, const void* from, int64_t bytes) {
+#if defined(__AVX512BW__)
+  const uint64_t mask = (uint64_t(1) << (bytes > 0 ? bytes : 0)) - 1;
+  _mm512_mask_storeu_epi8(to, mask, _mm512_maskz_loadu_epi8(mask, from));
+#else
+  if (bytes > 0) std::memcpy(to, from, bytes);
+#endif
+}
+
 ALWAYS_INLINE Vec widen(const float* from) { return load(from); }
 
 ALWAYS_INLINE Vec widen(const BFloat16* from) {

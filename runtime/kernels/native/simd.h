@@ -37,7 +37,7 @@ template <class T>
 ALWAYS_INLINE Vec widen(const T* from, int64_t room) {
   if (__builtin_expect(room >= kLanes, 1)) return widen(from);
   T padded[kLanes] = {};
-  for (int lane = 0; lane < room; lane++) padded[lane] = from[lane];
+  copy_part(padded, from, room * sizeof(T));
   return widen(padded);
 }
 
@@ -46,7 +46,7 @@ ALWAYS_INLINE void store(T* to, Vec v, int64_t room) {
   if (__builtin_expect(room >= kLanes, 1)) return store(to, v);
   T whole[kLanes];
   store(whole, v);
-  for (int lane = 0; lane < room; lane++) to[lane] = whole[lane];
+  copy_part(to, whole, room * sizeof(T));
 }
 
 // Lane i of the result is lane pick(i) of `a` followed by `b`.
@@ -65,12 +65,33 @@ ALWAYS_INLINE Vec shuffle(Vec a, Vec b, Pick pick) { return shuffle(a, b, pick, 
 ALWAYS_INLINE Vec evens(Vec a, Vec b) { return shuffle(a, b, [](int lane) { return 2 * lane; }); }
 ALWAYS_INLINE Vec odds(Vec a, Vec b) { return shuffle(a, b, [](int lane) { return 2 * lane + 1; }); }
 
+// In each run of Count units of Unit lanes: every other unit of `a`'s run, and then of `b`'s.
+template <int Count, int Unit, int Odd>
+ALWAYS_INLINE Vec every_other(Vec a, Vec b) {
+  return shuffle(a, b, [](int lane) {
+    const int unit = lane / Unit % Count, source = unit / (Count / 2);
+    return source * kLanes + lane + (unit - source * Count + Odd) * Unit;
+  });
+}
+
+// Count vectors, Unit apart, hold squares of such units side by side.
+template <int Count, int Unit>
+ALWAYS_INLINE void transpose_units(Vec* rows) {
+  UNROLL for (int round = 0; round < __builtin_ctz(Count); round++) {
+    Vec next[Count];
+    UNROLL for (int i = 0; i < Count / 2; i++) {
+      const Vec a = rows[2 * i * Unit], b = rows[(2 * i + 1) * Unit];
+      next[i] = every_other<Count, Unit, 0>(a, b), next[Count / 2 + i] = every_other<Count, Unit, 1>(a, b);
+    }
+    UNROLL for (int i = 0; i < Count; i++) rows[i * Unit] = next[i];
+  }
+}
+
+// Within fours of lanes, and then by fours: x86 has quick shuffles for both.
 ALWAYS_INLINE void transpose(Vec (&square)[kLanes]) {
-  UNROLL for (int round = 0; round < __builtin_ctz(kLanes); round++) {
-    Vec next[kLanes];
-    UNROLL for (int i = 0; i < kLanes / 2; i++)
-      next[i] = evens(square[2 * i], square[2 * i + 1]), next[kLanes / 2 + i] = odds(square[2 * i], square[2 * i + 1]);
-    UNROLL for (int i = 0; i < kLanes; i++) square[i] = next[i];
+  UNROLL for (int i = 0; i < kLanes; i += 4) transpose_units<4, 1>(square + i);
+  if constexpr (kLanes > 4) {
+    UNROLL for (int i = 0; i < 4; i++) transpose_units<kLanes / 4, 4>(square + i);
   }
 }
 
