@@ -118,6 +118,6 @@ class Transformers(PipedBaseline):
 
 
 def _unquantised(model: Mapping[str, Any], dtype: str, quantization: str) -> Model:
-    if quantization == "int8":
+    if quantization != "none":
         raise Unsupported("this adapter does not quantise a Transformers model")
     return Model(**model, dtype=dtype, quantization=quantization)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, ClassVar
 
 import httpx2
@@ -65,9 +66,7 @@ class LlamaCpp(Baseline, RemoteBackend):
         self.model = Model(**model, dtype=dtype, quantization=quantization, plain_dtype="float16")
         slots, kv_tokens = _slots_and_tokens(self.model, slots)
         flags = {
-            "--model": recipes.gguf(
-                self.model.folder, "q8_0" if quantization == "int8" else GGUF_TYPES[self.model.dtype]
-            ),
+            "--model": _gguf(self.model, own),
             "--threads": len(usable_cores()),
             "--parallel": slots,
             "--ctx-size": kv_tokens,
@@ -200,6 +199,15 @@ class LlamaCpp(Baseline, RemoteBackend):
             raise ValueError(refusal(response.status_code, response.text, "llama-server"))
         reply: dict[str, Any] = response.json()
         return reply
+
+
+def _gguf(model: Model, own_server: Path | None) -> Path:
+    if model.quantization != "int4":
+        return recipes.gguf(model.folder, "q8_0" if model.quantization == "int8" else GGUF_TYPES[model.dtype])
+    quantize = own_server.with_name("llama-quantize") if own_server else recipes.llama_quantize(model.device)
+    if not quantize.is_file():
+        raise ValueError(f"system.quantization=int4 needs llama-quantize beside system.binary, at {quantize}")
+    return recipes.gguf_q4_k_m(model.folder, quantize)
 
 
 def _slots_and_tokens(model: Model, slots: int | None) -> tuple[int, int]:

@@ -42,9 +42,8 @@ class OpenVino(PipedBaseline):
         if weights.has_vision:
             raise Unsupported(self.lacks["images"])
         interpreter = own or recipes.openvino()
-        exported = recipes.openvino_model(
-            interpreter, weights.folder, "int8" if quantization == "int8" else "fp16"
-        )
+        kind = "fp16" if quantization == "none" else quantization
+        exported = recipes.openvino_model(interpreter, weights.folder, kind)
         properties = {
             "INFERENCE_PRECISION_HINT": PRECISIONS[weights.dtype],
             "INFERENCE_NUM_THREADS": len(usable_cores()),

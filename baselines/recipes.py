@@ -117,13 +117,31 @@ def gguf(weights: Path, kind: str = "f16") -> Path:
     return _converted("gguf", weights, convert, "model.gguf")
 
 
+def llama_quantize(device: str) -> Path:
+    """Built beside the server, on its libraries."""
+    server, cmake = llama_server(device), llama_cpp_source()[1].with_name("cmake")
+    if not (program := server.with_name("llama-quantize")).exists():
+        compile_ = [str(cmake), "--build", str(server.parents[1]), "--target", program.name]
+        built(f"llama-quantize-{server.stat().st_mtime_ns:x}", [compile_])
+    return program
+
+
+def gguf_q4_k_m(weights: Path, quantize: Path) -> Path:
+    """The converter cannot write this kind itself."""
+    command = [str(quantize), str(gguf(weights, "bf16")), "model.gguf", "Q4_K_M"]
+    return built("gguf-q4_k_m", [command]) / "model.gguf"
+
+
 def w8a8(weights: Path) -> Path:
     return _converted("w8a8", weights, ["python", "-P", Path(__file__).with_name("w8a8.py"), weights])
 
 
 def openvino_model(python: Path, weights: Path, kind: str) -> Path:
     export = [python.with_name("optimum-cli"), "export", "openvino", "--task", "text-generation-with-past"]
-    return _converted("openvino-model", weights, [*export, "--model", weights, "--weight-format", kind])
+    export += ["--model", weights, "--weight-format", kind]
+    if kind == "int4":  # Its groups of 128 do not divide every model's width.
+        export += ["--group-size-fallback", "adjust"]
+    return _converted("openvino-model", weights, export)
 
 
 def _converted(name: str, weights: Path, command: Sequence[object], out: str = "model") -> Path:

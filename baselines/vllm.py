@@ -9,6 +9,7 @@ from sglang_repro.baselines import recipes
 from sglang_repro.baselines.base import Model, own_program, require_choice
 from sglang_repro.baselines.piped import PipedBaseline
 from sglang_repro.inputs.machine import usable_cores
+from sglang_repro.protocol import Unsupported
 
 
 class Vllm(PipedBaseline):
@@ -40,6 +41,8 @@ class Vllm(PipedBaseline):
         own, weights = own_program(python, "python"), Model(**model, dtype=dtype, quantization=quantization)
         if wheels == "community" and weights.device != "cpu":
             raise ValueError("system.build=community is for the CPU")
+        if quantization == "int4":
+            raise Unsupported("this adapter makes no 4-bit checkpoint for vLLM")
         interpreter = own or recipes.vllm(wheels, weights.device)
         settings: dict[str, Any] = {
             "model": str(recipes.w8a8(weights.folder) if quantization == "int8" else weights.folder),

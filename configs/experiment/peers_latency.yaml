@@ -7,5 +7,5 @@ time_cap: 600
 quality: false
 sweeps:
   peers_latency:
-    - workload=${lists.long} mode=latency workload.size=1 system=sglang system.dtype=auto,bfloat16
+    - workload=${lists.long} mode=latency workload.size=1 system=sglang system.dtype=bfloat16,float32
     - workload=${lists.long} mode=latency workload.size=1 system=${lists.peers}

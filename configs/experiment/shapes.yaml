@@ -6,11 +6,11 @@ defaults:
 time_cap: 300
 sweeps:
   shapes:
-    - ${lists.prefill} system=sglang system.dtype=auto,bfloat16
+    - ${lists.prefill} system=sglang system.dtype=bfloat16,float32
     - ${lists.prefill} system=${lists.peers}
-    - ${lists.batch} system=sglang system.dtype=auto,bfloat16
+    - ${lists.batch} system=sglang system.dtype=bfloat16,float32
     - ${lists.batch} system=${lists.peers}
-    - ${lists.stream} repeats=7 system=sglang system.dtype=auto,bfloat16
+    - ${lists.stream} repeats=7 system=sglang system.dtype=bfloat16,float32
     - ${lists.stream} repeats=7 system=${lists.peers}
   shapes_int8:
     - ${lists.prefill} system=sglang,${lists.peers} system.quantization=int8

@@ -84,14 +84,19 @@ def reference():
 
 
 @pytest.mark.parametrize(
-    ("name", "quantization"), [*itertools.product(ENGINES, ("none", "int8")), ("transformers", "none")]
+    ("name", "quantization"),
+    [
+        *itertools.product(ENGINES, ("none", "int8")),
+        *itertools.product(("llama_cpp", "openvino"), ["int4"]),
+        ("transformers", "none"),
+    ],
 )
 def test_a_lower_precision_is_named_and_stays_near_float32(name, quantization, reference):
     backend = start(name, "system.dtype=bfloat16", f"system.quantization={quantization}")
     try:
         info, quality = backend.info(), reference.compare(backend)
         assert (info.dtype, info.details["quantization"]) == ("bfloat16", quantization)
-        least, most = (1e-3, 0.3) if quantization == "int8" else (1e-5, 5e-3)
+        least, most = {"none": (1e-5, 5e-3), "int8": (1e-3, 0.3), "int4": (1e-2, 0.5)}[quantization]
         assert least < quality["kl_divergence"] < most
         assert write.run("Monday, Tuesday,", max_tokens=1, backend=backend)["text"] == " Wednesday"
     finally:
