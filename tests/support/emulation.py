@@ -1,4 +1,4 @@
-"""Compiles a build of the SIMD extension for a CPU that need not have its instructions."""
+"""Compiles the SIMD extension anew: for other instructions, or by other compilers."""
 
 import importlib.util
 import subprocess
@@ -18,28 +18,33 @@ BUILDS = {
 }
 
 
-def emulated_module(build, folder):
-    name, binding = f"emulated_{build}", Path(nanobind.__file__).parent
-    includes = [Path(__file__).with_name("emulated"), nanobind.include_dir(), sysconfig.get_path("include")]
-    includes.append(binding / "ext" / "robin_map" / "include")
+def compile_module(name, folder, compiler, *flags, python_headers=None):
+    binding = Path(nanobind.__file__).parent
+    includes = [nanobind.include_dir(), binding / "ext" / "robin_map" / "include"]
+    includes.append(python_headers or sysconfig.get_path("include"))
     command = [
-        "g++",
+        compiler,
         "-std=c++17",
-        "-O0",
         "-shared",
         "-fPIC",
-        "-fopenmp",
         "-fvisibility=hidden",
-        "-Wno-psabi",
+        "-ffp-contract=fast",
+        *flags,
     ]
-    command += [f"-I{one}" for one in includes] + [f"-D__{feature}__" for feature in BUILDS[build]]
-    command += [
-        f"-DMODULE_NAME={name}",
-        f"-DINSTRUCTIONS={name}",
-        SOURCE,
-        binding / "src" / "nb_combined.cpp",
-    ]
-    subprocess.run([*command, "-o", file := folder / f"{name}.so"], check=True)
-    spec = importlib.util.spec_from_file_location(name, file)
+    command += [f"-I{one}" for one in includes] + [f"-DMODULE_NAME={name}", f"-DINSTRUCTIONS={name}"]
+    sources = [SOURCE, binding / "src" / "nb_combined.cpp"]
+    subprocess.run([*command, *sources, "-o", file := folder / f"{name}.so"], check=True)
+    return file
+
+
+def imported(file):
+    spec = importlib.util.spec_from_file_location(file.stem, file)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     return module
+
+
+def emulated_module(build, folder):
+    """For a CPU that need not have the build's instructions."""
+    flags = ["-O0", "-fopenmp", "-Wno-psabi", f"-I{Path(__file__).with_name('emulated')}"]
+    flags += [f"-D__{feature}__" for feature in BUILDS[build]]
+    return imported(compile_module(f"emulated_{build}", folder, "g++", *flags))

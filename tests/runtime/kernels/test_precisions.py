@@ -1,4 +1,4 @@
-"""bfloat16 and int8 against their definitions, on each build: natively where the CPU can, and emulated."""
+"""Each precision against its definition, on each build: natively where the CPU can, and emulated."""
 
 import itertools
 import shutil
@@ -9,14 +9,18 @@ from transformers import CLIPVisionConfig
 from transformers.models.clip.modeling_clip import CLIPEncoderLayer
 
 import sglang_repro as sgl
+from sglang_repro.inputs import devices
+from sglang_repro.inputs.devices import CPU, QUANTIZATIONS, choose_dtype
 from sglang_repro.runtime.kernels import choose_kernels, cpu
 from sglang_repro.runtime.kernels.agreement import require_agreement
 from sglang_repro.runtime.kernels.cpu import CpuKernels, runnable_builds
 from sglang_repro.runtime.kernels.operands import Heads
 from sglang_repro.runtime.kernels.reference import Kernels
 from sglang_repro.runtime.models.vision_layers import replace_layers
-from tests.support.emulation import BUILDS, emulated_module
+from tests.support.arm import ARM_BUILDS, MISSING_TOOLS, arm_module
+from tests.support.emulation import BUILDS, compile_module, emulated_module, imported
 from tests.support.engines import greedy
+from tests.support.same_bits import check_same_bits, on_threads
 
 # Rows, inputs, outputs.
 SHAPES = [(1, 1, 1), (2, 15, 7), (7, 64, 33), (13, 65, 16), (25, 130, 31), (49, 40, 70), (0, 8, 8)]
@@ -57,6 +61,7 @@ def check_attention(kernels, tolerance):
     ):
         errors = require_agreement(kernels, Heads(*heads), seed=seed, chunks=3 + 3 * seed, window=window)
         assert errors["attention"] < tolerance
+    check_same_bits(kernels, seed=1)
 
 
 @torch.no_grad()
@@ -100,7 +105,38 @@ def check_int8(build):
     assert product(kernels, odd, odd, None).isnan().tolist() == [[False, True], [True, True]]
 
 
-CHECKS = [check_float32, check_bfloat16, check_int8]
+def check_int4(build):
+    kernels, definition = CpuKernels(build, quantization="int4"), Kernels(quantization="int4")
+    for x, weight, bias, gated in layers():
+        # Few bits, as above. Columns differ in size, so that some are boosted.
+        x, weight = (x * 64).round() / 64, (weight * torch.rand(x.shape[1]).to(weight) * 64).round() / 64
+        actual, expected = (product(one, x, weight, bias, gated) for one in (kernels, definition))
+        torch.testing.assert_close(actual, expected, atol=0.15, rtol=0)  # A tie can change a group's grid.
+        assert not len(x) or (actual - expected).abs().median() < 1e-3
+        assert ((actual - expected).abs() > 0.02).sum() <= actual.numel() / 50
+
+    # Groups at either end of int8, where a level could overflow its byte.
+    ends = torch.cat([torch.eye(64)[::16], -torch.eye(64)[::16], torch.zeros(1, 64)])
+    actual, expected = (product(one, torch.eye(64), ends, None) for one in (kernels, definition))
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(actual, ends.T, atol=0.02, rtol=0)
+    odd = torch.tensor([[0.0, 0.0], [torch.nan, 1.0]])
+    assert product(kernels, odd, odd, None).isnan().tolist() == [[False, True], [True, True]]
+
+
+def check_a_row_has_the_same_bits_in_any_batch(build):
+    """The counts lie either side of a tile, of AMX's registers, and of where int4 is unpacked."""
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(70, 130), torch.randn(70, 130).bfloat16(), torch.randn(70)
+    for dtype, quantization in [(torch.float32, "none"), *((torch.bfloat16, one) for one in QUANTIZATIONS)]:
+        kernels = CpuKernels(build, dtype, quantization)
+        whole = product(kernels, x, weight, bias)
+        for rows, threads in [(1, 1), (2, 3), (5, 1), (7, 2), (13, 1), (24, 3), (25, 2), (33, 3)]:
+            with on_threads(threads):
+                assert torch.equal(product(kernels, x[-rows:], weight, bias), whole[-rows:])
+
+
+CHECKS = [check_float32, check_bfloat16, check_int8, check_int4, check_a_row_has_the_same_bits_in_any_batch]
 
 
 @pytest.mark.parametrize("check", CHECKS)
@@ -113,7 +149,36 @@ def test_natively(build, check):
 @pytest.mark.slow
 @pytest.mark.parametrize("build", BUILDS)
 def test_emulated(build, tmp_path, monkeypatch):
-    module = emulated_module(build, tmp_path)
+    check_module(emulated_module(build, tmp_path), build, monkeypatch)
+
+
+@pytest.mark.skipif(bool(MISSING_TOOLS), reason=f"needs {' and '.join(MISSING_TOOLS)}")
+@pytest.mark.slow
+@pytest.mark.parametrize("build", ARM_BUILDS)
+def test_on_arm(build, tmp_path, monkeypatch):
+    with arm_module(build, tmp_path) as module:
+        assert module.runnable_builds() == ARM_BUILDS[build][2]
+        check_module(module, build, monkeypatch)
+
+
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang++")
+@pytest.mark.slow
+def test_built_by_clang_without_openmp(tmp_path, monkeypatch):
+    module = imported(compile_module("by_clang", tmp_path, "clang++", "-O2", *native_flags()))
+    assert not module.has_openmp
+    check_module(module, "avx512_bf16" if "-mavx512bf16" in native_flags() else "other", monkeypatch)
+
+
+def native_flags():
+    """Old compilers do not know a new CPU, which rules out `-march=native`."""
+    builds, wide = (
+        runnable_builds(),
+        ["-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512vnni", "-mavx512bf16"],
+    )
+    return ["-mavx2", "-mfma", "-mf16c"] * ("avx2" in builds) + wide * ("avx512_bf16" in builds)
+
+
+def check_module(module, build, monkeypatch):
     monkeypatch.setattr(cpu, "_load", lambda _: module)
     for check in CHECKS:
         check(build)
@@ -128,9 +193,38 @@ def test_the_rotation_keeps_an_outlier_from_drowning_its_row():
     assert error < unrotated.std() / 4
 
 
+def test_int4_loses_less_where_large_inputs_have_small_weights():
+    torch.manual_seed(0)
+    x, weight = torch.randn(8, 576), torch.randn(256, 576)
+
+    def error():
+        return (product(Kernels(quantization="int4"), x, weight, None) - x @ weight.T).norm() / (
+            x.norm() * 256**0.5
+        )
+
+    even = error()
+    x[:, :4] *= 30
+    weight[:, :4] /= 2
+    assert error() < 0.65 * even
+    assert even < 0.068
+
+
+@pytest.mark.parametrize("has_instructions", [False, True])
+def test_auto_is_the_checkpoints_bfloat16_only_where_the_cpu_has_it(has_instructions, monkeypatch):
+    monkeypatch.setattr(devices, "cpu_has_bfloat16", lambda: has_instructions)
+    chosen = [choose_dtype("auto", CPU, stored) for stored in STORED]
+    assert chosen == [torch.bfloat16 if has_instructions else torch.float32, torch.float32, torch.float32]
+    assert choose_dtype("float32", CPU, torch.bfloat16) == torch.float32
+
+
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
-@pytest.mark.parametrize("settings", [{"dtype": "bfloat16"}, {"quantization": "int8"}])
-def test_an_engine_says_its_precision_and_stays_near_float32(tiny_model, tiny_engine, kernels, settings):
+@pytest.mark.parametrize(
+    ("settings", "most"),
+    [({"dtype": "bfloat16"}, 0.1), ({"quantization": "int8"}, 0.1), ({"quantization": "int4"}, 0.6)],
+)
+def test_an_engine_says_its_precision_and_stays_near_float32(
+    tiny_model, tiny_engine, kernels, settings, most
+):
     def logprobs(engine):
         text = "The quick brown fox jumps over the lazy dog. " * 3
         reply = engine.generate(text, greedy(1), return_logprob=True, logprob_start_len=0)
@@ -142,7 +236,7 @@ def test_an_engine_says_its_precision_and_stays_near_float32(tiny_model, tiny_en
             "bfloat16",
             settings.get("quantization", "none"),
         )
-        assert 0 < (logprobs(engine) - logprobs(tiny_engine)).abs().mean() < 0.1
+        assert 0 < (logprobs(engine) - logprobs(tiny_engine)).abs().mean() < most
 
 
 def test_int8_is_refused_on_a_gpu():
