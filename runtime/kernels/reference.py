@@ -86,6 +86,10 @@ class Kernels:
     def linear(self, x: Tensor, layer: Matrix) -> Tensor:
         return layer.multiply(x)
 
+    def add_residual(self, x: Tensor, y: Tensor) -> Tensor:
+        """Neither may be changed afterwards: a GPU leaves the sum to the norm that follows."""
+        return x + y
+
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         x = x.float()
         return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.epsilon) * norm.gain

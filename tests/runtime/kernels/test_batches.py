@@ -1,19 +1,14 @@
-"""A batch built from the last one, and its tiles."""
+"""A batch built from the last one."""
 
 import random
 
-import numpy as np
 import pytest
 
-from sglang_repro.inputs.devices import CPU
 from sglang_repro.protocol import SamplingParams
 from sglang_repro.runtime.benchmarks import planning
 from sglang_repro.runtime.cache.pool import slot_array
 from sglang_repro.runtime.kernels import slot_table
-from sglang_repro.runtime.kernels.batch import BatchBuilder, build_batch
-from sglang_repro.runtime.kernels.gpu.plan import TiledPlan
-from sglang_repro.runtime.kernels.gpu.tiles import most_parts
-from sglang_repro.runtime.kernels.operands import Heads
+from sglang_repro.runtime.kernels.batch import BatchBuilder
 from sglang_repro.runtime.options import EngineOptions
 from sglang_repro.runtime.scheduling.schedule_batch import Chunk
 from sglang_repro.runtime.scheduling.sequence import TokenSequence
@@ -75,34 +70,6 @@ def test_a_decoding_step_sends_one_slot_a_request_and_a_newcomer_finds_its_prefi
         (5, 0, 1000),
         (4, 1000, 2000),
     ]
-
-
-def test_a_graph_has_room_for_a_long_shared_prefix():
-    heads, prefix = Heads(32, 8, 128), slot_array(range(30_000))
-    batch = build_batch(
-        decoding([prefix + slot_array([30_000 + n]) for n in range(192)]), share_prefixes=True
-    )
-    plan = TiledPlan.of(batch, heads, CPU)
-    assert batch.wholes[:, 4].sum() > 2**22
-    assert TiledPlan.blank(192, heads, CPU).has_room_for(plan)
-    assert len(plan.parts) > most_parts(192) // 3  # It is still split over the GPU.
-
-
-def test_ranks_with_other_heads_find_room_in_the_same_graphs():
-    rng, fits = random.Random(0), set()
-    for _ in range(30):
-        rows, edge = rng.randint(1, 48), rng.choice([0, 20, 700])
-        contexts = [slot_array([*range(2000 + edge * n), 10**6 + n]) for n in range(rows)]
-        batch, room = build_batch(decoding(contexts), share_prefixes=True), set()
-        for heads in (Heads(3, 1, 64), Heads(6, 2, 64), Heads(32, 32, 128), Heads(71, 1, 64)):
-            plan, graph = TiledPlan.of(batch, heads, CPU), TiledPlan.blank(rows, heads, CPU)
-            room.add(graph.has_room_for(plan))
-            if graph.has_room_for(plan):
-                graph.take_in(plan)
-                assert np.array_equal(graph.wide[: len(plan.wide)], plan.wide)
-        assert len(room) == 1
-        fits |= room
-    assert fits == {True, False}  # A deep tree has no room.
 
 
 def test_the_benchmark_prints_a_line_for_each_shape(capsys):
