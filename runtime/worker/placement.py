@@ -96,6 +96,7 @@ def place(
         state_slots=layout.state_slots(kv_tokens, options.max_running),
     )
     details["fused"] = runner.is_fused
+    details["same_bits"] = runner.is_fused and loaded.implementation == "native"
     if device != CPU:
         can_capture = kernels.name == "triton" and loaded.equations is not None and not layout.state_bytes
         problem = _capture_graphs(runner) if options.cuda_graphs and can_capture else ""
