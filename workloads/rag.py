@@ -1,5 +1,7 @@
 """Retrieval-augmented answers to HotpotQA: shared demonstrations, three retrieved passages, and one call."""
 
+import os
+
 import sglang_repro as sgl
 from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.harness.data.workload import Task, Workload, exactly, take
@@ -42,6 +44,8 @@ def build(data: DataSource, scale: str, size: int | None) -> Workload:
 
 def questions_with_sources(data: DataSource, scale: str, size: int | None) -> tuple[Sourced, Sourced]:
     """The demonstrations, and those to ask. Retrieval happens here, outside the timing."""
+    # bm25s starts JAX where it finds it, which would take most of a GPU's memory.
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
     import bm25s  # Slow to import.
 
     corpus = load_questions(data)

@@ -1,8 +1,10 @@
 """Every workload on a tiny random model, on its sample and on real data."""
 
 import json
+import os
 import shutil
 from functools import cache
+from unittest import mock
 
 import pytest
 from hydra import compose, initialize_config_module
@@ -95,6 +97,13 @@ def test_votes(name, right, wrong, data_dir):
         True,
         False,
     ]
+
+
+def test_retrieval_keeps_jax_off_the_gpu():
+    with mock.patch.dict(os.environ):
+        os.environ.pop("JAX_PLATFORMS", None)
+        build("rag", DataSource(None, is_sample=True))
+        assert os.environ["JAX_PLATFORMS"] == "cpu"
 
 
 def test_rag_retrieves_the_evidence_and_scores_the_answer_line(data_dir):
