@@ -68,10 +68,10 @@ class Model(ABC):
     def logits(self, x: Tensor) -> Tensor: ...
 
     def decoder_layer(self, x: Tensor, layer: Any, cache: PagedCache) -> Tensor:
-        summed = self.shard.sum_over_ranks
-        x = x + summed(self.attention(x, layer, cache))
+        add, summed = self.ops.add_residual, self.shard.sum_over_ranks
+        x = add(x, summed(self.attention(x, layer, cache)))
         if (rows := cache.wanted_rows) is None:
-            return x + summed(self.mlp(x, layer))
+            return add(x, summed(self.mlp(x, layer)))
         if len(rows):
             x[rows] += summed(self.mlp(x[rows], layer))
         return x

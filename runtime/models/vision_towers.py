@@ -159,7 +159,11 @@ def _without_language_model(checkpoint: Checkpoint, config: Any) -> Any:
     else:
         with quiet_transformers():  # It would list the language model's tensors as unexpected.
             model, report = transformers.AutoModel.from_pretrained(
-                checkpoint.folder, config=config, dtype=torch.float32, output_loading_info=True
+                checkpoint.folder,
+                config=config,
+                dtype=torch.float32,
+                use_kernels=False,
+                output_loading_info=True,
             )
         if missing := report["missing_keys"]:
             raise ValueError(f"the checkpoint lacks the tensor {min(missing)}")

@@ -101,7 +101,10 @@ def judge_of(folder):
     """Only eager attention has every model's soft cap and sinks."""
     settings = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
     return Judge(
-        generators(AutoConfig.from_pretrained(folder)).from_pretrained(folder, **settings).eval(), None
+        generators(AutoConfig.from_pretrained(folder))
+        .from_pretrained(folder, use_kernels=False, **settings)
+        .eval(),
+        None,
     )
 
 

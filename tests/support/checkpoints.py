@@ -133,8 +133,8 @@ class Judge(NamedTuple):
         torch.testing.assert_close(ours, chosen, atol=tolerance, rtol=0)
 
 
-def load_transformers(model, **settings):
-    weights = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **settings).eval()
+def load_transformers(model):
+    weights = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, use_kernels=False).eval()
     return Judge(weights, AutoTokenizer.from_pretrained(model))
 
 

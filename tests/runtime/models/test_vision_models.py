@@ -64,7 +64,9 @@ def test_video_frames_as_in_transformers(tmp_path):
 
 
 def test_smolvlms_answers_on_photographs_are_transformers(request, data_dir):
-    model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32).eval()
+    model = transformers.AutoModelForImageTextToText.from_pretrained(
+        SMOLVLM, dtype=torch.float32, use_kernels=False
+    ).eval()
     processor, paths = (
         transformers.AutoProcessor.from_pretrained(SMOLVLM),
         sorted((data_dir / "images").iterdir()),
