@@ -1,6 +1,7 @@
-# Copy to .github/workflows/, and set the two values under `env`. To gate a server instead, start the old and the
-# new one in an earlier step, and replace `--revisions …` and the system by `--servers OLD_URL NEW_URL`.
-name: Serving gate
+# Copy to .github/workflows/, and set the two values under `env`. PROGRAM is a program, or a log that the
+# repository holds. The job fails if the pull request makes its prompts dearer, and says why.
+# To gate an engine or a server instead, run `sglang-repro compare` as in gate.md.
+name: Prompt cache gate
 
 on: pull_request
 
@@ -22,8 +23,10 @@ jobs:
         with:
           python-version: "3.11"
       - run: pip install "$SGLANG_REPRO"
-      - run: >-
-          sglang-repro compare --revisions "$BASE" HEAD --markdown "$GITHUB_STEP_SUMMARY"
-          workload=custom "workload.path=$PROGRAM" system=simulated system.hardware=a10g
+      - run: |
+          old=$(mktemp -d)
+          git archive "$BASE" | tar -x -C "$old"
+          (cd "$old" && sglang-repro explain "$PROGRAM" --json) > "$old/baseline.json"
+          sglang-repro explain "$PROGRAM" --baseline "$old/baseline.json"
         env:
           BASE: ${{ github.event.pull_request.base.sha }}

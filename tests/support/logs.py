@@ -47,6 +47,23 @@ def chat_log(fault=None, conversations=12, turns=3, rules=200):
     return records
 
 
+def text(tokens, seed):
+    return words(random.Random(repr(seed)), tokens)
+
+
+def vendor_log(calls, wait_s=10, own=20, **request):
+    """Requests that are alike but for a question of `own` tokens."""
+    return [
+        {
+            "timestamp": (datetime(2026, 3, 1) + timedelta(seconds=call * wait_s)).isoformat(),
+            "model": "claude-sonnet-4-5",
+            "messages": [{"role": "user", "content": text(own, ("question", call))}],
+            **request,
+        }
+        for call in range(calls)
+    ]
+
+
 def write_log(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path

@@ -14,24 +14,9 @@ from sglang_repro.traffic.layout.synthetic_text import words
 from sglang_repro.traffic.read.trace import Trace
 from sglang_repro.traffic.report.explanation import Explanation
 from sglang_repro.traffic.report.prices import INPUT, READ, Prices
-from sglang_repro.traffic.requests import parsed_tool
-from tests.support.checkpoints import SMOLLM2
+from sglang_repro.traffic.requests import Request, parsed_tool
+from tests.support.checkpoints import sentencepiece_tokenizer, write_checkpoint
 from tests.support.logs import agent_log, chat_log, weka_trace, write_log
-
-
-@pytest.fixture(scope="module")
-def tokenizer():
-    return Tokenizer(Checkpoint(SMOLLM2))
-
-
-@pytest.fixture
-def explain(tmp_path, tokenizer):
-    def explain(records, **options):
-        explanation = Explanation(tokenizer, **options)
-        explanation.read(Trace(write_log(tmp_path / "log", records)))
-        return explanation.result()
-
-    return explain
 
 
 def of_role(record, role):
@@ -160,7 +145,18 @@ def test_caches_are_counted_apart(explain):
         assert hits == [9 / 20, 0]
 
 
-def test_turns_that_are_tokenised_apart_give_the_tokens_of_the_whole(tmp_path, tokenizer):
+@pytest.mark.parametrize("has_spaces_in_tokens", [False, True])
+def test_text_that_is_tokenised_apart_gives_the_tokens_of_the_whole(
+    tmp_path, tokenizer, has_spaces_in_tokens
+):
+    if has_spaces_in_tokens:
+        tokenizer = Tokenizer(
+            Checkpoint(str(write_checkpoint(tmp_path, make_tokenizer=sentencepiece_tokenizer)))
+        )
+    rng = random.Random(0)
+    odd = "".join(rng.choices([" the", " Dog", " ", "\n", ".", ",", "'s", "7", "é", "^", "_", "\t"], k=3000))
+    (prompt,) = PromptEncoder(tokenizer).prompts([Request(1, odd)])
+    assert prompt.tokens.tolist() == tokenizer.encode(odd)
     for request, tokens, _ in PromptEncoder(tokenizer).prompts(
         Trace(write_log(tmp_path / "log", agent_log()))
     ):

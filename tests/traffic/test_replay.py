@@ -19,7 +19,7 @@ from sglang_repro.traffic.cache.optimal import optimal_hit_rate
 from sglang_repro.traffic.layout.synthetic_prompts import as_words
 from sglang_repro.workloads import tool_agent, trace
 from tests.support.checkpoints import SMOLLM2
-from tests.support.logs import agent_log, weka_trace, write_log
+from tests.support.logs import agent_log, vendor_log, weka_trace, write_log
 
 DEFAULTS = {"size": None, "fields": None, "since": None, "until": None, "sample": 1, "seed": 0}
 DEFAULTS |= {"output_tokens": 4, "timed": False, "speed": 1, "keep_text": False}
@@ -65,6 +65,20 @@ def sent_to_a_server(engine, monkeypatch):
         return requests
 
     return sent
+
+
+def test_breakpoints_go_only_to_a_server_that_takes_them(load, engine, sent_to_a_server, monkeypatch):
+    hour = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
+    system = [{"type": "text", "text": "Rules"} | hour, {"type": "text", "text": "Now"}]
+    workload = load(vendor_log(1, system=system, tools=[{"name": "look"} | hour]))
+    (plain,) = sent_to_a_server(workload)
+    assert plain.messages[0] == {"role": "system", "content": "Rules\nNow"}
+    assert (type(plain.messages[0]["content"]), "cache_control" in plain.tools[0]) == (str, False)
+    monkeypatch.setattr(engine, "takes_cache_control", True, raising=False)
+    (marked,) = sent_to_a_server(workload)
+    assert [one.get("cache_control") for one in (*marked.tools, *marked.messages[:2])] == [
+        *hour.values()
+    ] * 2 + [None]
 
 
 def test_a_turn_follows_the_reply_before_after_its_think_time_and_a_sub_agent_runs_beside(load, engine):

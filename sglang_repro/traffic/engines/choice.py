@@ -31,10 +31,10 @@ class EngineChoice:
         return {model: self.rules((model or "").lower(), own) for model, own in signs.items()}
 
     def rules(self, model: str, signs: set[str]) -> Rules:
-        name = self.name or _implied(model, signs) or self.of_format
-        if name in VENDORS:
+        implied = _implied(model, signs) or self.of_format
+        if (name := self.name or implied) in VENDORS:
             # Hits without any breakpoint mean that whoever wrote the log left the breakpoints out.
-            hides_marks = name == "anthropic" and "hits" in signs and "marks" not in signs
+            hides_marks = name == implied == "anthropic" and "hits" in signs and "marks" not in signs
             rules = VENDORS[name](model, not hides_marks and "hashes" not in signs)
         else:
             rules = OWN_SERVERS[name or "sglang"](self.caches)

@@ -1,6 +1,7 @@
 """SGLang's radix cache, and ours, as of December 2026: `--page-size` in https://github.com/sgl-project/sglang
 
-It reuses any prefix, since a page is one token. The checkpoints are those of our `EndsAndBranches`.
+It reuses any prefix, since a page is one token, and keeps a window's old keys for as long as there is room.
+The checkpoints of a recurrent state are those of our `EndsAndBranches`.
 """
 
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from collections.abc import Sequence
 from sglang_repro.inputs.layer_cache import LayerCache
 from sglang_repro.traffic.engines.rules import Rules
 
-REPLY_OPENING = 16
+TAIL_SHARE, SHORTEST_TAIL, LONGEST_TAIL = 1 / 64, 16, 64
 
 
 def rules(caches: Sequence[LayerCache]) -> Rules:
@@ -16,4 +17,4 @@ def rules(caches: Sequence[LayerCache]) -> Rules:
 
 
 def _ends_and_branches(length: int, match: int) -> tuple[int, int, int]:
-    return match, length - REPLY_OPENING, length
+    return match, length - min(max(int(length * TAIL_SHARE), SHORTEST_TAIL), LONGEST_TAIL), length

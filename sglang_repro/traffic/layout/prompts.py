@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -107,8 +107,9 @@ class PromptEncoder:
         return np.array([*numbers, ~own], np.int32)[block_of_each(blocks, np.arange(blocks.tokens))]
 
     def _pieces(self, request: Request) -> list[Piece]:
-        if blocks := self._in_blocks(request):  # A reply's opening follows the last block.
-            return [*(piece for one in blocks for piece in (*self._runs(one.text), one.kind)), "\n"]
+        if blocks := self._in_blocks(request):
+            pieces: list[list[Piece]] = [[*self._runs(one.text), one.kind] for one in blocks]
+            return [*chain(*pieces), "\n"]  # A reply's opening follows the last block.
         if not request.messages:
             return [*self._runs(request.prompt)]
         tools = list(map(parsed_tool, request.tools))

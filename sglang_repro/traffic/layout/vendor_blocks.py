@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from sglang_repro.protocol import Message
 from sglang_repro.traffic.requests import Request, blocks_of
 
 TOOL, SYSTEM, USER, ASSISTANT, CALL, RESULT = range(6)
@@ -39,7 +40,8 @@ def vendor_blocks(request: Request, opening: str = "") -> Iterator[Block]:
     for tool in request.tools:
         yield Block(TOOL, tool, blocks_of(tool)[1].get(0))
     kind = SYSTEM
-    for turn in request.messages or [{"role": "user", "content": request.prompt}]:
+    turns: Sequence[Message] = request.messages or [{"role": "user", "content": request.prompt}]
+    for turn in turns:
         if (turn["role"], kind) != ("system", SYSTEM):
             kind = {"assistant": ASSISTANT, "tool": RESULT}.get(turn["role"], USER)
         texts, marks = blocks_of(turn["content"])

@@ -12,10 +12,11 @@ from sglang_repro.traffic.miss_causes.cause import Example, excerpt
 # Of the conversations that have the text; and the tokens after a value, beyond a chat template's own.
 LEAST_SHARE, LEAST_AFTER = 0.05, 12
 # A bare date changes once a day, which costs little. A bare hour is more often when a shop opens.
-_NOW = r"(?:\b(?:current|local|the) time|^time|\bit is|\bit's|\bnow|\btoday is)\b[^\n.]{0,48}?|\A[^.]{0,32}?"
+_NOW = r"(?:\b(?:current|local|the) time|^time|\bit is|\bit's|\bnow|\btoday is)\b[^\n.]{0,48}?"
+_AT_THE_TOP = r"\A(?:[^.]{0,64}\n)?\W?"
 _PATTERNS = {
     "timestamp": r"(\b\d{4}(?:-\d\d-\d\d)?[T, ]+(?:at )?\d\d?:\d\d(?::\d\d(?:\.\d+)?)?|\b\d\d?:\d\d:\d\d)"
-    rf"|(?:{_NOW})(?<![\w:])(?<!\d{{4}}-\d\d-\d\d )(\d\d?:\d\d)(?![\d:])"
+    rf"|(?:{_NOW}|{_AT_THE_TOP})(?<![\w:])(?<!\d{{4}}-\d\d-\d\d )(\d\d?:\d\d)(?![\d:])"
     r"|(?<![\w.-])(1[6-9]\d{8}(?:\d{3}|\.\d+)?)(?![\w-])",
     "id": r"\b([\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}|(?=[a-f]*\d)(?=\d*[a-f])[\da-f]{16,})\b"
     r"|\b(?:req(?:uest)?|sess(?:ion)?|trace|correlation)(?:[ _-]?id)?[\W_]{1,4}((?=[\w-]*\d)[\w-]{8,})",

@@ -174,6 +174,8 @@ class Reader:
         request = Request(line, file=file, agent=found.get("agent", 0), next_tool=found.get("next_tool"))
         for name in found.keys() & _COUNTS:
             setattr(request, name, parse_count(found[name], name))
+        if request.input_tokens and request.input_tokens < (cached := request.cached_tokens or 0):
+            request.input_tokens += cached + (request.written_tokens or 0)  # As Anthropic counts.
         for name in found.keys() & _NAMES:
             setattr(request, name, identifier(found[name]))
         request.settings = {name: found[name] for name in SETTINGS if name in found} or None
@@ -308,7 +310,10 @@ def _are_messages(value: Any) -> bool:
 
 def _system(value: Any) -> str:
     parts = parsed(value)
-    return content_of(parts) if value_at(parts, "0.type") == "text" else text_of(value)
+    has_blocks = isinstance(parts, list) and (
+        value_at(parts, "0.type") == "text" or value_at(parts, "0.text")
+    )
+    return content_of(parts) if has_blocks else text_of(value)
 
 
 def _reply(value: Any) -> tuple[Message, ...]:

@@ -64,7 +64,7 @@ class Explanation:
             summary.count_odd(cause, request.place)
 
         self._requests, self._rules = requests, self._engine.rules_by_model(requests)
-        measured = self._measured(with_progress(requests, "Counting", summary and summary.requests))
+        measured = self._measured(with_progress(requests, "Counting", summary.requests if summary else None))
         for prompt in self._encoder.prompts(measured, count_odd if summary else None):
             for detector in self._detectors:
                 detector.observe(prompt.request)
@@ -86,7 +86,7 @@ class Explanation:
                 replace(request, prompt="", messages=(), tools=(), blocks=None, reply=()),
                 (request.input_tokens or length) / length,
                 marks_in(self._in_blocks(request) or ()),
-                blocks and max(0, length - len(blocks.ids) * blocks.size),
+                max(0, length - len(blocks.ids) * blocks.size) if blocks else None,
             )
         )
 

@@ -157,7 +157,7 @@ class Findings:
             largest = np.argsort(-lost)[: min(MOST_DETAILS, np.count_nonzero(lost))]
             details = [f"{lost[n]:,} tokens from token {tree.hits[n]:,} on, {self._when(n)}" for n in largest]
             summary = (
-                f"A history that had only grown is rewritten, in {plural(np.count_nonzero(lost), 'request')}"
+                f"A history that had only grown is rewritten, in {plural(int((lost > 0).sum()), 'request')}"
             )
             step = Step("broken_prefix", summary, "leave what was sent as it is", setup, details)
             rest["new_text"] -= self._take(step, self._reading_more(lost))

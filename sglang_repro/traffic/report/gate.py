@@ -28,9 +28,7 @@ def read_baseline(path: Path) -> Result:
 def regressions(result: Result, baseline: Result, tolerance: float) -> Iterator[str]:
     """`tolerance` is a share of the cost with no cache, so at equal lengths it is one of the hit rate."""
     has_rules = "billed_tokens" in baseline
-    is_priced = (
-        has_rules and result["currency"] is not None and result["currency"] == baseline.get("currency")
-    )
+    is_priced = bool(has_rules and baseline["cost"] and result["currency"] == baseline["currency"])
     (was, tokens_before, price), (now, tokens, _) = (
         _per_request(r, has_rules, is_priced) for r in (baseline, result)
     )

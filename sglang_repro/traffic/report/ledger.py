@@ -86,7 +86,7 @@ class Ledger:
 
     def costs(self, served: Served) -> NDArray[np.float64]:
         """Without prices, in uncached tokens."""
-        return self.scale * cost_of(served, self._prices) + self.output_costs
+        return np.asarray(self.scale * cost_of(served, self._prices) + self.output_costs)
 
     def totals(self, fixed: Served, names: Sequence[str]) -> dict[str, dict[str, Any]]:
         """For the calls of each name, dearest first."""
@@ -126,4 +126,4 @@ class Ledger:
         }
 
     def tokens(self, served: Served, column: int) -> int:
-        return round(served[: self.size, column].sum())
+        return round(float(served[: self.size, column].sum()))

@@ -39,14 +39,14 @@ class Prices:
     def _entry(self, model: str | None) -> Mapping[str, Any]:
         """A log or the list may have a provider before a model's name, or a date after it."""
         bare = (model or "").rpartition("/")[2]
-        names = [model, bare, re.sub(r"-(\d{8}|\d{4}-\d\d-\d\d)$", "", bare)]
+        names = [model or "", bare, re.sub(r"-(\d{8}|\d{4}-\d\d-\d\d)$", "", bare)]
         if len(alike := [name for name in self.listed if name.rpartition("/")[2] in names[1:]]) == 1:
             names += alike
         entry = next((self.listed[name] for name in names if name in self.listed), self.others)
-        if not isinstance(entry, Mapping) or INPUT not in entry:
+        if not isinstance(entry, Mapping) or entry.get(INPUT) is None:
             whose = f"the model {listed_names([model])}" if model else "requests that name no model"
             raise ValueError(f"the price list has no {INPUT} for {whose}; add it, or give --prices too")
-        return entry
+        return {key: value for key, value in entry.items() if value is not None}
 
 
 def _row(model: str | None, entry: Mapping[str, Any], rules: Rules) -> list[float]:
