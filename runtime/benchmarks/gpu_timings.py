@@ -1,5 +1,6 @@
 """The targets of the GPU path, most as a ratio within one run. Prompts are random token ids."""
 
+import gc
 import json
 import random
 import tempfile
@@ -144,7 +145,9 @@ def open_engine(kernels: str, sizes: Sizes, dtype: str = "float16", **settings: 
     ):
         if engine.info().kernels != kernels:
             raise RuntimeError(engine.info().warnings[0])
+        gc.freeze()  # As the harness and the server do: a full collection would take 0.2 s.
         yield engine
+        gc.unfreeze()
 
 
 def _runs(engine: Engine, prompts: list[list[int]], outputs: int, sizes: Sizes) -> list[Run]:

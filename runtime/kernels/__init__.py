@@ -10,7 +10,7 @@ from sglang_repro.runtime.kernels.cpu import CpuKernels, runnable_builds
 from sglang_repro.runtime.kernels.operands import Heads
 from sglang_repro.runtime.kernels.reference import Kernels
 
-NOT_BUILT = "the SIMD extension is not built (reinstall with a C++17 compiler, OpenMP and Python's headers)"
+NOT_BUILT = "the SIMD extension is not built (reinstall with a C++17 compiler and Python's headers)"
 ON_GPU = ("triton", "flashinfer")
 
 

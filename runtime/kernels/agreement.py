@@ -9,9 +9,18 @@ from torch import Tensor
 
 from sglang_repro.runtime.cache.pool import slot_array
 from sglang_repro.runtime.kernels.batch import build_batch
-from sglang_repro.runtime.kernels.operands import Experts, Heads, Norm, PagedCache, Rope, Scoring
+from sglang_repro.runtime.kernels.operands import (
+    DeltaRule,
+    Experts,
+    Heads,
+    Norm,
+    PagedCache,
+    RecurrentCache,
+    Rope,
+    Scoring,
+)
 from sglang_repro.runtime.kernels.reference import Kernels
-from sglang_repro.runtime.scheduling.schedule_batch import Chunk
+from sglang_repro.runtime.scheduling.schedule_batch import NO_STATE, Chunk, StateRun
 
 POOL_SLOTS, HIDDEN = 2000, 40
 # Of the largest value: several roundings in a row, each in the last bit of that precision.
@@ -101,7 +110,30 @@ class _Sample:
             "the experts": ops.experts(routed, Experts(ops.pack(torch.eye(3, HIDDEN)), gate_up, down, 2)),
             "the token mask": logits.clamp(min=-9),
             "the random numbers": ops.hashes(np.array([[rows, 2**32 - 1], [2**31, 0]], np.uint32), 1100),
+            "the residual sum": self._residual(),
+            "the recurrent layers": self._recurrence(),
         }
+
+    def _residual(self) -> Tensor:
+        ops, (x, y) = self._kernels, self._random(2, 3, HIDDEN)
+        normalised, plain = (ops.add_residual(x, y.to(ops.dtype)) for _ in range(2))
+        return torch.cat([ops.rms_norm(normalised, self._norm(HIDDEN)), normalised, plain])
+
+    def _recurrence(self) -> Tensor:
+        """One chunk starts from nothing and leaves a checkpoint, from which another goes on."""
+        runs = [[StateRun(2, NO_STATE, 0), StateRun(19, 0, 1)], [StateRun(1, 0, 2)], [StateRun(1, 3, 3)]]
+        chunks = [
+            Chunk([0] * own[-1].end, 0, slot_array(range(20 * n, 20 * n + own[-1].end)), 0, state_runs=own)
+            for n, own in enumerate(runs)
+        ]
+        ops, channels = self._kernels, 2 * 12 + 2 * 6
+        states = [self._random(4, 3, channels), self._random(4, 2, 12, 6)]
+        cache = RecurrentCache(states, ops.plan(build_batch(chunks, ops.device, share_prefixes=False)))
+        qkv = ops.causal_conv(self._random(21, channels), self._random(4, channels), cache)
+        y = ops.delta_rule(
+            qkv, self._random(21, 4), DeltaRule(1, self._random(2).sigmoid(), self._random(2)), cache
+        )
+        return torch.cat([one.flatten() / one.abs().max() for one in (qkv, y, *states)])
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator).to(self._kernels.device)

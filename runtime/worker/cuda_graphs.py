@@ -42,15 +42,14 @@ class Graphs:
         self._graphs = {rows: graph(rows) for rows in reversed(SIZES)}
 
     def forward(self, x: Tensor, plan: TiledPlan) -> Tensor | None:
-        """None if no graph has room. The next call overwrites the result."""
-        for rows in SIZES[bisect_left(SIZES, len(x)) :][:2]:
-            graph = self._graphs[rows]
-            if graph.plan.has_room_for(plan):
-                graph.plan.take_in(plan)
-                graph.x[: len(x)], graph.x[len(x) :] = x, 0
-                graph.replay()
-                return graph.x[: len(x)]
-        return None
+        """None if the batch is too large. The next call overwrites the result."""
+        if len(x) > SIZES[-1]:
+            return None
+        graph = self._graphs[SIZES[bisect_left(SIZES, len(x))]]
+        graph.plan.take_in(plan)
+        graph.x[: len(x)], graph.x[len(x) :] = x, 0
+        graph.replay()
+        return graph.x[: len(x)]
 
 
 def cuda_capture() -> Capture:

@@ -123,14 +123,14 @@ def merge_parts(
     total = tl.zeros([HEAD_BLOCK, 1], tl.float32)
     out = tl.zeros([HEAD_BLOCK, PADDED], tl.float32)
     for first in range(begin, end, PART_BLOCK):
-        for step in tl.static_range(PART_BLOCK):  # Unrolled, so that their loads are in flight together.
-            index = first + step + tl.zeros_like(head)
-            exists = (head < HEADS) & (index < end)
-            part = tl.load(part_numbers + index, mask=exists, other=0).to(tl.int64) * HEADS + head
-            log_weight = tl.load(part_weights + part, mask=exists, other=-float("inf"))
-            highest = tl.maximum(peak, log_weight)
-            shrink, weight = tl.exp2(peak - highest), tl.exp2(log_weight - highest)
-            out = out * shrink + weight * tl.load(parts + part * PADDED + column, mask=exists, other=0.0)
-            peak, total = highest, total * shrink + weight
+        index = first + tl.arange(0, PART_BLOCK)[:, None, None]
+        exists = (index < end) & (head[None] < HEADS)
+        part = tl.load(part_numbers + index, mask=index < end, other=0).to(tl.int64) * HEADS + head[None]
+        log_weights = tl.load(part_weights + part, mask=exists, other=-float("inf"))
+        values = tl.load(parts + part * PADDED + column[None], mask=exists, other=0.0)
+        highest = tl.maximum(peak, tl.max(log_weights, axis=0))
+        shrink, weights = tl.exp2(peak - highest), tl.exp2(log_weights - highest[None])
+        out = out * shrink + tl.sum(weights * values, axis=0)
+        peak, total = highest, total * shrink + tl.sum(weights, axis=0)
     at = (row.to(tl.int64) * HEADS + head) * SIZE + column
     tl.store(attended + at, out / tl.maximum(total, 1.0), mask=(head < HEADS) & (column < SIZE))

@@ -11,24 +11,28 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from sglang_repro.runtime.kernels.gpu import rowwise
-from sglang_repro.runtime.kernels.gpu.experts import expert_products
+from sglang_repro.runtime.kernels.gpu.experts import blocks_for, expert_products, sort_choices
+from sglang_repro.runtime.kernels.gpu.recurrence import apply_delta_rule, convolve
 from sglang_repro.runtime.kernels.gpu.residual import PendingSum
 from sglang_repro.runtime.kernels.memory import upload
 from sglang_repro.runtime.kernels.operands import (
     PLAIN_SCORING,
+    DeltaRule,
     Experts,
     Heads,
     Matrix,
     Norm,
     PagedCache,
+    RecurrentCache,
     Rope,
     Scoring,
 )
 from sglang_repro.runtime.kernels.reference import HASH_FACTORS, Kernels
 
 BLOCK, HEAD_BLOCK = 1024, 8
-# An expert's product by its rows: those of a block, its columns, the bytes of its depth, warps and stages.
-FEW_ROWS, MANY_ROWS = (16, 64, 256, 4, 3), (64, 128, 128, 4, 3)
+# A program's shared memory on an A100, and at least that on an H100. An A10G or an L40S has 99 KiB.
+ROOMY_BYTES = 163 * 1024
+CONVOLVED_ROWS, CONVOLVED_COLUMNS, STATE_COLUMNS = 16, 128, 8
 
 
 class GpuKernels(Kernels, ABC):
@@ -36,6 +40,8 @@ class GpuKernels(Kernels, ABC):
         super().__init__(device, dtype)
         self.heads = heads
         self._head_shape = {"SIZE": heads.size, "PADDED": max(16, next_power_of_2(heads.size))}
+        gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+        self._is_roomy = gpu is not None and gpu.shared_memory_per_block_optin >= ROOMY_BYTES
         self._weight_addresses: dict[Matrix, Tensor] = {}
         """Of a layer's experts, by the first of them."""
 
@@ -102,29 +108,49 @@ class GpuKernels(Kernels, ABC):
     def experts(self, x: Tensor, weights: Experts) -> Tensor:
         """Each row's choices are sorted by expert on the device, so the host waits for nothing."""
         chosen, shares = self.route(x, weights)
-        experts, choices = chosen.flatten().sort()
-        numbers = torch.arange(len(weights.down) + 1, device=self.device)
-        bounds = torch.searchsorted(experts, numbers, out_int32=True)
-        count = len(weights.down)
-        rows, columns, depth, warps, stages = FEW_ROWS if len(choices) <= 16 * count else MANY_ROWS
+        count, total = len(weights.down), chosen.numel()
+        choices, bounds = chosen.new_empty(total), chosen.new_empty(count + 1, dtype=torch.int32)
+        sort_choices[(count + 1,)](chosen.contiguous(), choices, bounds, total, BLOCK)
+        rows, columns, depth_bytes, warps = blocks_for(total / count, is_roomy=self._is_roomy)
 
         def products(x: Tensor, layers: list[Any], per_row: int) -> Tensor:
             if (addresses := self._weight_addresses.get(layers[0])) is None:
                 addresses = torch.tensor([layer.weight.data_ptr() for layer in layers], device=self.device)
                 self._weight_addresses[layers[0]] = addresses
             outputs, inputs = layers[0].weight.shape
-            y = x.new_empty(len(choices), outputs)
-            expert_products[cdiv(outputs, columns), min(len(choices), count + len(choices) // rows)](
+            y = x.new_empty(total, outputs)
+            expert_products[cdiv(outputs, columns), min(total, count + total // rows)](
                 *(x, addresses, y, choices, bounds, count, next_power_of_2(count), per_row, outputs, inputs),
-                *(rows, columns, depth // x.itemsize),
+                *(rows, columns, depth_bytes // x.itemsize),
                 num_warps=warps,
-                num_stages=stages,
+                num_stages=3,
             )
             return y
 
         inner = products(x.to(self.dtype).contiguous(), weights.gate_up, weights.per_token)
         each = products(self.silu_and_mul(inner), weights.down, 1)
-        return (each.view(*shares.shape, -1) * shares[:, :, None]).sum(dim=1)
+        return (shares[:, None].to(each.dtype) @ each.view(*shares.shape, -1))[:, 0]
+
+    def causal_conv(self, x: Tensor, taps: Tensor, cache: RecurrentCache) -> Tensor:
+        y, width = x.new_empty(x.shape, dtype=torch.float32), x.shape[1]
+        for runs in cache.plan.state_waves:
+            convolve[len(runs), cdiv(width, CONVOLVED_COLUMNS)](
+                *(x.contiguous(), taps.contiguous(), cache.states[0], runs, y, width, len(taps)),
+                *(max(CONVOLVED_ROWS, next_power_of_2(len(taps))), CONVOLVED_COLUMNS),
+            )
+        return y
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, rule: DeltaRule, cache: RecurrentCache) -> Tensor:
+        _, heads, key_size, value_size = cache.states[1].shape
+        qkv, gates = qkv.float().contiguous(), gates.contiguous()
+        y = qkv.new_empty(len(qkv), heads, value_size)
+        for runs in cache.plan.state_waves:
+            apply_delta_rule[len(runs), heads, cdiv(value_size, STATE_COLUMNS)](
+                *(qkv, gates, rule.rates, rule.biases, cache.states[1], runs, y, rule.key_heads, heads),
+                *(key_size, value_size, next_power_of_2(key_size), STATE_COLUMNS),
+                num_warps=1,
+            )
+        return y
 
     def _dense_rows(self, x: Tensor) -> Tensor:
         """Rows may lie apart, as those of q, k and v do in their one product."""

@@ -1,7 +1,23 @@
 """All experts' products in one Triton launch. The host never learns how many rows each one has."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
+
+
+class Blocks(NamedTuple):
+    rows: int
+    columns: int
+    depth_bytes: int
+    warps: int
+
+
+def blocks_for(rows_each: float, *, is_roomy: bool) -> Blocks:
+    """By the mean rows of an expert. Tuned on an H100."""
+    if rows_each <= 8:
+        return Blocks(16, 64, 256, 4)
+    return Blocks(128, 256, 128, 8) if rows_each >= 64 and is_roomy else Blocks(64, 128, 128, 4)
 
 
 @triton.jit
@@ -44,3 +60,20 @@ def expert_products(
         columns = tl.load(columns_at + k[:, None], mask=k[:, None] < INPUTS, other=0.0)
         sums = tl.dot(rows, columns, sums, input_precision="ieee")
     tl.store(y + choice * OUTPUTS + output, sums, mask=(place[:, None] < end) & (output < OUTPUTS))
+
+
+@triton.jit(do_not_specialize=["count"])
+def sort_choices(
+    chosen: tl.tensor, choices: tl.tensor, bounds: tl.tensor, count: int, BLOCK: tl.constexpr
+) -> None:
+    """A counting sort by expert, with a program for each, and one more for the last bound."""
+    expert, place = tl.program_id(0), 0
+    for first in range(0, count, BLOCK):
+        choice = first + tl.arange(0, BLOCK)
+        place += tl.sum((tl.load(chosen + choice, mask=choice < count, other=expert) < expert).to(tl.int32))
+    tl.store(bounds + expert, place)
+    for first in range(0, count, BLOCK):
+        choice = first + tl.arange(0, BLOCK)
+        is_own = (tl.load(chosen + choice, mask=choice < count, other=-1) == expert).to(tl.int32)
+        tl.store(choices + place + tl.cumsum(is_own, 0) - 1, choice, mask=is_own == 1)
+        place += tl.sum(is_own)

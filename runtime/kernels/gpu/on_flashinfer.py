@@ -2,7 +2,6 @@
 
 import os
 import sysconfig
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,9 +9,10 @@ import flashinfer
 import torch
 from torch import Tensor
 
-from sglang_repro.runtime.kernels.batch import Batch, StateRows
+from sglang_repro.runtime.kernels.batch import Batch
 from sglang_repro.runtime.kernels.gpu.cascade import cascade_levels
 from sglang_repro.runtime.kernels.gpu.common import GpuKernels
+from sglang_repro.runtime.kernels.gpu.plan import state_waves
 from sglang_repro.runtime.kernels.memory import upload
 from sglang_repro.runtime.kernels.operands import Heads, PagedCache, Scoring
 
@@ -34,7 +34,7 @@ class CascadePlan:
     longest: int
     write_slots: Tensor
     positions: Tensor
-    state_runs: Sequence[StateRows]
+    state_waves: list[Tensor]
     planned: dict[Variant, Any] = field(default_factory=dict)
     """A cascade for each variant that a layer has asked for."""
 
@@ -52,7 +52,8 @@ class FlashInferKernels(GpuKernels):
 
     def plan(self, batch: Batch) -> CascadePlan:
         write_slots, positions = upload(batch.write_slots, self.device), upload(batch.positions, self.device)
-        return CascadePlan(batch, int(batch.positions.max()) + 1, write_slots, positions, batch.state_runs)
+        longest = int(batch.positions.max()) + 1
+        return CascadePlan(batch, longest, write_slots, positions, state_waves(batch, self.device))
 
     def attend(self, q: Tensor, cache: PagedCache, scoring: Scoring) -> Tensor:
         if scoring.sinks is not None:

@@ -13,7 +13,8 @@ from sglang_repro.runtime.kernels.operands import PagedCache, Scoring
 
 # More tiles than this are taken in turns, so that a graph's launch is not mostly idle programs.
 MOST_PROGRAMS = 2048
-MERGED_HEADS, MERGED_PARTS = 4, 4
+# Of the keys that a program takes at a time.
+KEY_BYTES = 2**14
 
 
 class TritonKernels(GpuKernels):
@@ -50,16 +51,18 @@ class TritonKernels(GpuKernels):
                     ROW_STRIDE=q.stride(0),
                     KV_HEADS=heads.kv,
                     QUERIES=kind.queries,
-                    KEYS=max(16, kind.key_bytes // (max(128, shape["PADDED"]) * self.dtype.itemsize)),
+                    KEYS=max(16, KEY_BYTES // (max(128, shape["PADDED"]) * self.dtype.itemsize)),
                     num_warps=kind.warps,
-                    num_stages=kind.stages,
+                    num_stages=kind.stages if self._is_roomy else 2,
                     **shape,
                 )
         if len(plan.parts) > len(q):
-            merge_parts[len(q), cdiv(heads.query, MERGED_HEADS)](
+            # Few rows have many parts each, since their keys are split over the whole GPU.
+            part_block, head_block = (32, 1) if len(q) <= 16 else (2, 8)
+            merge_parts[len(q), cdiv(heads.query, head_block)](
                 *(parts, part_weights, plan.parts, plan.part_bounds, attended),
-                HEAD_BLOCK=MERGED_HEADS,
-                PART_BLOCK=MERGED_PARTS,
+                HEAD_BLOCK=head_block,
+                PART_BLOCK=part_block,
                 **shape,
             )
         return attended

@@ -30,8 +30,8 @@ class TiledPlan:
     wide_count: Tensor
     parts: Tensor
     part_bounds: Tensor
-    state_runs: Sequence[StateRows] = ()
-    """These stay on the host, so no graph can hold a recurrent layer."""
+    state_waves: Sequence[Tensor] = ()
+    """Their number decides the launches, so no graph can hold a recurrent layer."""
 
     @classmethod
     def of(cls, batch: Batch, heads: Heads, device: torch.device) -> Self:
@@ -47,7 +47,7 @@ class TiledPlan:
         padded = [part for one in arrays for part in (one.ravel(), PADDING[: -one.size % ALIGNMENT])]
         pieces = upload(np.concatenate(padded), device).split([len(part) for part in padded])[::2]
         plan = cls(*(piece.view(one.shape) for piece, one in zip(pieces, arrays, strict=True)))
-        return replace(plan, state_runs=batch.state_runs) if batch.state_runs else plan
+        return replace(plan, state_waves=state_waves(batch, device)) if batch.state_runs else plan
 
     @classmethod
     def blank(cls, rows: int, heads: Heads, device: torch.device) -> Self:
@@ -66,10 +66,6 @@ class TiledPlan:
             part_bounds=zeros(rows + 1),
         )
 
-    def has_room_for(self, plan: Self) -> bool:
-        """The same on every rank, though they split keys by their own heads: see `cut_into_tiles`."""
-        return len(plan.positions) <= len(self.positions) and len(plan.parts) <= len(self.parts)
-
     def take_in(self, plan: Self) -> None:
         """The rows that are left over become padding. No kernel reads past the end of the other lists."""
         self.write_slots.fill_(NO_WRITE)
@@ -77,3 +73,16 @@ class TiledPlan:
         for name, tensor in vars(plan).items():
             if isinstance(tensor, Tensor):
                 getattr(self, name)[: len(tensor)] = tensor
+
+
+def state_waves(batch: Batch, device: torch.device) -> list[Tensor]:
+    """The batch's runs of recurrent rows, in groups that can each run at once."""
+    waves: dict[int, list[StateRows]] = {}
+    after_write: dict[int, int] = {}
+    after_use: dict[int, int] = {}
+    for run in batch.state_runs:
+        wave = max(after_write.get(run.read, 0), after_use.get(run.write, 0))
+        after_use[run.read] = max(after_use.get(run.read, 0), wave + 1)
+        after_write[run.write] = after_use[run.write] = wave + 1
+        waves.setdefault(wave, []).append(run)
+    return [upload(np.array(runs, np.int32), device) for runs in waves.values()]

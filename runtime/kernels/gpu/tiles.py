@@ -18,13 +18,15 @@ class TileKind(NamedTuple):
     """A query is one row's one head, among the heads that share a KV head."""
     programs: int
     """Keys are split until about this many programs have work."""
-    key_bytes: int
-    """Of the keys that a program takes at a time."""
     warps: int
     stages: int
+    """Of its pipeline of loads, where shared memory allows."""
 
 
-NARROW, WIDE = TileKind(16, 1024, 2**14, 4, 3), TileKind(64, 256, 2**14, 4, 3)
+# Tuned on an H100.
+NARROW, WIDE = TileKind(16, 256, 4, 2), TileKind(64, 256, 4, 5)
+# Writing a query's part and merging it takes as long as a tile spends on this many keys.
+KEYS_PER_PART = 5
 SHORTEST_RUN = 128
 PARTS_PER_ROW, SPARE_PARTS = 12, 128
 
@@ -56,19 +58,20 @@ def most_parts(rows: int) -> int:
 
 
 def cut_into_tiles(batch: Batch, heads: Heads) -> Tiling:
-    """Gives more than `most_parts` only for a deep tree, and then splits no keys, whatever the heads."""
-    group = heads.query // heads.kv
-    row_begin, row_end, _, key_begin, key_end = batch.segments.T
+    """Never into more than `most_parts`, so a CUDA graph of that many rows holds any batch."""
+    group, room = heads.query // heads.kv, most_parts(len(batch.tokens))
+    segments = _cheaper_segments(batch, group, room)
+    row_begin, row_end, _, key_begin, key_end = segments.T
     rows, keys = row_end - row_begin, (key_end - key_begin).astype(np.int64)
     is_narrow = rows * group <= NARROW.queries
     work = _cdiv(rows * group, WIDE.queries) * keys * heads.kv
     run = np.where(is_narrow, work @ is_narrow // NARROW.programs, work @ ~is_narrow // WIDE.programs)
     run = np.maximum(_cdiv(run, SHORTEST_RUN), 1) * SHORTEST_RUN
-    while (runs := _cdiv(keys, run)) @ rows > most_parts(len(batch.tokens)) and runs.max() > 1:
+    while (runs := _cdiv(keys, run)) @ rows > room:
         run *= 2
 
     segment, number = _repeated(runs)  # From here on, an entry is one run of a segment's keys.
-    row_begin, row_end, slots_at, key_begin, key_end = batch.segments[segment].T
+    row_begin, row_end, slots_at, key_begin, key_end = segments[segment].T
     rows, key_begin = row_end - row_begin, key_begin + number * run[segment]
     key_end, part_of_row_0 = np.minimum(key_begin + run[segment], key_end), rows.cumsum() - row_end
     entry, number = _repeated(rows)
@@ -81,7 +84,20 @@ def cut_into_tiles(batch: Batch, heads: Heads) -> Tiling:
     tiles[:, 0] += number * WIDE.queries
     tiles[:, 1] = np.minimum(tiles[:, 0] + WIDE.queries, tiles[:, 1])
     parts = row_of_part.argsort(kind="stable")
-    return Tiling(tiles[is_narrow], tiles[~is_narrow], parts.astype(np.int32), bounds.astype(np.int32))
+    wide = tiles[~is_narrow][::-1]  # A chunk's last rows see the most keys, so they start first.
+    return Tiling(tiles[is_narrow], wide, parts.astype(np.int32), bounds.astype(np.int32))
+
+
+def _cheaper_segments(batch: Batch, group: int, room: int) -> Indices:
+    """Chunks that fill tiles by themselves gain nothing from sharing one, and would pay for the merge."""
+
+    def cost(segments: Indices) -> float:
+        rows, keys = segments[:, 1] - segments[:, 0], (segments[:, 4] - segments[:, 3]).astype(np.int64)
+        parts = int(rows.sum())
+        merged = parts * group * KEYS_PER_PART if parts > len(batch.tokens) else 0
+        return np.inf if parts > room else int(_cdiv(rows * group, WIDE.queries) @ keys) + merged
+
+    return min(batch.segments, batch.wholes, key=cost) if batch.tree else batch.wholes
 
 
 def _cdiv(numbers: Integers, divisor: int | Integers) -> Integers:

@@ -5,8 +5,10 @@ import torch
 
 import sglang_repro as sgl
 from sglang_repro.inputs.devices import release_gpu_memory
-from tests.support.checkpoints import write_checkpoint
+from tests.support.checkpoints import write_adapter, write_checkpoint
 from tests.support.engines import assert_nothing_held, assert_same_results, greedy
+from tests.support.qwen3_5 import write_qwen3_5
+from tests.support.vision import noise, write_vision_checkpoint
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs --gpu")]
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs, and --gpu")
@@ -20,8 +22,15 @@ SETTINGS = [
 ]
 
 
+def engine_on(model, device, **settings):
+    kernels = "reference" if device == "cpu" else "triton"
+    return sgl.Engine(
+        model, device=device, kernels=kernels, **{"dtype": "float32", "kv_tokens": 4096} | settings
+    )
+
+
 def results_on(model, **settings):
-    with sgl.Engine(model, **{"dtype": "float32", "kv_tokens": 4096, **settings}) as engine:
+    with engine_on(model, **settings) as engine:
         assert not engine.info().warnings
         results = engine.generate(PROMPTS, SETTINGS, return_logprob=True)
         assert_nothing_held(engine)
@@ -37,6 +46,43 @@ def assert_as_on_the_cpu(model, **settings):
 @pytest.mark.parametrize("settings", [{}, {"overlap": False}, {"draft": "lookup"}])
 def test_graphs_and_sampling_on_the_device_give_the_cpus_results(tiny_model, settings):
     assert_as_on_the_cpu(tiny_model, **settings)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mixtral", "qwen3"])
+def test_other_families_give_the_cpus_results(family, tmp_path):
+    assert_as_on_the_cpu(write_checkpoint(tmp_path, family))
+
+
+def test_freed_windows_give_the_cpus_results(tmp_path):
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention"] * 3 + ["full_attention"]}
+    assert_as_on_the_cpu(write_checkpoint(tmp_path, "ministral", sliding_window=8, head_dim=16, **layers))
+
+
+@pytest.mark.parametrize("experts", [False, True])
+def test_recurrent_layers_give_the_cpus_results(experts, tmp_path):
+    model = write_qwen3_5(tmp_path, experts)
+    assert_same_results(*(results_on(model, device=device)[0] for device in ("cuda", "cpu")))
+
+
+def test_a_batch_with_and_without_an_adapter_gives_the_cpus_results(tiny_model, tmp_path):
+    write_adapter(tmp_path, tiny_model)
+    results = []
+    for device in ("cuda", "cpu"):
+        with engine_on(tiny_model, device, lora_paths={"a": str(tmp_path)}) as engine:
+            results.append(engine.generate(PROMPTS, SETTINGS, lora_path=["a", None] * 2, return_logprob=True))
+    assert_same_results(*results)
+
+
+@pytest.mark.parametrize("family", ["llava", "llava_next_video"])
+def test_an_image_gives_the_cpus_results(family, tmp_path):
+    write_vision_checkpoint(tmp_path, family)
+    results = []
+    for device in ("cuda", "cpu"):
+        with engine_on(tmp_path, device) as engine:
+            results.append(
+                [engine.generate("<image> is", greedy(8), image_data=noise(0), return_logprob=True)]
+            )
+    assert_same_results(*results)
 
 
 def test_kv_comes_back_from_the_host_tier_unchanged(tiny_model):
