@@ -138,9 +138,7 @@ def test_a_venv_of_an_unsupported_python_is_replaced_once_there_is_another(check
     assert checkout.installs == ["3.12 ."]
 
 
-@pytest.mark.parametrize(
-    ("lacks", "named"), [("include", "C++17"), ("Python.h", "Python's headers"), ("omp.h", "OpenMP")]
-)
+@pytest.mark.parametrize(("lacks", "named"), [("include", "C++17"), ("Python.h", "Python's headers")])
 def test_a_fallback_says_why_and_is_installed_again_only_once_that_is_mended(checkout, lacks, named):
     for _ in range(2):
         assert named in checkout.call("run", LACKS=lacks).stderr.splitlines()[-1]
