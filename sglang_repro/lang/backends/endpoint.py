@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from sglang_repro.inputs.chat_template import ChatTemplate
 from sglang_repro.inputs.images import wire_fields
 from sglang_repro.lang.backends.http import Http, bearer
-from sglang_repro.lang.backends.remote import RemoteBackend
+from sglang_repro.lang.backends.remote import HttpBackend
 from sglang_repro.lang.backends.streams import TokenTimer
 from sglang_repro.protocol import (
     ORIGIN_TERMS,
@@ -32,19 +32,18 @@ from sglang_repro.protocol import (
 )
 
 
-class RuntimeEndpoint(RemoteBackend):
+class RuntimeEndpoint(HttpBackend):
     def __init__(
         self, base_url: str, api_key: str | None = None, *, timeout: float = 600, max_retries: int = 3
     ) -> None:
-        self._http = Http(base_url, bearer(api_key), timeout, max_retries)
-        super().__init__(self._http.close)
+        super().__init__(Http(base_url, bearer(api_key), timeout, max_retries))
         about = self._submit(self._http.json("/get_model_info")).result()
         if "system" not in about:
             raise BackendError(
                 f"{self._http.base_url} is not a server of this project; reach it through OpenAI(...)"
             )
         self._info = replace(SystemInfo(**about["system"]), in_process=False)
-        self._chat_template = ChatTemplate(**about["chat_template"])
+        self.chat_template = ChatTemplate(**about["chat_template"])
         self.reasoning_parser: str | None = about.get("reasoning_parser")
         self._client = secrets.token_hex(4)  # Other clients number their programs as this one does.
 
@@ -79,7 +78,7 @@ class RuntimeEndpoint(RemoteBackend):
         add_generation_prompt: bool,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> str:
-        return self._chat_template.render(messages, add_generation_prompt, chat_template_kwargs)
+        return self.chat_template.render(messages, add_generation_prompt, chat_template_kwargs)
 
     def info(self) -> SystemInfo:
         return self._info
@@ -92,12 +91,6 @@ class RuntimeEndpoint(RemoteBackend):
             if family.type == "counter" and family.name.startswith("sglang_")
         }
         return counts | {"retried_calls": counts.get("retried_calls", 0) + self._http.retries}
-
-    def count_retries(self) -> int:
-        return self._http.retries
-
-    def timings(self) -> dict[str, float]:
-        return super().timings() | {"retries": self._http.retries_s}
 
     def flush_cache(self) -> None:
         self._submit(self._http.text("/flush_cache", {})).result()

@@ -26,9 +26,9 @@ from sglang_repro.protocol import BackendError, ContextLengthExceeded, require_i
 from sglang_repro.protocol.urls import without_credentials
 
 BAD_INPUT = (400, 413, 422)
-# OpenAI and our server give a code, and llama.cpp a type. vLLM and SGLang say it only in words.
-TOO_LONG = re.compile(r"context.(length|size)")
-WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
+# OpenAI and our server give a code, and llama.cpp a type. The others say it only in words.
+TOO_LONG = re.compile(r"context.(length|size)|prompt is too long")
+WORTH_RETRYING = (408, 429, 500, 502, 503, 504, 529)  # The last is Anthropic's "overloaded".
 NEVER_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 CONNECT_TIMEOUT_S = 5
 LONGEST_WAIT_S = 60

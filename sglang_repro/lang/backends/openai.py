@@ -26,11 +26,12 @@ from sglang_repro.lang.backends.openai_tokenizer import ServerTokenizer
 from sglang_repro.lang.backends.openai_wire import (
     ReplyReader,
     conversation,
+    for_people,
     read_usage,
     routing_fields,
     sampling_fields,
 )
-from sglang_repro.lang.backends.remote import RemoteBackend
+from sglang_repro.lang.backends.remote import HttpBackend
 from sglang_repro.protocol import (
     EXTRA_SAMPLING,
     ORIGIN_TERMS,
@@ -55,7 +56,7 @@ from sglang_repro.runtime import speculation
 COUNTS = ("calls", "prompt_tokens", "output_tokens", "speculation_hits", "speculation_misses")
 HONOURED = (*EXTRA_SAMPLING, *ORIGIN_TERMS)
 NEVER_FLUSHED = "A server of your own is never flushed without system.flush_url, so its cache may be warm."
-FLUSH_TIMEOUT_S, FETCH_TIMEOUT_S = 60, 5
+FLUSH_TIMEOUT_S = 60
 TOOLS_AS_TEXT = "The server refuses tools, so they and their calls went as text."
 T = TypeVar("T")
 
@@ -71,7 +72,7 @@ class TokenUsage:
         self.prompt_tokens = self.completion_tokens = 0
 
 
-class OpenAI(RemoteBackend):
+class OpenAI(HttpBackend):
     """Text with roles goes to the chat route and other text to the completions route, unless `is_chat_model`
     says which. With `tokenizer`, a Hub name or folder, roles are laid out here by that model's chat template
     and go to the completions route, where `select` works too.
@@ -107,7 +108,7 @@ class OpenAI(RemoteBackend):
         if not base_url and not api_key:
             raise ValueError("there is no API key: set OPENAI_API_KEY, or pass base_url for your own server")
         headers = {**bearer(api_key), **(default_headers or {})}
-        self._http = Http(base_url or "https://api.openai.com/v1", headers, timeout, max_retries)
+        http = Http(base_url or "https://api.openai.com/v1", headers, timeout, max_retries)
         self._counts = Counter(dict.fromkeys(COUNTS, 0))
         self.token_usage, self._reports_usage = TokenUsage(), True
         self._refused: frozenset[str] = frozenset()
@@ -116,7 +117,7 @@ class OpenAI(RemoteBackend):
         self._owner: str | None = None
         self._asking_owner = asyncio.Lock()
         self._reports_hits = self._has_priorities = False
-        super().__init__(self._http.close)
+        super().__init__(http)
 
     def submit_generate(self, request: GenerateRequest, on_progress: OnProgress = None) -> Future[Generation]:
         refuse_extras(request, "OpenAI's API", HONOURED)
@@ -157,8 +158,7 @@ class OpenAI(RemoteBackend):
             return self._tokenizer.chat_template.render(
                 messages, add_generation_prompt, arguments=chat_template_kwargs
             )
-        turns = "".join(f"{message['role'].upper()}: {message['content']}\n" for message in messages)
-        return turns + "ASSISTANT: " * add_generation_prompt
+        return for_people(messages, add_generation_prompt)
 
     def info(self) -> SystemInfo:
         warnings: tuple[str, ...] = () if self._flush_url else (NEVER_FLUSHED,)
@@ -173,20 +173,12 @@ class OpenAI(RemoteBackend):
         counts = {name: self._counts[name] for name in COUNTS if self._reports_usage or "tokens" not in name}
         return counts | {"retried_calls": self._http.retries}
 
-    def count_retries(self) -> int:
-        return self._http.retries
-
     def timings(self) -> dict[str, float]:
-        return super().timings() | {"retries": self._http.retries_s, "refusals": self._refusals_s}
+        return super().timings() | {"refusals": self._refusals_s}
 
     def flush_cache(self) -> None:
         if self._flush_url:
             self._submit(self._http.once("POST", self._flush_url, FLUSH_TIMEOUT_S)).result()
-
-    def fetch(self, url: str) -> str:
-        """A page, such as the server's metrics. Only the server itself is sent the key."""
-        require_url("metrics_url", url)
-        return self._submit(self._http.once("GET", url, FETCH_TIMEOUT_S)).result()
 
     def _is_chat(self, messages: Sequence[Message]) -> bool:
         needs_chat = bool(messages) and self._tokenizer is None

@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from sglang_repro.inputs.images import data_url
@@ -16,6 +16,7 @@ from sglang_repro.protocol import (
     BackendError,
     GenerateRequest,
     Generation,
+    Message,
     SamplingParams,
     ScoreRequest,
     TokenLogprob,
@@ -72,6 +73,11 @@ def conversation(request: GenerateRequest) -> tuple[dict[str, Any], str]:
         {"chat_template_kwargs": dict(request.chat_template_kwargs)} if request.chat_template_kwargs else {}
     )
     return {"messages": messages, **tools, **variables}, request.messages[-1]["content"]
+
+
+def for_people(messages: Sequence[Message], add_generation_prompt: bool) -> str:
+    turns = "".join(f"{message['role'].upper()}: {message['content']}\n" for message in messages)
+    return turns + "ASSISTANT: " * add_generation_prompt
 
 
 def _parts(text: str, visuals: Iterator[Visual]) -> Iterator[dict[str, Any]]:

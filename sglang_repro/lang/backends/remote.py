@@ -9,9 +9,12 @@ from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
+from sglang_repro.lang.backends.http import Http, require_url
 from sglang_repro.protocol import System
 
 T = TypeVar("T")
+
+FETCH_TIMEOUT_S = 5
 
 
 class _TimedSelector(selectors.DefaultSelector):
@@ -63,6 +66,23 @@ class RemoteBackend(System):
 
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
+
+
+class HttpBackend(RemoteBackend):
+    def __init__(self, http: Http) -> None:
+        self._http = http
+        super().__init__(http.close)
+
+    def count_retries(self) -> int:
+        return self._http.retries
+
+    def timings(self) -> dict[str, float]:
+        return super().timings() | {"retries": self._http.retries_s}
+
+    def fetch(self, url: str) -> str:
+        """A page, such as the server's metrics. Only the server itself is sent the key."""
+        require_url("metrics_url", url)
+        return self._submit(self._http.once("GET", url, FETCH_TIMEOUT_S)).result()
 
 
 def _run(
