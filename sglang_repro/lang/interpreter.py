@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from itertools import count
 from typing import Any, TypeVar
 
+from sglang_repro.inputs.pattern import with_optional_space
 from sglang_repro.lang import choices
 from sglang_repro.lang.ir import Expression, Gen, OutputFilter, Pause, ScopeBegin, ScopeEnd, Select, Text
 from sglang_repro.lang.settings import Frontend, request_with
@@ -61,15 +62,22 @@ class Environment:
     def template(self) -> Template:
         arguments = self.settings.get("chat_template_kwargs")
         render: Callable[..., str] = self.backend.render_chat
-        return Template(partial(render, chat_template_kwargs=arguments) if arguments else render)
+        if arguments:
+            return Template(partial(render, chat_template_kwargs=arguments))
+        return Template(
+            render, None if self.has_users_backend else getattr(self.backend, "chat_template", None)
+        )
 
     def submit_hint(self, transcript: Transcript, origin: Origin) -> Future[Any]:
-        submit = self.backend.submit_hint
         optional = {"origin": origin, "add_special_tokens": transcript.adds_special_tokens}
-        taken = {name: optional[name] for name in optional.keys() & inspect.signature(submit).parameters}
+        taken = {name: optional[name] for name in optional.keys() & self._hint_parameters}
         if not (prefix := transcript.text()) or (origin.namespace and "origin" not in taken):
             return finished()
-        return submit(prefix, transcript.visuals, **taken)
+        return self.backend.submit_hint(prefix, transcript.visuals, **taken)
+
+    @cached_property
+    def _hint_parameters(self) -> set[str]:
+        return set(inspect.signature(self.backend.submit_hint).parameters)
 
     @cached_property
     def has_users_backend(self) -> bool:
@@ -287,7 +295,7 @@ def _healed(request: GenerateRequest, prompt: str, dtype: str) -> GenerateReques
             *turns[:-1],
             *({**turn, "content": turn["content"].removesuffix(" ")} for turn in turns[-1:]),
         ),
-        sampling=replace(sampling, regex=f" ?({sampling.regex})", max_new_tokens=limit),
+        sampling=replace(sampling, regex=with_optional_space(str(sampling.regex)), max_new_tokens=limit),
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from os.path import commonprefix
 
+from sglang_repro.inputs.chat_template import ChatTemplate
 from sglang_repro.inputs.reply_layout import Render, ReplyLayout, open_turn
 from sglang_repro.lang.ir import RoleBegin, RoleEnd, Show, Text
 from sglang_repro.protocol import NO_ROLE, Message, Splice, Visual
@@ -24,10 +25,12 @@ class Template:
     """A back end's, which is asked only once a program needs it."""
 
     render: Render
+    known: ChatTemplate | None = None
+    """The one that `render` applies, which keeps its layout from one run to the next."""
 
     @cached_property
     def layout(self) -> ReplyLayout:
-        return ReplyLayout.probe(self.render)
+        return self.known.reply_layout if self.known else ReplyLayout.probe(self.render)
 
 
 @dataclass
@@ -42,6 +45,8 @@ class Transcript:
     content: str = ""
     visuals: tuple[Visual, ...] = ()
     _before_content: str | None = ""
+    _begun_text: str | None = None
+    """The whole text, while the program's own words have begun the open reply."""
     _is_generated: bool = False
     """The model began the open turn."""
     _splices: tuple[Splice, ...] = ()
@@ -57,6 +62,7 @@ class Transcript:
         return (self.ended[0]["role"] if self.ended else self.role) == NO_ROLE
 
     def apply(self, edit: Edit) -> None:
+        self._begun_text = None
         match edit:
             case Text(text):
                 if not self.content:
@@ -77,7 +83,8 @@ class Transcript:
     def text(self) -> str:
         if self.role == "assistant" and self.content and not self._is_generated:
             with suppress(ValueError):  # It may still have a generation prompt for this conversation.
-                return self._begun(self.content)
+                self._begun_text = self._begun_text or self._begun(self.content)
+                return self._begun_text
         if self._before_content is None:
             self._before_content = self._with_plain_text(self._conversation())
         return self._before_content + self.content
