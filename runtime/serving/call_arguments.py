@@ -92,7 +92,8 @@ class TaggedArguments:
         first, last = ("\n?" * ends for ends in (pairs.before_text[-1] == "\n", pairs.after_text[0] == "\n"))
         self._pair = re.compile(
             rf"{key}(?P<key>[^<>\n]+?)(?:(?P<text>{loose(pairs.before_text)})|{loose(pairs.before_other)})"
-            rf"{first}(?P<value>.*?){last}{loose(pairs.after_text)}(?={key}|{self._end.pattern})",
+            rf"{first}(?P<value>.*?){last}(?(text){loose(pairs.after_text)}|{loose(pairs.after_other)})"
+            rf"(?={key}|{self._end.pattern})",
             re.DOTALL,
         )
 

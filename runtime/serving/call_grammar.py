@@ -102,16 +102,19 @@ class CallGrammar:
         for one in ways:
             if not (pairs.text_end and is_plain_text(one)):
                 yield f"{as_other} {self._json(_with_root(one, root))} {self._text(pairs.after_other)}"
-            elif "const" in one:
-                yield f"{as_text} {self._text('', one['const'], pairs.after_text)}"
-            else:
-                yield f"{as_text} {self._free_text(one, pairs.after_text)}"
+            # A model that writes Python may prefer its own quotes to JSON's, for a text without escapes.
+            is_simple = pairs.after_text == "'" and not re.search(r"['\\]", str(one.get("const")))
+            if is_plain_text(one) and (pairs.text_end or is_simple):
+                yield f"{as_text} {self._unescaped(one, pairs.after_text)}"
 
-    def _free_text(self, schema: Schema, ending: str) -> str:
+    def _unescaped(self, schema: Schema, ending: str) -> str:
+        if "const" in schema:
+            return self._text("", schema["const"], ending)
         least, most = schema.get("minLength", 0), schema.get("maxLength")
         require_integer("minLength", least, 0)
         require_integer("maxLength", least if most is None else most, least)
-        text = f"/(?s:.{{{least},{'' if most is None else most}}})/"
+        character = r"[^\\]" if ending == "'" else "."
+        text = f"/(?s:{character}{{{least},{'' if most is None else most}}})/"
         spelled, *_ = self._special.split(ending)
         if mark := spelled.strip():
             text = f"({text} & ~/(?s:.*){translate(re.escape(mark)).spelling}(?s:.*)/)"

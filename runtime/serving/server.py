@@ -1,6 +1,7 @@
 """Puts the routes behind the gate, and serves them on a socket."""
 
 import asyncio
+import gc
 import ipaddress
 import socket
 import sys
@@ -103,6 +104,7 @@ def serve(make_engine: Callable[[], Engine], options: ServerOptions) -> None:
             for warning in warnings:
                 print(f"warning: {warning}", file=sys.stderr)
             sys.setswitchinterval(SWITCH_INTERVAL_S)
+            gc.freeze()  # A full collection of all that torch imports would stop the engine for 0.2 s.
             listener.listen()
             print(f"Serving on http://{f'[{address}]' if ipv6 else address}:{port}", flush=True)
             make_server(engine, options).run([listener])

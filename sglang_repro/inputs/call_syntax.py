@@ -8,13 +8,14 @@ from typing import Self
 
 from sglang_repro.inputs.turn_layout import NAME, TAG, common_end, common_start, pieces
 
-EXAMPLE = {"probe_a": "probe_text", "probe_b": 7007, "probe_c": [7007], "probe_d": "probe_text"}
+# Some templates put a text in CDATA only if it has a bracket.
+EXAMPLE = {"probe_a": "probe<text", "probe_b": 7007, "probe_c": [7007], "probe_d": "probe<text"}
 
 _AS_JSON = re.compile(r"\s*".join(map(re.escape, re.findall(r'"\w+"|\w+|\S', json.dumps(EXAMPLE)))))
 _AS_PAIRS = re.compile(
-    r"probe_a(?P<before_text>.*?)probe_text(?P<after_text>.*?)"
+    r"probe_a(?P<before_text>.*?)probe<text(?P<after_text>.*?)"
     r"probe_b(?P<before_other>.*?)7007(?P<after_other>.*?)"
-    r"probe_c(?P=before_other)\[7007\](?P=after_other)probe_d(?P=before_text)probe_text",
+    r"probe_c(?P=before_other)\[7007\](?P=after_other)probe_d(?P=before_text)probe<text",
     re.DOTALL,
 )
 _OBJECT_HEAD = re.compile(rf'(.*?)\{{\s*"name":\s*"{NAME}",\s*"(arguments|parameters)":\s*', re.DOTALL)
