@@ -9,6 +9,7 @@ VERBS = {
     "compare": "fail if a new run is worse than an old one",
     "serve": "serve the engine over HTTP",
     "explain": "say what a prefix cache could save on a log, and why it misses",
+    "size": "find the cheapest GPUs that would serve a log within latency targets",
 }
 
 USAGE = "usage: sglang-repro VERB [ARGUMENTS]\n\n" + "\n".join(

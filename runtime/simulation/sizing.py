@@ -1,0 +1,105 @@
+"""The cheapest deployments that keep latency targets under some traffic."""
+
+import math
+from array import array
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from sglang_repro.runtime.scheduling.schedule_batch import Chunk, SamplerInput
+from sglang_repro.runtime.simulation.deployment import Deployment
+from sglang_repro.runtime.simulation.offered_traffic import Traffic
+from sglang_repro.runtime.simulation.replica_load import Outcome, Targets, play
+
+# With this many replicas for each conversation a second, conversations hardly ever meet.
+ALONE = 100_000
+# The number of replicas is found to within this share.
+PRECISION = 0.05
+# Typically, the replicas that are needed go with this power of how much of the targets a run used.
+ELASTICITY = 0.75
+
+
+class Candidate(NamedTuple):
+    deployment: Deployment
+    price: float
+    """Of one replica."""
+    settings: dict[str, Any]
+
+
+class Option(NamedTuple):
+    candidate: Candidate
+    replicas: int
+    outcome: Outcome
+
+    @property
+    def cost(self) -> float:
+        return self.replicas * self.candidate.price
+
+
+def cheapest(
+    candidates: Sequence[Candidate],
+    traffic: Traffic,
+    targets: Targets,
+    count: int,
+    on_tried: Callable[[Option | None], None],
+) -> list[Option]:
+    """The likeliest go first. Then most others need one run: with the most replicas that could still win.
+
+    `on_tried` hears of each candidate's last word, which is None if even one replica costs too much.
+    """
+    guesses = [(one, _guess(one.deployment, traffic, targets)) for one in candidates]
+    best: list[Option] = []
+    for candidate, guess in sorted(guesses, key=lambda pair: pair[0].price * pair[1]):
+        most = math.ceil(ALONE * traffic.rate)
+        if len(best) == count:
+            most = math.ceil(best[-1].cost / candidate.price - 1e-9) - 1
+        on_tried(option := _fewest(candidate, traffic, targets, min(guess, most), most) if most else None)
+        if option and option.outcome.is_kept:
+            best = sorted([*best, option], key=lambda one: one.cost)[:count]
+    return best
+
+
+def _fewest(candidate: Candidate, traffic: Traffic, targets: Targets, replicas: int, most: int) -> Option:
+    """If not even `most` replicas will do, how they did."""
+
+    def tried(replicas: int) -> Option:
+        return Option(candidate, replicas, play(candidate.deployment, traffic, replicas, targets))
+
+    too_few, best = 0, None
+    while not best or best.replicas - too_few > max(1, PRECISION * best.replicas):
+        if (option := tried(replicas)).outcome.is_kept:
+            best = option
+        elif not best and replicas == most:
+            return option
+        elif not (best or too_few) and (alone := tried(math.ceil(ALONE * traffic.rate))).outcome.margin < 0:
+            return alone
+        else:
+            too_few = replicas
+        factor = min(max(1 - option.outcome.margin, 0.4), 2.5) ** ELASTICITY
+        if not best:
+            replicas = min(math.ceil(replicas * max(factor, 1.1)), most)
+        elif too_few:
+            replicas = (too_few + best.replicas) // 2
+        else:
+            replicas = min(math.ceil(replicas * factor), int(replicas * (1 - PRECISION)))
+    return best
+
+
+def _guess(deployment: Deployment, traffic: Traffic, targets: Targets) -> int:
+    """Replicas, if each call computed what it adds to the one before, and decoded in a steady batch."""
+    calls, seconds = traffic.calls, deployment.cost.seconds
+    context = round(fmean(one.prompt_tokens for one in calls))
+    reused = sum(min(one.prompt_tokens, after.prompt_tokens) for one in calls for after in one.followers)
+    added = max(1, context - reused // len(calls))
+
+    def chunk(tokens: int, first_slot: int) -> Chunk:
+        start = context - tokens
+        return Chunk([0] * tokens, start, array("i", [first_slot]), start, [SamplerInput(context - 1)])
+
+    prefill_s, outputs = seconds([chunk(added, 0)]), fmean(one.output_tokens for one in calls)
+    rates = [1e-3]
+    for size in (1, 2, 4, 8, 16, 32, 64, 128, 256):
+        call_s = prefill_s + outputs * seconds([chunk(1, row) for row in range(size)]) / size
+        if size * context <= deployment.kv_tokens and call_s * size / outputs <= targets.tpot:
+            rates.append(1 / call_s)
+    return math.ceil(traffic.rate * len(calls) / len(traffic.conversations) / max(rates))

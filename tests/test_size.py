@@ -1,0 +1,98 @@
+"""`sglang-repro size`, on small synthetic logs."""
+
+import json
+from itertools import islice
+
+import pytest
+
+from sglang_repro.runtime.simulation import replica_load
+from sglang_repro.runtime.simulation.offered_traffic import Call, Conversation, Traffic
+from tests.support.commands import call
+
+CONFIG = {"model_type": "llama", "vocab_size": 32000, "hidden_size": 8192, "intermediate_size": 28672}
+CONFIG |= {"num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8}
+CONFIG |= {"max_position_embeddings": 8192}
+TARGETS = ["--ttft", "0.5", "--tpot", "0.2"]
+
+
+@pytest.fixture
+def size(tmp_path, tiny_model, monkeypatch):
+    """A request a second, of 1,024 tokens, of which so many blocks of 64 are the same in all."""
+    monkeypatch.setattr(replica_load, "FIRST_CALLS", 60)
+    monkeypatch.setattr(replica_load, "ENOUGH_CALLS", 60)
+    (model := tmp_path / "my model").mkdir()
+    (model / "config.json").write_text(json.dumps(CONFIG))
+    (model / "tokenizer.json").write_bytes((tiny_model / "tokenizer.json").read_bytes())
+
+    def size(*arguments, shared=0, length=1024):
+        lines = [
+            {"timestamp": 1000 * n, "input_length": length, "output_length": 4}
+            | {"hash_ids": [*range(shared), *range(100 * (n + 1), 100 * (n + 1) + length // 64 - shared)]}
+            for n in range(30)
+        ]
+        (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, lines)))
+        return call("size", "log.jsonl", "--model", model.name, "--block-size", 64, *arguments, cwd=tmp_path)
+
+    return size
+
+
+def answer(done):
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_the_prices_decide_and_sharing_saves_replicas(size):
+    def best(*prices, **log):
+        search = ["--rate", 40, "--tp", 4, "--quantization", "auto", "--top", 2, "--json"]
+        return answer(size(*TARGETS, *search, "--price", *prices, **log))["options"]
+
+    cheap, dear = best("a100=1", "h100=9")
+    assert (cheap["hardware"], dear["hardware"]) == ("a100", "h100")
+    assert cheap["gpus"] == 4 * cheap["replicas"] == cheap["price_per_hour"] > dear["gpus"]
+    assert all(one["margin"] >= 0 and one["ttft_s"] <= 0.5 and one["hit_rate"] == 0 for one in (cheap, dear))
+    (sharing,) = best("a100=1", shared=12)
+    assert sharing["replicas"] < cheap["replicas"] / 2
+    assert sharing["hit_rate"] == pytest.approx(0.75 * 29 / 30, abs=0.02)  # Each pass starts cold.
+    assert sharing["cold_ttft_s"] > sharing["ttft_s"] / 2
+
+
+def test_it_shows_the_command_the_cold_turns_and_the_error_at_the_logs_own_rate(size):
+    shown = size(*TARGETS, "--hardware", "h100", "--tp", 1, 2, "--quantization", "fp8", "--top", 1).stdout
+    assert "1.03 conversations" in shown
+    assert "vllm serve 'my model' --tensor-parallel-size" in shown
+    assert all(part in shown for part in ("--quantization fp8", "Cold first turns take", "This is simulated"))
+
+
+def test_if_nothing_fits_it_says_what_binds(size):
+    search = ["--hardware", "a100", "--tp", 1, 4, "--quantization", "auto", "--json"]
+    result = answer(size("--ttft", 5, "--tpot", 0.001, *search))
+    too_small, too_slow = (one["cause"] for one in result["binds"])
+    assert (result["options"], "the weights need" in too_small) == ([], True)
+    assert too_slow.startswith("--tpot 0.001 binds")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "length", "cause"),
+    [
+        (["--hardware", "h101"], 64, "hardware=h101 is not known"),
+        (["--price", "a100=1", "--hardware", "h100"], 64, "none for h100"),
+        (["--rate", "nan"], 64, "must be above 0"),
+        ([], 8192, "the longest call has 8,196 tokens"),
+    ],
+)
+def test_bad_input_is_refused_before_the_search(size, arguments, length, cause):
+    done = size(*TARGETS, *arguments, length=length)
+    assert (bool(done.returncode), cause in done.stderr) == (True, True), done.stderr
+
+
+@pytest.mark.parametrize("span_s", [None, 63])
+def test_a_replica_gets_its_share_of_the_rate_and_whole_groups(span_s):
+    calls = [Call(list, number, 1) for number in range(64)]
+    conversations = [Conversation(number, one, number // 2) for number, one in enumerate(calls)]
+    times, firsts, laps = zip(
+        *islice(Traffic(conversations, calls, span_s, 8).arrivals(4), 6400), strict=True
+    )
+    assert list(times) == sorted(times)
+    assert 6400 / times[-1] == pytest.approx(8 / 4, rel=0.01)
+    assert (laps[63], laps[64]) == (0, 1)
+    assert [one.prompt_tokens for one in firsts[:4]] == ([0, 1, 8, 9] if span_s else [0, 1, 2, 3])
