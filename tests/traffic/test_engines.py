@@ -223,6 +223,20 @@ def test_salts_that_keep_a_few_tenants_apart_are_no_finding(explain):
     assert [salted(3), salted(12)] == [[], ["varying_salt"]]
 
 
+@pytest.mark.parametrize("model", ["claude-sonnet-4-5", "gpt-4o", "gpt-5.6", "org/open", "a.gguf"])
+def test_twenty_points_between_any_two_rates_make_a_finding(explain, model):
+    for rng in map(random.Random, range(3)):
+        shared, share = rng.choice([200, 1100]), rng.random()
+        usage = {
+            "prompt_tokens": shared + 20,
+            "prompt_tokens_details": {"cached_tokens": int(share * shared)},
+        }
+        system = [block(shared, 0, rng.choice([MARK, None]))]
+        result = explain(vendor_log(6, rng.choice([9, 9000]), model=model, system=system, usage=usage))
+        rates = [result[f"{name}_hit_rate"] for name in ("optimal", "engine", "logged")]
+        assert result["findings"] or max(rates) - min(rates) <= 0.2
+
+
 def test_a_single_break_in_a_history_is_a_finding(explain):
     hashes = [range(40), range(50), [*range(10), *range(100, 150)], [*range(10), *range(100, 160)]]
     records = [{"hash_ids": list(one), "block_size": 64, "conversation_id": 1} for one in hashes]

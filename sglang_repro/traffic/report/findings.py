@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sglang_repro.traffic.engines.rules import PROMPT, READ, Remedy, Served
-from sglang_repro.traffic.layout.prefix_tree import Tokens
+from sglang_repro.traffic.engines.rules import PROMPT, READ, Served
+from sglang_repro.traffic.layout.prefix_tree import PrefixTree, Tokens
 from sglang_repro.traffic.miss_causes.breaks import broken_tokens
 from sglang_repro.traffic.miss_causes.cause import Example, excerpt
 from sglang_repro.traffic.miss_causes.diagnosis import AppliedFix
@@ -21,7 +21,7 @@ from sglang_repro.traffic.report.ledger import Ledger, Setup
 LEAST_SAVING = 0.02
 """Of a change to the settings, as a share of what the prompts cost today."""
 # Shares of the prompt tokens. They are low enough that 20 points between any two rates make a finding.
-LEAST_EXPIRED, LEAST_BY_RULES, LEAST_GAP = 0.01, 0.05, 0.1
+LEAST_EXPIRED, LEAST_BY_RULES, LEAST_GAP = 0.01, 0.15, 0.1
 MOST_DETAILS = 10
 
 
@@ -69,16 +69,15 @@ class Findings:
         self.setup, self.served = ledger.today, ledger.served(ledger.today)
         """Both with the fixes so far."""
         self.found: list[Finding] = []
-        self._least = LEAST_SAVING * float(
-            (ledger.costs(self.served) - ledger.output_costs)[: ledger.size].sum()
-        )
+        prompt_costs = ledger.costs(self.served) - ledger.output_costs
+        self._least = LEAST_SAVING * float(prompt_costs[: ledger.size].sum())
         self.tokens_by_cause = Counter(cached=ledger.tokens(self.served, READ))
 
     def chain(self, fixes: Sequence[AppliedFix]) -> None:
         """Fixes to the prompts keep their order. One to the settings goes where it saves more."""
-        pending = map(self._step_of, fixes)
+        pending = ((fix, fix.tree()) for fix in fixes)
         fix = next(pending, None)
-        while steps := [*([self._with_breakpoints(fix)] if fix else ()), *self._remedies(self.setup)]:
+        while steps := [*([self._step_of(*fix)] if fix else ()), *self._remedies(self.setup)]:
             step = min(steps, key=lambda step: self._cost(step.setup))
             self._take(step, self._ledger.served(step.setup), step.fix and step.fix.example)
             fix = next(pending, None) if step.fix else fix
@@ -94,18 +93,13 @@ class Findings:
             advice = "move it to the end of the prompt, unless it is a constant"
             self._take(Step(kind, summary, advice, self.setup), self.served, one.example)
 
-    def _step_of(self, fix: AppliedFix) -> Step:
-        return Step(
-            fix.cause.kind, fix.cause.summary, fix.cause.advice, self.setup._replace(tree=fix.tree()), (), fix
-        )
-
-    def _with_breakpoints(self, step: Step) -> Step:
+    def _step_of(self, fix: AppliedFix, tree: PrefixTree) -> Step:
         """Text that has become shared saves nothing until a breakpoint follows it."""
-        step = step._replace(setup=self.setup._replace(tree=step.setup.tree))
-        if moved := next((one for one in self._remedies(step.setup) if one.kind == "breakpoints"), None):
-            advice = f"{step.advice}, and {moved.advice}"
-            return step._replace(advice=advice, setup=moved.setup, details=moved.details)
-        return step
+        cause, setup = fix.cause, self.setup._replace(tree=tree)
+        if moved := next((one for one in self._remedies(setup) if one.kind == "breakpoints"), None):
+            advice = f"{cause.advice}, and {moved.advice}"
+            return Step(cause.kind, cause.summary, advice, moved.setup, moved.details, fix)
+        return Step(cause.kind, cause.summary, cause.advice, setup, (), fix)
 
     def _remedies(self, setup: Setup) -> Iterator[Step]:
         most = self._cost(setup) - self._least
@@ -113,17 +107,13 @@ class Findings:
             for remedy in rules.remedies(setup.tree, calls):
                 changed = setup._replace(rules=(*setup.rules[:at], remedy.rules, *setup.rules[at + 1 :]))
                 if self._cost(changed) < most:
-                    yield Step(
-                        remedy.kind, self._of_group(at, remedy), remedy.advice, changed, remedy.details
-                    )
+                    models = listed_names({call.request.model or "no model" for call in calls})
+                    summary = remedy.summary + f" (on {models})" * (len(setup.rules) > 1)
+                    yield Step(remedy.kind, summary, remedy.advice, changed, remedy.details)
         if setup.follows_log and (gap := self._gap())[0] - gap[1] > LEAST_GAP:
             summary = "One cache would hit {:.1%}, and the log shows {:.1%}".format(*gap)
             advice = "fix the routing among replicas, or the eviction from a cache that is too small"
             yield Step("logged_hits_low", summary, advice, setup._replace(follows_log=False))
-
-    def _of_group(self, at: int, remedy: Remedy) -> str:
-        models = {call.request.model or "no model" for call in self._ledger.groups[at]}
-        return remedy.summary + f" (on {listed_names(models)})" * (len(self._ledger.groups) > 1)
 
     def _gap(self) -> tuple[float, float]:
         """Today's hit rate by the rules and by the log, over the requests that have both."""
@@ -146,22 +136,22 @@ class Findings:
         }
         if rest["expiry"] >= LEAST_EXPIRED * tree.prompt_tokens:
             advice = "keep the cache through those waits, as by a request that reads it in time"
-            step = Step(
-                "expired_cache", "The cache expires during some waits", advice, setup, is_best_case=True
-            )
+            step = Step("expired_cache", "The cache expires in some waits", advice, setup, is_best_case=True)
             rest["expiry"] -= self._take(step, kept)
-        if rest["engine_rules"] + min(rest["other"], 0) >= LEAST_BY_RULES * tree.prompt_tokens:
+        beats_rules = (gap := self._gap())[1] - gap[0] > LEAST_GAP
+        if (
+            rest["engine_rules"] + max(rest["other"], 0) >= LEAST_BY_RULES * tree.prompt_tokens
+            and not beats_rules
+        ):
             lost = np.array(tree.hits) - by_rules[: ledger.size, READ]
             rest["engine_rules"] -= self._take(self._limit_at(int(lost.argmax())), self._reading_more(lost))
         if (lost := np.array(list(broken_tokens(tree, ledger.calls[: ledger.size])))).any():
             largest = np.argsort(-lost)[: min(MOST_DETAILS, np.count_nonzero(lost))]
             details = [f"{lost[n]:,} tokens from token {tree.hits[n]:,} on, {self._when(n)}" for n in largest]
-            summary = (
-                f"A history that had only grown is rewritten, in {plural(int((lost > 0).sum()), 'request')}"
-            )
+            summary = f"A growing history is rewritten, in {plural(int((lost > 0).sum()), 'request')}"
             step = Step("broken_prefix", summary, "leave what was sent as it is", setup, details)
             rest["new_text"] -= self._take(step, self._reading_more(lost))
-        if (gap := self._gap())[1] - gap[0] > LEAST_GAP:
+        if beats_rules:
             summary = "The rules give {:.1%}, and the log shows {:.1%}".format(*gap)
             advice = "check --engine, and that the log has all the traffic: the cache may have been warm"
             surplus = ledger.served(ledger.today) - ledger.predicted(ledger.today)
@@ -176,14 +166,10 @@ class Findings:
 
     def _limit_at(self, request: int) -> Step:
         call = self._ledger.calls[request]
-        rules = next(
-            r for r, calls in zip(self.setup.rules, self._ledger.groups, strict=True) if call in calls
-        )
+        rules = self.setup.rules[[call in group for group in self._ledger.groups].index(True)]
         if (shared := round(self.setup.tree.hits[request] * call.scale)) < rules.minimum:
             summary = f"Prompts share up to {shared:,} tokens, too short for the minimum of {rules.minimum:,}"
-            advice = (
-                "make the shared start that long, with text that is of use, or take a model that needs less"
-            )
+            advice = "make the shared start that long with text of use, or take a model that needs less"
             return Step("under_minimum", summary, advice, self.setup, is_best_case=True)
         summary = f"Shared text is computed again under the rules of {rules}"
         return Step("engine_rules", summary, "use a cache that can resume at any token", self.setup)
@@ -197,9 +183,8 @@ class Findings:
 
     def _when(self, number: int) -> str:
         request = self._ledger.calls[number].request
-        return f"in {Path(request.file).name}" + (
-            "" if request.time is None else f", at {request.time:,.0f} s"
-        )
+        time = "" if request.time is None else f", at {request.time:,.0f} s"
+        return f"in {Path(request.file).name}{time}"
 
     def _take(self, step: Step, served: Served, example: Example | None = None) -> int:
         """Makes it a finding, and returns the tokens that it regains."""

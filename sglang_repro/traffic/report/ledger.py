@@ -45,9 +45,8 @@ class Ledger:
         counts = [
             (r.input_tokens, r.cached_tokens or 0, r.long_written_tokens, r.written_tokens) for r in requests
         ]
-        self.logged = (
-            np.array(counts, float) / self.scale[:, None]
-        )  # In our tokens; NaN where it says nothing.
+        self.logged = np.array(counts, float) / self.scale[:, None]
+        """As `Served`, in our tokens. NaN where the log says nothing."""
         self.logged[:, LONG:] += self.logged[:, [READ]]
         self._predicted_today = self.predicted(self.today)
 
@@ -57,10 +56,8 @@ class Ledger:
             tiers = cache(lambda model: prices.tiers(model, rules[model]))
             sized = zip(requests, self._predicted_today[:, PROMPT] * self.scale, strict=True)
             rows = np.array([next(row for above, row in tiers(one.model) if n > above) for one, n in sized])
-            self._prices, self.output_costs = (
-                rows[:, :-1],
-                rows[:, -1] * [r.output_tokens or 0 for r in requests],
-            )
+            self._prices = rows[:, :-1]
+            self.output_costs = rows[:, -1] * [one.output_tokens or 0 for one in requests]
 
     def predicted(self, setup: Setup) -> Served:
         """By the rules alone."""
