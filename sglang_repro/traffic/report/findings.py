@@ -172,7 +172,7 @@ class Findings:
             advice = "make the shared start that long with text of use, or take a model that needs less"
             return Step("under_minimum", summary, advice, self.setup, is_best_case=True)
         summary = f"Shared text is computed again under the rules of {rules}"
-        return Step("engine_rules", summary, "use a cache that can resume at any token", self.setup)
+        return Step("engine_rules", summary, "use a cache that reuses any prefix", self.setup)
 
     def _example(self, request: int) -> Example:
         """Where its read ends."""
