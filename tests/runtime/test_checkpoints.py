@@ -122,3 +122,22 @@ def test_jumps_with_each_feature_change_no_result_or_are_refused(model, feature,
         ids = engine.tokenizer.encode(prompts[0]) + again[0]["output_ids"]
         check(engine, model.judge, [ids])
         assert_nothing_held(engine)
+
+
+@pytest.mark.parametrize("rules", ["vllm", "sglang_upstream", "sglang_paper"])
+def test_another_engines_rules_change_no_result(model, rules):
+    with sgl.Engine(model.folder, engine=rules, kv_tokens=600) as engine:
+        check(engine, model.judge, [text(0, 40) + text(seed, 20) for seed in (1, 2)])
+        assert cached(check(engine, model.judge, [text(0, 40) + text(5, 9)])) == [
+            32 if rules == "vllm" else 40
+        ]
+        assert_nothing_held(engine)
+
+
+@pytest.mark.slow
+def test_two_ranks_free_their_windows_alike(tmp_path):
+    judge = load_transformers(MODELS["windowed"](tmp_path))
+    with sgl.Engine(tmp_path, tp=2, kv_tokens=100) as engine:
+        for seed in (1, 2, 1):
+            check(engine, judge, [text(0, 30) + text(seed, 40), text(seed + 5, 70)])
+        assert engine.stats()["evicted_tokens"] > 0
