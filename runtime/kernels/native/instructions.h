@@ -117,15 +117,24 @@ constexpr bool kHasByteDot = false;
 constexpr uint16_t kWeightOffset = 128;
 #endif
 
+// GCC would else regroup an unrolled loop's additions, and hold all their terms on the stack.
+ALWAYS_INLINE IntVec add_now(IntVec sums, BitVec terms) {
+  terms += (BitVec)sums;
+#if defined(__FMA__)
+  asm("" : "+v"(terms));
+#endif
+  return (IntVec)terms;
+}
+
 ALWAYS_INLINE IntVec dot_integers(IntVec sums, BitVec a, BitVec b) {
 #if defined(__AVX512VNNI__)
   return (IntVec)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
 #elif defined(__AVXVNNI__)
   return (IntVec)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
 #elif defined(__AVX512F__)
-  return (IntVec)((BitVec)sums + (BitVec)_mm512_madd_epi16((__m512i)a, (__m512i)b));
+  return add_now(sums, (BitVec)_mm512_madd_epi16((__m512i)a, (__m512i)b));
 #elif defined(__AVX2__)
-  return (IntVec)((BitVec)sums + (BitVec)_mm256_madd_epi16((__m256i)a, (__m256i)b));
+  return add_now(sums, (BitVec)_mm256_madd_epi16((__m256i)a, (__m256i)b));
 #elif defined(__ARM_FEATURE_DOTPROD)
   return (IntVec)vdotq_s32((int32x4_t)sums, (int8x16_t)a, (int8x16_t)b);
 #else

@@ -58,7 +58,6 @@ struct IntegerProduct {
   using Input = std::conditional_t<kHasByteDot, int8_t, int16_t>;
   using Sums = IntVec;
   static constexpr int kRun = kRotated, kWord = 4 / sizeof(Input), kInputBits = 32 / kWord;
-  static constexpr uint32_t kOnes = kHasByteDot ? 0x01010101 : 0x00010001;
 
   static ALWAYS_INLINE Sums add(Sums sums, BitVec weights, const Input* x) { return dot_integers(sums, weights, splat_word(x)); }
 };
@@ -77,13 +76,13 @@ struct Int8Product : IntegerProduct {
   }
   static ALWAYS_INLINE BitVec weights(const Run& run, int group, int step, int half) {
     const auto& w = run[group * kSteps + step];
-    return kHasByteDot ? w[half * kHasByteDot] : w[0] >> 8 * half & 0xff * kOnes;
+    return kHasByteDot ? w[half * kHasByteDot] : w[0] >> 8 * half & 0x00ff00ff;
   }
 };
 
 // A weight is one of its group's levels, which are int8: so this is Int8Product, with weights that unpack in registers.
 struct Int4Product : IntegerProduct {
-  static constexpr int kSteps = kGroup / kWord, kStepsInWord = 8 / kWord;
+  static constexpr int kSteps = kGroup / kWord, kStepsInFour = 4 / kWord;
   struct Run {
     BitVec grids[2];  // a byte for each group
     BitVec codes[kRun / 8][2];
@@ -94,7 +93,7 @@ struct Int4Product : IntegerProduct {
       BitVec codes[kGroup];
       run.grids[half] |= fit_grid(from + group * kGroup, codes) << 8 * group;
       UNROLL for (int k = 0; k < kGroup; k++)
-        run.codes[2 * group + k / 8][half] |= codes[k] << (k % kWord * kInputBits + k / kWord % kStepsInWord * 4);
+        run.codes[2 * group + k / 8][half] |= codes[k] << (k % kWord * kInputBits + k % 4 / kWord * 8 + k / 4 % 2 * 4);
     }
   }
   // No level overflows its byte, so one multiplication of 16 bits serves two.
@@ -104,9 +103,11 @@ struct Int4Product : IntegerProduct {
     const BitVec spacings = (run.grids[half] & 0x0f0f0f0f) + 0x01010101;
     const BitVec shifts = run.grids[half] >> 4 & 0x0f0f0f0f;
     const Bytes lowests = (Bytes)(shifts * 3) - (Bytes)(spacings << 3) + uint8_t(kWeightOffset + kLeastShift);
-    const BitVec spacing = (spacings >> 8 * group & 0xff) * 0x00010001, lowest = ((BitVec)lowests >> 8 * group & 0xff) * kOnes;
-    const BitVec codes = run.codes[2 * group + step / kStepsInWord][half] >> step % kStepsInWord * 4 & 15 * kOnes;
-    return (BitVec)((Bytes)((Shorts)codes * (Shorts)spacing) + (Bytes)lowest);
+    const BitVec spacing = (spacings >> 8 * group & 0xff) * 0x00010001, lowest = ((BitVec)lowests >> 8 * group & 0xff) * 0x01010101;
+    const int four = step / kStepsInFour;
+    const BitVec codes = run.codes[2 * group + four / 2][half] >> four % 2 * 4 & 0x0f0f0f0f;
+    const Shorts levels = (Shorts)((Bytes)((Shorts)codes * (Shorts)spacing) + (Bytes)lowest);
+    return (BitVec)(kHasByteDot ? levels : step % 2 ? levels >> 8 : levels & 0xff);
   }
 };
 
