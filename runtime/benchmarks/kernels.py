@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from rich.console import Console
 from rich.table import Table
 
+from sglang_repro.inputs.devices import QUANTIZATIONS, dtype_name
 from sglang_repro.runtime.kernels import NOT_BUILT
 from sglang_repro.runtime.kernels.cpu import CpuKernels, runnable_builds
 
@@ -23,8 +24,11 @@ from sglang_repro.runtime.kernels.cpu import CpuKernels, runnable_builds
 SHAPES = {
     "smollm2-135m": (30, [(960, 576), (576, 576), (3072, 576), (576, 1536)]),
     "smollm2-360m": (32, [(1600, 960), (960, 960), (5120, 960), (960, 2560)]),
+    "smollm2-1.7b-two-layers": (2, [(6144, 2048), (2048, 2048), (16384, 2048), (2048, 8192)]),
     "llama-7b-one-layer": (1, [(12288, 4096), (4096, 4096), (22016, 4096), (4096, 11008)]),
 }
+# The most by which each kind of product may differ from float32.
+ERRORS = {"float32": 1e-4, "bfloat16": 0.03, "int8": 0.15, "int4": 0.7}
 
 
 def time_pass(product: Callable[..., torch.Tensor], operands: Sequence[tuple[torch.Tensor, Any]]) -> float:
@@ -34,21 +38,22 @@ def time_pass(product: Callable[..., torch.Tensor], operands: Sequence[tuple[tor
     return time.perf_counter() - started
 
 
-def compare(shape: str, dtype: str, instructions: str, row_counts: Sequence[int], rounds: int) -> Table:
-    kernels = CpuKernels(instructions)
+def compare(kernels: CpuKernels, shape: str, dtype: str, row_counts: Sequence[int], rounds: int) -> Table:
+    products = dtype_name(kernels.dtype) if kernels.quantization == "none" else kernels.quantization
     layers, matrices = SHAPES[shape]
     weights = [(torch.randn(size) * 0.02).to(getattr(torch, dtype)) for size in matrices * layers]
     packed = [kernels.pack(weight) for weight in weights]
     widened = [weight.float() for weight in weights]
     parameters = sum(weight.numel() for weight in weights)
-    weight_bytes = sum(weight.nbytes for weight in weights)
+    weight_bytes = parameters * kernels.weight_bytes(weights[0].dtype)
 
-    title = f"{shape}, {dtype} weights, {instructions}, {torch.get_num_threads()} threads"
+    title = f"{shape}, {dtype} as {products}, {kernels.instructions}, {torch.get_num_threads()} threads"
     table = Table("Rows", "F.linear, ms", "SIMD, ms", "Speed-up", "Range", "GB/s", "GFLOP/s", title=title)
     for rows in row_counts:
         inputs = [torch.randn(rows, width) for _, width in matrices] * layers
+        exact = F.linear(inputs[0], widened[0])
         torch.testing.assert_close(
-            kernels.linear(inputs[0], packed[0]), F.linear(inputs[0], widened[0]), atol=1e-4, rtol=1e-4
+            kernels.linear(inputs[0], packed[0]), exact, atol=ERRORS[products], rtol=1e-4
         )
         time_torch = partial(time_pass, F.linear, list(zip(inputs, widened, strict=True)))
         time_simd = partial(time_pass, kernels.linear, list(zip(inputs, packed, strict=True)))
@@ -74,13 +79,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="smollm2-135m")
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--products", choices=ERRORS, default="float32")
     parser.add_argument("--instructions", choices=builds, default=builds[0])
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 2, 4, 8, 16, 64, 256, 1024])
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args(arguments)
     if min(options.rounds, *options.rows) < 1:
         parser.error("--rows and --rounds must be at least 1")
-    Console().print(compare(options.shape, options.dtype, options.instructions, options.rows, options.rounds))
+    quantization = options.products if options.products in QUANTIZATIONS else "none"
+    numbers = torch.bfloat16 if options.products == "bfloat16" else torch.float32
+    kernels = CpuKernels(options.instructions, numbers, quantization)
+    Console().print(compare(kernels, options.shape, options.dtype, options.rows, options.rounds))
 
 
 if __name__ == "__main__":
