@@ -84,6 +84,8 @@ class SimulatedEngine(Engine):
             options: EngineOptions, charged: Charged | None = None
         ) -> tuple[SimulatedCore, SimulatedLoop]:
             own = replace(deployment, options=options)
+            if charged:  # It only decodes, so its requests have been through a front end already.
+                own = replace(own, overheads=own.overheads._replace(request_us=0, prompt_token_us=0))
             core = SimulatedCore(own, SimulatedRunner(own, clock, words, charged), clock)
             return core, SimulatedLoop(core, clock)
 

@@ -26,9 +26,9 @@ USUAL = Overheads(
 )
 HEADING = """# The simulator against real servers
 
-SIMULATED against MEASURED: serving.csv, from NVIDIA's aiconfigurator and SemiAnalysis's InferenceX (Apache-2.0).
-Errors are medians, and then 90th percentiles, with each model and card weighing the same. Each model is
-predicted with overheads fitted to the other models. points.csv has every run.
+SIMULATED against MEASURED: serving.csv, from NVIDIA's aiconfigurator and SemiAnalysis's InferenceX
+(Apache-2.0). Errors are medians, and then 90th percentiles, with each model and card weighing the same.
+Each model is predicted with overheads fitted to the other models. points.csv has every run.
 """
 
 
@@ -90,8 +90,10 @@ def write_report(rows: pd.DataFrame, out: Path) -> None:
     measured = [f"{figure}_s" for figure in FIGURES]
     rows[setup + measured + shipped + left_out].to_csv(out / "points.csv", index=False, float_format="%.4g")
     _errors_by(rows, *Kind._fields).to_csv(out / "accuracy.csv", index=False, float_format="%.3f")
-    groupings = [], ["hardware"], ["engine"], ["model", "hardware", "engine"]
-    tables = [_errors_by(rows.assign(runs="all"), *keys or ["runs"]) for keys in groupings]
+    groupings = ["runs", "overheads"], ["hardware"], ["engine"], ["model", "hardware", "engine"]
+    tables = [_errors_by(rows.assign(runs="all", overheads="left out"), *keys) for keys in groupings]
+    rows[list(FIGURES)] = np.abs(rows[shipped].to_numpy() / _measured(rows) - 1)
+    tables.append(_errors_by(rows.assign(runs="all", overheads="as shipped"), *groupings[0]))
     overheads = pd.DataFrame([{"fitted to all": engine, **one._asdict()} for engine, one in fitted.items()])
     parts = [HEADING, *(_markdown(table, ".0%") for table in tables), _markdown(overheads, ".1f")]
     (out / "comparison.md").write_text(text := "\n".join(parts))
@@ -99,7 +101,7 @@ def write_report(rows: pd.DataFrame, out: Path) -> None:
 
 
 def fit_overheads(rows: pd.DataFrame) -> Overheads:
-    """By the logarithms of the errors, with large ones counting less: some runs had flags that nobody recorded."""
+    """Large errors count less, since some runs had flags that nobody recorded."""
     measured, weights = _measured(rows), np.outer(rows.weight, IMPORTANCE)
 
     def misses(logs: Any) -> Any:

@@ -18,8 +18,6 @@ operators:
   decode_attention.fp8: {launch_us: 12.3, compute_share: 0.956, bandwidth_share: 0.629, depth_bytes: 2.39e+05, shuffle_bytes: 37.9}
   # 183 timings: median error 6%, p90 17%
   decode_mla.bfloat16: {launch_us: 13.6, compute_share: 0.737, bandwidth_share: 0.861, depth_bytes: 4.38e+05, shuffle_bytes: 3.54}
-  # 183 timings: median error 4%, p90 10%
-  decode_mla.fp8: {launch_us: 17.8, compute_share: 0.12, bandwidth_share: 0.0803, depth_bytes: 6.86e+05, shuffle_bytes: 3.12}
   # 54 timings: median error 4%, p90 27%
   decode_recurrence.bfloat16: {launch_us: 4.49, compute_share: 0.7, bandwidth_share: 0.895, depth_bytes: 1, shuffle_bytes: 1.44}
   # 259 timings: median error 8%, p90 29%

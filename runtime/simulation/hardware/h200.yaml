@@ -18,8 +18,6 @@ operators:
   decode_attention.fp8: {launch_us: 12.3, compute_share: 1.03, bandwidth_share: 0.501, depth_bytes: 3.41e+05, shuffle_bytes: 58.1}
   # 183 timings: median error 6%, p90 15%
   decode_mla.bfloat16: {launch_us: 14.5, compute_share: 0.641, bandwidth_share: 0.866, depth_bytes: 4.57e+05, shuffle_bytes: 4.16}
-  # 183 timings: median error 3%, p90 8%
-  decode_mla.fp8: {launch_us: 17.9, compute_share: 0.104, bandwidth_share: 0.0607, depth_bytes: 9.51e+05, shuffle_bytes: 3.74}
   # 54 timings: median error 9%, p90 38%
   decode_recurrence.bfloat16: {launch_us: 4.66, compute_share: 0.7, bandwidth_share: 0.916, depth_bytes: 1, shuffle_bytes: 139}
   # 260 timings: median error 8%, p90 24%

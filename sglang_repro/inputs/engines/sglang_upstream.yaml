@@ -16,4 +16,5 @@ by_card:
   b200: {step_tokens: 16384}
 # What it keeps for graphs and activations where mem_fraction_static is not given.
 memory: {spare_mb: 1200, step_token_mb: 1.57}
-overheads: {step_us: 500, sequence_us: 10, layer_us: 10, launch_us: 400, request_us: 10000, prompt_token_us: 3}
+overheads:  # Fitted by +experiment=fidelity.
+  {step_us: 276, sequence_us: 18, layer_us: 41, launch_us: 405, request_us: 165000, prompt_token_us: 15}

@@ -19,4 +19,5 @@ by_card:
 memory: {share: 0.9, logit_bytes: 15}
 # On a card without 4-bit arithmetic it takes Marlin's kernels, which were not timed. These stand in.
 without_fp4: {mxfp4: bfloat16, nvfp4: bfloat16, int4: bfloat16}
-overheads: {step_us: 500, sequence_us: 10, layer_us: 10, launch_us: 400, request_us: 10000, prompt_token_us: 3}
+overheads:  # Fitted by +experiment=fidelity.
+  {step_us: 630, sequence_us: 26, layer_us: 17.5, launch_us: 305, request_us: 15000, prompt_token_us: 10.5}
