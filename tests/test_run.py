@@ -44,7 +44,11 @@ def test_the_command_runs_real_weights_on_the_sample_and_says_so(tmp_path, share
 def test_a_result_has_every_fixed_field_and_each_repeat_starts_cold(tiny, tmp_path):
     done = call("run", *tiny, "workload.size=10", "system.label=mine", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
-    assert sorted(file.name for file in (tmp_path / "out").iterdir()) == ["programs.jsonl", "result.json"]
+    assert sorted(file.name for file in (tmp_path / "out").iterdir()) == [
+        "calls.jsonl",
+        "programs.jsonl",
+        "result.json",
+    ]
     result, programs = read_result(tmp_path / "out")
     assert (result["format"], result["status"], result["system"]["label"]) == (1, "ok", "mine")
     fixed = {
