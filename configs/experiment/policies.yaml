@@ -15,10 +15,11 @@ lists:
 
 sweeps:
   policies_eviction:
-    - ${lists.simulated} ${lists.evictions} ${lists.agents} system.kv_tokens=8000,11000,14000
-    - ${lists.simulated} ${lists.evictions} ${lists.trace}/weka workload.shrink=64 system.kv_tokens=3000,5000,8000
-    - ${lists.simulated} ${lists.evictions} ${lists.trace}/lmcache workload.shrink=8 system.kv_tokens=1000,1300,1600
-    # Its first quarter of an hour, at 2 tokens a block: pools of 1,000, 4,000 and 16,000 blocks.
-    - ${lists.simulated} ${lists.evictions} ${lists.trace}/mooncake workload.until=900 workload.shrink=256 system.kv_tokens=2000,8000,32000
+    - ${lists.simulated} ${lists.evictions} ${lists.agents} system.kv_tokens=8000,11000
+    # A trace that is scaled down is also sped up, or the GPU would be idle.
+    - ${lists.simulated} ${lists.evictions} ${lists.trace}/weka workload.shrink=64 workload.speed=60 system.kv_tokens=3000,8000
+    - ${lists.simulated} ${lists.evictions} ${lists.trace}/lmcache workload.shrink=8 workload.speed=100 system.kv_tokens=1000,1300
+    # Its first 400 seconds, at 2 tokens a block: pools of 1,000 and 4,000 blocks.
+    - ${lists.simulated} ${lists.evictions} ${lists.trace}/mooncake workload.until=400 workload.shrink=256 workload.speed=40 system.kv_tokens=2000,8000
   policies_schedule:
-    - ${lists.simulated} ${lists.schedules} ${lists.agents} system.kv_tokens=8000,11000
+    - ${lists.simulated} ${lists.schedules} ${lists.agents} system.kv_tokens=8000

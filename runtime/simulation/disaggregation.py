@@ -96,7 +96,7 @@ class Disaggregated:
     def stats(self) -> dict[str, int]:
         total = Counter(self._prefill.stats())
         total.update(self._decode.stats())
-        total.subtract(computed_tokens=self._taken_in, prefill_tokens=self._taken_in)
+        total.subtract(dict.fromkeys(("computed_tokens", "prefill_tokens"), self._taken_in))
         return {**total, "transferred_tokens": self._transferred}
 
     def record_timeline(self, demand: Demand) -> Callable[[], list[Span]]:

@@ -23,8 +23,7 @@ def time_to_first_token(call: CallRecord) -> float | None:
 
 def token_gaps(call: CallRecord) -> NDArray[np.float64]:
     """Tokens that came together count as one."""
-    times = np.asarray(call.reply.token_times if isinstance(call.reply, Generation) else (), float)
-    return times[1:] - times[:-1]
+    return np.diff(np.asarray(call.reply.token_times if isinstance(call.reply, Generation) else (), float))
 
 
 def inter_token_latency(calls: Iterable[CallRecord]) -> Spread:

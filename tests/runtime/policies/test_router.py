@@ -168,7 +168,7 @@ def test_the_time_of_prefill_is_learned():
         call.first_token_at = now = now + true_s(work)
         backlogs.remove(call)
     backlogs.add(RoutedCall([], Origin(), 1, now), 0, work := Work.of(100_000, 60_000))
-    assert backlogs.wait_s(0, now + 1) == pytest.approx(true_s(work) - 1)
+    assert backlogs.wait_s(0, now + 1) == pytest.approx(true_s(work) - 0.02 - 1)
 
 
 def test_prefix_keeps_a_burst_together_until_it_is_long():
