@@ -75,6 +75,10 @@ class Remote:
                     return key, pickle.dumps(one.copy())
                 return None
 
+            def reducer_override(self, one):
+                """The server lacks the classes of our named tuples."""
+                return (tuple, (list(one),)) if isinstance(one, tuple) else NotImplemented
+
         Pickler(self._server.stdin).dump((function, (self, *arguments)))
         pickle.dump(list(arrays), self._server.stdin)
         self._server.stdin.flush()
