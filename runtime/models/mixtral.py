@@ -7,10 +7,9 @@ from torch import Tensor
 from sglang_repro.inputs.checkpoint import Checkpoint
 from sglang_repro.inputs.model_config import ModelConfig, refuse_settings
 from sglang_repro.runtime.models.llama import LAYER, Llama
-from sglang_repro.runtime.models.tensor_table import TensorTable
 
 
-def _tensors(block: str, *matrices: str) -> TensorTable:
+def _tensors(block: str, *matrices: str) -> dict[str, str | tuple[str, ...]]:
     experts = (f"{LAYER}{block}.gate", *(f"{LAYER}{block}.experts.{{}}.{name}" for name in matrices))
     return {part: names for part, names in Llama.tensors.items() if part != "mlp"} | {"experts": experts}
 

@@ -24,7 +24,7 @@ SIZES = {
     r"v_head_dim": 6,
     r"global_head_dim|.*lora_rank": 16,
     r"(.*_)?head_dim|kv_channels": 8,
-    r".*(moe|expert).*_size": 24,
+    r".*(moe|expert).*_size": 22,
     r".*intermediate_size.*|.*ffn_(dim|hidden_size)|n_inner|dff|mlp_dim": 48,
     r"num_experts_per_tok|top_k_experts|moe_k|moe_top_?k": 2,
     r"(num|n)_shared_experts|n_group|topk_group|first_k_dense_replace|num_dense_layers": 1,

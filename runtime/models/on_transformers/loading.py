@@ -43,6 +43,7 @@ def load_as_stored(load: Loader, survey: Survey) -> Any:
             state_dict={name: _AsStored(read, load.ops.dtype) for name, read in readers.items()},
             dtype=torch.float32,
             attn_implementation="eager",
+            experts_implementation="eager",
             use_kernels=False,  # They are code from the Hub.
             trust_remote_code=False,
             ignore_mismatched_sizes=True,

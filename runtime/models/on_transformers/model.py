@@ -89,7 +89,7 @@ class TransformersModel(Model):
         texts = torch.randint(self.config.vocabulary, (2, CHECKED_CUTS[-1]), generator=generator)
         # Where our products round, both sides of the check use them, so that it does not measure that.
         if is_exact := self.ops.dtype == torch.float32 and self.ops.quantization == "none":
-            with torch.no_grad(), InFloat32():
+            with torch.no_grad(), InFloat32(), _refusing_failures(f"{self._name} fails in Transformers"):
                 expected = self._whole_pass(texts[1])
         Packer(load, survey, self._root, self._plug).pack()
         with torch.inference_mode():

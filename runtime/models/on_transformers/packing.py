@@ -124,5 +124,5 @@ class _PackedExperts:
             return torch.cat([self._multiply(matrices[number], own) for number, own in each])
 
         inner = self._activate(products(hidden_states[choices // top_k_index.shape[1]], self._up))
-        outputs = self._norm(products(inner, self._down), experts)[choices.argsort()]
+        outputs: Tensor = self._norm(products(inner, self._down), experts)[choices.argsort()]
         return (outputs.view(*top_k_index.shape, -1) * top_k_weights[..., None]).sum(dim=1)

@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import sglang_repro as sgl
+from tests.support.architectures import assert_right, small_engine, write_architecture
 from tests.support.checkpoints import (
     edit_config,
     load_transformers,
@@ -38,7 +39,7 @@ FAMILIES = {
         "family": "qwen3_moe",
         "num_experts": 5,
         "num_experts_per_tok": 2,
-        "moe_intermediate_size": 30,
+        "moe_intermediate_size": 28,
         "norm_topk_prob": True,
     },
     "gpt2": {"family": "gpt2", "n_inner": 100, "num_key_value_heads": 6, "dtype": torch.float32},
@@ -52,7 +53,8 @@ def test_greedy_tokens_equal_transformers_cold_warm_chunked_and_under_pressure(f
     rng = random.Random(0)
     stem = [rng.randrange(3, 300) for _ in range(50)]
     prompts = [stem[:shared] + [rng.randrange(3, 300) for _ in range(9)] for shared in (50, 50, 20, 0, 50)]
-    pressure = {"kv_tokens": 130, "step_tokens": 7}
+    # A layer that frees the keys behind its window leaves more room.
+    pressure = {"kv_tokens": 105 if "one window" in family else 130, "step_tokens": 7}
     for options in ({}, pressure, {"kernels": "reference", **pressure}):
         with sgl.Engine(tmp_path, dtype="float32", model_impl="native", **options) as engine:
             for batch in (prompts[:1], prompts[:1], prompts):
@@ -63,6 +65,14 @@ def test_greedy_tokens_equal_transformers_cold_warm_chunked_and_under_pressure(f
                 assert engine.stats()["preemptions"] > 0
                 assert engine.stats()["evicted_tokens"] > 0
             assert_nothing_held(engine)
+
+
+def test_experts_may_be_stored_in_two_tensors(tmp_path):
+    judge = write_architecture(tmp_path, "qwen3_moe")
+    judge.model.save_pretrained(tmp_path, save_original_format=False)
+    assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(tmp_path / "model.safetensors")
+    with small_engine(tmp_path, model_impl="native") as engine:
+        assert_right(engine, judge)
 
 
 @pytest.fixture
