@@ -47,7 +47,7 @@ def traffic_page(result: dict[str, Any], read: Sequence[str], *, keep_text: bool
         *[Section(f"By {result['by']}", rows=words.group_rows(result))] * bool(result["groups"]),
     ]
     if result["optimal_hit_rate"] is None:
-        return render_page(TITLE_OF_LENGTHS, [*[_opening(result)] * bool(result["currency"]), *totals])
+        return render_page(TITLE_OF_LENGTHS, [_opening(result), *totals] if result["currency"] else totals)
     return render_page(
         TITLE,
         [

@@ -12,7 +12,7 @@ def broken_tokens(tree: PrefixTree, calls: Sequence[Call]) -> Iterator[int]:
     """What each call lost in that way. A prompt that shrank was summed up, which is new text."""
     latest: dict[object, tuple[int, bool]] = {}
     for call in calls:
-        thread = call.request.conversation, call.request.agent, call.request.cache
+        thread = call.request.conversation or call.number, call.request.agent, call.request.cache
         before, was_growing = latest.get(thread, (0, False))
         length, lost = tree.lengths[call.number], before - tree.hits[call.number]
         yield lost if was_growing and length >= before and lost >= LEAST_BREAK else 0
