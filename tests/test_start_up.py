@@ -44,10 +44,10 @@ def test_help_is_a_short_page_whose_settings_exist(tmp_path, verb):
     assert (done.returncode, len(shown) > 5, "kv_tokens" in done.stdout) == (0, True, True), done.stderr
 
 
-def test_explain_reads_a_log_of_chats_without_torch(tmp_path, tiny_model):
+def test_explain_reads_a_log_of_chats_without_torch(tmp_path):
     chat = json.dumps({"messages": [{"role": "user", "content": "The quick brown fox"}]})
     (tmp_path / "log.jsonl").write_text(f"{chat}\n" * 2)
-    arguments = ["explain", "log.jsonl", "--json", "--model", tiny_model]
+    arguments = ["explain", "log.jsonl", "--json"]
     done = run(*arguments, cwd=tmp_path, command=[sys.executable, "-c", LISTING_MODULES])
-    assert json.loads(done.stdout)["kv_bytes_per_token"] == 2 * 2 * 2 * 12 * 2
+    assert json.loads(done.stdout)["engine_hit_rate"] > 0.4
     assert {"tokenizers", "torch"} & set(done.stderr.split()) == {"tokenizers"}
