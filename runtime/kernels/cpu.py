@@ -1,5 +1,6 @@
 """The kernels on the SIMD extension, whose source is in `native/`."""
 
+import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
@@ -41,6 +42,12 @@ def release_threads() -> None:
     """
     if runnable_builds():
         _load("portable").release_threads()
+
+
+def use_simd_threads(count: int) -> None:
+    """For the calling thread. With Clang, the extension's OpenMP library is not torch's."""
+    if portable := sys.modules.get(f"{__package__}._simd_portable"):
+        portable.use_threads(count)
 
 
 def _load(instructions: str) -> ModuleType:

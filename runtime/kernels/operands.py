@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 Gelu = Literal["tanh", "erf", "quick"]
-Gate = Literal["sigmoid", "silu"]
+Gate = Literal["sigmoid", "silu", Gelu]
 
 
 class Matrix(ABC):

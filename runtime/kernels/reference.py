@@ -109,7 +109,9 @@ class Kernels:
 
     def gated(self, x: Tensor, gates: Tensor, form: Gate = "sigmoid") -> Tensor:
         """A row has a gate for each of its numbers, or one for all. Gives each row's heads side by side."""
-        return x.flatten(1) * (F.silu(gates) if form == "silu" else gates.sigmoid())
+        if form == "sigmoid":
+            return x.flatten(1) * gates.sigmoid()
+        return x.flatten(1) * (F.silu(gates) if form == "silu" else self.gelu(gates, form))
 
     def split_heads(self, qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
         """Queries, keys and values, each [row, head, head size]."""

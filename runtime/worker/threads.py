@@ -15,6 +15,7 @@ import psutil
 import torch
 
 from sglang_repro.inputs.machine import allowed_cpus, usable_cores
+from sglang_repro.runtime.kernels.cpu import use_simd_threads
 
 # Ten of the system's ticks, so that their rounding is small beside `TAKEN`.
 WINDOW_S = 0.1
@@ -36,6 +37,7 @@ def use_threads(count: int) -> None:
         _on_a_new_thread(lambda: default.append(torch.get_num_threads()))
         torch.set_num_threads(count)
         _on_a_new_thread(lambda: torch.set_num_threads(default[0]))
+    use_simd_threads(count)
 
 
 def _on_a_new_thread(work: Callable[[], None]) -> None:

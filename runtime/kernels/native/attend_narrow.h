@@ -12,44 +12,42 @@ constexpr int kNarrowKeys = kNarrowVecs * kLanes;
 // One block of keys, turned so that lanes[word][vector] has a key in each lane.
 template <class Kv>
 struct KeyBlock {
-  const Keys<Kv> keys;
-  const int first, count;
-  Vec* const lanes;
-  const Kv* values[kNarrowKeys];
+  static constexpr int kNumbers = kLanes << kInPairs<Kv>;  // in a vector of words
 
-  ALWAYS_INLINE KeyBlock(const Keys<Kv>& keys, int first, Vec* lanes)
-      : keys(keys), first(first), count(std::min(kNarrowKeys, keys.end - first)), lanes(lanes) {
-    for (int j = 0; j < count; j += kLanes) {
-      for (int i = j; i < j + kLanes; i++) keys.prefetch(values[i] = keys.value(first + i));
-      for (int word = 0; word < keys.words(); word += kLanes) {
+  const Keys<Kv> keys;
+  const int first;
+  Vec* const lanes;
+  const int count = std::min(kNarrowKeys, keys.end - first);
+  const int64_t* const offsets = keys.offsets + (first - keys.first);
+
+  void turn() const {
+    const KeyBlock own = *this;  // or else each store would make the compiler read it again
+    for (int j = 0; j < own.count; j += kLanes)
+      for (int d = 0; d < own.keys.size; d += kNumbers) {
         Vec square[kLanes];
-        UNROLL for (int i = 0; i < kLanes; i++) square[i] = keys.words(keys.keys + (values[j + i] - keys.values), word);
+        UNROLL for (int i = 0; i < kLanes; i++) square[i] = own.read(own.keys.keys + d, j + i, own.keys.size - d);
         transpose(square);
-        UNROLL for (int i = 0; i < kLanes; i++) lanes[(word + i) * kNarrowVecs + j / kLanes] = square[i];
+        UNROLL for (int i = 0; i < kLanes; i++) own.lanes[((d >> kInPairs<Kv>) + i) * kNarrowVecs + j / kLanes] = square[i];
       }
-    }
   }
 
-  // The first queries fetch the next block's keys meanwhile, so that memory is never idle.
+  // A vector of words. Each fetches its like in a later key, which keeps memory busy without swamping it.
+  ALWAYS_INLINE Vec read(const Kv* column, int key, int room) const {
+    __builtin_prefetch(column + offsets[key + kKeysAhead]);
+    return keys.words_at(column + offsets[key], room);
+  }
+
   template <int Count>
-  void attend(Query* queries, bool fetches) const {
+  void attend(Query* queries) const {
     Vec scores[Count][kNarrowVecs] = {}, weights[Count][kNarrowVecs], shrink[Count], total[Count];
     const auto q = [&](int i, int word) { return reinterpret_cast<const float*>(queries[i].q) + word; };
     accumulate<Kv>(scores, keys.words(), q, [&](int word, int v) { return lanes[word * kNarrowVecs + v]; });
     UNROLL for (int i = 0; i < Count; i++) UNROLL for (int v = 0; v < kNarrowVecs; v++) weights[i][v] = scores[i][v];
     if (keys.soft_cap) cap_softly(weights[0], Count * kNarrowVecs, keys.soft_cap);
     UNROLL for (int i = 0; i < Count; i++) shrink[i] = weigh(queries[i], weights[i]), total[i] = queries[i].total * shrink[i];
-
-    const int words = (count + kInPairs<Kv>) >> kInPairs<Kv>;
-    const auto weight = [&](int i, int word) { return reinterpret_cast<const float*>(weights[i]) + word; };
-    for (int word = 0, next = first + count; word < words; word++) {
-      UNROLL for (int i = 0; i < Count; i++) total[i] = add_weights<Kv>(total[i], (Vec)splat_word(weight(i, word)));
-      for (int i = 0; i <= kInPairs<Kv> && fetches && next < keys.end; i++) keys.prefetch(keys.key(next++));
-    }
-    UNROLL for (int i = 0; i < Count; i++) queries[i].total = total[i][0];
-    int d = 0;
-    for (; d + kNarrowKeys <= keys.size; d += kNarrowKeys) add_values<Count, kNarrowVecs>(queries, d, shrink, words, weight);
-    for (; d < keys.size; d += kLanes) add_values<Count, 1>(queries, d, shrink, words, weight);
+    int at = 0;
+    for (; (at + kNarrowVecs) * kLanes <= keys.size; at += kNarrowVecs) add_values<Count, kNarrowVecs>(queries, at, weights, shrink, total);
+    for (; at < keys.vectors(); at++) add_values<Count, 1>(queries, at, weights, shrink, total);
   }
 
   // Turns scores into words of weights, in place. Returns by how much the query's earlier sums shrink.
@@ -67,31 +65,45 @@ struct KeyBlock {
     return shrinkage(earlier, peak);
   }
 
-  template <int Count, int Vecs, class Weight>
-  ALWAYS_INLINE void add_values(Query* queries, int d, const Vec* shrink, int words, Weight weight) const {
-    const int room = Vecs == 1 ? keys.size - d : kLanes;
-    Vec sums[Count][Vecs];
-    UNROLL for (int i = 0; i < Count; i++)
-      UNROLL for (int v = 0; v < Vecs; v++) sums[i][v] = widen(queries[i].out + d + v * kLanes, room) * shrink[i];
-    accumulate<Kv>(sums, words, weight, [&](int word, int v) __attribute__((always_inline)) {
-      const int at = d + v * kLanes;
-      if constexpr (kInPairs<Kv>) return paired_values(values[2 * word] + at, values[2 * word + 1] + at, room);
-      else return widen(values[word] + at, room);
-    });
-    UNROLL for (int i = 0; i < Count; i++)
-      UNROLL for (int v = 0; v < Vecs; v++) store(queries[i].out + d + v * kLanes, sums[i][v], room);
+  // To Vecs vectors of each query's sums. Every call finds the same totals, in the shadow of its products.
+  template <int Count, int Vecs>
+  ALWAYS_INLINE void add_values(Query* queries, int at, const Vec (*weights)[kNarrowVecs], const Vec* shrink, const Vec* earlier) const {
+    const int room = Vecs == 1 ? keys.size - at * kLanes : kNarrowKeys;
+    Vec sums[Count][Vecs], total[Count];
+    UNROLL for (int i = 0; i < Count; i++) {
+      total[i] = earlier[i];
+      UNROLL for (int v = 0; v < Vecs; v++) sums[i][v] = queries[i].sums[at + v] * shrink[i];
+    }
+    for (int word = 0; word < (count + kInPairs<Kv>) >> kInPairs<Kv>; word++) {
+      Vec values[kNarrowVecs];
+      UNROLL for (int v = 0; v < Vecs; v += 1 + kInPairs<Kv>) {
+        const Kv* const column = keys.values + (at + v) * kLanes;
+        values[v] = read(column, word << kInPairs<Kv>, room);
+        if constexpr (kInPairs<Kv>) pair(values[v], read(column, 2 * word + 1, room), values + v);
+      }
+      UNROLL for (int i = 0; i < Count; i++) {
+        const Vec weight = (Vec)splat_word(reinterpret_cast<const float*>(weights[i]) + word);
+        total[i] = add_weights<Kv>(total[i], weight);
+        UNROLL for (int v = 0; v < Vecs; v++) sums[i][v] = add_product<Kv>(sums[i][v], weight, values[v]);
+      }
+    }
+    UNROLL for (int i = 0; i < Count; i++) {
+      queries[i].total = total[i][0];
+      UNROLL for (int v = 0; v < Vecs; v++) queries[i].sums[at + v] = sums[i][v];
+    }
   }
 };
 
 template <class Kv>
 void attend_narrow(const Keys<Kv>& keys, Query* queries, int count, Vec* scratch) {
-  for (int at = keys.begin; at < std::min(keys.begin + kNarrowKeys, keys.end); at++) keys.prefetch(keys.key(at));
-  for (int first = keys.first_step(); first < keys.end; first += kNarrowKeys) {
-    const KeyBlock<Kv> block(keys, first, scratch);
+  for (int at = keys.begin; at < std::min(keys.begin + kKeysAhead, keys.end); at++) keys.prefetch(keys.key(at)), keys.prefetch(keys.value(at));
+  for (int first = keys.first; first < keys.end; first += kNarrowKeys) {
+    const KeyBlock<Kv> block{keys, first, scratch};
+    block.turn();
     for (int i = 0; i < count; i += kQueriesAtOnce) {
-      if (count - i == 1) block.template attend<1>(queries + i, i == 0);
-      else if (count - i == 2) block.template attend<2>(queries + i, i == 0);
-      else block.template attend<kQueriesAtOnce>(queries + i, i == 0);
+      if (count - i == 1) block.template attend<1>(queries + i);
+      else if (count - i == 2) block.template attend<2>(queries + i);
+      else block.template attend<kQueriesAtOnce>(queries + i);
     }
   }
 }

@@ -18,21 +18,21 @@ constexpr int64_t wide_vectors(int size) { return ceil_div(size, kLanes) * (2 * 
 
 // lanes[d * stride][i] = head(i)[d], for a vector of queries.
 template <class Head>
-void into_lanes(Head head, int size, Vec* lanes, int stride) {
-  for (int d = 0; d < size; d += kLanes) {
+void into_lanes(Head head, int vectors, Vec* lanes, int stride) {
+  for (int v = 0; v < vectors; v++) {
     Vec square[kLanes];
-    UNROLL for (int i = 0; i < kLanes; i++) square[i] = widen(head(i) + d, size - d);
+    UNROLL for (int i = 0; i < kLanes; i++) square[i] = head(i)[v];
     transpose(square);
-    UNROLL for (int i = 0; i < kLanes; i++) lanes[(d + i) * stride] = square[i];
+    UNROLL for (int i = 0; i < kLanes; i++) lanes[(v * kLanes + i) * stride] = square[i];
   }
 }
 
-inline void out_of_lanes(const Vec* lanes, int stride, int size, Query* queries, int count) {
-  for (int d = 0; d < size; d += kLanes) {
+inline void out_of_lanes(const Vec* lanes, int stride, int vectors, Query* queries, int count) {
+  for (int v = 0; v < vectors; v++) {
     Vec square[kLanes];
-    UNROLL for (int i = 0; i < kLanes; i++) square[i] = lanes[(d + i) * stride];
+    UNROLL for (int i = 0; i < kLanes; i++) square[i] = lanes[(v * kLanes + i) * stride];
     transpose(square);
-    for (int i = 0; i < count; i++) store(queries[i].out + d, square[i], size - d);
+    UNROLL for (int i = 0; i < kLanes; i++) if (i < count) queries[i].sums[v] = square[i];
   }
 }
 
@@ -41,7 +41,7 @@ void attend_wide(const Keys<Kv> keys, Query* queries, int count, Vec* scratch) {
   if constexpr (Vecs > 1)
     if (count <= (Vecs - 1) * kLanes) return attend_wide<Vecs - 1>(keys, queries, count, scratch);
   using Products = WideProducts<Vecs, Kv>;
-  const int size = keys.size, padded = ceil_div(size, kLanes) * kLanes;
+  const int padded = keys.vectors() * kLanes;
   Vec *const q = scratch, *const out = q + padded * Vecs;
   const Products products{keys, out + padded * Vecs};
   const bool has_sums = std::any_of(queries, queries + count, [](const Query& query) { return query.total != 0; });
@@ -52,13 +52,12 @@ void attend_wide(const Keys<Kv> keys, Query* queries, int count, Vec* scratch) {
     const auto query = [=](int lane) -> const Query& { return queries[std::min(v * kLanes + lane, count - 1)]; };
     for (int lane = 0; lane < kLanes; lane++)  // spare lanes repeat the last query
       position[v][lane] = query(lane).position, peak[v][lane] = query(lane).peak, total[v][lane] = query(lane).total;
-    const auto words = [=](int lane) { return reinterpret_cast<const float*>(query(lane).q); };
-    into_lanes(words, ceil_div(keys.words(), kLanes) * kLanes, q + v, Vecs);
-    if (has_sums) into_lanes([=](int lane) { return query(lane).out; }, size, out + v, Vecs);
+    into_lanes([=](int lane) { return query(lane).q; }, ceil_div(keys.words(), kLanes), q + v, Vecs);
+    if (has_sums) into_lanes([=](int lane) { return query(lane).sums; }, keys.vectors(), out + v, Vecs);
   }
 
   const auto [earliest, latest] = positions_of(queries, count);
-  for (int first = keys.first_step(); first < keys.end; first += Products::kKeys) {
+  for (int first = keys.first; first < keys.end; first += Products::kKeys) {
     const int n = std::min(Products::kKeys, keys.end - first), even = kInPairs<Kv> ? n + n % 2 : n;
     products.score(first, n, q, scores);
     if (keys.soft_cap) cap_softly(scores, n * Vecs, keys.soft_cap);
@@ -85,7 +84,7 @@ void attend_wide(const Keys<Kv> keys, Query* queries, int count, Vec* scratch) {
   }
 
   for (int i = 0; i < count; i++) queries[i].peak = peak[i / kLanes][i % kLanes], queries[i].total = total[i / kLanes][i % kLanes];
-  for (int i = 0; i < count; i += kLanes) out_of_lanes(out + i / kLanes, Vecs, size, queries + i, std::min(kLanes, count - i));
+  for (int i = 0; i < count; i += kLanes) out_of_lanes(out + i / kLanes, Vecs, keys.vectors(), queries + i, count - i);
 }
 
 }  // namespace INSTRUCTIONS

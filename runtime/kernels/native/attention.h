@@ -33,9 +33,6 @@ struct Scoring {
   const float* sinks;
 };
 
-// Each run of so many positions is summed by itself, so that threads can share a long context without changing a sum.
-constexpr int kPartKeys = 512;
-
 // One layer's attention in one step. `keys` and `values` are each [kv head][slot][head size].
 template <class Kv>
 struct Attention {
@@ -46,11 +43,12 @@ struct Attention {
   const int32_t* const places;  // or null
   const int window;
   const Scoring scoring;
-  const int group = heads.query / heads.kv, query_vectors = ceil_div(heads.size, kLanes << kInPairs<Kv>);
+  const int group = heads.query / heads.kv;
+  const int vectors = ceil_div(heads.size, kLanes), query_vectors = ceil_div(vectors, 1 + kInPairs<Kv>);
 
   // Stores the rows that have a slot. Returns the queries, [row][query head], in words and with the scale in them.
   const Vec* store_kv(Source q, const Source k, const Source v, Buffer& own, Buffer& scratch) const {
-    const int size = heads.size, padded = ceil_div(size, kLanes) * kLanes;
+    const int size = heads.size, padded = vectors * kLanes;
     Vec* const queries = reinterpret_cast<Vec*>(own.floats(plan.rows * heads.query * query_vectors * kLanes));
     float* const floats = scratch.floats(omp_get_max_threads() * padded);
     q.scale *= scoring.scale * kLog2E;
@@ -81,24 +79,20 @@ struct Attention {
     const int apart = full_blocks * heads.kv < 4 * (team - 1) ? parts : 1;
     const int64_t height = block_height(full_blocks, heads.kv * apart, team);
 
-    // The first part's sums are `out`. Later ones lie side by side if they are apart, and otherwise take turns.
-    const int held = std::max(apart, std::min(parts, 2));
-    const int64_t query_count = plan.rows * heads.query, vectors_per_thread = wide_vectors<Kv>(heads.size);
-    const int64_t part_floats = ceil_div(query_count * heads.size, kLanes) * kLanes;
-    Vec* const vectors = reinterpret_cast<Vec*>(scratch.floats(team * vectors_per_thread * kLanes + (held - 1) * part_floats +
-                                                               held * query_count * sizeof(Query) / sizeof(float)));
-    float* const later_sums = reinterpret_cast<float*>(vectors + team * vectors_per_thread);
-    Query* const all = reinterpret_cast<Query*>(later_sums + (held - 1) * part_floats);  // [held][kv head][row][group]
+    // Parts that are apart each keep their queries. Otherwise a thread has a block's twice: so far, and for the next part.
+    const int64_t query_count = plan.rows * heads.query, held = apart > 1 ? apart * query_count : 2 * team * height * group;
+    const int64_t each = wide_vectors<Kv>(heads.size), vector_count = team * each + held * vectors;
+    Vec* const rooms = reinterpret_cast<Vec*>(scratch.floats(vector_count * kLanes + held * sizeof(Query) / sizeof(float)));
+    Query* const all = reinterpret_cast<Query*>(rooms + vector_count);  // if apart, [part][kv head][row][group]
 
 #pragma omp parallel
     {
       if constexpr (kAttendsOnAmx<Kv>) configure_amx();
-      const auto sum_part = [&](int head, int64_t top, int64_t bottom, int part, int place) {
-        Query* const queries = all + place * query_count + (head * plan.rows + top) * group;
-        start(queries, head, top, bottom, q, place ? later_sums + (place - 1) * part_floats : out);
-        if (!is_wanted || std::count(is_wanted + top, is_wanted + bottom, true))
-          attend_to_part(queries, head, top, bottom, part, vectors + omp_get_thread_num() * vectors_per_thread);
-        return queries;
+      const int thread = omp_get_thread_num();
+      const auto sum_part = [&](int head, int64_t top, int64_t bottom, int part, int64_t at) {
+        start(all + at, rooms + team * each + at * vectors, head, top, bottom, q);
+        attend_to_part(all + at, head, top, bottom, part, rooms + thread * each);
+        return all + at;
       };
 
 #pragma omp for collapse(3) schedule(dynamic)
@@ -106,21 +100,24 @@ struct Attention {
         for (int head = 0; head < heads.kv; head++)
           for (int64_t top = 0; top < plan.rows; top += height) {
             const int64_t bottom = std::min(top + height, plan.rows), count = (bottom - top) * group;
-            const auto [first, end] = parts_seen(top, bottom);
-            Query* const queries = sum_part(head, top, bottom, apart > 1 ? first_part + own : first, own);
-            if (apart > 1) continue;
-            for (int part = first + 1; part < end; part++) {
-              const Query* const later = sum_part(head, top, bottom, part, 1);
-              for (int i = 0; i < count; i++) merge(queries[i], later[i]);
+            if (apart > 1) {
+              sum_part(head, top, bottom, first_part + own, own * query_count + (head * plan.rows + top) * group);
+            } else if (!is_wanted || std::count(is_wanted + top, is_wanted + bottom, true)) {
+              const auto [first, end] = parts_seen(top, bottom);
+              Query* const queries = sum_part(head, top, bottom, first, 2 * thread * height * group);
+              for (int part = first + 1; part < end; part++) {
+                const Query* const later = sum_part(head, top, bottom, part, (2 * thread + 1) * height * group);
+                for (int i = 0; i < count; i++) merge(queries[i], later[i]);
+              }
+              for (int i = 0; i < count; i++) finish(queries[i], top + i / group, head * group + i % group, out);
             }
-            for (int i = 0; i < count; i++) finish(queries[i], head * group + i % group);
           }
 
       if (apart > 1) {
 #pragma omp for schedule(static) nowait
         for (int64_t i = 0; i < query_count; i++) {
           for (int own = 1; own < apart; own++) merge(all[i], all[own * query_count + i]);
-          finish(all[i], i / (plan.rows * group) * group + i % group);
+          finish(all[i], i / group % plan.rows, i / (plan.rows * group) * group + i % group, out);
         }
       }
     }
@@ -139,12 +136,12 @@ struct Attention {
     return ceil_div(plan.rows, std::max(full_blocks, std::min(wanted, shares ? plan.rows * group / kLanes : plan.rows)));
   }
 
-  void start(Query* query, int head, int64_t top, int64_t bottom, const Vec* q, float* sums) const {
+  void start(Query* query, Vec* sums, int head, int64_t top, int64_t bottom, const Vec* q) const {
+    std::fill_n(sums, (bottom - top) * group * vectors, Vec{});
     for (int64_t row = top; row < bottom; row++)
-      for (int64_t at = row * heads.query + head * group, end = at + group; at < end; at++, query++) {
-        *query = {q + at * query_vectors, sums + at * heads.size, plan.positions[row], kNoPeak, 0.f};
+      for (int64_t at = row * heads.query + head * group, end = at + group; at < end; at++, query++, sums += vectors) {
+        *query = {q + at * query_vectors, sums, plan.positions[row], kNoPeak, 0.f};
         for (int v = 0; v < query_vectors; v++) __builtin_prefetch(query->q + v);
-        for (int d = 0; d < heads.size; d += kLanes) store(query->out + d, Vec{}, heads.size - d);
       }
   }
 
@@ -158,8 +155,9 @@ struct Attention {
         const int begin = std::max({segment->key_begin, earliest + 1 - window, part * kPartKeys});
         const int end = std::min({segment->key_end, latest + 1, (part + 1) * kPartKeys});
         if (begin >= end) continue;
-        const Keys<Kv> own{keys + head_at, values + head_at, plan.slots + segment->slots_at, places,
-                           heads.size, window, scoring.soft_cap * kLog2E, begin, end};
+        int64_t offsets[kPartKeys + kOverhang];
+        const Keys<Kv> own{keys + head_at, values + head_at, heads.size, window, scoring.soft_cap * kLog2E, begin, end, offsets};
+        own.find(plan.slots + segment->slots_at, places, offsets);
         // AMX rounds in its own way, so it takes all queries or none.
         const bool is_narrow = (count <= kLanes / 2 && !kAttendsOnAmx<Kv>) || (kInPairs<Kv> && heads.size % 2);
         if (is_narrow) attend_narrow(own, queries + i, count, scratch);
@@ -171,15 +169,14 @@ struct Attention {
   void merge(Query& query, const Query& later) const {
     const Vec peak = splat(std::max(query.peak, later.peak));
     const Vec kept = shrinkage(splat(query.peak), peak), added = shrinkage(splat(later.peak), peak);
-    for (int d = 0, room = heads.size; room > 0; d += kLanes, room -= kLanes)
-      store(query.out + d, widen(query.out + d, room) * kept + widen(later.out + d, room) * added, room);
+    for (int v = 0; v < vectors; v++) query.sums[v] = query.sums[v] * kept + later.sums[v] * added;
     query.peak = peak[0], query.total = query.total * kept[0] + later.total * added[0];
   }
 
-  void finish(const Query& query, int head) const {
+  void finish(const Query& query, int64_t row, int head, float* out) const {
     const float share = 1 / (query.total + (scoring.sinks ? std::exp2(std::fma(scoring.sinks[head], kLog2E, -query.peak)) : 0));
-    for (int d = 0, room = heads.size; room > 0; d += kLanes, room -= kLanes)
-      store(query.out + d, widen(query.out + d, room) * share, room);
+    out += (row * heads.query + head) * heads.size;
+    for (int d = 0; d < heads.size; d += kLanes) store(out + d, query.sums[d / kLanes] * share, heads.size - d);
   }
 };
 

@@ -33,11 +33,14 @@ inline void mix_experts(const Experts& experts, const float* x, int64_t rows, fl
   std::fill_n(y, rows * width, 0.f);
   for (int64_t number = 0; number < count; number++) {
     const int64_t taken = chosen[number].size();
+    if (!taken) continue;
     float* const states = own.floats(taken * (width + experts.down[number]->inputs));
     float* const inner = states + taken * width;
+#pragma omp parallel for schedule(static) if (taken > 8)
     for (int64_t i = 0; i < taken; i++) std::copy_n(x + chosen[number][i].first * width, width, states + i * width);
     experts.gate_up[number]->apply(states, taken, {}, {inner, Activation::silu_and_mul}, scratch);
     experts.down[number]->apply(inner, taken, {}, {states}, scratch);
+#pragma omp parallel for schedule(static) if (taken > 8)
     for (int64_t i = 0; i < taken; i++) {
       const auto [row, weight] = chosen[number][i];
       const float share = weight / totals[row];

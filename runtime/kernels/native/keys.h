@@ -26,36 +26,44 @@ constexpr float kNoPeak = std::numeric_limits<float>::lowest();
 
 struct Query {
   const Vec* q;  // in words, filled up with zeros
-  float* out;    // the sum of 2^(score - peak) * value
+  Vec* sums;     // of 2^(score - peak) * value
   int32_t position;
   float peak, total;
 };
 
-// The keys and values of one KV head, at the positions from `begin` up to `end`. `Kv` is float or BFloat16.
+// Each run of so many positions is summed by itself, so that threads can share a long context without changing a sum.
+constexpr int kPartKeys = 512;
+// Kernels read whole blocks of keys, and fetch some ahead.
+constexpr int kKeysAhead = 32, kOverhang = 4 * kLanes + kKeysAhead;
+
+// The keys and values of one KV head, at the positions of one part from `begin` up to `end`. `Kv` is float or BFloat16.
 template <class Kv>
 struct Keys {
   const Kv *keys, *values;
-  const int32_t *slots, *places;
   int size, window;
   float soft_cap;  // or 0
   int begin, end;
+  const int64_t* offsets;  // by position, from `first`
+  int first = begin - begin % kKeyStep<Kv>;
 
-  // No other position is read, since its slot may have been freed.
-  ALWAYS_INLINE int64_t offset(int position) const {
-    const int32_t slot = slots[std::clamp(position, begin, end - 1)];
-    return int64_t(places ? places[slot] : slot) * size;
+  // Positions outside the range get the nearest one's key, since their own slots may have been freed.
+  void find(const int32_t* slots, const int32_t* places, int64_t* to) const {
+    for (int at = begin; at < end; at++) to[at - first] = int64_t(places ? places[slots[at]] : slots[at]) * size;
+    std::fill(to, to + begin - first, to[begin - first]);
+    std::fill_n(to + end - first, kOverhang, to[end - 1 - first]);
   }
-  ALWAYS_INLINE const Kv* key(int position) const { return keys + offset(position); }
-  ALWAYS_INLINE const Kv* value(int position) const { return values + offset(position); }
-  int first_step() const { return begin - begin % kKeyStep<Kv>; }
+
+  ALWAYS_INLINE const Kv* key(int position) const { return keys + offsets[position - first]; }
+  ALWAYS_INLINE const Kv* value(int position) const { return values + offsets[position - first]; }
+  int vectors() const { return ceil_div(size, kLanes); }
   int words() const { return (size + kInPairs<Kv>) >> kInPairs<Kv>; }
 
-  // A vector of a head's words.
-  ALWAYS_INLINE Vec words(const Kv* head, int word) const {
-    if constexpr (!kInPairs<Kv>) return widen(head + word, size - word);
-    if (__builtin_expect(size >= 2 * (word + kLanes), 1)) return load(head + 2 * word);
+  // A vector of words, where a head has `room` numbers left.
+  static ALWAYS_INLINE Vec words_at(const Kv* from, int room) {
+    if constexpr (!kInPairs<Kv>) return widen(from, room);
+    if (__builtin_expect(room >= 2 * kLanes, 1)) return load(from);
     Vec padded{};
-    std::memcpy(&padded, head + 2 * word, (size - 2 * word) * sizeof(Kv));
+    copy_part(&padded, from, room * sizeof(Kv));
     return padded;
   }
 
@@ -67,7 +75,8 @@ struct Keys {
   // Unsigned, so that a key in the future counts as very far back.
   Vec masked(Vec scores, IntVec queries, IntVec positions) const {
     const IntVec is_near = (BitVec)(queries - positions) < uint32_t(window);
-    return is_near & ((BitVec)(positions - begin) < uint32_t(end - begin)) ? scores : splat(kUnseen);
+    const IntVec is_inside = (BitVec)(positions - begin) < uint32_t(end - begin);
+    return (is_near & is_inside) ? scores : splat(kUnseen);
   }
 };
 
@@ -77,11 +86,20 @@ inline std::pair<int, int> positions_of(const Query* queries, int count) {
   return {earliest->position, latest->position};
 }
 
-// A vector of two keys' values, as the words that their pair of weights is multiplied by.
-template <class Kv>
-ALWAYS_INLINE Vec paired_values(const Kv* first, const Kv* second, int room) {
-  return (Vec)((BitVec)widen(first, room) >> 16 | (BitVec)widen(second, room));
+// Turns two keys' words of values into two vectors of the pairs that their weights are multiplied by.
+template <int... Lane>
+ALWAYS_INLINE void pair(Vec a, Vec b, Vec* to, std::integer_sequence<int, Lane...>) {
+  typedef uint16_t Numbers __attribute__((vector_size(sizeof(Vec))));
+#if defined(__clang__)
+  to[0] = (Vec)__builtin_shufflevector((Numbers)a, (Numbers)b, (Lane / 2 + Lane % 2 * 2 * kLanes)...);
+  to[1] = (Vec)__builtin_shufflevector((Numbers)a, (Numbers)b, (Lane / 2 + Lane % 2 * 2 * kLanes + kLanes)...);
+#else
+  constexpr Numbers kPicks{(Lane / 2 + Lane % 2 * 2 * kLanes)...};
+  to[0] = (Vec)__builtin_shuffle((Numbers)a, (Numbers)b, kPicks), to[1] = (Vec)__builtin_shuffle((Numbers)a, (Numbers)b, kPicks + kLanes);
+#endif
 }
+
+ALWAYS_INLINE void pair(Vec a, Vec b, Vec* to) { pair(a, b, to, std::make_integer_sequence<int, 2 * kLanes>{}); }
 
 template <class Kv>
 ALWAYS_INLINE Vec add_product(Vec sums, Vec a, Vec b) {

@@ -67,7 +67,9 @@ void define(nb::module_& module) {
       .value("silu_and_mul", Activation::silu_and_mul)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("gelu_erf", Activation::gelu_erf)
-      .value("gelu_quick", Activation::gelu_quick);
+      .value("gelu_quick", Activation::gelu_quick)
+      .value("sigmoid", Activation::sigmoid)
+      .value("silu", Activation::silu);
   nb::class_<Linear>(module, "Linear");
   nb::class_<Batch>(module, "Batch")
       .def(nb::init<Indices, Indices, Indices, Array<const int32_t, 2>, const Batch::Runs&>());
@@ -101,6 +103,8 @@ void define(nb::module_& module) {
       .def("run", &Program::run, unlocked);
   module.def("runnable_builds", runnable_builds);
   module.def("key_step", [](bool is_bfloat16) { return is_bfloat16 ? kKeyStep<BFloat16> : kKeyStep<float>; });
+  module.attr("has_openmp") = kHasOpenMp;
+  module.def("use_threads", [](int count) { omp_set_num_threads(count); });
   module.def("release_threads", [] {
 #if defined(_OPENMP)
     omp_pause_resource_all(omp_pause_soft);

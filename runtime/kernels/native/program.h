@@ -18,12 +18,21 @@ struct Value {
 
 using Rope = std::pair<Vector, float>;  // frequencies and gain
 
+// All but its address is worked out once: by a step's time, the weights have swept the arrays' shapes out of the caches.
 struct Operand {
+  Operand(Value value, int64_t offset, int64_t width, int64_t size, std::optional<NormArrays> norm, float scale, std::optional<Rope> rope)
+      : value(value), offset(offset), source{nullptr, value.width, width, size, norm ? norm_of(*norm, size) : Norm{}, scale},
+        rope(rope), norm(norm) {
+    require(offset >= 0 && offset + width <= value.width && size > 0 && width % size == 0, "an operand has the wrong shape");
+    source.pairs = rope ? rope->first.size() : 0;
+    require(!rope || (2 * source.pairs <= size && !value.is_kept), "rope: shapes do not match");
+  }
+
   Value value;
-  int64_t offset, width, size;
-  std::optional<NormArrays> norm;
-  float scale;
+  int64_t offset;
+  Source source;
   std::optional<Rope> rope;
+  std::optional<NormArrays> norm;
 };
 
 struct Result {
@@ -52,12 +61,9 @@ struct Run {
   }
 
   Source source(const Operand& x) {
-    require(x.offset >= 0 && x.offset + x.width <= x.value.width && x.size > 0 && x.width % x.size == 0, "an operand has the wrong shape");
-    Source source{at(x.value) + x.offset, x.value.width, x.width, x.size, x.norm ? norm_of(*x.norm, x.size) : Norm{}, x.scale};
-    if (x.rope) {
-      source.pairs = x.rope->first.size(), source.rotation = rotation(x.rope->first.data(), source.pairs, x.rope->second);
-      require(2 * source.pairs <= x.size && !x.value.is_kept, "rope: shapes do not match");
-    }
+    Source source = x.source;
+    source.x = at(x.value) + x.offset;
+    if (source.pairs) source.rotation = rotation(x.rope->first.data(), source.pairs, x.rope->second);
     return source;
   }
 
@@ -83,12 +89,12 @@ class Program {
 
   void map(Operand x, Result y) {
     steps_.push_back([=](Run& run) {
-      map_rows(run.source(x), run.rows(x.value), run.into(y, x.value, x.width), run.workspace.scratch);
+      map_rows(run.source(x), run.rows(x.value), run.into(y, x.value, x.source.width), run.workspace.scratch);
     });
   }
 
   void product(Operand x, Result y, const Linear* layer) {
-    require(x.value.width == layer->inputs && x.size == layer->inputs && x.scale == 1 && !x.rope &&
+    require(x.value.width == layer->inputs && x.source.size == layer->inputs && x.source.scale == 1 && !x.rope &&
                 (layer->gated || y.activation != Activation::silu_and_mul),
             "linear: shapes do not match");
     steps_.push_back([=](Run& run) {
@@ -104,14 +110,14 @@ class Program {
     require(!q.value.is_kept && !k.value.is_kept && !v.value.is_kept, "attention takes every row");
     steps_.push_back([=](Run& run) {
       run.workspace.store_and_attend(run.source(q), run.source(k), run.source(v), cache, run.batch,
-                                     only_wanted ? run.is_wanted.data() : nullptr, run.into(y, q.value, q.width).y);
+                                     only_wanted ? run.is_wanted.data() : nullptr, run.into(y, q.value, q.source.width).y);
     });
   }
 
-  void gated(Operand x, Operand gates, Result y, bool is_silu) {
-    require((gates.value.width == 1 || gates.value.width == x.width) && gates.value.is_kept == x.value.is_kept, "gated: shapes do not match");
+  void gated(Operand x, Operand gates, Result y, Activation activation) {
+    require((gates.value.width == 1 || gates.value.width == x.source.width) && gates.value.is_kept == x.value.is_kept, "gated: shapes do not match");
     steps_.push_back([=](Run& run) {
-      gate_rows(run.source(x), run.rows(x.value), run.at(gates.value), gates.value.width, is_silu, run.into(y, x.value, x.width).y);
+      gate_rows(run.source(x), run.rows(x.value), run.at(gates.value), gates.value.width, activation, run.into(y, x.value, x.source.width).y);
     });
   }
 
@@ -155,6 +161,7 @@ class Program {
     steps_.push_back([=](Run& run) {
       const float* const from = run.at(x.value);
       float* const to = run.at(y.value);
+#pragma omp parallel for schedule(static) if (run.wanted.size() > 16)
       for (size_t i = 0; i < run.wanted.size(); i++) std::copy_n(from + run.wanted(i) * width, width, to + i * width);
     });
   }

@@ -60,7 +60,7 @@ struct Source {
   }
 };
 
-enum class Activation { none, silu_and_mul, gelu_tanh, gelu_erf, gelu_quick };
+enum class Activation { none, silu_and_mul, gelu_tanh, gelu_erf, gelu_quick, sigmoid, silu };
 
 // y = added + scale * activation(what a kernel has computed). `added` may be `y` itself.
 struct Into {
@@ -77,6 +77,8 @@ struct Into {
     for (int i = 0; activation == Activation::gelu_tanh && i < count; i++) v[i] = gelu_tanh(v[i]);
     for (int i = 0; activation == Activation::gelu_erf && i < count; i++) v[i] = gelu_erf(v[i]);
     for (int i = 0; activation == Activation::gelu_quick && i < count; i++) v[i] = gelu_quick(v[i]);
+    for (int i = 0; activation >= Activation::sigmoid && i < count; i++)
+      v[i] = times_sigmoid(activation == Activation::silu ? v[i] : splat(1), v[i]);
   }
 
   ALWAYS_INLINE void put(float* to, Vec v, int64_t room) const {
@@ -101,16 +103,17 @@ inline void map_rows(const Source source, int64_t rows, const Into into, Buffer&
   }
 }
 
-// y = x * sigmoid(gate), or x * silu(gate). A row has a gate for each of its numbers, or one for all.
-inline void gate_rows(const Source source, int64_t rows, const float* gates, int64_t each, bool is_silu, float* y) {
+// y = x * activation(gate). A row has a gate for each of its numbers, or one for all.
+inline void gate_rows(const Source source, int64_t rows, const float* gates, int64_t each, Activation activation, float* y) {
   const int64_t width = source.width;
 #pragma omp parallel for schedule(static) if (rows * width > 8192)
   for (int64_t row = 0; row < rows; row++) {
     float* const own = y + row * width;
     for (int64_t column = 0; column < width; column += source.size) source.read(row, column, own + column, own + column);
     for (int64_t k = 0; k < width; k += kLanes) {
-      const Vec gate = each == 1 ? splat(gates[row]) : widen(gates + row * width + k, width - k), x = widen(own + k, width - k);
-      store(own + k, times_sigmoid(is_silu ? x * gate : x, gate), width - k);
+      Vec gate = each == 1 ? splat(gates[row]) : widen(gates + row * width + k, width - k);
+      Into{y, activation}.activate(&gate, 1);
+      store(own + k, widen(own + k, width - k) * gate, width - k);
     }
   }
 }

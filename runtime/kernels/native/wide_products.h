@@ -14,17 +14,16 @@ struct VectorProducts {
   static constexpr int kKeys = 32 << kPairs;
   static constexpr int kAtOnce = Vecs == 1 || kRegisters == 32 ? 8 : 4;  // too few accumulators would wait for one another
 
-  const Keys<Kv>& keys;
+  const Keys<Kv> keys;
   Vec* const room;
 
   ALWAYS_INLINE void score(int first, int n, const Vec* q, Vec* scores) const {
     for (int j = 0; j < n; j += kAtOnce) {
       const float* k[kAtOnce];
       UNROLL for (int r = 0; r < kAtOnce; r++) {
-        const int64_t at = keys.offset(first + j + r);
-        if constexpr (kPairs) k[r] = reinterpret_cast<const float*>(keys.keys + at);
-        else k[r] = as_floats(keys.keys + at, r);
-        keys.prefetch(keys.values + at);
+        if constexpr (kPairs) k[r] = reinterpret_cast<const float*>(keys.key(first + j + r));
+        else k[r] = as_floats(keys.key(first + j + r), r);
+        keys.prefetch(keys.value(first + j + r));
       }
       multiply<kAtOnce>(scores + j * Vecs, nullptr, keys.words(), [&](int r, int i) { return k[r] + i; }, q);
     }
@@ -35,9 +34,9 @@ struct VectorProducts {
     const float* values[kKeys];
     for (int i = 0; i < words; i++) {
       if constexpr (kPairs) {
-        Vec* const pairs = room + i * ceil_div(size, kLanes);
+        Vec* const pairs = room + 2 * i * ceil_div(size, 2 * kLanes);
         const Kv *a = keys.value(first + 2 * i), *b = keys.value(first + 2 * i + 1);
-        for (int d = 0; d < size; d += kLanes) pairs[d / kLanes] = paired_values(a + d, b + d, size - d);
+        for (int d = 0; d < size; d += 2 * kLanes) pair(keys.words_at(a + d, size - d), keys.words_at(b + d, size - d), pairs + d / kLanes);
         values[i] = reinterpret_cast<const float*>(pairs);
       } else {
         values[i] = as_floats(keys.value(first + i), i);
@@ -64,7 +63,7 @@ struct VectorProducts {
   // In place if the pool has floats, and otherwise widened into this place of `room`.
   ALWAYS_INLINE const float* as_floats(const Kv* head, int place) const {
     if constexpr (std::is_same_v<Kv, float>) return head;
-    Vec* const floats = room + place * ceil_div(keys.size, kLanes);
+    Vec* const floats = room + place * keys.vectors();
     for (int d = 0; d < keys.size; d += kLanes) floats[d / kLanes] = widen(head + d, keys.size - d);
     return reinterpret_cast<const float*>(floats);
   }
@@ -82,9 +81,8 @@ struct AmxProducts {
   void score(int first, int n, const Vec* q, Vec* scores) const {
     const int runs = ceil_div(keys.size, kRun);
     for (int j = 0; j < ceil_div(n, kRun) * kRun; j++) {
-      const int64_t at = keys.offset(first + j);
-      for (int run = 0; run < runs; run++) room[j * runs + run] = keys.words(keys.keys + at, run * kLanes);
-      keys.prefetch(keys.values + at);
+      for (int run = 0; run < runs; run++) room[j * runs + run] = keys.words_at(keys.key(first + j) + run * kRun, keys.size - run * kRun);
+      keys.prefetch(keys.value(first + j));
     }
     for (int j = 0; j < n; j += kRun) multiply(room + j * runs, runs, q, scores + j * Vecs);
   }
@@ -94,7 +92,7 @@ struct AmxProducts {
     std::fill(weights + (n + 1) / 2 * Vecs, weights + runs * kAmxRows * Vecs, Vec{});
     for (int d = 0; d < size; d += kRun)
       for (int run = 0; run < runs; run++) {
-        const auto value = [&](int j) { return (BitVec)keys.words(keys.value(first + run * kRun + j), d / 2); };
+        const auto value = [&](int j) { return (BitVec)keys.words_at(keys.value(first + run * kRun + j) + d, size - d); };
         for (int odd = 0; odd < 2; odd++) {
           Vec square[kLanes];
           UNROLL for (int i = 0; i < kLanes; i++) square[i] = (Vec)pair_up(value(2 * i) << 16 * !odd, value(2 * i + 1) << 16 * !odd);

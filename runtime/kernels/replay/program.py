@@ -114,6 +114,8 @@ def _native_settings(instruction: Instruction, ops: CpuKernels) -> tuple[Any, ..
             return (matrix.native,)
         case "attention", pool, window, places, scoring, *only_wanted:
             return ops.native_cache(pool, window, places, scoring), any(only_wanted)
+        case "gated", activation:
+            return (ops.native.Activation[activation],)
         case "experts", (router, gate_up, down, per_token):
             return router.native, [one.native for one in gate_up], [one.native for one in down], per_token
     return tuple(substituted(instruction.settings, Tensor, Tensor.numpy))

@@ -247,7 +247,8 @@ class _RecordingKernels(Kernels):
     def gated(self, x: Tensor, gates: Tensor, form: Gate = "sigmoid") -> Any:
         if not self._shape(x) or self._shape(gates) not in ((1,), flat := (prod(self._shape(x)),)):
             return super().gated(x, gates, form)
-        return self._add("gated", [x, gates], flat, settings=(form == "silu",))
+        activation = form if form in ("sigmoid", "silu") else f"gelu_{form}"
+        return self._add("gated", [x, gates], flat, settings=(activation,))
 
     def split_heads(self, qkv: Tensor, heads: Heads) -> Any:
         if self._shape(qkv) != ((heads.query + 2 * heads.kv) * heads.size,):

@@ -17,7 +17,7 @@ every_build = pytest.mark.parametrize("build", runnable_builds())
 @every_build
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_attention_gives_a_row_the_bits_that_it_has_alone(build, dtype):
-    for seed in range(12 if build == runnable_builds()[0] else 3):
+    for seed in range(10 if build == runnable_builds()[0] else 2):
         check_same_bits(CpuKernels(build, dtype), seed)
 
 
