@@ -243,6 +243,7 @@ def test_a_round_that_could_not_be_measured_fails(tmp_path):
     assert worse_checks(tmp_path) == ["status"]
 
 
+NEARLY_GREEDY = {"workload": {"is_nearly_greedy": True}}
 WARM, SAMPLED = {"system": {"cache": "warm"}}, {"workload": {"is_sampled": True}}
 
 
@@ -260,7 +261,8 @@ WARM, SAMPLED = {"system": {"cache": "warm"}}, {"workload": {"is_sampled": True}
         (set_hit_rate, [0.6, 0.99, 0.99, 0.99], [0.99, 0.8, 0.99, 0.99], WARM, True),
         (set_answer, "ABA", "BCA", {}, False),
         (set_answer, "AAA", "ABA", SAMPLED, False),
-        (set_answer, "AAA", "ABA", {"workload": {"is_nearly_greedy": True}}, False),
+        (set_answer, "AAA", "ABA", NEARLY_GREEDY, False),
+        (set_answer, "AAA", "ABA", NEARLY_GREEDY | {"system": {"same_bits": True}}, True),
         (partial(set_count, "retried_calls"), [None, None], [0, 3], {}, False),
         (partial(set_count, "retried_calls"), [0, 0], [None, None], {}, False),
         (partial(set_count, "retried_calls"), [2, 0], [0, 2], {}, False),

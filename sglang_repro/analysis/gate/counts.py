@@ -38,7 +38,9 @@ def count_checks(old: Side, new: Side, tolerances: Mapping[str, float]) -> Itera
         return
     in_lockstep = all(cell.config["system"].get("lockstep") for cell in (*old, *new))
     workload = new[0].result["workload"]
-    may_differ = bool(workload["is_sampled"] or (workload.get("is_nearly_greedy") and not in_lockstep))
+    # A near-tie falls the same way in the same batches, or where no batch changes a bit.
+    rounds_alike = in_lockstep or all(cell.result["system"].get("same_bits") for cell in (*old, *new))
+    may_differ = bool(workload["is_sampled"] or (workload.get("is_nearly_greedy") and not rounds_alike))
     has_computed = all(_rounds(side, "computed_tokens") for side in (old, new))
     work = {"computed_tokens": "computed_tokens" if has_computed else "uncached_tokens"}
     for check, name in (work | {"forward_passes": "forward_passes"} if in_lockstep else work).items():
