@@ -62,17 +62,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--output-tokens", type=int, default=64, metavar="TOKENS", help="where the log has no length; 64")
     add("--json", action="store_true", help="print everything as JSON")
     add = parser.add_argument_group("what to search").add_argument
-    add(
-        "--price",
-        type=priced,
-        nargs="+",
-        action="extend",
-        metavar="CARD=PRICE",
-        help="of one card for an hour",
-    )
-    add(
-        "--hardware", nargs="+", metavar="CARD", help=f"{', '.join(CARDS)} or a file; by default those priced"
-    )
+    add("--price", type=priced, nargs="+", action="extend", metavar="CARD=PRICE", help="a card, for an hour")
+    add("--hardware", nargs="+", metavar="CARD", help=f"{', '.join(CARDS)}, or a file")
     add("--engine", choices=("vllm", "sglang_upstream", "sglang"), default="vllm")
     add("--tp", type=int, nargs="+", default=(1, 2, 4, 8), metavar="RANKS")
     add("--quantization", nargs="+", choices=("auto", "fp8"), default=("auto", "fp8"))
@@ -109,13 +100,13 @@ def traffic_of(trace: Trace, tokenizer: "Tokenizer", rate: float, output_tokens:
         calls.extend(own)
         return own
 
-    conversations, blocks = [], []
+    conversations, blocks, origin_s = [], [], next(iter(trace)).time or 0
     for number, requests in sorted(conversations_in(trace, None), key=lambda one: one[0]):
         arguments = planner.task(requests).arguments
         own = chain(arguments["turns"])
         for agent in arguments.get("sub_agents", ()):
             own[max(agent.after - 1, 0)].followers.append(chain(agent.turns)[0])
-        conversations.append(Conversation(requests[0].time or 0, own[0], number))
+        conversations.append(Conversation((requests[0].time or origin_s) - origin_s, own[0], number))
         blocks += [one.blocks for one in requests if one.blocks]
     if len(blocks) == len(calls) == len(conversations):
         guessed = zip(conversations, guess_by_blocks(blocks), strict=True)
@@ -131,7 +122,8 @@ def traffic_of(trace: Trace, tokenizer: "Tokenizer", rate: float, output_tokens:
 def _request(turn: Turn) -> Request:
     if isinstance(turn.prompt, str):
         return Request(0, turn.prompt)
-    return Request(0, messages=tuple(turn.prompt), tools=turn.tools)  # type: ignore[arg-type]
+    assert not isinstance(turn.prompt, SyntheticPrompt)
+    return Request(0, messages=turn.prompt, tools=turn.tools)
 
 
 def _made_up(prompt: SyntheticPrompt) -> list[int]:
@@ -149,9 +141,8 @@ def sized(options: argparse.Namespace) -> dict[str, Any]:
         load_card(card)
     summary = (trace := trace_of(options.log, options)).summary
     print("\n".join(summary.lines()), file=sys.stderr)
-    if not (
-        rate := options.rate or (summary.span_s and summary.conversations / options.sample / summary.span_s)
-    ):
+    own_rate = summary.span_s and summary.conversations / options.sample / summary.span_s
+    if not (rate := options.rate or own_rate):
         summary.require_unit("the log's own rate", "time")
         raise ValueError("the log has no times, so give --rate, in conversations a second")
 
@@ -165,12 +156,9 @@ def sized(options: argparse.Namespace) -> dict[str, Any]:
     config = ModelConfig.of(checkpoint := checkpoint_named(options.model))
     lender = SimulatedModel(str(checkpoint.folder))
     traffic = traffic_of(trace, lender.tokenizer, rate, options.output_tokens)
-    if (
-        longest := max(one.prompt_tokens + one.output_tokens for one in traffic.calls)
-    ) > config.context_length:
-        raise ValueError(
-            f"the longest call has {longest:,} tokens, and the model's context is {config.context_length:,}"
-        )
+    longest = max(one.prompt_tokens + one.output_tokens for one in traffic.calls)
+    if longest > (context := config.context_length):
+        raise ValueError(f"the longest call has {longest:,} tokens, and the model's context is {context:,}")
     warnings = summary.warnings()
     if checkpoint.borrows_tokenizer or not lender.has_tokenizer:
         warnings.append(BORROWED)
@@ -183,9 +171,8 @@ def sized(options: argparse.Namespace) -> dict[str, Any]:
         binds.append(settings | {"cause": cause})
 
     searched = {name: getattr(options, name) for name in ("hardware", "tp", "quantization", "kv_dtype")}
-    fitting = list(
-        candidates(config, options.price, searched | {"engine": [options.engine]}, longest, rule_out)
-    )
+    searched["engine"] = [options.engine]
+    fitting = list(candidates(config, options.price, searched, longest, rule_out))
     gc.freeze()  # Else much of the time goes to looking through all that was imported.
     with program_progress("Deployments", len(fitting)) as advance:
 
@@ -200,10 +187,7 @@ def sized(options: argparse.Namespace) -> dict[str, Any]:
         "rate": rate,
         "calls_per_s": rate * len(traffic.calls) / len(traffic.conversations),
         "targets": targets._asdict(),
-        "options": [
-            described(one, checkpoint.name, config.context_length, longest, bool(options.price))
-            for one in best
-        ],
+        "options": [described(one, checkpoint.name, context, longest, bool(options.price)) for one in best],
         "binds": [] if best else binds,
         "warnings": warnings,
     }
@@ -216,12 +200,8 @@ def _name(option: dict[str, Any]) -> str:
 
 def show(result: dict[str, Any]) -> None:
     options, (ttft, tpot, share) = result["options"], result["targets"].values()
-    print(
-        f"{result['model']}, {result['rate']:.3g} conversations ({result['calls_per_s']:.3g} calls) a second"
-    )
-    print(
-        f"Targets for {share:.0%} of the calls: {ttft:g} s to the first token, {tpot:g} s for each later one"
-    )
+    print("{model}, {rate:.3g} conversations ({calls_per_s:.3g} calls) a second".format(**result))
+    print(f"{share:.0%} of the calls get {ttft:g} s for the first token, and {tpot:g} s for each later one")
     if not options:
         print("Nothing fits.", *(f"  {_name(one)}: {one['cause']}" for one in result["binds"]), sep="\n")
         return

@@ -1,5 +1,6 @@
 """A log's conversations as a load that never ends, and the share of it that comes to one replica."""
 
+import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -36,6 +37,11 @@ class Traffic:
     span_s: float | None
     """None if the log's times are not known. Conversations then arrive at random."""
     rate: float
+
+    @property
+    def replicas_for_no_load(self) -> int:
+        """Each then gets about one conversation a day."""
+        return math.ceil(self.rate * 86_400)
 
     def arrivals(self, replicas: int) -> Iterator[tuple[float, Call, int]]:
         """Each with its lap of the log. The replicas' shares follow each other, so one stands for all."""

@@ -17,7 +17,8 @@ FIRST_CALLS, ENOUGH_CALLS, MOST_CALLS = 200, 2800, 25_000
 # A run lasts for this many conversations' lengths. Its first third, in which the load builds, is left out.
 LIFETIMES = 4
 # Over the root of the number of calls: a miss or a margin that is beyond chance, and so ends a run early.
-CLEAR_MISS, CLEAR_MARGIN = 2.5, 8
+# A log's own bursts are worse than random ones.
+CLEAR_MISS, CLEAR_MISS_IF_TIMED, CLEAR_MARGIN = 2.5, 8, 8
 # A replica is falling behind if a token's wait grows by this factor from one third of the run to the next,
 # with more than a few calls in flight.
 MOST_GROWTH, FEW_CALLS = 1.25, 4
@@ -94,8 +95,9 @@ def play(deployment: Deployment, traffic: Traffic, replicas: int, targets: Targe
 
 def _is_decided(outcome: Outcome, table: Any, now: float, traffic: Traffic, targets: Targets) -> bool:
     calls, is_enough = len(table), len(table) >= ENOUGH_CALLS
-    # A queue only grows, so a miss needs no settling. But misses come in bursts.
-    if outcome.attainment < targets.share - (0 if is_enough else CLEAR_MISS / math.sqrt(calls)):
+    chance = (CLEAR_MISS_IF_TIMED if traffic.span_s else CLEAR_MISS) / math.sqrt(calls)
+    # The load only grows as it settles, so a miss need not wait for that.
+    if outcome.attainment < targets.share - (0 if is_enough else chance):
         return True
     latency_s = float(np.mean(table[:, 1] + table[:, 2]))
     busy_s = sum(max(latency_s + one.think_s, one.gap_s) for one in traffic.calls)
@@ -110,7 +112,8 @@ def _judged(table: Any, now: float, targets: Targets) -> Outcome:
     latency, tpot = ttft + decoding, decoding / np.maximum(outputs - 1, 1)
     tightness = np.maximum(ttft / targets.ttft, tpot / targets.tpot)
     early, middle = np.quantile(sent_at, [1 / 3, 2 / 3], method="lower")
-    kept, is_cold = sent_at >= early, (is_first == 1) & (2 * cached < prompt)
+    kept, hits = sent_at >= early, np.where(is_first, cached / prompt, np.inf)
+    is_cold = hits <= max(0.5, hits.min())
     earlier, later = (
         latency[third].sum() / outputs[third].sum()
         for third in (kept & (sent_at <= middle), sent_at >= middle)

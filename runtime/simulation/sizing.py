@@ -3,6 +3,7 @@
 import math
 from array import array
 from collections.abc import Callable, Sequence
+from itertools import count
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -11,8 +12,6 @@ from sglang_repro.runtime.simulation.deployment import Deployment
 from sglang_repro.runtime.simulation.offered_traffic import Traffic
 from sglang_repro.runtime.simulation.replica_load import Outcome, Targets, play
 
-# With this many replicas for each conversation a second, conversations hardly ever meet.
-ALONE = 100_000
 # The number of replicas is found to within this share.
 PRECISION = 0.05
 # Typically, the replicas that are needed go with this power of how much of the targets a run used.
@@ -40,7 +39,7 @@ def cheapest(
     candidates: Sequence[Candidate],
     traffic: Traffic,
     targets: Targets,
-    count: int,
+    top: int,
     on_tried: Callable[[Option | None], None],
 ) -> list[Option]:
     """The likeliest go first. Then most others need one run: with the most replicas that could still win.
@@ -50,12 +49,12 @@ def cheapest(
     guesses = [(one, _guess(one.deployment, traffic, targets)) for one in candidates]
     best: list[Option] = []
     for candidate, guess in sorted(guesses, key=lambda pair: pair[0].price * pair[1]):
-        most = math.ceil(ALONE * traffic.rate)
-        if len(best) == count:
+        most = traffic.replicas_for_no_load
+        if len(best) == top:
             most = math.ceil(best[-1].cost / candidate.price - 1e-9) - 1
         on_tried(option := _fewest(candidate, traffic, targets, min(guess, most), most) if most else None)
         if option and option.outcome.is_kept:
-            best = sorted([*best, option], key=lambda one: one.cost)[:count]
+            best = sorted([*best, option], key=lambda one: one.cost)[:top]
     return best
 
 
@@ -65,13 +64,17 @@ def _fewest(candidate: Candidate, traffic: Traffic, targets: Targets, replicas: 
     def tried(replicas: int) -> Option:
         return Option(candidate, replicas, play(candidate.deployment, traffic, replicas, targets))
 
-    too_few, best = 0, None
+    too_few, best, misses = 0, None, count(1)
     while not best or best.replicas - too_few > max(1, PRECISION * best.replicas):
         if (option := tried(replicas)).outcome.is_kept:
             best = option
         elif not best and replicas == most:
             return option
-        elif not (best or too_few) and (alone := tried(math.ceil(ALONE * traffic.rate))).outcome.margin < 0:
+        elif (
+            not best
+            and next(misses) == 2
+            and (alone := tried(traffic.replicas_for_no_load)).outcome.margin < 0
+        ):
             return alone
         else:
             too_few = replicas
