@@ -110,7 +110,7 @@ class TaggedArguments:
     def _typed(self, key: str, raw: str) -> str:
         """A string, unless it spells a value that the parameter can take, in JSON or in Python."""
         tools = (one.get("properties") for one in alternatives(self._root, self._root))
-        schema = next((one[key] for one in tools if isinstance(one, dict) and key in one), {})
+        schema: Schema = next((one[key] for one in tools if isinstance(one, dict) and key in one), {})
         others = [one for one in alternatives(schema, self._root) if not is_plain_text(one)]
         written = _from_python(raw.strip()) if others else ""
         value = json_value(written)

@@ -67,9 +67,8 @@ class CallGrammar:
     def _arguments(self, name: str, parameters: Schema) -> str:
         if (pairs := self._syntax.pairs) is None:
             return self._json(parameters)
-        ways = alternatives({**parameters, "type": "object"}, parameters)
-        if "$ref" in parameters:
-            ways = alternatives({key: parameters[key] for key in parameters if key != "type"}, parameters)
+        untyped = {key: value for key, value in parameters.items() if key != "type"}
+        ways = alternatives(untyped if "$ref" in parameters else parameters, parameters)
         match ways:
             case [dict(tool)] if tool.keys() <= _LISTS_PARAMETERS and not guards_keys(json.dumps(parameters)):
                 listed, required = tool.get("properties", {}), tool.get("required", [])
@@ -82,9 +81,8 @@ class CallGrammar:
             )
         # From the last backwards: the pairs that are left if none has been written, and if one has.
         first = later = '""'
-        for key, schema in reversed(
-            (listed | {str(key): {} for key in required if key not in listed}).items()
-        ):
+        unlisted: Schema = {str(key): {} for key in required if str(key) not in listed}
+        for key, schema in reversed([*listed.items(), *unlisted.items()]):
             if not re.fullmatch(BARE_WORD if pairs.are_literals else r'[^<>"\s]+( [^<>"\s]+)*', key):
                 raise Unsupported(f"this model's form of a call cannot spell the parameter {key!r} of {name}")
             if values := " | ".join(self._values(pairs, alternatives(schema, parameters), parameters, key)):

@@ -182,6 +182,22 @@ def test_calls_are_read_in_the_models_form_and_can_be_sent_back(model, written):
     assert all(part in text for part in ('{"n": 1}', '{"n": 2}', "result 1", "result 2"))
 
 
+@on("qwen3.5")
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_a_call_in_xml_follows_a_thought(model, mode):
+    call = "<tool_call>\n<function=add>\n<parameter=n>\n2\n</parameter>\n</function>\n</tool_call>"
+    model.will_write(f"so</think>{call}")
+    message = model.chat(tools=TOOLS, tool_choice=mode).choices[0].message
+    assert model.prompts[-1] == model.opened(ASK, tools=TOOLS)
+    assert (message.reasoning_content, message.content) == ("so", None)
+    model.chat([*ASK, message, {"role": "tool", "content": "R"}], tools=TOOLS, max_tokens=1)
+    chosen = json.loads(message.tool_calls[0].function.arguments)["n"]  # Jumps put a script out of step.
+    assert chosen in ((1, 2) if mode == "required" else (2,))
+    assert f"<think>\nso\n</think>\n\n{call.replace('2', str(chosen))}" in model.judge.decode(
+        model.prompts[-1]
+    )
+
+
 @on("qwen3")
 def test_a_stop_inside_a_call_does_not_pass_for_a_call(model):
     model.will_write(f"<tool_call>\n{CALL}")

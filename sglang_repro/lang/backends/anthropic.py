@@ -120,7 +120,8 @@ def body_of(request: GenerateRequest) -> dict[str, Any]:
     system: list[Block] = [{"type": "text", "text": salt}] if (salt := request.origin.cache_salt) else []
     turns: list[dict[str, Any]] = []
     ids: dict[str, str] = {}
-    for message in request.messages or [{"role": "user", "content": request.prompt}]:
+    messages: Sequence[Message] = request.messages or [{"role": "user", "content": request.prompt}]
+    for message in messages:
         role, text = "assistant" if message["role"] == "assistant" else "user", message["content"]
         texts = [{"type": "text", "text": text}] * bool(text.strip())  # It refuses a blank one.
         if message["role"] == "system" and not turns:

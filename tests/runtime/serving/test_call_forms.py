@@ -62,8 +62,13 @@ MARKED = pairs('<p id="{{ k }}" raw="yes">{{ v }}</p>', '<p id="{{ k }}" raw="no
 MADE_UP = {
     "name then tags": made_up("<use>{{ f.name }}" + TAGGED + "</use>"),
     "marked strings": made_up('<call id="{{ f.name }}">' + MARKED + "</call>", "<calls>", "", "</calls>"),
+    "CDATA": made_up(
+        '<f name="{{ f.name }}">'
+        + pairs("<p={{ k }}><![CDATA[{{ v }}]]></p>", "<p={{ k }}>{{ v }}</p>")
+        + "</f>"
+    ),
     "python": made_up(
-        "{{ f.name }}(" + pairs("{{ k }}={{ v|tojson }}", "{{ k }}={{ v }}", ", ") + ")", "<|do|>[", ", ", "]"
+        "{{ f.name }}(" + pairs("{{ k }}='{{ v }}'", "{{ k }}={{ v }}", ", ") + ")", "<|do|>[", ", ", "]"
     ),
     "own quotes": made_up(
         "<|do|>call:{{ f.name }}{{ '{' }}"
