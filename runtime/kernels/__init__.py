@@ -11,6 +11,7 @@ from sglang_repro.runtime.kernels.operands import Heads
 from sglang_repro.runtime.kernels.reference import Kernels
 
 NOT_BUILT = "the SIMD extension is not built (reinstall with a C++17 compiler and Python's headers)"
+ONE_CORE = "Running on one core: the SIMD extension has no OpenMP (for Clang, install libomp and reinstall)."
 ON_GPU = ("triton", "flashinfer")
 
 
@@ -32,7 +33,8 @@ def choose_kernels(
     if device != CPU or dtype == torch.float16:
         raise ValueError("kernels=cpu takes device=cpu and float32 or bfloat16; kernels=reference takes any")
     if builds := runnable_builds():
-        return CpuKernels(builds[0], dtype, quantization), []
+        kernels = CpuKernels(builds[0], dtype, quantization)
+        return kernels, [] if kernels.native.has_openmp else [ONE_CORE]
     if name == "cpu":
         raise ValueError(f"kernels=cpu cannot run: {NOT_BUILT}")
     return reference, [f"Running on the slow path, in plain PyTorch: {NOT_BUILT}."]
