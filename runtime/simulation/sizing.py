@@ -70,14 +70,10 @@ def _fewest(candidate: Candidate, traffic: Traffic, targets: Targets, replicas: 
             best = option
         elif not best and replicas == most:
             return option
-        elif (
-            not best
-            and next(misses) == 2
-            and (alone := tried(traffic.replicas_for_no_load)).outcome.margin < 0
-        ):
-            return alone
         else:
-            too_few = replicas
+            too_few, is_doubtful = replicas, not best and next(misses) == 2
+            if is_doubtful and not (alone := tried(traffic.replicas_for_no_load)).outcome.is_kept:
+                return alone
         factor = min(max(1 - option.outcome.margin, 0.4), 2.5) ** ELASTICITY
         if not best:
             replicas = min(math.ceil(replicas * max(factor, 1.1)), most)
@@ -100,9 +96,9 @@ def _guess(deployment: Deployment, traffic: Traffic, targets: Targets) -> int:
         return Chunk([0] * tokens, start, array("i", [first_slot]), start, [SamplerInput(context - 1)])
 
     prefill_s, outputs = seconds([chunk(added, 0)]), fmean(one.output_tokens for one in calls)
-    rates = [1e-3]
+    rates = []
     for size in (1, 2, 4, 8, 16, 32, 64, 128, 256):
         call_s = prefill_s + outputs * seconds([chunk(1, row) for row in range(size)]) / size
-        if size * context <= deployment.kv_tokens and call_s * size / outputs <= targets.tpot:
+        if size == 1 or (size * context <= deployment.kv_tokens and call_s * size / outputs <= targets.tpot):
             rates.append(1 / call_s)
     return math.ceil(traffic.rate * len(calls) / len(traffic.conversations) / max(rates))
