@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from sglang_repro.inputs.layer_cache import WindowCache
 from sglang_repro.inputs.mixers import LatentAttention, Recurrence
 from sglang_repro.inputs.model_config import ModelConfig
 from sglang_repro.runtime.options import EngineOptions
@@ -12,6 +13,7 @@ from sglang_repro.runtime.options import EngineOptions
 TABLE = Path(__file__).with_name("accuracy.csv")
 """A copy of what `+experiment=fidelity` writes."""
 RANKS_IN_A_NODE = 8
+UNTIMED_WEIGHTS = ("float32", "int8", "int4")
 
 
 class Kind(NamedTuple):
@@ -20,12 +22,16 @@ class Kind(NamedTuple):
     hardware: str
 
     @classmethod
-    def of(cls, config: ModelConfig, options: EngineOptions, hardware: str) -> Self:
+    def of(cls, config: ModelConfig, options: EngineOptions, hardware: str, weights: str) -> Self:
         mixers = set(map(type, config.mixers))
-        architecture = "hybrid" if Recurrence in mixers else "expert" if config.experts else "dense"
         if LatentAttention in mixers:
             architecture = "sparse-attention" if config.setting("index_topk") else "latent-attention"
-        return cls(options.engine, architecture + " multi-node" * (options.tp > RANKS_IN_A_NODE), hardware)
+        elif Recurrence in mixers or config.experts:
+            architecture = "hybrid" if Recurrence in mixers else "expert"
+        else:
+            architecture = "windowed" if WindowCache in map(type, config.caches) else "dense"
+        unusual = ["multi-node"] * (options.tp > RANKS_IN_A_NODE) + [weights] * (weights in UNTIMED_WEIGHTS)
+        return cls(options.engine, " ".join([*unusual, architecture]), hardware)
 
 
 class Accuracy(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -71,16 +72,13 @@ class Card:
             alike = [
                 one for one in (variant, precision.like) if one and PRECISIONS[one].ceiling in self.sheet
             ]
-        for wanted in alike, ["bfloat16"]:
-            card, asked = self, set()
-            while id(card) not in asked:
-                asked.add(id(card))
-                if key := next((key for one in wanted if (key := f"{operator}.{one}") in card.curves), None):
-                    is_own = card is self and key == f"{operator}.{variant}"
-                    stand_in = None if is_own else card.name if card is not self else key
-                    return Kernel(card.curves[key], *self.ceilings(operator, variant), stand_in)
-                if lender := card.borrows.get(operator) or card.borrows.get("others"):
-                    card = shipped_card(lender)
+        cards = [self]
+        while lender := cards[-1].borrows.get(operator) or cards[-1].borrows.get("others"):
+            cards.append(shipped_card(lender))
+        for card, one in chain(product(cards, alike), product(cards, ["bfloat16"])):
+            if curve := card.curves.get(key := f"{operator}.{one}"):
+                stand_in = card.name if card is not self else None if one == variant else key
+                return Kernel(curve, *self.ceilings(operator, variant), stand_in)
         raise ValueError(f"the card {self.name} has no constants for {operator}.{variant}, and borrows none")
 
 

@@ -13,7 +13,7 @@ from sglang_repro.protocol import require_integer
 from sglang_repro.runtime.options import STEP_TOKENS, EngineOptions
 from sglang_repro.runtime.profiling.roofline import Demand
 from sglang_repro.runtime.simulation.accuracy import Accuracy, Kind, accuracy_of
-from sglang_repro.runtime.simulation.cards import PRECISIONS, Card, load_card
+from sglang_repro.runtime.simulation.cards import CARDS, PRECISIONS, Card, load_card
 from sglang_repro.runtime.simulation.cost import Cost, CpuCost, GpuCost, Overheads, Precisions
 from sglang_repro.runtime.worker.capacity import gpu_pool_tokens
 from sglang_repro.runtime.worker.placement import Placement
@@ -50,14 +50,12 @@ def engine_options(hardware: str, settings: Mapping[str, Any]) -> EngineOptions:
         and not (value is None and name in ("step_tokens", "max_running"))
     }
     engine = engine_file(EngineOptions.from_dict(given).engine)
-    options = EngineOptions.from_dict(engine.get("by_card", {}).get(Path(hardware).stem, {}) | given)
+    options = EngineOptions.from_dict(engine.get("by_card", {}).get(Path(str(hardware)).stem, {}) | given)
     return replace(options, cuda_graphs=options.cuda_graphs and engine.get("cuda_graphs", True))
 
 
-def deploy(
-    config: ModelConfig, hardware: str, overheads: Overheads | None = None, **settings: Any
-) -> Deployment:
-    """Raises ValueError if it cannot run there. `overheads` are for fitting, in the place of the engine's."""
+def deploy(config: ModelConfig, hardware: str, **settings: Any) -> Deployment:
+    """Raises ValueError if it cannot run there."""
     options, ep = engine_options(hardware, settings), settings.get("ep", 1)
     quantization, kv_dtype = settings.get("quantization", "auto"), settings.get("kv_dtype", "auto")
     require_integer("ep", ep, 1)
@@ -70,9 +68,9 @@ def deploy(
         if (quantization, kv_dtype, ep) not in (("auto", "auto", 1), ("none", "auto", 1)):
             raise ValueError("quantization, kv_dtype and ep have costs only on a GPU; set hardware")
         return _on_this_machine(config, options)
-    card, engine = load_card(hardware), engine_file(options.engine)
+    card, engine = load_card(str(hardware)), engine_file(options.engine)
     _require_split(config, options, ep)
-    overheads = overheads or Overheads(**engine["overheads"])
+    overheads = Overheads(**engine["overheads"])
     dtype = (
         "float16" if precisions.plain == "bfloat16" != dtype_name(config.stored_dtype) else precisions.plain
     )
@@ -84,7 +82,9 @@ def deploy(
     options.require_support(layout)
     weights = _weights_bytes(config, options.tp, precisions)
     kv_tokens = _pool_tokens(config, options, card, layout, weights)
-    accuracy, sentence = accuracy_of(Kind.of(config, options, card.name))
+    accuracy, sentence = accuracy_of(
+        Kind.of(config, options, hardware if hardware in CARDS else f"{card.name} file", precisions.mlps)
+    )
     notice = " ".join([NOTICE, sentence, *_borrowing(card, cost.stand_ins)])
     details = {
         **{"device": "cuda", "hardware": card.name, "is_simulated": True, "engine": options.engine},
@@ -138,7 +138,8 @@ def _stated_quantization(stated: Mapping[str, Any]) -> str:
     for name in "mxfp4", "nvfp4", "fp8":
         if name in f"{stated.get('quant_method')} {stated.get('quant_algo')}".lower():
             return name
-    group = next(iter((stated.get("config_groups") or {}).values()), {}).get("weights") or stated
+    groups = list((stated.get("config_groups") or {}).values())
+    group = (groups and groups[0].get("weights")) or stated
     kind = group.get("type", "int"), group.get("num_bits") or group.get("bits")
     formats = {("float", 8): "fp8", ("float", 4): "nvfp4", ("int", 8): "int8", ("int", 4): "int4"}
     if kind not in formats:

@@ -57,7 +57,7 @@ def simulate_servers(folder: Path) -> pd.DataFrame:
         config = config_of(row.model)
         own = deploy(config, row.hardware, engine=row.engine, tp=row.tp, ep=row.ep, cache="none", **recorded)
         run = closed_loop(own, row.concurrency, row.input_tokens, row.output_tokens, row.length_spread)
-        return run, Kind.of(config, own.options, row.hardware).architecture
+        return run, Kind.of(config, own.options, row.hardware, row.weights).architecture
 
     rows["run"], rows["architecture"] = zip(
         *map(simulate, track(list(rows.itertuples()), "Simulating")), strict=True

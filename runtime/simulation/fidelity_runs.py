@@ -27,7 +27,7 @@ class ClosedLoop:
     overheads: Overheads
     layers: int
     prompt_tokens: int
-    steps: Any
+    steps: tuple[Any, Any, Any]
     """Their kernels' seconds, their sequences, and whether they ran outside a graph."""
     weights: Any
     """How much of each step is in each of the two means."""
@@ -74,12 +74,15 @@ def closed_loop(
             before, passes = passes, core.forward_passes
             stretches.append((clock.now(), passes - before, (noted[0][0] + noted[-1][0]) / 2, *noted[0][1:]))
             noted.clear()
-    ends, counts, *steps = np.array(stretches, float).T
+    ends, counts, kernels_s, sequences, is_eager = np.array(stretches, float).T
     sent, first, last = np.array([(one.sent_at, *one.token_times) for one in requests]).T
     later = np.array([one.sequence.sampling.max_new_tokens - 1 for one in requests])
-    weights = [_shares(ends, sent, first, 1), _shares(ends, first, last, 1 / later)] * counts / len(requests)
+    weights = np.array([_shares(ends, sent, first, 1), _shares(ends, first, last, 1 / later)])
+    weights *= counts / len(requests)
     times = np.array([np.mean(first - sent), np.mean((last - first) / later)])
-    return ClosedLoop(times, deployment.overheads, runner.layers, prompt, np.array(steps), weights)
+    return ClosedLoop(
+        times, deployment.overheads, runner.layers, prompt, (kernels_s, sequences, is_eager), weights
+    )
 
 
 def _shares(ends: Any, begins: Any, stops: Any, each: Any) -> Any:

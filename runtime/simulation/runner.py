@@ -57,7 +57,8 @@ class SimulatedRunner(TimedRunner):
     ) -> None:
         """`words` are tokens that come back the same when their text is tokenised again."""
         super().__init__(deployment, clock, charged)
-        self._words, self._factors = words, np.zeros(0, np.uint64)
+        self._words = words
+        self._factors: Any = np.zeros(0, np.uint64)
         self._hashes = np.zeros(deployment.kv_tokens * deployment.placement.layout.token_slots, np.uint64)
         self._host_hashes = np.zeros(deployment.options.host_kv_tokens, np.uint64)
 
