@@ -20,19 +20,32 @@ struct KeyBlock {
   const int count = std::min(kNarrowKeys, keys.end - first);
   const int64_t* const offsets = keys.offsets + (first - keys.first);
 
+  // Every loop fetches a vector or so for each that it reads, which keeps memory busy without swamping it.
+  struct Fetcher {
+    const Kv* heads;
+    const int64_t* offset;
+    int size, d = 0;
+
+    ALWAYS_INLINE void fetch() {
+      __builtin_prefetch(heads + *offset + d);
+      if ((d += kNumbers) >= size) d = 0, offset++;
+    }
+  };
+
   void turn() const {
     const KeyBlock own = *this;  // or else each store would make the compiler read it again
+    Fetcher ahead{own.keys.keys, own.offsets + kKeysAhead, own.keys.size};
     for (int j = 0; j < own.count; j += kLanes)
       for (int d = 0; d < own.keys.size; d += kNumbers) {
+        for (int i = 0; i < kLanes; i++) ahead.fetch();
         Vec square[kLanes];
-        UNROLL for (int i = 0; i < kLanes; i++) square[i] = own.read(own.keys.keys + d, j + i, own.keys.size - d);
+        UNROLL for (int i = 0; i < kLanes; i++) square[i] = own.keys.words_at(own.keys.keys + own.offsets[j + i] + d, own.keys.size - d);
         transpose(square);
         UNROLL for (int i = 0; i < kLanes; i++) own.lanes[((d >> kInPairs<Kv>) + i) * kNarrowVecs + j / kLanes] = square[i];
       }
   }
 
-  // A vector of words. Each fetches its like in a later key, which keeps memory busy without swamping it.
-  ALWAYS_INLINE Vec read(const Kv* column, int key, int room) const {
+  ALWAYS_INLINE Vec read_values(const Kv* column, int key, int room) const {
     __builtin_prefetch(column + offsets[key + kKeysAhead]);
     return keys.words_at(column + offsets[key], room);
   }
@@ -41,7 +54,11 @@ struct KeyBlock {
   void attend(Query* queries) const {
     Vec scores[Count][kNarrowVecs] = {}, weights[Count][kNarrowVecs], shrink[Count], total[Count];
     const auto q = [&](int i, int word) { return reinterpret_cast<const float*>(queries[i].q) + word; };
-    accumulate<Kv>(scores, keys.words(), q, [&](int word, int v) { return lanes[word * kNarrowVecs + v]; });
+    Fetcher ahead{keys.values, offsets + kKeysAhead, keys.size};
+    accumulate<Kv>(scores, keys.words(), q, [&](int word, int v) __attribute__((always_inline)) {
+      if (v == 0) ahead.fetch();
+      return lanes[word * kNarrowVecs + v];
+    });
     UNROLL for (int i = 0; i < Count; i++) UNROLL for (int v = 0; v < kNarrowVecs; v++) weights[i][v] = scores[i][v];
     if (keys.soft_cap) cap_softly(weights[0], Count * kNarrowVecs, keys.soft_cap);
     UNROLL for (int i = 0; i < Count; i++) shrink[i] = weigh(queries[i], weights[i]), total[i] = queries[i].total * shrink[i];
@@ -78,8 +95,8 @@ struct KeyBlock {
       Vec values[kNarrowVecs];
       UNROLL for (int v = 0; v < Vecs; v += 1 + kInPairs<Kv>) {
         const Kv* const column = keys.values + (at + v) * kLanes;
-        values[v] = read(column, word << kInPairs<Kv>, room);
-        if constexpr (kInPairs<Kv>) pair(values[v], read(column, 2 * word + 1, room), values + v);
+        values[v] = read_values(column, word << kInPairs<Kv>, room);
+        if constexpr (kInPairs<Kv>) pair(values[v], read_values(column, 2 * word + 1, room), values + v);
       }
       UNROLL for (int i = 0; i < Count; i++) {
         const Vec weight = (Vec)splat_word(reinterpret_cast<const float*>(weights[i]) + word);
