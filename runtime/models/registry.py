@@ -63,12 +63,12 @@ def _native_class(checkpoint: Checkpoint) -> type[Model] | str | None:
 def _choose(checkpoint: Checkpoint, implementation: str) -> tuple[type[Model], ModelConfig]:
     """With `auto`, Transformers' class also takes the settings that a file of ours refuses."""
     native, kind = _native_class(checkpoint), checkpoint.config.get("model_type")
-    if implementation == "auto" and isinstance(native, type):  # A user's class has the last word.
-        return native, native.configure(checkpoint)
+    if implementation == "auto" and isinstance(native, type):
+        implementation = "native"  # A user's class has the last word.
     named = checkpoint.config.get("architectures") or []
     classes = [native] if native and implementation != "transformers" else []
     classes += [_ON_TRANSFORMERS] if kind in CONFIG_MAPPING and implementation != "native" else []
-    reason = f"there is no {implementation} class for it" if implementation == "native" else _NO_CLASS
+    reason = "model_impl=native has no class for it" if implementation == "native" else _NO_CLASS
     if named and not any(name.endswith(_WRITES_TEXT) for name in named):
         classes, reason = [], "it generates no text"
     for found in classes:
@@ -103,9 +103,10 @@ class OpenedModel:
         else:
             self.checkpoint = Checkpoint(path, is_random=random_weights)
         refuse_quantised_config(self.checkpoint)
-        self.cls, config = (
-            (cls, cls.configure(self.checkpoint)) if cls else _choose(self.checkpoint, implementation)
-        )
+        if cls:
+            self.cls, config = cls, cls.configure(self.checkpoint)
+        else:
+            self.cls, config = _choose(self.checkpoint, implementation)
         self.tokenizer = Tokenizer(self.checkpoint, text_only=not self.sees_images)
         implied = _IMPLIED.get(self.checkpoint.text_config["model_type"], {})
         self.config = replace(config, **implied).with_eos_of(self.tokenizer)

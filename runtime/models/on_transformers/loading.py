@@ -27,7 +27,7 @@ class _AsStored:
         return self
 
     def to(self, **_: object) -> Tensor:
-        tensor = self.read()
+        tensor = self.read().cpu()  # Random ones may be made on the GPU.
         return tensor.to(self.widest) if tensor.dtype == torch.float32 and tensor.ndim > 1 else tensor
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from sglang_repro.runtime.kernels.operands import Gelu, Heads, Matrix, Norm, PagedCache, Rope, Scoring
+from sglang_repro.runtime.kernels.operands import Gate, Gelu, Heads, Matrix, Norm, PagedCache, Rope, Scoring
 from sglang_repro.runtime.kernels.reference import Kernels
 
 # Rows go from tiny to huge, and over all positions, so that a clamp or a rule for long texts shows.
@@ -182,8 +182,8 @@ def _silu_and_mul(ops: Kernels, gate_up: Tensor) -> Tensor:
     return ops.silu_and_mul(gate_up)
 
 
-def _gated(form: Any, ops: Kernels, gate: Tensor, up: Tensor) -> Tensor:
-    return ops.gated(up, gate, form) if form == "silu" else ops.gelu(gate, form) * up
+def _gated(form: Gate, ops: Kernels, gate: Tensor, up: Tensor) -> Tensor:
+    return ops.gated(up, gate, form)
 
 
 def _attend(

@@ -37,6 +37,7 @@ def model(tiny_model, tmp_path):
     [
         ("smollm3", True),
         ("olmo2", True),
+        ("gemma3_text", True),
         ("gpt_neox", False),
         ("gpt_oss", False),
         pytest.param("deepseek_v3", False, marks=slow),
