@@ -161,7 +161,7 @@ def _activations(values: list[int]) -> Iterator[tuple[Callable[..., Tensor], tup
     for form in get_args(Gelu):
         yield partial(_call, "gelu", form), last
     for gate_and_up in (pair, pair[::-1]) if len(pair) == 2 else ():
-        for form in ("silu", *get_args(Gelu)):
+        for form in get_args(Gate):
             yield partial(_gated, form), gate_and_up
 
 
