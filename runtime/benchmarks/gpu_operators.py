@@ -1,7 +1,7 @@
 """Times the GPU's operators one by one, and fits a card for the simulator to them."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
 from statistics import median
@@ -110,7 +110,7 @@ class _Bench:
     def _copies(self, make: Callable[[], Any], bytes_each: int) -> list[Any]:
         return [make() for _ in self._cases(list(range(min(CALLS, -(-ROTATED_BYTES // bytes_each)))))]
 
-    def _time(self, calls: list[Callable[[], object]]) -> float:
+    def _time(self, calls: Sequence[Callable[[], object]]) -> float:
         """Microseconds a call within a graph, as the median of the rounds."""
         turns = self._cases([calls[number % len(calls)] for number in range(CALLS)])
 

@@ -30,8 +30,8 @@ from sglang_repro.runtime.kernels.operands import (
 from sglang_repro.runtime.kernels.reference import HASH_FACTORS, Kernels
 
 BLOCK, HEAD_BLOCK = 1024, 8
-# A program's shared memory on an A100, and at least that on an H100. An A10G or an L40S has 99 KiB.
-ROOMY_BYTES = 163 * 1024
+# The shared memory of an A100's multiprocessor. An H100 has more, and an A10G or an L40S 100 KiB.
+ROOMY_BYTES = 164 * 1024
 CONVOLVED_ROWS, CONVOLVED_COLUMNS, STATE_COLUMNS = 16, 128, 8
 
 
@@ -41,7 +41,7 @@ class GpuKernels(Kernels, ABC):
         self.heads = heads
         self._head_shape = {"SIZE": heads.size, "PADDED": max(16, next_power_of_2(heads.size))}
         gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
-        self._is_roomy = gpu is not None and gpu.shared_memory_per_block_optin >= ROOMY_BYTES
+        self._is_roomy = gpu is not None and gpu.shared_memory_per_multiprocessor >= ROOMY_BYTES
         self._weight_addresses: dict[Matrix, Tensor] = {}
         """Of a layer's experts, by the first of them."""
 
