@@ -76,7 +76,7 @@ struct KeyBlock {
       peak = max(peak, scores[v]);
     }
     peak = peak_near(splat(max_lane(peak))), query.peak = peak[0];
-    UNROLL for (int v = 0; v < kNarrowVecs; v++) scores[v] = weight_of<Kv>(scores[v], peak);
+    UNROLL for (int v = 0; v < kNarrowVecs; v++) scores[v] = weight_of<kInPairs<Kv>>(scores[v], peak);
     UNROLL for (int v = 0; v < kNarrowVecs * kInPairs<Kv>; v += 2)
       scores[v / 2] = (Vec)pair_up((BitVec)evens(scores[v], scores[v + 1]), (BitVec)odds(scores[v], scores[v + 1]));
     return shrinkage(earlier, peak);

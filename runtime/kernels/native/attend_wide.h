@@ -47,7 +47,7 @@ void attend_wide(const Keys<Kv> keys, Query* queries, int count, Vec* scratch) {
   const bool has_sums = std::any_of(queries, queries + count, [](const Query& query) { return query.total != 0; });
   if (!has_sums) std::fill_n(out, padded * Vecs, Vec{});
   Vec peak[Vecs], total[Vecs], shrink[Vecs], scores[Products::kKeys * Vecs];
-  IntVec position[Vecs];
+  IntVec position[Vecs] = {};
   for (int v = 0; v < Vecs; v++) {
     const auto query = [=](int lane) -> const Query& { return queries[std::min(v * kLanes + lane, count - 1)]; };
     for (int lane = 0; lane < kLanes; lane++)  // spare lanes repeat the last query
@@ -75,9 +75,9 @@ void attend_wide(const Keys<Kv> keys, Query* queries, int count, Vec* scratch) {
     }
     for (int word = 0; word < even >> kInPairs<Kv>; word++)
       UNROLL for (int v = 0; v < Vecs; v++) {
-        Vec weights = weight_of<Kv>(scores[(word << kInPairs<Kv>) * Vecs + v], peaks[v]);
+        Vec weights = weight_of<kInPairs<Kv>>(scores[(word << kInPairs<Kv>) * Vecs + v], peaks[v]);
         if constexpr (kInPairs<Kv>)
-          weights = (Vec)pair_up((BitVec)weights, (BitVec)weight_of<Kv>(scores[(2 * word + 1) * Vecs + v], peaks[v]));
+          weights = (Vec)pair_up((BitVec)weights, (BitVec)weight_of<kInPairs<Kv>>(scores[(2 * word + 1) * Vecs + v], peaks[v]));
         scores[word * Vecs + v] = weights, total[v] = add_weights<Kv>(total[v], weights);
       }
     products.add_values(first, n, scores, shrink, out);

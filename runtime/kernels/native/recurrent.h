@@ -26,8 +26,10 @@ inline void causal_conv(const float* x, int64_t channels, const float* taps, int
       };
       for (int64_t row = run.row_begin; row < run.row_end; row++)
         for (int64_t c = first; c < end; c += kLanes) {
+          __builtin_prefetch(x + (row + 2) * channels + c), __builtin_prefetch(y + (row + 2) * channels + c, 1);
           Vec sum{};
-          for (int tap = 0; tap <= past; tap++) sum = multiply_add(input(row - past + tap, c), widen(taps + tap * channels + c, end - c), sum);
+          for (int tap = 0; tap <= past; tap++)
+            sum = multiply_add(input(row - past + tap, c), widen(taps + tap * channels + c, end - c), sum);
           store(y + row * channels + c, silu(sum), end - c);
         }
       for (int64_t tap = 0; tap < past; tap++)
@@ -46,10 +48,10 @@ struct DeltaRule {
   void apply(const float* qkv, const float* gates, const std::vector<StateRun>& runs, float* y, Buffer& scratch) const {
     const int64_t width = 2 * key_heads * key_size + heads * value_size;
     Vec* const held = reinterpret_cast<Vec*>(scratch.floats(omp_get_max_threads() * key_size * kVecs * kLanes));
-#pragma omp parallel for collapse(2) schedule(static)
+#pragma omp parallel for schedule(static)
     for (int64_t head = 0; head < heads; head++)
-      for (int64_t column = 0; column < value_size; column += kVecs * kLanes)
-        for (const StateRun& run : runs) {
+      for (const StateRun& run : runs)
+        for (int64_t column = 0; column < value_size; column += kVecs * kLanes) {
           Vec* const state = held + omp_get_thread_num() * key_size * kVecs;
           const auto in = [&](int64_t slot, int64_t i) { return states + ((slot * heads + head) * key_size + i) * value_size + column; };
           for (int64_t i = 0; i < key_size; i++) {
