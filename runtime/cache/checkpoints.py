@@ -5,6 +5,7 @@ from __future__ import annotations
 from array import array
 from collections import OrderedDict
 from dataclasses import dataclass
+from itertools import filterfalse
 
 from sglang_repro.runtime.cache.index import PrefixIndex
 from sglang_repro.runtime.cache.layered_pool import CheckpointPool
@@ -77,13 +78,24 @@ class CheckpointStore:
         while (lacking := wanted - pool.free_tokens) > 0:
             if pool.shed(lacking):
                 continue
-            leaf, oldest = index.next_to_evict(), next(iter(self.kept), None)
+            leaf, oldest = index.next_to_evict(), next(filterfalse(self._is_in_demand, self.kept), None)
             if oldest and self.kept[oldest].is_shared and self.kept[oldest].used_at < oldest.used_at:
                 self.touch(oldest)  # Like a node, it is in use for as long as anything under it is.
             elif oldest and (leaf is None or self.kept[oldest].used_at <= leaf.used_at):
                 self.drop(oldest)
             elif leaf:
                 tokens += index.evict(1)
+            elif self.kept:
+                self.drop(next(iter(self.kept)))
             else:
                 break
         return tokens
+
+    def has_room(self, node: Node, slots: int) -> bool:
+        """For a new one at this node, without evicting one above it that is in demand."""
+        above = [self.kept[one] for one in node.lineage() if one in self.kept and self._is_in_demand(one)]
+        return slots + sum(len(one.state) for one in above) <= self._index.available_slots
+
+    def _is_in_demand(self, node: Node) -> bool:
+        """Such as a system prompt's, while sequences run under it. It is the last to go."""
+        return node.pins > 0 and (self.kept[node].is_shared or len(node.children) > 1)

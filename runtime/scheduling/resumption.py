@@ -212,7 +212,7 @@ class Resumption:
         node = self._index.acquire(sequence.keys, position)
         window = sequence.slots[self._pool.window_start(position) : position]
         is_new = node.depth == position and node not in self.store.kept
-        if is_new and self._state_size <= self._index.available_slots:
+        if is_new and self.store.has_room(node, self._state_size):
             self._make_room(self._state_size)
             if self._pool.count_whole(window) == len(window):
                 self.store.add(node, state := self._pool.allocate(self._state_size), window)

@@ -192,3 +192,10 @@ def test_a_shared_prompts_checkpoint_outlives_those_under_it():
     for turn in range(5, 15):  # These turns resume further down, and never read it.
         call(simulation, tokens[:130] + text(turn, 30))
     assert call(simulation, system + text(20, 30)).cached_tokens == 100
+
+
+def test_in_a_small_pool_new_checkpoints_do_not_push_out_a_system_prompts():
+    simulation, system = Simulation(260, PoolLayout(state_bytes=60), max_running=2), text(0, 100)
+    sequences = [simulation.add(system + text(seed, 30), outputs=4) for seed in range(10, 18)]
+    simulation.run()
+    assert [one.cached_tokens for one in sequences] == [0] + [100] * 7
