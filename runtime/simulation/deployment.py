@@ -25,6 +25,10 @@ QUANTIZATIONS = ("auto", "none", "fp8", "mxfp4", "nvfp4", "int8", "int4")
 USABLE_SHARE, CONTEXT_BYTES, COLLECTIVES_BYTES = 0.9899, 0.25 * 2**30, 1.85 * 2**30
 
 
+class NoRoom(ValueError):
+    """The weights fit, but the engine keeps too much of the rest for itself."""
+
+
 @dataclass(frozen=True)
 class Deployment:
     options: EngineOptions
@@ -188,7 +192,7 @@ def _pool_tokens(
         withheld += max(logits, 6 * rows * config.mlp_size / options.tp) + 2 * rows * config.hidden_size
     room = layout.tokens_in(free - withheld, options.max_running)
     if room < (least := options.kv_tokens or min(config.context_length, 1024)):
-        raise ValueError(
+        raise NoRoom(
             f"kv_tokens={least} does not fit: {options.engine} has room for {room} beside the weights on the "
             f"{card.name}; raise tp or mem_fraction_static, or set quantization"
         )

@@ -17,7 +17,13 @@ from sglang_repro.runtime.profiling.roofline import Demand
 from sglang_repro.runtime.scheduling.scheduler import Scheduler
 from sglang_repro.runtime.simulation.clock import VirtualClock
 from sglang_repro.runtime.simulation.core import SimulatedCore, SimulatedLoop
-from sglang_repro.runtime.simulation.deployment import THIS_MACHINE, deploy, engine_options
+from sglang_repro.runtime.simulation.deployment import (
+    THIS_MACHINE,
+    Deployment,
+    NoRoom,
+    deploy,
+    engine_options,
+)
 from sglang_repro.runtime.simulation.disaggregation import start_replicas
 from sglang_repro.runtime.simulation.model import BORROWED, SimulatedModel
 from sglang_repro.runtime.simulation.replicas import Charged
@@ -25,6 +31,7 @@ from sglang_repro.runtime.simulation.runner import SimulatedRunner
 from sglang_repro.runtime.worker.placement import Placement
 
 WORDS_AMONG = 4000
+TIGHT_SHARE = 0.95
 
 
 class SimulatedEngine(Engine):
@@ -68,7 +75,7 @@ class SimulatedEngine(Engine):
         self, model: OpenedModel, make_scheduler: Callable[..., Scheduler], cleanup: ExitStack
     ) -> tuple[Executor, Placement]:
         assert isinstance(model, SimulatedModel)
-        self._deployment = deployment = deploy(model.stated, self._hardware, **self._settings)
+        self._deployment = deployment = self._deploy(model)
         options, placement, clock, words = (
             deployment.options,
             deployment.placement,
@@ -76,9 +83,6 @@ class SimulatedEngine(Engine):
             _words(model),
         )
         self.vocabulary = model.config.vocabulary
-        placement = replace(
-            placement, warnings=placement.warnings + (() if model.has_tokenizer else (BORROWED,))
-        )
 
         def start(
             options: EngineOptions, charged: Charged | None = None
@@ -95,6 +99,23 @@ class SimulatedEngine(Engine):
             options, start, clock, placement.kv_tokens, deployment.demand.held_bytes
         )
         return executor, replace(placement, details=placement.details | details)
+
+    def _deploy(self, model: SimulatedModel) -> Deployment:
+        """Where an engine's default leaves no pool, whoever starts it has to give it more of the card."""
+        notes = [] if model.has_tokenizer else [BORROWED]
+        try:
+            deployment = deploy(model.stated, self._hardware, **self._settings)
+        except NoRoom:
+            if self._options.mem_fraction_static:
+                raise
+            deployment = deploy(
+                model.stated, self._hardware, **self._settings | {"mem_fraction_static": TIGHT_SHARE}
+            )
+            notes.append(
+                f"The engine's default leaves too little room, so mem_fraction_static is {TIGHT_SHARE}."
+            )
+        placement = deployment.placement
+        return replace(deployment, placement=replace(placement, warnings=(*placement.warnings, *notes)))
 
 
 def _words(model: OpenedModel) -> list[int]:

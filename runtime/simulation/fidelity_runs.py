@@ -77,7 +77,8 @@ def closed_loop(
     ends, counts, kernels_s, sequences, is_eager = np.array(stretches, float).T
     sent, first, last = np.array([(one.sent_at, *one.token_times) for one in requests]).T
     later = np.array([one.sequence.sampling.max_new_tokens - 1 for one in requests])
-    weights = np.array([_shares(ends, sent, first, 1), _shares(ends, first, last, 1 / later)])
+    queued = sent + [deployment.overheads.request_seconds(one.sequence.prompt_length) for one in requests]
+    weights = np.array([_shares(ends, queued, first, 1), _shares(ends, first, last, 1 / later)])
     weights *= counts / len(requests)
     times = np.array([np.mean(first - sent), np.mean((last - first) / later)])
     return ClosedLoop(

@@ -65,7 +65,7 @@ def test_arrivals_come_on_time_even_within_a_step_and_repeat_exactly(tiny_model,
             assert not any(run.error for run in runs)
             return [(run.started_at, run.finished_at) for run in runs], engine.stats()
 
-    due = [number * 0.0007 for number in range(16)]
+    due = [number * 0.0002 for number in range(16)]
     times, stats = replay()
     assert [start for start, _ in times] == pytest.approx(due)
     assert (times, stats) == replay()

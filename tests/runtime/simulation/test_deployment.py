@@ -139,6 +139,14 @@ def test_a_config_alone_serves_text_with_a_borrowed_tokenizer(config_of, tmp_pat
         assert "has no tokenizer" in engine.info().warnings[1]
 
 
+def test_a_run_says_when_it_needs_more_of_the_card_than_the_engine_would_take(tiny_model):
+    shape = {"hidden_size": 3072, "intermediate_size": 37800, "num_hidden_layers": 110}  # 77 GB.
+    with SimulatedEngine(tiny_model, "h100", engine="vllm", shape=shape) as engine:
+        assert "mem_fraction_static is 0.95" in engine.info().warnings[1]
+    with pytest.raises(ValueError, match="does not fit"):
+        SimulatedEngine(tiny_model, "h100", engine="vllm", shape=shape, mem_fraction_static=0.9)
+
+
 def test_every_real_config_has_its_published_size_and_a_cost(data_dir):
     for folder in (data_dir / "gpu/configs").iterdir():
         config = ModelConfig.of(Checkpoint(str(folder)))
