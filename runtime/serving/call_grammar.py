@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from sglang_repro.inputs.call_syntax import CallSyntax, Pairs
 from sglang_repro.inputs.pattern import translate
@@ -41,8 +41,15 @@ class CallGrammar:
         ways = (f"{self._text(name + space)} {self._arguments(name, one)}" for name, one in tools.items())
         return self._grammar(f"({' | '.join(ways)}) {end}")
 
-    def of_schema(self, schema: Schema) -> str:
-        return self._grammar(self._json(schema))
+    def objects(self, strict: Mapping[str, Schema], offered: Iterable[str], key: str) -> str:
+        """A call that starts with its arguments may turn out to be of any tool, and then fits that one."""
+        ways = [(f'{{"name": "{name}", "{key}": ', one, "}") for name, one in strict.items()]
+        ways += [
+            (f'{{"{key}": ', strict.get(name, {"type": "object"}), f', "name": "{name}"}}')
+            for name in offered
+        ]
+        calls = (f"{self._text(start)} {self._json(one)} {self._text(end)}" for start, one, end in ways)
+        return self._grammar(" | ".join(calls))
 
     def _grammar(self, start: str) -> str:
         rules = (f"{name}{'[lazy]' * name.startswith('lazy')}: {body}" for body, name in self._rules.items())

@@ -45,8 +45,7 @@ def chat_requests(service: Service, job: Job, body: ChatBody) -> tuple[list[Gene
     parsed = with_fields(response_template, body.separate_reasoning, bool(tools))
     has_parsed_thought = bool(parsed and THOUGHT_FIELDS & parsed["fields"].keys())
     # The engine parts the thinking whose tags it has a name for. Any other is parted as the reply is read.
-    is_parted_here = turn.has_own_tags or has_parsed_thought
-    name = None if is_parted_here else service.engine.reasoning_parser
+    name = None if turn.has_own_tags or has_parsed_thought else service.engine.reasoning_parser
     parser = reasoning_parser(name) if name else turn.tags
     parted_by = name if body.separate_reasoning else None
     is_answer = is_constrained and not parted_by
@@ -77,6 +76,6 @@ def chat_requests(service: Service, job: Job, body: ChatBody) -> tuple[list[Gene
         space,
         tags=None if is_answer or has_parsed_thought else parser,
         stage=stage,
-        parts_thinking=is_parted_here and body.separate_reasoning,
+        parts_thinking=body.separate_reasoning,
         response=ResponseForm(parsed, prompt, tools, spellings) if parsed else None,
     )

@@ -18,7 +18,7 @@ def special_tokens(
     """The tokens that a reader looks for, but that a text would lack."""
     turn, syntax = template.turn_layout, template.tool_layout.syntax
     markup = [json.dumps(parsed, ensure_ascii=False).replace("\\", "")] if parsed else []
-    markup += [turn.tags.start, turn.tags.end] if turn.tags and turn.has_own_tags else []
+    markup += [turn.tags.start, turn.tags.end] if turn.tags else []
     markup += [turn.answer_opening, template.reply_layout.header] if turn.answer_opening else []
     markup += [syntax.head, syntax.between or "", syntax.closing] if has_tools else []
     markup += astuple(syntax.pairs) if has_tools and syntax.pairs else []

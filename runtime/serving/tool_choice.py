@@ -74,20 +74,9 @@ class ToolChoice:
             tools = {name: _parameters(one) for name, one in self.functions.items()}
             calls = replace(calls, grammar=grammar.reply(tools, bool(self.parallel), answer))
         elif strict := {name: _parameters(one) for name, one in self.functions.items() if one.strict}:
-            rest = (
-                grammar.rest_of_call(strict) if form.syntax else grammar.of_schema(self._object(strict, key))
-            )
+            rest = grammar.rest_of_call(strict) if form.syntax else grammar.objects(strict, form.tools, key)
             calls = replace(calls, grammar=rest, triggers=form.triggers(strict, key))
         return replace(request, tool_calls=calls), form
-
-    def _object(self, strict: Mapping[str, dict[str, Any]], key: str) -> dict[str, Any]:
-        """A call that starts with its arguments may turn out to be of any tool, and then fits that one."""
-        calls = [_call_schema(name, parameters, key) for name, parameters in strict.items()]
-        calls += [
-            _call_schema(name, strict.get(name, {"type": "object"}), key, is_name_last=True)
-            for name in self.functions
-        ]
-        return {"anyOf": calls}
 
 
 def _name(choice: Any) -> str:
@@ -108,21 +97,3 @@ def _parameters(function: Function) -> dict[str, Any]:
     if is_whole and not _MORE_PROPERTIES & parameters.keys():  # A function takes only what it lists.
         parameters.setdefault("additionalProperties", False)
     return parameters
-
-
-def _call_schema(
-    name: str, parameters: dict[str, Any], key: str, is_name_last: bool = False
-) -> dict[str, Any]:
-    members = [("name", {"const": name}), (key, _embedded(parameters, f"tool-{name}" + "/2" * is_name_last))]
-    properties = dict(reversed(members) if is_name_last else members)
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": list(properties),
-        "additionalProperties": False,
-    }
-
-
-def _embedded(schema: dict[str, Any], name: str) -> dict[str, Any]:
-    """With an id of its own, a schema's `$ref`s keep their meaning inside another. Old drafts ignore one."""
-    return {key: value for key, value in schema.items() if key != "$schema"} | {"$id": f"schema:///{name}"}

@@ -185,7 +185,7 @@ def test_a_required_call_is_in_the_models_form_and_fits_its_tool(model):
     assert written(model, CALLS[1:2])[1].split("add_one")[0] == text.split("add_one")[0]
 
 
-@on(*MADE_UP, "gpt-oss", "qwen3-coder")
+@on(*MADE_UP, "gpt-oss", "qwen3-coder", "qwen3")
 def test_strict_calls_are_let_through_if_they_fit_and_else_made_to(model):
     fields = {"tools": STRICT, "max_tokens": 900, "reasoning_effort": "none"}
     calls, text = written(model, [("add", {"code": "a b", "count": 2}), ("add_one", {})])
@@ -243,6 +243,28 @@ def test_a_thought_in_the_templates_own_tags_is_parted_and_goes_back_where_it_be
     turn = asking(CALLS[1:2]) | {"reasoning_content": "Hm.", "content": "So."}
     model.chat([*ASK, turn, {"role": "tool", "content": "R"}], tools=TOOLS, max_tokens=1)
     assert f"{start}Hm.{end}" in model.judge.decode(model.prompts[-1])
+
+
+@pytest.mark.parametrize("opening", ["", "<think>\n"], ids=["by the model", "by the prompt"])
+def test_think_tags_are_parted_with_no_parser_named(served, monkeypatch, opening):
+    source = MADE_UP["name then tags"].replace("<|idea|>", "<think>").replace("<|done|>", "</think>")
+    model = using(served, monkeypatch, source=source.replace("assistant\n", f"assistant\n{opening}"))
+    thought = "<think>\nHm.\n</think>\n".removeprefix(opening)
+    model.will_write(f"{thought}So.<use>add_one</use>")
+    (choice,) = model.chat(tools=TOOLS).choices
+    whole = (choice.message.reasoning_content, choice.message.content, calls_of(choice))
+    assert whole == in_pieces(model.form, f"{thought}So.<use>add_one</use>") == ("Hm.", "So.", CALLS[1:2])
+    model.will_write(f"{thought}So.")
+    assert model.chat(separate_reasoning=False).choices[0].message.content == f"{thought}So."
+
+
+def test_a_call_that_starts_with_its_arguments_may_be_of_a_tool_that_is_not_strict(served, monkeypatch):
+    call = '<tool_call>{"name": "{{ f.name }}", "arguments": {{ f.arguments|tojson }}}</tool_call>'
+    model, tools = using(served, monkeypatch, source=made_up(call)), [STRICT[0], TOOLS[1]]
+    fitting = {"code": "a", "count": 2, "flags": [True]}
+    for given, name, read_as in ((fitting, "add", "add"), ({"other": 7}, "add", "add_one")):
+        model.will_write("<tool_call>" + json.dumps({"arguments": given, "name": name}), ends=False)
+        assert calls_of(model.chat(tools=tools, logit_bias={2: 100}).choices[0]) == [(read_as, given)]
 
 
 @on("name then tags")
