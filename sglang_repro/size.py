@@ -6,7 +6,7 @@ import json
 import math
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -80,7 +80,9 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
-def traffic_of(trace: Trace, tokenizer: "Tokenizer", rate: float, output_tokens: int) -> Traffic:
+def traffic_of(
+    trace: Trace, tokenizer: Callable[[], "Tokenizer"], rate: float, output_tokens: int
+) -> Traffic:
     """The calls that `workload=trace` would make, with the log's pauses."""
     is_salted = len({cache[:2] for cache in trace.summary.caches}) > 1
     planner = Planner(output_tokens, think=not trace.summary.unitless, is_salted=is_salted)
@@ -111,7 +113,7 @@ def traffic_of(trace: Trace, tokenizer: "Tokenizer", rate: float, output_tokens:
     if len(blocks) == len(calls) == len(conversations):
         guessed = zip(conversations, guess_by_blocks(blocks), strict=True)
         conversations = [one._replace(group=first) for one, first in guessed]
-    encoded = PromptEncoder(tokenizer).prompts(_request(turn) for _, turn in texts)
+    encoded = PromptEncoder(tokenizer()).prompts(_request(turn) for _, turn in texts) if texts else ()
     for (call, turn), prompt in zip(texts, with_progress(encoded, "Tokenising", len(texts)), strict=True):
         call.prompt, call.prompt_tokens = partial(_salted, prompt.tokens, turn.cache_salt), len(prompt.tokens)
     # Recordings that all start at 0 say nothing of when conversations arrive.
@@ -148,47 +150,48 @@ def sized(options: argparse.Namespace) -> dict[str, Any]:
 
     # Slow to import.
     from sglang_repro.inputs.model_config import ModelConfig
+    from sglang_repro.runtime.models.registry import native_class
     from sglang_repro.runtime.simulation.model import BORROWED, SimulatedModel
     from sglang_repro.runtime.simulation.replica_load import Targets
-    from sglang_repro.runtime.simulation.sizing import Option, cheapest
+    from sglang_repro.runtime.simulation.sizing import cheapest
     from sglang_repro.runtime.simulation.sizing_answer import candidates, described, what_binds
 
     config = ModelConfig.of(checkpoint := checkpoint_named(options.model))
-    lender = SimulatedModel(str(checkpoint.folder))
-    traffic = traffic_of(trace, lender.tokenizer, rate, options.output_tokens)
-    longest = max(one.prompt_tokens + one.output_tokens for one in traffic.calls)
-    if longest > (context := config.context_length):
-        raise ValueError(f"the longest call has {longest:,} tokens, and the model's context is {context:,}")
+    # It widens quantised weights, and on Transformers' classes has neither these costs nor this pool.
+    if options.engine == "sglang" and (config.quantization or not native_class(checkpoint)):
+        raise ValueError("--engine sglang needs a checkpoint that is not quantised, and that runs natively")
     warnings = summary.warnings()
-    if checkpoint.borrows_tokenizer or not lender.has_tokenizer:
-        warnings.append(BORROWED)
     if summary.without_prompt:
         warnings.append("Requests that were logged without a prompt are taken to share nothing.")
 
-    targets, binds = Targets(options.ttft, options.tpot, options.share), []
+    def tokenizer() -> "Tokenizer":
+        lender = SimulatedModel(str(checkpoint.folder))
+        if checkpoint.borrows_tokenizer or not lender.has_tokenizer:
+            warnings.append(BORROWED)
+        return lender.tokenizer
 
-    def rule_out(settings: dict[str, Any], cause: str) -> None:
-        binds.append(settings | {"cause": cause})
+    traffic = traffic_of(trace, tokenizer, rate, options.output_tokens)
+    longest = max(one.prompt_tokens + one.output_tokens for one in traffic.calls)
+    if longest > (context := config.context_length):
+        raise ValueError(f"the longest call has {longest:,} tokens, and the model's context is {context:,}")
 
+    targets = Targets(options.ttft, options.tpot, options.share)
     searched = {name: getattr(options, name) for name in ("hardware", "tp", "quantization", "kv_dtype")}
     searched["engine"] = [options.engine]
-    fitting = list(candidates(config, options.price, searched, longest, rule_out))
+    if config.quantization:  # No engine converts it again.
+        searched["quantization"] = ["auto"]
+    fitting, binds = candidates(config, options.price, searched, longest)
     gc.freeze()  # Else much of the time goes to looking through all that was imported.
     with program_progress("Deployments", len(fitting)) as advance:
-
-        def on_tried(option: Option | None) -> None:
-            advance()
-            if option and not option.outcome.is_kept:
-                rule_out(option.candidate.settings, what_binds(option, targets))
-
-        best = cheapest(fitting, traffic, targets, options.top, on_tried)
+        best, failed = cheapest(fitting, traffic, targets, options.top, advance)
+    binds += [what_binds(one, targets) for one in failed]
     return {
         "model": checkpoint.name,
         "rate": rate,
         "calls_per_s": rate * len(traffic.calls) / len(traffic.conversations),
         "targets": targets._asdict(),
         "options": [described(one, checkpoint.name, context, longest, bool(options.price)) for one in best],
-        "binds": [] if best else binds,
+        "binds": [] if best else sorted(binds, key=_name),
         "warnings": warnings,
     }
 
@@ -221,6 +224,8 @@ def show(result: dict[str, Any]) -> None:
     Console(width=None if sys.stdout.isatty() else 200).print(rich_table(rows))
     if not options[0]["price_per_hour"]:
         print("These need the fewest GPUs. For the cheapest, give --price.")
+    if any(one["replicas"] > 1 for one in options):
+        print("Replicas need a router that keeps each conversation on one of them.")
     for one in options:
         late = ", which misses the target" * (one["cold_ttft_s"] > ttft)
         print(f"\n{_name(one)}\n  {one['command']}")

@@ -16,15 +16,14 @@ TARGETS = ["--ttft", "0.5", "--tpot", "0.2"]
 
 
 @pytest.fixture
-def size(tmp_path, tiny_model, monkeypatch):
+def size(tmp_path, monkeypatch):
     """A request a second, of 1,024 tokens, of which so many blocks of 64 are the same in all."""
     monkeypatch.setattr(replica_load, "FIRST_CALLS", 60)
     monkeypatch.setattr(replica_load, "ENOUGH_CALLS", 60)
     (model := tmp_path / "my model").mkdir()
-    (model / "config.json").write_text(json.dumps(CONFIG))
-    (model / "tokenizer.json").write_bytes((tiny_model / "tokenizer.json").read_bytes())
 
-    def size(*arguments, shared=0, length=1024):
+    def size(*arguments, shared=0, length=1024, **config):
+        (model / "config.json").write_text(json.dumps(CONFIG | config))
         lines = [
             {"timestamp": 1000 * n, "input_length": length, "output_length": 4}
             | {"hash_ids": [*range(shared), *range(100 * (n + 1), 100 * (n + 1) + length // 64 - shared)]}
@@ -59,8 +58,25 @@ def test_the_prices_decide_and_sharing_saves_replicas(size):
 def test_it_shows_the_command_the_cold_turns_and_the_error_at_the_logs_own_rate(size):
     shown = size(*TARGETS, "--hardware", "h100", "--tp", 1, 2, "--quantization", "fp8", "--top", 1).stdout
     assert "1.03 conversations" in shown
-    assert "vllm serve 'my model' --tensor-parallel-size" in shown
+    assert "vllm serve 'my model' --enable-prefix-caching --tensor-parallel-size" in shown
     assert all(part in shown for part in ("--quantization fp8", "Cold first turns take", "This is simulated"))
+
+
+def test_a_quantised_checkpoint_is_started_as_it_is_and_hashes_need_no_tokenizer(size):
+    search = ["--hardware", "h200", "--tp", 1, "--quantization", "fp8", "--kv-dtype", "fp8", "--json"]
+    stated = {"quant_method": "awq", "bits": 4}
+    result = answer(size(*TARGETS, *search, "--engine", "sglang_upstream", quantization_config=stated))
+    (option,) = result["options"]
+    assert option["command"].endswith("--tp-size 1 --kv-cache-dtype fp8_e4m3")
+    assert result["warnings"] == []
+
+
+def test_our_own_engine_is_sized_only_as_it_would_start(size):
+    search = [*TARGETS, "--engine", "sglang", "--hardware", "h200", "--tp", 2, "--json"]
+    (option,) = answer(size(*search))["options"]
+    assert option["command"] == "sglang-repro serve model.path='my model' device=cuda system.tp=2"
+    for config in ({"model_type": "olmo2"}, {"quantization_config": {"quant_method": "fp8"}}):
+        assert "--engine sglang needs" in size(*search, **config).stderr
 
 
 def test_if_nothing_fits_it_says_what_binds(size):

@@ -20,7 +20,7 @@ FOR_FIGURES = {"matplotlib", "pandas", "scipy.special"}
 @pytest.mark.parametrize(
     ("arguments", "needed"),
     [
-        *((f"{verb} --help", set()) for verb in ("run", "serve", "explain", "compare", "report")),
+        *((f"{verb} --help", set()) for verb in ("run", "serve", "explain", "compare", "report", "size")),
         ("compare result result", set()),
         ("report result", FOR_FIGURES),
     ],

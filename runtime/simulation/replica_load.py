@@ -64,7 +64,7 @@ class _Sent(TimedRequest):
 def play(deployment: Deployment, traffic: Traffic, replicas: int, targets: Targets) -> Outcome:
     clock, arrivals = VirtualClock(), traffic.arrivals(replicas)
     core = SimulatedCore(deployment, TimedRunner(deployment, clock), clock)
-    pending: dict[Any, _Sent] = {}
+    pending: dict[object, _Sent] = {}
     rows: list[tuple[float, ...]] = []
     next_start, judged_at = 0.0, FIRST_CALLS
 

@@ -36,26 +36,24 @@ class Option(NamedTuple):
 
 
 def cheapest(
-    candidates: Sequence[Candidate],
-    traffic: Traffic,
-    targets: Targets,
-    top: int,
-    on_tried: Callable[[Option | None], None],
-) -> list[Option]:
-    """The likeliest go first. Then most others need one run: with the most replicas that could still win.
+    candidates: Sequence[Candidate], traffic: Traffic, targets: Targets, top: int, advance: Callable[[], None]
+) -> tuple[list[Option], list[Option]]:
+    """The best, and those that failed.
 
-    `on_tried` hears of each candidate's last word, which is None if even one replica costs too much.
+    The likeliest go first. Then most others need one run: with the most replicas that could still win.
     """
     guesses = [(one, _guess(one.deployment, traffic, targets)) for one in candidates]
-    best: list[Option] = []
+    best, failed = list[Option](), list[Option]()
     for candidate, guess in sorted(guesses, key=lambda pair: pair[0].price * pair[1]):
         most = traffic.replicas_for_no_load
         if len(best) == top:
             most = math.ceil(best[-1].cost / candidate.price - 1e-9) - 1
-        on_tried(option := _fewest(candidate, traffic, targets, min(guess, most), most) if most else None)
-        if option and option.outcome.is_kept:
-            best = sorted([*best, option], key=lambda one: one.cost)[:top]
-    return best
+        if most:
+            option = _fewest(candidate, traffic, targets, min(guess, most), most)
+            (best if option.outcome.is_kept else failed).append(option)
+            best = sorted(best, key=lambda one: one.cost)[:top]
+        advance()
+    return best, failed
 
 
 def _fewest(candidate: Candidate, traffic: Traffic, targets: Targets, replicas: int, most: int) -> Option:
