@@ -22,11 +22,10 @@ _TENSOR_ENDINGS = {
 }
 
 
-def refuse_quantised_config(checkpoint: Checkpoint) -> None:
+def refuse_config(checkpoint: Checkpoint) -> None:
     """Any format but fp8 and mxfp4."""
-    if any(
-        "group_size" in (one.get("quantization") or ()) for one in (checkpoint.config, checkpoint.text_config)
-    ):
+    configs = checkpoint.config, checkpoint.text_config
+    if any("group_size" in (one.get("quantization") or ()) for one in configs):
         raise format_refusal(checkpoint.name, "MLX")
     sources = {"quantization_config": _settings(checkpoint)}
     if file := checkpoint.file(name := "hf_quant_config.json"):
@@ -39,7 +38,7 @@ def refuse_quantised_config(checkpoint: Checkpoint) -> None:
             raise format_refusal(checkpoint.name, f"{format_name}, by its {name}")
 
 
-def refuse_quantised_tensors(model: str, names: Collection[str]) -> None:
+def refuse_tensors(model: str, names: Collection[str]) -> None:
     for ending, format_name in _TENSOR_ENDINGS.items():
         for name in names:
             if name.endswith(ending):
@@ -62,21 +61,18 @@ def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _schemes(settings: dict[str, Any]) -> list[dict[str, Any]]:
     """How compressed-tensors says that each group of matrices is held."""
-    return [
-        group["weights"] for group in (settings.get("config_groups") or {}).values() if group.get("weights")
-    ]
+    groups = settings.get("config_groups") or {}
+    return [group["weights"] for group in groups.values() if group.get("weights")]
 
 
 def _foreign_format(settings: dict[str, Any]) -> str | None:
     is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
     method = str(settings.get("quant_method") or ("bitsandbytes" if is_bitsandbytes else "unnamed"))
-    if method in ("fp8", "fbgemm_fp8", "mxfp4") or (method, settings.get("quant_algo")) == (
-        "modelopt",
-        "FP8",
-    ):
+    algorithm = settings.get("quant_algo") or ""
+    if method in ("fp8", "fbgemm_fp8", "mxfp4") or (method, algorithm) == ("modelopt", "FP8"):
         return None
     if method != "compressed-tensors":
-        return f"{_METHODS.get(method, method)} {settings.get('quant_algo') or ''}".strip()
+        return f"{_METHODS.get(method, method)} {algorithm}".strip()
     if settings.get("transform_config"):
         return "compressed-tensors with transforms"
     kinds = sorted({f"{one.get('type')}{one.get('num_bits')}" for one in _schemes(settings)})

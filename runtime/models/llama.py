@@ -26,6 +26,7 @@ class Llama(Model):
         "head": "lm_head",
     }
     implemented: ClassVar = {"hidden_act": "silu", "rope_interleaved": False}
+    implemented_rope: ClassVar[dict[str, Any]] = {"partial_rotary_factor": 1, "rope_interleaved": False}
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         return self.embedding[tokens]
@@ -49,7 +50,9 @@ class Llama(Model):
 
     @classmethod
     def configure(cls, checkpoint: Checkpoint) -> ModelConfig:
-        config = super().configure(checkpoint)
-        refuse_settings(config.settings.rope_parameters, partial_rotary_factor=1, rope_interleaved=False)
+        config, family = super().configure(checkpoint), checkpoint.text_config["model_type"]
+        refuse_settings(config.settings.rope_parameters, **cls.implemented_rope)
         switches = {"qkv": "attention_bias", "out": "attention_bias", "mlp": "mlp_bias"}
-        return replace(config, biased=frozenset(part for part, on in switches.items() if config.setting(on)))
+        # What Qwen's families always have, their config.json does not say.
+        biased = ["qkv"] if family == "qwen2" else [one for one, on in switches.items() if config.setting(on)]
+        return replace(config, biased=frozenset(biased), head_norms=family in ("qwen3", "qwen3_moe"))

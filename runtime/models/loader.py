@@ -31,9 +31,6 @@ class Projection:
     def outputs(self, own: slice | Tensor) -> "Projection":
         return replace(self, rows=self.rows[own], bias=None if self.bias is None else self.bias[own])
 
-    def split(self, each: int) -> list["Projection"]:
-        return [self.outputs(slice(at, at + each)) for at in range(0, len(self.rows), each)]
-
 
 @dataclass(frozen=True)
 class Loader:
@@ -57,10 +54,12 @@ class Loader:
         return Projection.whole(name, weight, bias)
 
     def norm(self, name: str, size: int, epsilon: float, biased: bool = False) -> Norm:
-        def vector(kind: str) -> Tensor:
-            return self.weights.take(f"{name}.{kind}", size).to(self.ops.device, torch.float32, copy=True)
+        bias = self.floats(f"{name}.bias", size) if biased else None
+        return Norm(self.floats(f"{name}.weight", size), epsilon, bias)
 
-        return Norm(vector("weight"), epsilon, vector("bias") if biased else None)
+    def floats(self, name: str, *shape: int) -> Tensor:
+        """A small tensor, which stays in float32."""
+        return self.weights.take(name, *shape).to(self.ops.device, torch.float32, copy=True)
 
     def embedding(self, name: str, rows: int) -> Table:
         return self.ops.pack_table(self.weights.take(f"{name}.weight", rows, self.config.hidden_size))
@@ -85,27 +84,20 @@ class Loader:
     def out(self, projection: Projection) -> Matrix:
         return self._partial_sum(projection, self.shard.columns(self.shard.query_heads))
 
-    def up(self, *gate_and_up: Projection) -> Matrix:
-        return self.stacked([one.outputs(self.shard.mlp) for one in gate_and_up], len(gate_and_up) == 2)
-
-    def down(self, projection: Projection) -> Matrix:
-        return self._partial_sum(projection, self.shard.mlp)
-
     def mlp(self, *projections: Projection) -> tuple[Matrix, Matrix]:
-        return self.up(*projections[:-1]), self.down(projections[-1])
+        """Of a gate if there is one, up and down."""
+        ups = [one.outputs(self.shard.mlp) for one in projections[:-1]]
+        return self.stacked(ups, gated=len(ups) == 2), self._partial_sum(projections[-1], self.shard.mlp)
 
     def stacked(self, parts: list[Projection], gated: bool = False, *, sensitive: bool = False) -> Matrix:
         """As one product. It is a copy, so nothing holds on to the file."""
         weights = [
             part.stored[:, part.inputs].index_select(0, part.rows.to(part.stored.device)) for part in parts
         ]
-        biases = [part.bias for part in parts if part.bias is not None]
-        if 0 < len(biases) < len(parts):
-            biases = [torch.zeros(len(part.rows)) if part.bias is None else part.bias for part in parts]
+        biases = [torch.zeros(len(part.rows)) if part.bias is None else part.bias for part in parts]
+        bias = torch.cat(biases) if any(part.bias is not None for part in parts) else None
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-        matrix = self.ops.pack(
-            weight, torch.cat(biases) if biases else None, gated=gated, sensitive=sensitive
-        )
+        matrix = self.ops.pack(weight, bias, gated=gated, sensitive=sensitive)
         return self.adapt(matrix, parts) if self.adapt else matrix
 
     def _partial_sum(self, whole: Projection, inputs: slice) -> Matrix:

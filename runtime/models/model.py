@@ -91,13 +91,12 @@ class Model(ABC):
     @classmethod
     def configure(cls, checkpoint: Checkpoint) -> ModelConfig:
         """Runs before any weights are fetched. Refuse here whatever the equations would get wrong."""
-        refuse_settings(checkpoint.text_config, **cls.implemented)
-        refuse_settings(
-            checkpoint.text_config, is_causal=True, attention_chunk_size=None, per_layer_config={}
-        )
-        cls.refuse_layers(checkpoint.text_config.get("layer_types"))
+        settings = checkpoint.text_config
+        refuse_settings(settings, **cls.implemented)
+        refuse_settings(settings, is_causal=True, attention_chunk_size=None, per_layer_config={})
+        cls.refuse_layers(settings.get("layer_types"))
         if cls.tensors:
-            refuse_rope(checkpoint.text_config)
+            refuse_rope(settings)
         config = ModelConfig.of(checkpoint)
         return replace(config, mlp_matrices=len(cls.tensors["mlp"])) if "mlp" in cls.tensors else config
 

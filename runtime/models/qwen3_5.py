@@ -1,28 +1,22 @@
 """Qwen3.5, dense or with experts: most layers have a Gated DeltaNet, and the others gated attention."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from sglang_repro.inputs.checkpoint import Checkpoint
 from sglang_repro.inputs.mixers import Recurrence
-from sglang_repro.inputs.model_config import ModelConfig
 from sglang_repro.runtime.kernels.operands import DeltaRule, Norm, PagedCache, RecurrentCache
+from sglang_repro.runtime.models.llama import Llama
 from sglang_repro.runtime.models.loader import Loader
-from sglang_repro.runtime.models.model import Model
 from sglang_repro.runtime.models.tensor_table import load_part
 
 
-class Qwen3_5(Model):
+class Qwen3_5(Llama):
     tensors: ClassVar = {"embedding": "model.embed_tokens", "head": "lm_head"}
     layer_types: ClassVar = ("full_attention", "linear_attention")
-    implemented: ClassVar = {"hidden_act": "silu"}
-
-    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        return self.embedding[tokens]
+    implemented_rope: ClassVar = {}
 
     def attention(self, x: Tensor, layer: Any, cache: PagedCache | RecurrentCache) -> Tensor:
         ops = self.ops
@@ -44,14 +38,6 @@ class Qwen3_5(Model):
         if not self.config.experts:
             return shared
         return ops.experts(x, layer.experts) + ops.gated(shared, ops.linear(x, layer.shared_gate))
-
-    def logits(self, x: Tensor) -> Tensor:
-        return self.ops.linear(self.ops.rms_norm(x, self.norm), self.head)
-
-    @classmethod
-    def configure(cls, checkpoint: Checkpoint) -> ModelConfig:
-        config = super().configure(checkpoint)
-        return replace(config, biased=frozenset(["qkv", "out"] if config.setting("attention_bias") else []))
 
     def load_layer(self, load: Loader, index: int) -> Any:
         if not load.shard.is_whole:
@@ -95,17 +81,14 @@ def _gated_attention(load: Loader, at: str) -> dict[str, Any]:
 
 def _delta_net(load: Loader, at: str, mixer: Recurrence) -> dict[str, Any]:
     hidden, heads, values = load.config.hidden_size, mixer.heads, mixer.heads * mixer.head_size
-
-    def numbers(name: str, *shape: int) -> Tensor:
-        return load.weights.take(at + name, *shape).to(load.ops.device, torch.float32, copy=True)
-
+    log_rates, biases = (load.floats(at + name, heads) for name in ("A_log", "dt_bias"))
     rule_gates = [load.projection(f"{at}in_proj_{name}", heads, hidden) for name in "ab"]
     return {
         "qkv": load.stacked([load.projection(at + "in_proj_qkv", mixer.channels, hidden)]),
         "gates": load.stacked([load.projection(at + "in_proj_z", values, hidden)]),
-        "taps": numbers("conv1d.weight", mixer.channels, 1, mixer.kernel)[:, 0].T.contiguous(),
+        "taps": load.floats(at + "conv1d.weight", mixer.channels, 1, mixer.kernel)[:, 0].T.contiguous(),
         "rule_gates": load.stacked(rule_gates, sensitive=True),
-        "rule": DeltaRule(mixer.key_heads, numbers("A_log", heads).exp(), numbers("dt_bias", heads)),
+        "rule": DeltaRule(mixer.key_heads, log_rates.exp(), biases),
         "head_norm": load.norm(at + "norm", mixer.head_size, load.config.settings.rms_norm_eps),
         "out": load.stacked([load.projection(at + "out_proj", hidden, values)]),
     }

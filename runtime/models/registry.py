@@ -2,7 +2,6 @@
 
 import pkgutil
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,11 +11,7 @@ from sglang_repro.inputs.checkpoint import Checkpoint
 from sglang_repro.inputs.devices import CPU
 from sglang_repro.inputs.model_config import ModelConfig
 from sglang_repro.inputs.tokenizer import Tokenizer
-from sglang_repro.runtime.models.foreign_formats import (
-    fp8_block,
-    refuse_quantised_config,
-    refuse_quantised_tensors,
-)
+from sglang_repro.runtime.models import foreign_formats
 from sglang_repro.runtime.models.model import Model
 from sglang_repro.runtime.models.vision_towers import TOWERS
 from sglang_repro.runtime.models.weights import RandomWeights, Weights
@@ -34,12 +29,6 @@ _MODELS: dict[str, type[Model] | str] = {
     "qwen3_5_text": "qwen3_5:Qwen3_5",
     "qwen3_moe": "mixtral:Qwen3Moe",
 }
-# What a family always has, so that its config.json does not say.
-_IMPLIED: dict[str, dict[str, Any]] = {
-    "qwen2": {"biased": frozenset(["qkv"])},
-    "qwen3": {"head_norms": True},
-    "qwen3_moe": {"head_norms": True},
-}
 _ON_TRANSFORMERS = "on_transformers.model:TransformersModel"
 _NO_CLASS = (
     "Transformers has no class for it, and a checkpoint's own code is never run; see sgl.register_model"
@@ -54,7 +43,7 @@ def register_model(model_type: str, cls: type[Model]) -> None:
     _MODELS[model_type] = cls
 
 
-def _native_class(checkpoint: Checkpoint) -> type[Model] | str | None:
+def native_class(checkpoint: Checkpoint) -> type[Model] | str | None:
     outer, inner = checkpoint.config.get("model_type"), str(checkpoint.text_config.get("model_type"))
     is_plain = not checkpoint.has_vision or outer in TOWERS or inner == f"{outer}_text"
     return _MODELS.get(inner) if is_plain else None
@@ -62,7 +51,7 @@ def _native_class(checkpoint: Checkpoint) -> type[Model] | str | None:
 
 def _choose(checkpoint: Checkpoint, implementation: str) -> tuple[type[Model], ModelConfig]:
     """With `auto`, Transformers' class also takes the settings that a file of ours refuses."""
-    native, kind = _native_class(checkpoint), checkpoint.config.get("model_type")
+    native, kind = native_class(checkpoint), checkpoint.config.get("model_type")
     if implementation == "auto" and isinstance(native, type):
         implementation = "native"  # A user's class has the last word.
     named = checkpoint.config.get("architectures") or []
@@ -102,14 +91,13 @@ class OpenedModel:
             self.checkpoint = Checkpoint.of_shape(path, shape)
         else:
             self.checkpoint = Checkpoint(path, is_random=random_weights)
-        refuse_quantised_config(self.checkpoint)
+        foreign_formats.refuse_config(self.checkpoint)
         if cls:
             self.cls, config = cls, cls.configure(self.checkpoint)
         else:
             self.cls, config = _choose(self.checkpoint, implementation)
         self.tokenizer = Tokenizer(self.checkpoint, text_only=not self.sees_images)
-        implied = _IMPLIED.get(self.checkpoint.text_config["model_type"], {})
-        self.config = replace(config, **implied).with_eos_of(self.tokenizer)
+        self.config = config.with_eos_of(self.tokenizer)
 
     @property
     def sees_images(self) -> bool:
@@ -120,7 +108,7 @@ class OpenedModel:
         """Random matrices are made on the device, which is many times faster than a CPU at it."""
         if self.checkpoint.is_random:
             return RandomWeights(device)
-        files, block = self.checkpoint.weight_files(), fp8_block(self.checkpoint)
+        files, block = self.checkpoint.weight_files(), foreign_formats.fp8_block(self.checkpoint)
         weights = Weights(files, nested=self.checkpoint.has_vision, fp8_block=block)
-        refuse_quantised_tensors(self.checkpoint.name, list(weights))
+        foreign_formats.refuse_tensors(self.checkpoint.name, list(weights))
         return weights

@@ -85,9 +85,8 @@ class Llava(Tower):
 
     def image(self, image: Image.Image) -> Processed:
         pixels = self._processor(image, return_tensors="pt")["pixel_values"]
-        return self._processed(
-            [self.image_token] * self._side**2, self._model.get_image_features, pixel_values=pixels
-        )
+        tokens = [self.image_token] * self._side**2
+        return self._processed(tokens, self._model.get_image_features, pixel_values=pixels)
 
 
 class LlavaNext(Llava):
@@ -97,9 +96,8 @@ class LlavaNext(Llava):
         inputs = self._processor(image, return_tensors="pt")
         # How many features are left after unpadding shows on a stand-in that is one number wide.
         tiles = torch.zeros(inputs["pixel_values"].shape[1], self._side**2, 1)
-        _, (count,) = self._model.pack_image_features(
-            [tiles], inputs["image_sizes"], "default", torch.zeros(1)
-        )
+        sizes, newline = inputs["image_sizes"], torch.zeros(1)
+        _, (count,) = self._model.pack_image_features([tiles], sizes, "default", newline)
         return self._processed([self.image_token] * int(count), self._model.get_image_features, **inputs)
 
     def _plain_settings(self) -> dict[str, Any]:
@@ -109,15 +107,12 @@ class LlavaNext(Llava):
 class LlavaNextVideo(LlavaNext):
     def video(self, frames: list[Image.Image]) -> Processed:
         """A frame is one tile, pooled."""
-        shared = ("size", "crop_size", "resample", "image_mean", "image_std")
-        processor = transformers.CLIPImageProcessorPil(
-            **{name: getattr(self._processor, name) for name in shared}
-        )
-        pixels = processor(frames, return_tensors="pt")["pixel_values"][None]
+        names = ("size", "crop_size", "resample", "image_mean", "image_std")
+        shared = {name: getattr(self._processor, name) for name in names}
+        pixels = transformers.CLIPImageProcessorPil(**shared)(frames, return_tensors="pt")["pixel_values"]
         count = len(frames) * (self._side // self.config.spatial_pool_stride) ** 2
-        return self._processed(
-            [self.image_token] * count, self._model.get_video_features, pixel_values_videos=pixels
-        )
+        features = self._model.get_video_features
+        return self._processed([self.image_token] * count, features, pixel_values_videos=pixels[None])
 
 
 class SmolVlm(Tower):

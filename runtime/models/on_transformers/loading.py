@@ -6,14 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from sglang_repro.runtime.kernels.replay.recording import substituted
 from sglang_repro.runtime.models.loader import Loader
 from sglang_repro.runtime.models.on_transformers.survey import Survey, is_within
 from sglang_repro.runtime.models.weights import RandomWeights, Reader, quiet_transformers
-
-_NARROW = (torch.bfloat16, torch.float16)
 
 
 @dataclass
@@ -59,14 +55,3 @@ def load_as_stored(load: Loader, survey: Survey) -> Any:
     for name in reversed(survey.unused):
         root.set_submodule(name, nn.Module())
     return root.requires_grad_(False)
-
-
-class InFloat32(TorchFunctionMode):
-    """Widens each weight only while it is used."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is not Tensor.__getitem__:  # One expert is taken from many.
-            args, kwargs = substituted(
-                (args, kwargs), Tensor, lambda x: x.float() if x.dtype in _NARROW else x
-            )
-        return function(*args, **kwargs or {})

@@ -19,11 +19,12 @@ from sglang_repro.runtime.kernels.operands import LayerPool, layer_cache
 from sglang_repro.runtime.kernels.reference import Kernels
 from sglang_repro.runtime.models.loader import Loader
 from sglang_repro.runtime.models.model import Model
-from sglang_repro.runtime.models.on_transformers.loading import InFloat32, load_as_stored
+from sglang_repro.runtime.models.on_transformers.loading import load_as_stored
 from sglang_repro.runtime.models.on_transformers.packing import Packer
 from sglang_repro.runtime.models.on_transformers.plug import PAGED, Plug, plug_in
+from sglang_repro.runtime.models.on_transformers.precision import InFloat32, SameRounding
 from sglang_repro.runtime.models.on_transformers.survey import Survey
-from sglang_repro.runtime.models.on_transformers.tracing import Trace, Tracer, ropes_of
+from sglang_repro.runtime.models.on_transformers.tracing import Trace, Tracer
 from sglang_repro.runtime.models.rope import refuse_changing_rope
 from sglang_repro.runtime.scheduling.schedule_batch import Chunk
 
@@ -31,9 +32,8 @@ _log = logging.getLogger(__name__)
 
 # The check at load cuts its texts here, so that most tokens find the one before them only in the KV pool.
 CHECKED_CUTS = (0, 3, 4, 6, 7, 8)
-# How far the logits may then be from Transformers', as a share of their spread. In bfloat16, the order
-# of a sum alone moves those of pythia-160m by 0.1.
-EXACT_TOLERANCE, ROUNDED_TOLERANCE = 1e-3, 0.25
+# How far the logits may then be from Transformers', as a share of their spread.
+TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -82,21 +82,23 @@ class TransformersModel(Model):
             load = replace(load, ops=Kernels(load.ops.device, load.ops.dtype))
         self.config, self.ops, self.shard, self.heads = load.config, load.ops, load.shard, load.shard.heads
         with _refusing_failures(f"the checkpoint's tensors do not fit {self._name}, whose loader fails"):
-            self._survey, self._root, self._plug = survey, load_as_stored(load, survey), Plug(self.ops)
+            self._survey, self._root, self._plug = survey, load_as_stored(load, survey), Plug()
         self._body = self._root.get_submodule(survey.body)
 
         generator = torch.Generator().manual_seed(0)
         texts = torch.randint(self.config.vocabulary, (2, CHECKED_CUTS[-1]), generator=generator)
         # Where our products round, both sides of the check use them, so that it does not measure that.
-        if is_exact := self.ops.dtype == torch.float32 and self.ops.quantization == "none":
+        is_exact = self.ops.dtype == torch.float32 and self.ops.quantization == "none"
+        ops = Kernels(self.ops.device) if is_exact else SameRounding(self.ops.device)
+        if is_exact:
             with torch.no_grad(), InFloat32(), _refusing_failures(f"{self._name} fails in Transformers"):
-                expected = self._whole_pass(texts[1])
+                expected = self._whole_pass(ops, texts[1])
         Packer(load, survey, self._root, self._plug).pack()
         with torch.inference_mode():
-            expected = expected if is_exact else self._whole_pass(texts[1].to(self.ops.device))
+            expected = expected if is_exact else self._whole_pass(ops, texts[1].to(ops.device))
             plug_in(self._root, PAGED, self._plug.attention)
             self._trace = self._traced()
-            self._check(texts.tolist(), expected.cpu(), EXACT_TOLERANCE if is_exact else ROUNDED_TOLERANCE)
+            self._check(ops, texts.tolist(), expected.cpu())
 
     @property
     def equations(self) -> Trace | None:
@@ -113,25 +115,27 @@ class TransformersModel(Model):
         states = self._states(self.ops, x, plan, pool)
         return states if wanted_rows is None else states[wanted_rows]
 
-    def logits(self, x: Tensor) -> Tensor:
+    def logits(self, x: Tensor, ops: Kernels | None = None) -> Tensor:
         """The whole class runs with its body's answer given, so whatever it does to the logits is done."""
-        self._plug.connect(self.ops, ())
         self._body.forward = lambda *_, **__: self._survey.body_output(last_hidden_state=x[None].float())
         try:
-            return self._whole_pass(x.new_zeros(len(x), dtype=torch.long))
+            return self._whole_pass(ops or self.ops, x.new_zeros(len(x), dtype=torch.long))
         finally:
             del self._body.forward
 
-    def _whole_pass(self, tokens: Tensor) -> Tensor:
+    def _whole_pass(self, ops: Kernels, tokens: Tensor) -> Tensor:
+        self._plug.connect(ops, ())
         logits: Tensor = self._root(tokens[None], use_cache=False, return_dict=True).logits[0]
         return logits
 
-    def _states(self, ops: Kernels, x: Tensor, plan: Any, pool: Sequence[LayerPool]) -> Tensor:
+    def _states(
+        self, ops: Kernels, x: Tensor, plan: Any, pool: Sequence[LayerPool], shifts: Tensor | int = 0
+    ) -> Tensor:
         caches = [layer_cache(pool[at], plan, kind.reach) for at, kind in enumerate(self.config.caches)]
         if self._trace:
             return self._trace.forward(ops, x, caches)
         self._plug.connect(ops, caches)
-        return self._run_body(x[:, 0], plan.positions)
+        return self._run_body(x[:, 0], plan.positions + shifts)
 
     def _run_body(self, tokens: Tensor, positions: Tensor) -> Tensor:
         inputs = {"input_ids": tokens[None].long(), "position_ids": positions[None].long()}
@@ -139,7 +143,7 @@ class TransformersModel(Model):
         return states
 
     def _traced(self) -> Trace | None:
-        tracer = Tracer(ropes_of(self._root), self.config.context_length, self.ops.device)
+        tracer = Tracer(self._root, self.config.context_length, self.ops.device)
         x = tracer.embedding(self.config.hidden_size)
         self._plug.connect(tracer, range(self.config.layers))
         try:
@@ -149,9 +153,12 @@ class TransformersModel(Model):
             _log.info("%s cannot be traced", self._name, exc_info=True)
             return None
 
-    def _check(self, texts: list[list[int]], expected: Tensor, tolerance: float) -> None:
-        """The second text, in pieces and batched behind the first, must get the logits of one plain pass."""
-        length, ops, states = len(expected), Kernels(self.ops.device), []
+    def _check(self, ops: Kernels, texts: list[list[int]], expected: Tensor) -> None:
+        """The second text, in pieces and batched behind the first, must get the logits of one plain pass.
+
+        The first lies at the end of the context, so that a rule which switches with the length shows.
+        """
+        length, states = len(expected), []
         pool = [torch.zeros(kind.pool_shape(2 * length), device=ops.device) for kind in self.config.caches]
         for start, end in pairwise(CHECKED_CUTS):
             chunks = [
@@ -160,17 +167,20 @@ class TransformersModel(Model):
             ]
             batch = build_batch(chunks, ops.device, share_prefixes=False)
             plan, tokens = ops.plan(batch), torch.tensor(batch.tokens, device=ops.device)
+            is_first = torch.arange(len(tokens), device=ops.device) < batch.first_rows[1]
+            shifts = is_first * (self.config.context_length - length)
             with _refusing_failures(f"{self._name} is not implemented: it fails on a batch"):
-                rows = self._states(ops, self.embed(tokens, plan.positions), plan, pool)
+                rows = self._states(ops, self.embed(tokens, plan.positions), plan, pool, shifts)
             states.append(rows[batch.first_rows[1] :][: end - start])
         spread = (expected - expected.mean(dim=0)).std()  # What every position has alike proves nothing.
-        errors = (self.logits(torch.cat(states)).cpu() - expected).std(dim=1) / spread
+        errors = (self.logits(torch.cat(states), ops).cpu() - expected).std(dim=1) / spread
         error = errors.median()  # A rounding may send a token to another expert.
         _log.info("%s is off Transformers by %.2g", self._name, error)
-        if not error <= tolerance:
+        if not error <= TOLERANCE:
             raise ValueError(
-                f"{self._name} is not implemented: on paged attention, its logits differ from those of "
-                f"Transformers' own forward pass by {error:.2g} of their spread"
+                f"{self._name} is not implemented: in a batch, its logits differ from those of "
+                f"Transformers' own forward pass by {error:.2g} of their spread. It may keep state outside "
+                "attention, count positions in its own way, or change with the length of the text"
             )
 
 

@@ -32,17 +32,13 @@ def plug_in(root: nn.Module, implementation: str, attend: Callable[..., Tensor])
 class Plug:
     """The class takes a batch's rows for one sequence, in float32. Its n-th attention gets the n-th cache."""
 
-    def __init__(self, ops: Any) -> None:
-        self.connect(ops, ())
-
     def connect(self, ops: Any, caches: Iterable[Any]) -> None:
         """For one pass, to kernels or to a tracer."""
         self._ops, self._caches = ops, iter(caches)
 
     def linear(self, matrix: Matrix, x: Tensor) -> Any:
-        return (
-            self._ops.linear(x.reshape(-1, x.shape[-1]), matrix).float().view(*x.shape[:-1], matrix.outputs)
-        )
+        y = self._ops.linear(x.reshape(-1, x.shape[-1]), matrix)
+        return y.float().view(*x.shape[:-1], matrix.outputs)
 
     def norm(self, kind: str, norm: Norm, x: Tensor) -> Any:
         return getattr(self._ops, kind)(x, norm).float()

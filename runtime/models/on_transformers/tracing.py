@@ -5,8 +5,9 @@ operations answers with fresh random numbers. Whatever reaches the next one must
 earlier answers: as a sum of their multiples, an activation, a split or RoPE. Anything else ends the trace.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, partialmethod
+from itertools import permutations, product
 from typing import Any, NamedTuple, get_args
 
 import torch
@@ -20,10 +21,6 @@ ROWS = 11
 MAGNITUDES = torch.logspace(-2, 4, ROWS)[:, None]
 # A sum may take any of this many last values.
 RECENT = 14
-
-
-class Untraceable(Exception):
-    pass
 
 
 class Step(NamedTuple):
@@ -51,8 +48,9 @@ class Trace:
 class Tracer:
     """Stands in for the kernels. `positions` and the class's tensors are on `device`; samples on the CPU."""
 
-    def __init__(self, ropes: list[Rope], context_length: int, device: torch.device) -> None:
-        self._ropes, self._device, self._generator = ropes, device, torch.Generator().manual_seed(0)
+    def __init__(self, root: Any, context_length: int, device: torch.device) -> None:
+        self._ropes = [Rope(one, 1.0) for name, one in root.named_buffers() if name.endswith("inv_freq")]
+        self._device, self._generator = device, torch.Generator().manual_seed(0)
         self.positions = torch.linspace(0, context_length - 1, ROWS).long().to(device)
         self._steps: list[Step] = []
         self._samples: list[Tensor] = []
@@ -63,19 +61,15 @@ class Tracer:
         return self._fresh(None, width)
 
     def linear(self, x: Tensor, layer: Matrix) -> Tensor:
-        return self._fresh(Step(partial(_call, "linear", layer), (self._find(x),)), layer.outputs)
+        return self._fresh(Step(_kernel("linear", layer), (self._find(x),)), layer.outputs)
 
     def _norm(self, kind: str, x: Tensor, norm: Norm) -> Tensor:
         axis = 1 if x.shape[1] == ROWS else -2  # Heads may come before the rows.
         rows = x.movedim(axis, 1)[0]
-        step = Step(partial(_call, kind, norm), (self._find(rows),))
+        step = Step(_kernel(kind, norm), (self._find(rows),))
         return self._fresh(step, *rows.shape[1:])[None].movedim(1, axis)
 
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return self._norm("rms_norm", x, norm)
-
-    def layer_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return self._norm("layer_norm", x, norm)
+    rms_norm, layer_norm = partialmethod(_norm, "rms_norm"), partialmethod(_norm, "layer_norm")
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, cache: int, scoring: Scoring) -> Tensor:
         heads, last = Heads(q.shape[1], *k.shape[1:]), len(self._steps)
@@ -88,11 +82,10 @@ class Tracer:
             if all(self._terms(x) for x in unrotated):
                 step = Step(partial(_attend, rope, scoring), tuple(map(self._find, (*unrotated, v))), cache)
                 return self._fresh(step, q[0].numel())
-        raise Untraceable("its queries and keys are not rotated in the usual way")
+        raise NotImplementedError("its queries and keys are not rotated in the usual way")
 
     def finish(self, states: Tensor) -> Trace:
-        result = self._find(states)
-        return Trace(self._steps, result)
+        return Trace(result=self._find(states), steps=self._steps)
 
     def _fresh(self, step: Step | None, *shape: int) -> Tensor:
         sample = torch.randn(ROWS, torch.Size(shape).numel(), generator=self._generator) * MAGNITUDES
@@ -118,7 +111,7 @@ class Tracer:
         if (shape := self._samples[value].shape) == x.shape:
             return value
         if (len(shape), x.ndim) != (2, 3):
-            raise Untraceable("it reshapes its heads")
+            raise NotImplementedError("it reshapes its heads")
         return self._derive(partial(_split, Heads(x.shape[1], 0, x.shape[2]), 0), value)
 
     def _terms(self, x: Tensor) -> dict[int, float]:
@@ -133,17 +126,18 @@ class Tracer:
         return terms if _agree(basis @ factors, wanted) else {}
 
     def _activated(self, x: Tensor) -> int:
-        for operation, inputs in _activations(self._open):
+        pair, width = self._open[-2:], x[0].numel()
+        gatings = product(get_args(Gate), permutations(pair, 2))
+        for operation, inputs, input_width in (
+            (_kernel("silu_and_mul"), pair[-1:], 2 * width),
+            *((_kernel("gelu", form), pair[-1:], width) for form in get_args(Gelu)),
+            *((_kernel("gated", form), both, width) for form, both in gatings),
+        ):
             samples = [self._samples[one] for one in inputs]
-            width = x[0].numel() * (2 if operation is _silu_and_mul else 1)
-            fit = all(one.shape == (len(x), width) for one in samples)
+            fit = all(one.shape == (len(x), input_width) for one in samples)
             if fit and _agree(_levelled(operation(Kernels(), *samples)), _levelled(x)):
                 return self._derive(operation, *inputs)
-        raise Untraceable(f"what it computes after {len(self._steps)} steps is of no usual kind")
-
-
-def ropes_of(root: Any) -> list[Rope]:
-    return [Rope(buffer, 1.0) for name, buffer in root.named_buffers() if name.endswith("inv_freq")]
+        raise NotImplementedError(f"what it computes after {len(self._steps)} steps is of no usual kind")
 
 
 def _levelled(x: Tensor) -> Tensor:
@@ -155,18 +149,8 @@ def _agree(found: Tensor, wanted: Tensor) -> bool:
     return bool((errors <= 1e-5 * sizes).all())
 
 
-def _activations(values: list[int]) -> Iterator[tuple[Callable[..., Tensor], tuple[int, ...]]]:
-    last, pair = (values[-1],), tuple(values[-2:])
-    yield _silu_and_mul, last
-    for form in get_args(Gelu):
-        yield partial(_call, "gelu", form), last
-    for gate_and_up in (pair, pair[::-1]) if len(pair) == 2 else ():
-        for form in get_args(Gate):
-            yield partial(_gated, form), gate_and_up
-
-
-def _call(name: str, operand: Any, ops: Kernels, x: Tensor) -> Any:
-    return getattr(ops, name)(x, operand)
+def _kernel(name: str, *operands: object) -> Callable[..., Tensor]:
+    return lambda ops, *values: getattr(ops, name)(*values, *operands)
 
 
 def _sum(factors: tuple[float, ...], ops: Kernels, *values: Tensor) -> Tensor:
@@ -176,14 +160,6 @@ def _sum(factors: tuple[float, ...], ops: Kernels, *values: Tensor) -> Tensor:
 
 def _split(heads: Heads, part: int, ops: Kernels, x: Tensor) -> Tensor:
     return ops.split_heads(x, heads)[part]
-
-
-def _silu_and_mul(ops: Kernels, gate_up: Tensor) -> Tensor:
-    return ops.silu_and_mul(gate_up)
-
-
-def _gated(form: Gate, ops: Kernels, gate: Tensor, up: Tensor) -> Tensor:
-    return ops.gated(up, gate, form)
 
 
 def _attend(

@@ -143,11 +143,20 @@ def change_mlp(monkeypatch, change):
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: plain(self, change(x)))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_check_at_load_finds_state_that_nothing_declares(dtype, tiny_model, monkeypatch):
-    change_mlp(monkeypatch, lambda x: x + torch.nn.functional.pad(x, (0, 0, 1, -1)))
+@pytest.mark.parametrize("options", [{"dtype": "float32"}, {"dtype": "bfloat16"}, {"quantization": "int4"}])
+def test_the_check_at_load_finds_a_little_state_that_nothing_declares(options, tiny_model, monkeypatch):
+    change_mlp(monkeypatch, lambda x: x + 0.05 * torch.nn.functional.pad(x, (0, 0, 1, -1)))
     with pytest.raises(ValueError, match=r"LlamaForCausalLM.*differ from those of Transformers' own"):
-        on_transformers(tiny_model, dtype=dtype)
+        on_transformers(tiny_model, **{"dtype": "auto"} | options)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_check_at_load_finds_a_rule_that_switches_only_in_a_long_text(dtype, tmp_path):
+    """Phi-3.5-MoE's class scales all rotations by the longest text of a batch, for any scaled RoPE."""
+    rope = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 2.0, "original_max_position_embeddings": 128}
+    write_architecture(tmp_path, "phimoe", rope_parameters=rope | {"short_mscale": 1.0, "long_mscale": 1.2})
+    with pytest.raises(ValueError, match=r"model_type=phimoe.*change with the length"):
+        small_engine(tmp_path, dtype=dtype)
 
 
 def test_a_clamp_that_few_texts_reach_is_not_traced_away(tiny_model, monkeypatch):

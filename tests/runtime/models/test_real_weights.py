@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 import sglang_repro as sgl
-from sglang_repro.runtime.models.on_transformers.loading import InFloat32
+from sglang_repro.runtime.models.on_transformers.precision import InFloat32
 from tests.support.checkpoints import Judge
 from tests.support.engines import greedy
 from tests.support.servers import serving
