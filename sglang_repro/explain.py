@@ -129,10 +129,8 @@ def explained(options: argparse.Namespace, constants: set[str]) -> tuple[dict[st
     is_program = len(options.trace) == 1 and options.trace[0].suffix == ".py"
     if is_program and (options.by or options.engine in VENDORS):
         raise ValueError("--by and a vendor's --engine need a log, and a program has none")
-    own_prices, trace = (
-        prices_of(options),
-        None if is_program else trace_of(options.trace, options, options.by),
-    )
+    own_prices = prices_of(options)
+    trace = None if is_program else trace_of(options.trace, options, options.by)
     summary = trace.summary if trace else None  # A wrong file is refused before the tokenizer is loaded.
 
     from sglang_repro.inputs.tokenizer import Tokenizer  # Slow to import.

@@ -16,13 +16,9 @@ def complete(s: ProgramState, prompt: str, length: int) -> None:
 
 
 def build(data: DataSource, size: int, shared: int, own: int, output: int) -> Workload:
-    for name, value, least in (
-        ("size", size, 1),
-        ("shared", shared, 0),
-        ("own", own, 1),
-        ("output", output, 1),
-    ):
-        require_integer(f"workload.{name}", value, least)
+    for name, value in (("size", size), ("own", own), ("output", output)):
+        require_integer(f"workload.{name}", value, 1)
+    require_integer("workload.shared", shared, 0)
     data.note_generated()
     rng = random.Random(0)
     prefix = words(rng, shared)

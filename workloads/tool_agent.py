@@ -26,11 +26,7 @@ def build(
     max_characters: int | None,
 ) -> Workload:
     for name, seconds in (("tool_seconds", tool_seconds), ("user_seconds", user_seconds)):
-        if (
-            isinstance(seconds, bool)
-            or not isinstance(seconds, int | float)
-            or not 0 <= seconds < float("inf")
-        ):
+        if type(seconds) not in (int, float) or not 0 <= seconds < float("inf"):
             raise ValueError(f"workload.{name} must be a number of at least 0, not {seconds!r}")
 
     if max_characters is not None:

@@ -54,10 +54,8 @@ def build(
     if not isinstance(speed, int | float) or not speed > 0:
         raise ValueError(f"workload.speed must be above 0, not {speed}")
     data.note_own()
-    paths = [
-        Path(str(one))
-        for one in (path if isinstance(path, Iterable) and not isinstance(path, str) else [path])
-    ]
+    is_list = isinstance(path, Iterable) and not isinstance(path, str)
+    paths = [Path(str(one)) for one in (path if is_list else [path])]
     trace = Trace(paths, fields or {}, since, until, sample, seed, time_unit, block_size)
     print("\n".join(trace.summary.lines()), file=sys.stderr)
     if timed or think:
@@ -98,9 +96,8 @@ def conversations_in(trace: Trace, size: int | None) -> Iterator[tuple[int, list
         if request.conversation not in running and (size is None or started < size):
             running[request.conversation], started = (started, []), started + 1
         if request.conversation in running:
-            tools = tuple(one if isinstance(one, Content) else sys.intern(one) for one in request.tools)
             request.messages = tuple(map(once, request.messages))
-            request.tools = tools
+            request.tools = tuple(t if isinstance(t, Content) else sys.intern(t) for t in request.tools)
             running[request.conversation][1].append(request)
             if request.is_last:
                 yield running.pop(request.conversation)

@@ -21,9 +21,6 @@ def with_progress(requests: Iterable[T], label: str, total: int | None = None) -
         return
     for number, request in enumerate(rest, QUIET_FOR + 1):
         if number % LINE_EVERY == 0:
-            print(
-                f"{label}: {number:,}{f' of {total:,}' if total else ''} requests",
-                file=sys.stderr,
-                flush=True,
-            )
+            of = f" of {total:,}" if total else ""
+            print(f"{label}: {number:,}{of} requests", file=sys.stderr)
         yield request

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from sglang_repro.analysis.report.traffic_summary import money
 from sglang_repro.traffic.report.gate import read_baseline, regressions
 from sglang_repro.traffic.report.prices import INPUT, OUTPUT, READ, WRITE, Prices
 from tests.support.commands import call
@@ -41,8 +42,20 @@ def test_the_bill_is_the_logs_own_counts_at_each_models_prices(explain):
     ("entry", "named"), [(None, "no input_cost_per_token for the model"), ({INPUT: "3"}, "must be a number")]
 )
 def test_a_model_without_a_sound_price_is_refused(explain, entry, named):
-    with pytest.raises(ValueError, match=named):
-        explain(vendor_log(1, model="m"), prices=Prices(listed={"m": entry}))
+    model = "us.anthropic.claude-opus-4-5-20251101-v1:0"
+    with pytest.raises(ValueError, match=named) as error:
+        explain(vendor_log(1, model=model), prices=Prices(listed={model: entry}))
+    assert model in str(error.value)
+
+
+def test_a_write_whose_price_is_0_costs_what_other_input_does(explain):
+    records = vendor_log(1, own=1100, cache_control={"type": "ephemeral"})
+    result = explain(records, prices=Prices({INPUT: 1, READ: 0.1, WRITE: 0}))
+    assert result["cost"] == result["cost_without_cache"]
+
+
+def test_a_small_amount_has_no_exponent():
+    assert money(5.781e-5, {"currency": "USD"}) == "0.0000578 USD"
 
 
 def test_the_page_opens_with_the_bill_and_knows_no_model_that_was_not_named(tmp_path):

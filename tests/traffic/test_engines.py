@@ -149,6 +149,45 @@ def test_a_mark_on_the_request_goes_on_its_last_block_and_one_that_never_pays_is
     assert finding["fix"] == "remove the breakpoints"
 
 
+def test_shared_text_that_ends_inside_a_block_is_to_be_split_off(explain):
+    def log(blocks):
+        return [one | {"system": blocks(text(9, n))} for n, one in enumerate(vendor_log(4))]
+
+    whole = explain(
+        log(lambda own: [{"type": "text", "text": f"{text(1100, 0)} {own}", "cache_control": MARK}])
+    )
+    split = explain(log(lambda own: [block(1100, 0, MARK), {"type": "text", "text": own}]))
+    (finding,) = whole["findings"]
+    assert finding["details"][0].startswith("the first 1,10")
+    assert "of system[0], as a block of their own" in finding["details"][0]
+    assert (cached(whole), finding["tokens_lost"]) == (0, pytest.approx(cached(split), abs=6))
+
+
+@pytest.mark.parametrize(("control", "found"), [(HOUR, ["breakpoints"]), (None, [])])
+def test_waits_past_the_longest_life_are_lost_to_expiry_and_not_to_the_rules(explain, control, found):
+    result = explain(vendor_log(4, 7200, system=[block(1100, 0, control)]))
+    assert kinds(result) == [*found, "expired_cache"]
+    assert result["tokens_by_cause"]["expired_cache"] == pytest.approx(3 * 1100, abs=9)
+
+
+def test_an_hours_entry_for_short_waits_is_named_as_waste(explain):
+    (finding,) = explain(vendor_log(4, system=[block(1100, 0, HOUR)]))["findings"]
+    assert ("long life" in finding["summary"], '"5m"' in finding["details"][0]) == (True, True)
+
+
+def test_search_results_and_documents_of_blocks_are_read_as_text(explain):
+    found = {"type": "search_result", "source": "a", "title": "b", "content": [block(600, 0)]}
+    document = {"type": "document", "source": {"type": "content", "content": [block(600, 1)]}}
+    messages = [{"role": "user", "content": [found, document | {"cache_control": MARK}]}]
+    assert cached(explain([{"model": "claude-sonnet-4-5", "messages": messages}] * 2)) > 1200
+
+
+def test_the_model_and_the_hits_may_be_in_the_response_alone(explain):
+    response = {"model": "a.gguf", "usage": {"prompt_tokens": 100}, "timings": {"cache_n": 40}}
+    result = explain([{"request": {"prompt": text(100, 0)}, "response": response}])
+    assert (result["engine"], result["logged_hit_rate"]) == ("llama_cpp", pytest.approx(0.4))
+
+
 def test_a_changed_tool_choice_spoils_the_messages_alone(explain):
     request = vendor_log(1, own=600, system=[block(1100, 0, MARK)], cache_control=MARK)[0]
     result = explain([request, request | {"tool_choice": {"type": "any"}}])
@@ -220,7 +259,7 @@ def test_salts_that_keep_a_few_tenants_apart_are_no_finding(explain):
         records = vendor_log(12, system=text(400, 0), model="m")
         return kinds(explain([one | {"cache_salt": str(n % tenants)} for n, one in enumerate(records)]))
 
-    assert [salted(3), salted(12)] == [[], ["varying_salt"]]
+    assert [salted(3), salted(6), salted(12)] == [[], [], ["varying_salt"]]
 
 
 @pytest.mark.parametrize("model", ["claude-sonnet-4-5", "gpt-4o", "gpt-5.6", "org/open", "a.gguf"])

@@ -1,6 +1,7 @@
 """The result of `explain` in words."""
 
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -73,8 +74,8 @@ def costs(result: dict[str, Any]) -> dict[str, str]:
 
 def outputs(result: dict[str, Any]) -> str:
     if cost := result["output_cost"]:
-        return f"Each cost has the cache's writes in it, and {money(cost, result)} for outputs."
-    return "Each cost has the cache's writes in it. Outputs are left out, for want of a price or a length."
+        return f"The cache's writes are counted. Each cost includes {money(cost, result)} for outputs."
+    return "The cache's writes are counted. Outputs are left out, for want of a price or a length."
 
 
 def advice(finding: dict[str, Any], result: dict[str, Any], rank: int) -> str:
@@ -131,4 +132,5 @@ def place(finding: dict[str, Any], result: dict[str, Any]) -> str:
 
 
 def money(amount: float, result: dict[str, Any]) -> str:
-    return f"{amount:{',.2f' if abs(amount) >= 1 else '.3g'}} {result['currency']}"
+    digits = f"{amount:,.2f}" if abs(amount) >= 1 else f"{Decimal(f'{amount:.3g}'):f}"
+    return f"{digits} {result['currency']}"

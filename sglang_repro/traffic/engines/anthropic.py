@@ -3,12 +3,10 @@ https://platform.claude.com/docs/en/build-with-claude/prompt-caching
 """
 
 import re
-from dataclasses import dataclass
 from functools import partial
 
 from sglang_repro.traffic.engines.breakpoints import Breakpoints
 from sglang_repro.traffic.engines.rules import LongLife, Rules
-from sglang_repro.traffic.layout.vendor_blocks import Mark
 
 MODELS = re.compile(r"claude")
 # The shortest prefix that is cached. The first pattern that a model's name has counts.
@@ -19,16 +17,11 @@ MINIMUMS = {
     r"": 1024,
 }
 AN_HOUR = LongLife(3600, 2, '"ttl": "1h" in each cache_control')
-
-
-@dataclass(frozen=True)
-class Anthropic(Breakpoints):
-    def marker(self, mark: Mark) -> str:
-        return '"cache_control": {"type": "ephemeral", "ttl": "%s"}' % ("1h" if mark.is_long else "5m")
+MARKERS = tuple(f'"cache_control": {{"type": "ephemeral", "ttl": "{ttl}"}}' for ttl in ("5m", "1h"))
 
 
 def rules(model: str, shows_marks: bool) -> Rules:
     """Where a log cannot show the breakpoints, they are taken to be wherever they help."""
     minimum = next(tokens for name, tokens in MINIMUMS.items() if re.search(name, model.replace(".", "-")))
-    kind = partial(Anthropic, lookback=20) if shows_marks else Rules
+    kind = partial(Breakpoints, lookback=20, markers=MARKERS) if shows_marks else Rules
     return kind("anthropic", minimum=minimum, ttl_s=300, write_price=1.25, long_life=AN_HOUR, is_vendor=True)

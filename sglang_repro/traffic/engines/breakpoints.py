@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from sglang_repro.traffic.engines.rules import Call, Remedy, Rules, Served, branch_at, cost_of
+from sglang_repro.traffic.engines.rules import READ, Call, Remedy, Rules, Served, branch_at, cost_of
 from sglang_repro.traffic.layout.prefix_tree import Branch, PrefixTree
 from sglang_repro.traffic.layout.vendor_blocks import CALL, MESSAGES, PARTS, SYSTEM, TOOL, Mark
 
@@ -19,6 +19,8 @@ MOST_MARKS = 4
 SAMPLE = 1000
 LEAST_GAIN = 0.005
 """Of a mark, as a share of the cost."""
+LEAST_SPLIT = 256
+"""Tokens that are worth a block of their own."""
 
 Plan = tuple[Mark, ...]
 
@@ -44,27 +46,28 @@ class Outline(NamedTuple):
     def part(self, part: int) -> range:
         return range(bisect_left(self.parts, part), bisect_right(self.parts, part))
 
+    def start(self, block: int) -> int:
+        return self.ends[block - 1] if block else 0
+
+    def mark_on(self, block: int, split: int = 0) -> Mark:
+        return Mark(self.parts[block], block - self.part(self.parts[block]).start, split=split)
+
 
 @dataclass(frozen=True)
 class Breakpoints(Rules):
+    limit: str = "only at breakpoints"
     lookback: float = math.inf
     """How many positions are tried for an entry, from each breakpoint back."""
     first_marked: int = TOOL
     """The first part whose blocks can be marked."""
+    markers: tuple[str, ...] = ()
+    """What marks a block; and then for a long life."""
+    plan_needs: tuple[str, ...] = ()
     plan: Plan | None = None
     """In place of the logged breakpoints."""
 
-    def own_limits(self) -> list[str]:
-        return ["only at breakpoints"]
-
     def logged_marks(self, call: Call) -> Plan:
         return call.marks
-
-    def marker(self, mark: Mark) -> str:
-        raise NotImplementedError
-
-    def instructions(self, plan: Plan) -> list[str]:
-        return [f"{_place(mark)}: {self.marker(mark)}" for mark in plan]
 
     def serve(self, tree: PrefixTree, calls: Sequence[Call]) -> Served:
         return self._serve(tree, (Outline.of(tree, call) for call in calls))
@@ -73,16 +76,31 @@ class Breakpoints(Rules):
         yield from super().remedies(tree, calls)
         sample = [Outline.of(tree, call) for call in calls[:SAMPLE]]
         plan = self._best_plan(tree, sample)
+        planned = replace(self, plan=plan, all_live_long=False)
+        read, planned_read = (rules._serve(tree, sample)[:, READ].sum() for rules in (self, planned))
         summary = "The breakpoints are not where the shared text ends"
-        if self.plan is None and not any(map(self.logged_marks, calls)):
+        if not self._has_marks(calls):
             summary = "No block has a breakpoint, so nothing is cached"
+        elif planned_read <= read:
+            summary = "The breakpoints pay for writes, or for a long life, that reads do not repay"
         elif replace(self, lookback=math.inf)._cost(tree, sample) < 0.9 * self._cost(tree, sample):
-            summary = (
-                f"The last entry lies over {self.lookback} blocks before a breakpoint, past its lookback"
-            )
+            summary = f"The last entry lies past a breakpoint's lookback of {self.lookback} blocks"
         advice = "put the breakpoints on just these blocks" if plan else "remove the breakpoints"
-        rules = replace(self, plan=plan, all_live_long=False)
-        yield Remedy("breakpoints", summary, advice, rules, tuple(self.instructions(plan)))
+        places = [f"{_place(mark)}: {self.markers[mark.is_long]}" for mark in plan]
+        yield Remedy("breakpoints", summary, advice, planned, (*places, *self.plan_needs))
+
+    def lasting(self, tree: PrefixTree, calls: Sequence[Call]) -> Self:
+        """Where only expiry keeps breakpoints from paying, it has those that would."""
+        lasting = super().lasting(tree, calls)
+        if self._has_marks(calls):
+            return lasting
+        sample = [Outline.of(tree, call) for call in calls[:SAMPLE]]
+        marked = replace(lasting, plan=lasting._best_plan(tree, sample))
+        expires = replace(self, plan=marked.plan)._cost(tree, sample) > marked._cost(tree, sample)
+        return marked if expires else lasting
+
+    def _has_marks(self, calls: Sequence[Call]) -> bool:
+        return any(map(self.logged_marks, calls)) if self.plan is None else bool(self.plan)
 
     def _serve(self, tree: PrefixTree, outlines: Iterable[Outline]) -> Served:
         entries: dict[tuple[Branch, int], tuple[float, float]] = {}
@@ -90,31 +108,31 @@ class Breakpoints(Rules):
         for outline in outlines:
             call, path, ends, positions, _ = outline
             now, marked = call.request.time or 0, self._marked(outline)
-            read, shared = 0, bisect_right(ends, tree.hits[call.number]) - 1
-            for block in marked:
+            read, shared = 0, bisect_right(ends, tree.hits[call.number])
+            for own in marked:
+                block = bisect_left(ends, own)
                 first = bisect_right(positions, positions[block] - self.lookback)
-                for end in reversed(ends[first : min(block, shared) + 1]):
+                for end in (own, *reversed(ends[first : min(block, shared)])):
                     used, life_s = entries.get(key := (branch_at(path, end), end), (-math.inf, 0))
                     if now - used <= life_s:
                         read, entries[key] = max(read, end), (now, life_s)
                         break
-            for block, is_long in marked.items():
-                used, life_s = entries.get(key := (branch_at(path, ends[block]), ends[block]), (-math.inf, 0))
+            for end, is_long in marked.items():
+                used, life_s = entries.get(key := (branch_at(path, end), end), (-math.inf, 0))
                 entries[key] = now, life_s if now - used <= life_s else self.life_s(is_long)
-            long = max((ends[block] for block, is_long in marked.items() if is_long), default=0)
-            rows.append((tree.lengths[call.number], read, long, ends[max(marked)] if marked else 0))
+            long = max((end for end, is_long in marked.items() if is_long), default=0)
+            rows.append((tree.lengths[call.number], read, long, max(marked, default=0)))
         return np.array(rows, float)
 
     def _marked(self, outline: Outline) -> dict[int, bool]:
-        """The blocks whose breakpoints count, each with whether its entry lives long."""
+        """Where the marked prefixes end that are long enough, each with whether its entry lives long."""
         marked = {}
-        for part, at, is_long in self.logged_marks(outline.call) if self.plan is None else self.plan:
-            blocks = outline.part(part)
-            if (
-                -len(blocks) <= at < len(blocks)
-                and outline.ends[blocks[at]] * outline.call.scale >= self.minimum
-            ):
-                marked[blocks[at]] = is_long or self.all_live_long
+        for part, at, is_long, split in self.logged_marks(outline.call) if self.plan is None else self.plan:
+            if -len(blocks := outline.part(part)) <= at < len(blocks):
+                whole = outline.ends[blocks[at]]
+                end = min(whole, outline.start(blocks[at]) + split) if split else whole
+                if end * outline.call.scale >= self.minimum:
+                    marked[end] = is_long or self.all_live_long
         return marked
 
     def _cost(self, tree: PrefixTree, sample: Sequence[Outline]) -> float:
@@ -130,7 +148,7 @@ class Breakpoints(Rules):
 
         def with_lives(marks: frozenset[Mark]) -> Plan:
             """Long-lived marks must come first."""
-            ordered = sorted(marks, key=lambda mark: (mark.part, mark.block < 0, mark.block))
+            ordered = sorted(marks, key=lambda mark: (mark.part, mark.block < 0, mark.block, not mark.split))
             longs = range(len(marks) + 1 if self.long_life else 1)
             return min(
                 (tuple(m._replace(is_long=at < n) for at, m in enumerate(ordered)) for n in longs), key=cost
@@ -146,14 +164,18 @@ class Breakpoints(Rules):
 
     def _candidates(self, tree: PrefixTree, sample: Sequence[Outline]) -> list[frozenset[Mark]]:
         """Where shared text ends: at a fixed block, or near the end with more marks in reach before it."""
-        fixed, from_end = Counter[Mark](), Counter[int]()
+        fixed, inside, from_end = Counter[Mark](), Counter[Mark](), Counter[int]()
         for outline in sample:
             shared = max((branch.end for branch in outline.path if branch.requests > 1), default=0)
             from_end[bisect_right(outline.ends, shared) - 1 - len(outline.ends)] += shared
             if (block := bisect_right(outline.ends, tree.hits[outline.call.number]) - 1) >= 0:
-                part = outline.parts[block]
-                fixed[Mark(part, block - outline.part(part).start)] += outline.ends[block]
-        singles = [Mark(TOOL, -1), Mark(SYSTEM, -1), *(mark for mark, _ in fixed.most_common(3))]
+                fixed[outline.mark_on(block)] += outline.ends[block]
+            for end in (branch.end for branch in outline.path if branch.end <= shared):
+                block = min(bisect_right(outline.ends, end), len(outline.ends) - 1)
+                if end < outline.ends[block] and (split := end - outline.start(block)) >= LEAST_SPLIT:
+                    inside[outline.mark_on(block, split)] += end
+        common = fixed.most_common(3) + inside.most_common(1)
+        singles = [Mark(TOOL, -1), Mark(SYSTEM, -1), *(mark for mark, _ in common)]
         step, most = (int(self.lookback), MOST_MARKS) if self.lookback < math.inf else (0, 1)
         return [frozenset([mark]) for mark in singles if mark.part >= self.first_marked] + [
             frozenset(Mark(MESSAGES, last - step * back) for back in range(count))
@@ -163,11 +185,11 @@ class Breakpoints(Rules):
 
 
 def _place(mark: Mark) -> str:
-    if mark.part == MESSAGES:
-        where = f"{-mark.block} from the end" if mark.block < 0 else f"{mark.block + 1} from the start"
-        return (
-            "the last content block of messages" if mark.block == -1 else f"content block {where} of messages"
-        )
-    return (
-        f"the last block of {PARTS[mark.part]}" if mark.block == -1 else f"{PARTS[mark.part]}[{mark.block}]"
-    )
+    if mark.split:
+        return f"the first {mark.split:,} tokens of {_place(mark._replace(split=0))}, as a block of their own"
+    if mark.block == -1:
+        return f"the last {'content ' * (mark.part == MESSAGES)}block of {PARTS[mark.part]}"
+    if mark.part != MESSAGES:
+        return f"{PARTS[mark.part]}[{mark.block}]"
+    where = f"{-mark.block} from the end" if mark.block < 0 else f"{mark.block + 1} from the start"
+    return f"content block {where} of messages"

@@ -29,11 +29,9 @@ class Held(NamedTuple):
 
 @dataclass(frozen=True)
 class Slots(Rules):
+    limit: str = "one earlier prompt at a time"
     host_tokens: float = math.inf
     always_caches: bool = False
-
-    def own_limits(self) -> list[str]:
-        return ["one earlier prompt at a time"]
 
     def matches(self, tree: PrefixTree, calls: Sequence[Call]) -> Iterator[int]:
         """Calls come one at a time. Idle slots are emptied, so one is in use, unless calls name theirs."""
@@ -63,12 +61,9 @@ def _load(saved: deque[Held], shared: Callable[[int], int], match: int, kept: fl
     """A saved prompt replaces the slot's if more of it matches, both in tokens and as a share."""
     best = None
     for one in saved:
-        if (
-            (own := shared(one.request)) > match
-            and own / one.tokens > kept
-            and own >= LEAST_LOADED * one.tokens
-        ):
-            best, match, kept = one, own, own / one.tokens
+        share = (own := shared(one.request)) / one.tokens
+        if own > match and share > kept and share >= LEAST_LOADED:
+            best, match, kept = one, own, share
     if best:
         saved.remove(best)
     return match

@@ -28,15 +28,13 @@ class Automatic(Rules):
 class Marked(Breakpoints):
     """From GPT-5.6 on. Unless a request says otherwise, its last message has a breakpoint."""
 
+    first_marked: int = SYSTEM
+    markers: tuple[str, ...] = ('"prompt_cache_breakpoint": {"mode": "explicit"}',)
+    plan_needs: tuple[str, ...] = ('the request: "prompt_cache_options": {"mode": "explicit"}',)
+
     def logged_marks(self, call: Call) -> Plan:
         is_explicit = value_at(call.setting("prompt_cache_options"), "mode") == "explicit"
         return (call.marks if is_explicit else (*call.marks, Mark(MESSAGES, -1)))[-MOST_MARKS:]
-
-    def marker(self, mark: Mark) -> str:
-        return '"prompt_cache_breakpoint": {"mode": "explicit"}'
-
-    def instructions(self, plan: Plan) -> list[str]:
-        return [*super().instructions(plan), 'the request: "prompt_cache_options": {"mode": "explicit"}']
 
 
 def rules(model: str, shows_marks: bool) -> Rules:
@@ -45,6 +43,4 @@ def rules(model: str, shows_marks: bool) -> Rules:
     if version < (5, 6):
         is_long = version == (5, 5)  # It has no other retention.
         return Automatic("openai", STEP, MINIMUM, IDLE_S, 1, A_DAY, is_long, is_vendor=True)
-    if not shows_marks:
-        return Rules("openai", 1, MINIMUM, 1800, 1.25, is_vendor=True)
-    return Marked("openai", 1, MINIMUM, 1800, 1.25, is_vendor=True, first_marked=SYSTEM)
+    return (Marked if shows_marks else Rules)("openai", 1, MINIMUM, 1800, 1.25, is_vendor=True)

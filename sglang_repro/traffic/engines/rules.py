@@ -71,19 +71,19 @@ class Rules:
     """For a model that cannot resume anywhere: where it can later, given a prompt's length and its match."""
     window: int = 0
     """Such a model can resume anywhere in a prompt of up to this length."""
+    limit: str = ""
+    """In words, what else it asks."""
 
     def __str__(self) -> str:
         limits = {
+            self.limit: self.limit,
             f"pages of {plural(self.page, 'token')}": self.page > 1,
             f"prefixes of {self.minimum:,} tokens or more": self.minimum,
             "checkpoints of the model's state": self.checkpoints,
             f"kept for {duration(self.ttl_s)} by default": self.ttl_s < math.inf,
         }
-        said = [*self.own_limits(), *(text for text, holds in limits.items() if holds)]
-        return f"{self.name} ({', '.join(said) or 'any prefix'})"
-
-    def own_limits(self) -> list[str]:
-        return []
+        said = ", ".join(text for text, holds in limits.items() if holds)
+        return f"{self.name} ({said or 'any prefix'})"
 
     @property
     def relative_prices(self) -> tuple[float, float, float, float]:
@@ -127,9 +127,10 @@ class Rules:
             advice = f"ask for {duration(self.long_life.ttl_s)} with {self.long_life.setting}"
             yield Remedy("expired_cache", summary, advice, replace(self, all_live_long=True))
         elif not self.is_vendor:
-            yield Remedy("expired_cache", summary, "keep the cache through those waits", self.lasting())
+            advice = "keep the cache through those waits"
+            yield Remedy("expired_cache", summary, advice, self.lasting(tree, calls))
 
-    def lasting(self) -> Self:
+    def lasting(self, tree: PrefixTree, calls: Sequence[Call]) -> Self:
         longer = self.long_life and self.long_life._replace(ttl_s=math.inf)
         return replace(self, ttl_s=math.inf, long_life=longer)
 
@@ -156,7 +157,6 @@ def branch_at(path: Sequence[Branch], length: int) -> Branch:
 
 def cost_of(served: Served, prices: Any) -> NDArray[np.float64]:
     """Of each prompt. A token is read, written for long, written or only computed, in that order."""
-    ends = np.maximum.accumulate(served[:, [READ, LONG, WRITE, PROMPT]], axis=1)
-    return np.asarray(
-        (np.diff(ends, prepend=0) * np.asarray(prices)[..., [READ, LONG, WRITE, PROMPT]]).sum(1)
-    )
+    order = [READ, LONG, WRITE, PROMPT]
+    tokens = np.diff(np.maximum.accumulate(served[:, order], axis=1), prepend=0)
+    return np.asarray((tokens * np.asarray(prices)[..., order]).sum(1))

@@ -33,6 +33,8 @@ class Mark(NamedTuple):
     block: int
     """In its part; from the end if it is negative."""
     is_long: bool = False
+    split: int = 0
+    """If set, it goes on so many of the block's first tokens, which become a block of their own."""
 
 
 def vendor_blocks(request: Request, opening: str = "") -> Iterator[Block]:

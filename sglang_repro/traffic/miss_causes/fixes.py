@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
@@ -12,10 +11,8 @@ from sglang_repro.traffic.progress import with_progress
 
 LAST = 4  # So many tokens at the end of a prompt need not recur in the next.
 
-
-class Fix(Protocol):
-    def apply(self, request: int, prompt: Tokens, fixed: PrefixTree) -> Tokens:
-        """`fixed` has the requests before this one. The same array comes back if it does not apply."""
+Fix = Callable[[int, Tokens, PrefixTree], Tokens]
+"""Gets a request, its prompt and the fixed trace so far. The same array comes back if it does not apply."""
 
 
 @dataclass(frozen=True)
@@ -32,13 +29,8 @@ class VaryingSpan:
         found = (text.find(anchor.tobytes(), self.opening.nbytes) for anchor in self.anchors)
         return next((at // width for at in found if at >= 0 and at % width == 0), None)
 
-
-@dataclass(frozen=True)
-class MoveToEnd:
-    span: VaryingSpan
-
-    def apply(self, request: int, prompt: Tokens, fixed: PrefixTree) -> Tokens:
-        begin, end = len(self.span.opening), self.span.end_in(prompt)
+    def move_to_end(self, request: int, prompt: Tokens, fixed: PrefixTree) -> Tokens:
+        begin, end = len(self.opening), self.end_in(prompt)
         return prompt if end is None else np.concatenate([prompt[:begin], prompt[end:], prompt[begin:end]])
 
 
@@ -93,14 +85,14 @@ def continues(prompt: Tokens, partner: Tokens, end: int, partner_end: int, run: 
 
 
 def apply_fix(
-    make_fix: Callable[[PrefixTree], Fix], is_text: Sequence[int], tree: PrefixTree
+    is_text: Sequence[int], make_fix: Callable[[PrefixTree], Fix], tree: PrefixTree
 ) -> tuple[PrefixTree, int]:
     """The trace with the fix made, and how many requests it applied to."""
     fix, fixed, changed = make_fix(tree), PrefixTree(), 0
     for request, outputs in with_progress(enumerate(tree.output_lengths), "Trying a fix", len(tree)):
         tokens = tree[request]
         prompt, output = tokens[: len(tokens) - outputs], tokens[len(tokens) - outputs :]
-        rewritten = fix.apply(request, prompt, fixed) if is_text[request] else prompt
+        rewritten = fix(request, prompt, fixed) if is_text[request] else prompt
         changed += rewritten is not prompt
         fixed.add(np.concatenate([rewritten, output]), outputs, tree.caches[request])
     return fixed, changed

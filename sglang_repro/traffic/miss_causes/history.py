@@ -98,11 +98,8 @@ def _align(before: Sequence[Message], now: Sequence[Message]) -> list[Match]:
 
 def _key(turn: Message) -> object:
     """What no known edit changes."""
-    return (
-        stable_content(turn)
-        if turn["role"] in ("user", "assistant")
-        else (turn["role"], turn.get("tool_call_id"))
-    )
+    is_spoken = turn["role"] in ("user", "assistant")
+    return stable_content(turn) if is_spoken else (turn["role"], turn.get("tool_call_id"))
 
 
 def _edit(before: Sequence[Message], at: int, now: Message) -> str | None:
@@ -112,11 +109,8 @@ def _edit(before: Sequence[Message], at: int, now: Message) -> str | None:
     if was["content"] == now["content"] or was["role"] == "system":
         return None
     if was["role"] == "assistant":
-        return (
-            REASONING
-            if stable_content(was) == stable_content(now) or was["content"].endswith(now["content"])
-            else "other"
-        )
+        is_stripped = stable_content(was) == stable_content(now) or was["content"].endswith(now["content"])
+        return REASONING if is_stripped else "other"
     # Without tool calls, an agent hands back output as the user's answer to a reply.
     is_answer = at and before[at - 1]["role"] == "assistant" and len(now["content"]) < len(was["content"])
     return TRIMMED if was["role"] == "tool" or is_answer else "other"

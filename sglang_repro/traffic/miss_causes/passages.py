@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import count
 
@@ -48,16 +48,11 @@ class PassageOrder:
         }
         others = Counter(id(self._last_in[key]) for key in long if key in self._last_in)
         texts = {id(self._last_in[key]): self._last_in[key] for key in long if key in self._last_in}
-        for name, shared in others.most_common(2):
-            other = texts[name]
-            if shared < 2 or [*filter(set(other).__contains__, own)] == [
-                *filter(set(own).__contains__, other)
-            ]:
+        for other in (texts[name] for name, shared in others.most_common(2) if shared > 1):
+            if _among(own, other) == _among(other, own):
                 continue
-            once = {key for key, n in Counter(own).items() if n == 1} & {
-                k for k, n in Counter(other).items() if n == 1
-            }
-            orders = ([key for key in one if key in once] for one in (own, other))
+            once = _single(own) & _single(other)
+            orders = _among(own, once), _among(other, once)
             moved = {a for a, b in zip(*orders, strict=True) if a != b}
             if len(moved & long) > 1:
                 places = [at for at, key in enumerate(own) if key in moved]
@@ -77,9 +72,8 @@ class PassageOrder:
         return request if is_same else replace(request, prompt=prompt, messages=messages)
 
     def _in_order(self, role: str, text: str) -> str:
-        if role not in self._margins or self._moved.isdisjoint(
-            map(hash, lines := _unnumbered(text).split("\n"))
-        ):
+        lines = _unnumbered(text).split("\n") if role in self._margins else []
+        if self._moved.isdisjoint(map(hash, lines)):
             return text
         begin, end = self._margins[role][0], len(lines) - self._margins[role][1]
         frames = {line for line in lines[begin:end] if line.strip() and lines.count(line) > 1}
@@ -97,6 +91,14 @@ class PassageOrder:
         return re.sub(NUMBER, lambda _: str(next(numbers)), "\n".join([*lines[:begin], body, *lines[end:]]))
 
 
+def _among(keys: Iterable[int], others: Iterable[int]) -> list[int]:
+    return list(filter(set(others).__contains__, keys))
+
+
+def _single(keys: Iterable[int]) -> set[int]:
+    return {key for key, times in Counter(keys).items() if times == 1}
+
+
 def _unnumbered(text: str) -> str:
     """Numbers that count the passages, as in `[1]` or `Document 2:`, belong to their places."""
     numbers: dict[str, list[int]] = {}
@@ -105,8 +107,6 @@ def _unnumbered(text: str) -> str:
     counting = {
         s for s, ns in numbers.items() if len(ns) > 1 and ns[0] < 2 and ns == [*range(ns[0], ns[0] + len(ns))]
     }
-    return (
-        _LABEL.sub(lambda label: label[1] + NUMBER if label[1] in counting else label[0], f"\n{text}")[1:]
-        if counting
-        else text
-    )
+    if not counting:
+        return text
+    return _LABEL.sub(lambda label: label[1] + NUMBER if label[1] in counting else label[0], f"\n{text}")[1:]

@@ -7,7 +7,7 @@ from sglang_repro.traffic.layout.vendor_blocks import MESSAGE_SETTINGS, message_
 from sglang_repro.traffic.miss_causes.cause import RequestCause
 from sglang_repro.traffic.requests import Request
 
-# Fewer salts than this, or than half the conversations, are taken to keep tenants apart on purpose.
+# Fewer salts than this, or salts that two conversations share on average, keep tenants apart on purpose.
 LEAST_SALTS = 5
 
 
@@ -22,7 +22,7 @@ class SettingChanges:
             self._conversations.add(request.conversation)
 
     def causes(self) -> Iterator[RequestCause]:
-        if len(self._salts) >= max(LEAST_SALTS, len(self._conversations) / 2):
+        if len(self._salts) >= LEAST_SALTS and 2 * len(self._salts) > len(self._conversations):
             yield RequestCause(
                 "varying_salt",
                 f"The cache_salt varies, and makes {len(self._salts):,} caches",

@@ -6,17 +6,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from sglang_repro.traffic.layout.prefix_tree import PrefixTree, Tokens, shared_length
+from sglang_repro.traffic.miss_causes import fixes
 from sglang_repro.traffic.miss_causes.cause import CONTEXT, Example, TokenCause, excerpt
-from sglang_repro.traffic.miss_causes.fixes import (
-    AppendOnly,
-    Fix,
-    KeepOneOrder,
-    MoveToEnd,
-    VaryingSpan,
-    apply_fix,
-    continues,
-)
 from sglang_repro.traffic.miss_causes.near_duplicates import Difference, Similarity
 from sglang_repro.traffic.read.messages import THINKING
 
@@ -100,16 +94,11 @@ class VaryingText:
 
     def _kind(self, pair: Pair) -> str:
         found = pair.found
-        own, other = (
-            self._decode(pair.own[pair.begin : found.end]),
-            self._decode(pair.partner[pair.begin : found.partner_end]),
-        )
+        own = self._decode(pair.own[pair.begin : found.end])
+        other = self._decode(pair.partner[pair.begin : found.partner_end])
         if found.is_reordered and len(own) > 30:
-            around = (
-                self._decode(one[max(0, found.begin - 32) : found.end + 8])
-                for one in (pair.own, pair.partner)
-            )
-            text, others = around
+            around = slice(max(0, found.begin - 32), found.end + 8)
+            text, others = self._decode(pair.own[around]), self._decode(pair.partner[around])
             names, other_names = _NAME.findall(text), _NAME.findall(others)
             if _TOOL.search(text) and names != other_names and sorted(names) == sorted(other_names):
                 return "reordered_tools"
@@ -121,7 +110,7 @@ class VaryingText:
                 return "timestamp"
             if len(value.split()) <= 4 and _ID.search(value):
                 return "id"
-        if continues(pair.own, pair.partner, found.end, found.partner_end, found.run):
+        if fixes.continues(pair.own, pair.partner, found.end, found.partner_end, found.run):
             gone = self._decode(pair.partner[max(0, pair.begin - 4) : found.partner_end + 4])
             if len(THINKING.sub("", gone)) < min(len(gone), len(own) + 80):
                 return "stripped_reasoning"
@@ -129,41 +118,36 @@ class VaryingText:
         return "varying_text"
 
     def _causes(self, kind: str, pairs: list[Pair]) -> list[TokenCause]:
-        fixes: dict[str, Callable[[PrefixTree], Fix]] = {}
+        ways: dict[str, Callable[[PrefixTree], fixes.Fix]] = {}
         if kind in HISTORIES:
             advice = "leave earlier turns as they were, and put what changed at the end"
-            fixes[advice] = lambda tree: AppendOnly(tree, self._similarity)
+            ways[advice] = lambda tree: fixes.AppendOnly(tree, self._similarity).apply
         else:
             span = _span_of(pairs)
-            fixes["move it to the end of the prompt"] = lambda _: MoveToEnd(span)
+            ways["move it to the end of the prompt"] = lambda _: span.move_to_end
         if kind.startswith("reordered"):
-            fixes["always write them in the same order"] = lambda _: KeepOneOrder(self._similarity)
+            ways["always write them in the same order"] = lambda _: fixes.KeepOneOrder(self._similarity).apply
         pair = next(pair for pair in pairs if self._kind(pair) == kind)
         example = Example(
             pair.request, pairs[0].begin, excerpt(pair.own, pair.begin, pair.found.end, self._decode)
         )
         summary = f"{WHAT_VARIES[kind]} at token {example.position} hides the shared text after it"
-        return [
-            TokenCause(kind, summary, advice, partial(apply_fix, fix, self._similarity.is_text), example)
-            for advice, fix in fixes.items()
-        ]
+        apply = partial(fixes.apply_fix, self._similarity.is_text)
+        return [TokenCause(kind, summary, way, partial(apply, fix), example) for way, fix in ways.items()]
 
 
 def _hidden_tokens(pairs: list[Pair]) -> int:
     return sum(pair.found.run + pair.found.end - pair.begin for pair in pairs)
 
 
-def _span_of(pairs: list[Pair]) -> VaryingSpan:
+def _span_of(pairs: list[Pair]) -> fixes.VaryingSpan:
     """Takes the anchors one by one, each time the one with which most pairs agree furthest after it."""
     opening = pairs[0].own[: pairs[0].begin]
-    ends = Counter(pair.own[pair.found.end : pair.found.end + ANCHOR].tobytes() for pair in pairs)
-    by_text = {pair.own[pair.found.end : pair.found.end + ANCHOR].tobytes(): pair for pair in pairs}
-    candidates = [
-        by_text[text].own[by_text[text].found.end :][:ANCHOR] for text, _ in ends.most_common(MOST_ANCHORS)
-    ]
+    ends = Counter(pair.own[pair.found.end :][:ANCHOR].tobytes() for pair in pairs)
+    candidates = [np.frombuffer(text, opening.dtype) for text, _ in ends.most_common(MOST_ANCHORS)]
 
     def agreement(anchor: Tokens, pair: Pair) -> int:
-        own, other = (VaryingSpan(opening, [anchor]).end_in(tokens) for tokens in (pair.own, pair.partner))
+        own, other = map(fixes.VaryingSpan(opening, [anchor]).end_in, (pair.own, pair.partner))
         is_past = own is not None and other is not None and own >= pair.found.end
         return shared_length(pair.own[own:], pair.partner[other:]) if is_past else 0
 
@@ -175,4 +159,4 @@ def _span_of(pairs: list[Pair]) -> VaryingSpan:
         scores = [
             [score for score, taken in zip(row, scores[best], strict=True) if not taken] for row in scores
         ]
-    return VaryingSpan(opening, anchors)
+    return fixes.VaryingSpan(opening, anchors)

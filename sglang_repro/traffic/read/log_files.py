@@ -48,20 +48,16 @@ def records_in(
     if "\0" in first[:16]:
         raise ValueError(f"{path} is neither Parquet nor text in UTF-8; save it as CSV or JSON, in UTF-8")
     if header := find_header(first, is_header):
-        return (
-            (
-                line,
-                row
-                if isinstance(row, BrokenRecord)
-                else {k: v if v.strip() else None for k, v in row.items()},
-            )
-            for line, row in iter_rows(pieces, header, skips_spaces=True)
-        )
+        return ((line, _without_blanks(row)) for line, row in iter_rows(pieces, header, skips_spaces=True))
     if "\n{" in first:  # After a banner, or a line whose start is cut off.
         return iter_json_values(pieces, path)
     raise ValueError(
         f"{path}, line 1: not valid JSON, nor a table with known columns; map a field that has another name"
     )
+
+
+def _without_blanks(row: dict[str, str] | BrokenRecord) -> dict[str, Any] | BrokenRecord:
+    return row if isinstance(row, BrokenRecord) else {k: v if v.strip() else None for k, v in row.items()}
 
 
 def _parquet_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:

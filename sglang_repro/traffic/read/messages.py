@@ -22,6 +22,7 @@ ROLES = {
 THINKING = re.compile(r"<(think|thinking|reasoning|thought)>.*?</\1>\s*", re.DOTALL)
 _CALL = re.compile(r".*(tool_use|[-_]call)")
 _RESULT = re.compile(r".*(tool[-_]result|_call_(output|response))")
+_PART = re.compile(r"text$|image|^search_result$")
 # Anthropic's rule, since a larger image is scaled down. One whose size is unknown counts as the largest.
 PIXELS_A_TOKEN, MOST_IMAGE_TOKENS = 750, 1600
 
@@ -78,8 +79,10 @@ def text_of(content: Any) -> str:
             return str(content[key])
     if kind in ("image", "image_url", "input_image") and (image := _source(content)):
         return _image_words(image)
-    if kind == "document" and _kind(content.get("source")) == "text":
-        return _source(content)
+    if kind == "document" and _kind(source := content.get("source")) in ("text", "content"):
+        return text_of(_first(source, "data", "content"))
+    if kind == "search_result":
+        return text_of([content.get(key) for key in ("source", "title", "content")])
     if kind == "text":
         raise ValueError("a part of type text has no text")
     raise ValueError(f"a message's content must be text or parts of text, not {ascii(str(kind)[:20])[1:-1]}")
@@ -112,7 +115,7 @@ def _mark(holder: Any) -> str | None:
 
 
 def _source(part: Any) -> str:
-    """An image's or a document's data, address or id."""
+    """An image's data, address or id."""
     while isinstance(part, dict):
         part = _first(part, "source", "image_url", "image", "data", "url", "file_id")
     return part if isinstance(part, str) else ""
@@ -214,5 +217,5 @@ def _call_id(part: dict[str, Any]) -> str:
 
 def _result_text(result: Any) -> str:
     """A tool may return any JSON."""
-    has_parts = isinstance(result, list) and any(re.search("text$|image", _kind(part)) for part in result)
+    has_parts = isinstance(result, list) and any(_PART.search(_kind(part)) for part in result)
     return text_of(result) if has_parts or isinstance(result, str | None) else as_json(result)

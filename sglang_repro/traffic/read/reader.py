@@ -61,8 +61,8 @@ class Reader:
     ) -> None:
         self._fields = {name: str(path) if path else "" for name, path in fields.items()}
         self._time_unit, self._block_size, self._summary = time_unit, block_size, summary
-        self._formats: dict[tuple[str, ...], Format | None] = {}
-        self._lookups: dict[tuple[object, ...], Lookups] = {}
+        self._format = lru_cache(MOST_SHAPES)(self._find_format)
+        self._lookups = lru_cache(MOST_SHAPES)(self._plan)
         self._records = self._traces = 0
         self._calls: set[int] = set()
         self._hashed_file: str | None = None
@@ -130,25 +130,17 @@ class Reader:
             return []
         return requests
 
-    def _format(self, keys: tuple[str, ...]) -> Format | None:
-        if keys not in self._formats:
-            if len(self._formats) > MOST_SHAPES:
-                self._formats.clear()
-            lowered = {re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", key.strip()).lower() for key in keys}
-            lowered |= {key.strip().lower() for key in keys}
-            is_mapped = any(_steps(self._fields.get(name, ""), keys) for name in _PROMPTS)
-            known = (f for f in (*FORMATS, *LAST_RESORTS * (not is_mapped)) if f.matches(lowered))
-            self._formats[keys] = next(known, OPENAI if is_mapped else None)
-        return self._formats[keys]
+    def _find_format(self, keys: tuple[str, ...]) -> Format | None:
+        lowered = {re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", key.strip()).lower() for key in keys}
+        lowered |= {key.strip().lower() for key in keys}
+        is_mapped = any(_steps(self._fields.get(name, ""), keys) for name in _PROMPTS)
+        known = (f for f in (*FORMATS, *LAST_RESORTS * (not is_mapped)) if f.matches(lowered))
+        return next(known, OPENAI if is_mapped else None)
 
     def _found(self, entry: Entry, format: Format) -> Record:
         """The user's paths come first, then what the format has worked out, then its paths."""
-        if (shape := (format, *entry.values)) not in self._lookups:
-            if len(self._lookups) > MOST_SHAPES:
-                self._lookups.clear()
-            self._lookups[shape] = self._plan(format, tuple(entry.values))
         found = {name: v for name, v in entry.known.items() if v is not None and name not in self._fields}
-        for name, key, inner in self._lookups[shape]:
+        for name, key, inner in self._lookups(format, tuple(entry.values)):
             if name not in found:
                 value = entry.values[key] if inner is None else value_at(entry.values[key], inner)
                 if not _is_gap(value, name):
@@ -197,10 +189,8 @@ class Reader:
         if "time" in found:
             stated_unit = self._time_unit or found.get("unit_of_time")
             request.time = self._seconds(found["time"], format, stated_unit)
-            if found.get("end_time"):
-                request.duration = max(
-                    0, self._seconds(found["end_time"], format, stated_unit) - request.time
-                )
+            if end := found.get("end_time"):
+                request.duration = max(0, self._seconds(end, format, stated_unit) - request.time)
         return request
 
     def _seconds(self, time: Any, format: Format, stated_unit: str | None) -> float:

@@ -106,10 +106,7 @@ class Trace:
         for request in with_progress(self._in_order(summary), "Sorting"):
             if self.by == "conversation":
                 request.group = request.group or request.conversation
-            if self._is_in_window(request) and (
-                self.sample == 1
-                or random.Random(f"{self.seed} {request.conversation}").random() < self.sample
-            ):
+            if self._is_in_window(request) and self._is_sampled(request):
                 lasts.append(True)
                 if request.conversation in conversations:
                     lasts[conversations[request.conversation]] = False
@@ -119,12 +116,11 @@ class Trace:
                 if request.time is not None:
                     times = [min(times[0], request.time), request.time]
         if not kept:
-            narrowed = " in that window or sample" * (
-                (self.since, self.until, self.sample) != (None, None, 1)
-            )
+            is_narrowed = (self.since, self.until, self.sample) != (None, None, 1)
             causes = [*summary.skipped, *summary.odd, *summary.caveats]
-            skipped = f"; left out are {'; '.join(causes)}" * bool(causes and not narrowed)
-            raise ValueError(f"{', '.join(map(str, self._paths))} has no requests{narrowed}{skipped}")
+            skipped = f"; left out are {'; '.join(causes)}" * bool(causes)
+            why = " in that window or sample" if is_narrowed else skipped
+            raise ValueError(f"{', '.join(map(str, self._paths))} has no requests{why}")
         summary.conversations = len(conversations)
         if times[0] == times[1]:
             summary.unitless.discard("time")
@@ -174,9 +170,10 @@ class Trace:
             return True
         if request.time is None:
             raise ValueError(f"{request.place}: a time window needs each request's time")
-        return (self.since is None or self.since <= request.time) and (
-            self.until is None or request.time < self.until
-        )
+        return (self.since or 0) <= request.time and (self.until is None or request.time < self.until)
+
+    def _is_sampled(self, request: Request) -> bool:
+        return self.sample == 1 or random.Random(f"{self.seed} {request.conversation}").random() < self.sample
 
 
 def _joined(request: Request, reader: Reader, summary: ReadSummary) -> Request:

@@ -80,22 +80,16 @@ class Explanation:
         if (blocks := request.blocks) is None and request.input_tokens:
             self.check.add(length, request.input_tokens)
         self.lengths["prompt"].append(length)
-        self._calls.append(
-            Call(
-                number,
-                replace(request, prompt="", messages=(), tools=(), blocks=None, reply=()),
-                (request.input_tokens or length) / length,
-                marks_in(self._in_blocks(request) or ()),
-                max(0, length - len(blocks.ids) * blocks.size) if blocks else None,
-            )
-        )
+        bare = replace(request, prompt="", messages=(), tools=(), blocks=None, reply=())
+        unhashed = max(0, length - len(blocks.ids) * blocks.size) if blocks else None
+        marks = marks_in(self._in_blocks(request) or ())
+        self._calls.append(Call(number, bare, (request.input_tokens or length) / length, marks, unhashed))
 
     def result(self, constants: Container[str] = (), *, is_split: bool = False) -> dict[str, Any]:
         """`constants` are timestamps and ids that are known not to change."""
         tree, ledger, findings = self._tree, self._ledger, self.findings()
-        firsts = {
-            call.request.conversation: call.number for call in reversed(self._calls) if call.unhashed is None
-        }
+        texts = (call for call in reversed(self._calls) if call.unhashed is None)
+        firsts = {call.request.conversation: call.number for call in texts}
         steady = list(steady_values(findings.setup.tree, sorted(firsts.values()), self._encoder.decode))
         findings.note_steady(steady, constants)
         largest = max([2 * SMALLEST_CACHE, *(curve.pages * curve.page_tokens for curve in self._curves)])

@@ -23,6 +23,8 @@ LEAST_SAVING = 0.02
 # Shares of the prompt tokens. They are low enough that 20 points between any two rates make a finding.
 LEAST_EXPIRED, LEAST_BY_RULES, LEAST_GAP = 0.01, 0.15, 0.1
 MOST_DETAILS = 10
+_OWN_MISSES = "fix the routing among replicas, or the eviction from a cache that is too small"
+_VENDORS_MISSES = "fix the routing, so calls reach one account and region after their prefix is written"
 
 
 @dataclass(frozen=True)
@@ -84,8 +86,8 @@ class Findings:
         self._account_for_the_rest()
 
     def note_steady(self, values: Sequence[SteadyValue], constants: Container[str]) -> None:
-        for kind in dict.fromkeys(one.kind for one in values if one.value not in constants):
-            one = next(one for one in values if one.kind == kind and one.value not in constants)
+        firsts = {one.kind: one for one in reversed(values) if one.value not in constants}
+        for kind, one in sorted(firsts.items(), key=lambda item: item[1].example.position):
             summary = (
                 f"{WHAT_VARIES[kind]} at token {one.example.position} is the same throughout this log, "
                 f"and would hide {one.tokens_at_risk:,} shared tokens if it changed in each request"
@@ -112,7 +114,8 @@ class Findings:
                     yield Step(remedy.kind, summary, remedy.advice, changed, remedy.details)
         if setup.follows_log and (gap := self._gap())[0] - gap[1] > LEAST_GAP:
             summary = "One cache would hit {:.1%}, and the log shows {:.1%}".format(*gap)
-            advice = "fix the routing among replicas, or the eviction from a cache that is too small"
+            is_hosted = all(rules.is_vendor for rules in setup.rules)
+            advice = _VENDORS_MISSES if is_hosted else _OWN_MISSES
             yield Step("logged_hits_low", summary, advice, setup._replace(follows_log=False))
 
     def _gap(self) -> tuple[float, float]:
@@ -125,7 +128,8 @@ class Findings:
     def _account_for_the_rest(self) -> None:
         """What is left once no setting helps."""
         ledger, setup, tree = self._ledger, self.setup, self.setup.tree
-        lasting = setup._replace(rules=tuple(rules.lasting() for rules in setup.rules))
+        groups = zip(setup.rules, ledger.groups, strict=True)
+        lasting = setup._replace(rules=tuple(rules.lasting(tree, calls) for rules, calls in groups))
         kept, by_rules = ledger.served(lasting), ledger.predicted(lasting)
         read, kept_read, rules_read = (ledger.tokens(one, READ) for one in (self.served, kept, by_rules))
         rest = {
@@ -139,10 +143,8 @@ class Findings:
             step = Step("expired_cache", "The cache expires in some waits", advice, setup, is_best_case=True)
             rest["expiry"] -= self._take(step, kept)
         beats_rules = (gap := self._gap())[1] - gap[0] > LEAST_GAP
-        if (
-            rest["engine_rules"] + max(rest["other"], 0) >= LEAST_BY_RULES * tree.prompt_tokens
-            and not beats_rules
-        ):
+        unused = rest["engine_rules"] + max(rest["other"], 0)
+        if unused >= LEAST_BY_RULES * tree.prompt_tokens and not beats_rules:
             lost = np.array(tree.hits) - by_rules[: ledger.size, READ]
             rest["engine_rules"] -= self._take(self._limit_at(int(lost.argmax())), self._reading_more(lost))
         if (lost := np.array(list(broken_tokens(tree, ledger.calls[: ledger.size])))).any():
@@ -155,7 +157,7 @@ class Findings:
             summary = "The rules give {:.1%}, and the log shows {:.1%}".format(*gap)
             advice = "check --engine, and that the log has all the traffic: the cache may have been warm"
             surplus = ledger.served(ledger.today) - ledger.predicted(ledger.today)
-            example = self._example(int(surplus[: ledger.size, READ].argmax()))
+            example = self._example(int(surplus[: ledger.size, READ].argmax()), self.served)
             self._take(Step("logged_hits_high", summary, advice, setup), self.served, example)
         self.tokens_by_cause.update(rest)
 
@@ -172,11 +174,12 @@ class Findings:
             advice = "make the shared start that long with text of use, or take a model that needs less"
             return Step("under_minimum", summary, advice, self.setup, is_best_case=True)
         summary = f"Shared text is computed again under the rules of {rules}"
-        return Step("engine_rules", summary, "use a cache that reuses any prefix", self.setup)
+        advice = "use a cache that reuses any prefix"
+        return Step("engine_rules", summary, advice, self.setup, is_best_case=True)
 
-    def _example(self, request: int) -> Example:
+    def _example(self, request: int, served: Served) -> Example:
         """Where its read ends."""
-        position = round(self.served[request, READ])
+        position = round(served[request, READ])
         if self._ledger.calls[request].unhashed is not None:
             return Example(request, position, self._when(request))
         return Example(request, position, excerpt(self.setup.tree[request], position, position, self._decode))
@@ -189,7 +192,8 @@ class Findings:
     def _take(self, step: Step, served: Served, example: Example | None = None) -> int:
         """Makes it a finding, and returns the tokens that it regains."""
         ledger, gains = self._ledger, (served - self.served)[: self._ledger.size, READ]
-        example = example or self._example(int(gains.argmax()))
+        shown = served if step.kind == "breakpoints" else self.served  # A mark goes where a read ends.
+        example = example or self._example(int(gains.argmax()), shown)
         missed = [ledger.tokens(one, PROMPT) - ledger.tokens(one, READ) for one in (self.served, served)]
         before, after = (float(ledger.costs(one).sum()) for one in (self.served, served))
         request, rate = ledger.calls[example.request].request, self._hit_rate(served)

@@ -16,9 +16,8 @@ Result = dict[str, Any]
 def read_baseline(path: Path) -> Result:
     baseline = read_json(path)
     try:
-        if 0 <= baseline["optimal_hit_rate"] <= 1 and _per_request(
-            baseline, "billed_tokens" in baseline, False
-        ):
+        _per_request(baseline, "billed_tokens" in baseline, False)
+        if 0 <= baseline["optimal_hit_rate"] <= 1:
             return baseline | {"kinds": {one["kind"] for one in baseline["findings"] if one["requests"]}}
     except (KeyError, TypeError, ZeroDivisionError):
         pass
@@ -29,9 +28,8 @@ def regressions(result: Result, baseline: Result, tolerance: float) -> Iterator[
     """`tolerance` is a share of the cost with no cache, so at equal lengths it is one of the hit rate."""
     has_rules = "billed_tokens" in baseline
     is_priced = bool(has_rules and baseline["cost"] and result["currency"] == baseline["currency"])
-    (was, tokens_before, price), (now, tokens, _) = (
-        _per_request(r, has_rules, is_priced) for r in (baseline, result)
-    )
+    was, tokens_before, price = _per_request(baseline, has_rules, is_priced)
+    now, tokens, _ = _per_request(result, has_rules, is_priced)
     growth = min(max(0, tokens - tokens_before), FREE_GROWTH)
     is_dearer = now - was > price * (tolerance * tokens_before + growth)
     if is_dearer:

@@ -1,6 +1,7 @@
 """The main branches of a prefix tree, for a figure. It has no text."""
 
 from collections import deque
+from collections.abc import Iterable
 
 from sglang_repro.traffic.layout.prefix_tree import Branch, PrefixTree
 
@@ -12,20 +13,15 @@ class MainBranches:
     def __init__(self, tree: PrefixTree) -> None:
         self._tree = tree
         self._drawn: dict[Branch, dict[str, int]] = {}
-        level = deque([(list(tree.roots.values()), 0, 0)])
+        level = deque[tuple[Iterable[Branch], int]]([(tree.roots.values(), 0)])
         while level and len(self._drawn) < MOST_DRAWN:
-            branches, depth, first = level.popleft()
+            branches, first = level.popleft()
             for branch in sorted(branches, key=lambda branch: -branch.requests):
                 if branch.requests < LEAST_DRAWN * len(tree):
                     break
-                end = depth + len(branch.tokens)
-                self._drawn[branch] = {
-                    "begin": depth,
-                    "end": end,
-                    "first_request": first,
-                    "requests": branch.requests,
-                }
-                level.append((list(branch.children.values()), end, first))
+                span = {"begin": branch.end - len(branch.tokens), "end": branch.end}
+                self._drawn[branch] = span | {"first_request": first, "requests": branch.requests}
+                level.append((branch.children.values(), first))
                 first += branch.requests
 
     @property
@@ -35,7 +31,5 @@ class MainBranches:
 
     def row_of(self, request: int) -> float | None:
         """The middle of the deepest box that the request is in."""
-        box = next(
-            (self._drawn[one] for one in reversed(self._tree.path(request)) if one in self._drawn), None
-        )
-        return None if box is None else box["first_request"] + box["requests"] / 2
+        boxes = [self._drawn[one] for one in self._tree.path(request) if one in self._drawn]
+        return boxes[-1]["first_request"] + boxes[-1]["requests"] / 2 if boxes else None

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sglang_repro.traffic.engines.rules import Rules
-from sglang_repro.traffic.read.summary import listed_names
 
 INPUT, READ, OUTPUT = "input_cost_per_token", "cache_read_input_token_cost", "output_cost_per_token"
 WRITE, LONG_WRITE = "cache_creation_input_token_cost", "cache_creation_input_token_cost_above_1hr"
@@ -25,18 +24,12 @@ class Prices:
     def tiers(self, model: str | None, rules: Rules) -> list[tuple[int, list[float]]]:
         """For prompts over each length, longest first: the prices of `Served`'s columns, and of output."""
         entry = self._entry(model)
-        tiered = [(found[1], 1000 * int(found[2]), key) for key in entry if (found := _TIER.fullmatch(key))]
-        return [
-            (
-                above,
-                _row(
-                    model, {**entry, **{name: entry[key] for name, at, key in tiered if at == above}}, rules
-                ),
-            )
-            for above in sorted({-1, *(at for _, at, _ in tiered)}, reverse=True)
-        ]
+        tiers: dict[int, dict[str, Any]] = {-1: {}}
+        for found in filter(None, map(_TIER.fullmatch, entry)):
+            tiers.setdefault(1000 * int(found[2]), {})[found[1]] = entry[found[0]]
+        return [(above, _row(model, entry | tiers[above], rules)) for above in sorted(tiers, reverse=True)]
 
-    def _entry(self, model: str | None) -> Mapping[str, Any]:
+    def _entry(self, model: str | None) -> dict[str, Any]:
         """A log or the list may have a provider before a model's name, or a date after it."""
         bare = (model or "").rpartition("/")[2]
         names = [model or "", bare, re.sub(r"-(\d{8}|\d{4}-\d\d-\d\d)$", "", bare)]
@@ -44,7 +37,7 @@ class Prices:
             names += alike
         entry = next((self.listed[name] for name in names if name in self.listed), self.others)
         if not isinstance(entry, Mapping) or entry.get(INPUT) is None:
-            whose = f"the model {listed_names([model])}" if model else "requests that name no model"
+            whose = f"the model {model!r:.200}" if model else "requests that name no model"
             raise ValueError(f"the price list has no {INPUT} for {whose}; add it, or give --prices too")
         return {key: value for key, value in entry.items() if value is not None}
 
@@ -52,7 +45,8 @@ class Prices:
 def _row(model: str | None, entry: Mapping[str, Any], rules: Rules) -> list[float]:
     for key in entry.keys() & {INPUT, READ, OUTPUT, WRITE, LONG_WRITE}:
         if type(entry[key]) not in (int, float) or not 0 <= entry[key] < math.inf:
-            raise ValueError(f"the {key} of {listed_names([model or ''])} must be a number of at least 0")
+            raise ValueError(f"the {key} of {model!r:.200} must be a number of at least 0")
     base, (_, _, long, write) = entry[INPUT], rules.relative_prices
-    writes = entry.get(LONG_WRITE) or base * long, entry.get(WRITE) or base * write
+    # A write's price of 0 means that it costs no more than other input.
+    writes = entry.get(LONG_WRITE, base * long) or base, entry.get(WRITE, base * write) or base
     return [base, entry.get(READ, base), *writes, entry.get(OUTPUT, 0)]

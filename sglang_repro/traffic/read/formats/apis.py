@@ -39,9 +39,9 @@ PATHS = {
     "usage.prompt_tokens|usage.input_tokens",
     "output_tokens": "output_length|output_tokens|completion_tokens|"
     "output_tokens_count|completion_tokens_count|usage.completion_tokens|usage.output_tokens",
-    "cached_tokens": "cached_tokens",
+    "cached_tokens": "cached_tokens|response.timings.cache_n",
     "max_tokens": "max_completion_tokens|max_tokens|max_output_tokens",
-    "model": "model",
+    "model": "model|response.model",
     "cache_salt": "cache_salt|extra_body.cache_salt",
     "tenant": "tenant|user|metadata.user_id",
     "id": "custom_id",
