@@ -5,10 +5,10 @@ defaults:
 
 lists:
   simulated: system=simulated system.hardware=a100 model=llama-3.1-8b model.random_weights=true scale=paper repeats=1 time_cap=null
-  load: ${lists.simulated} system.replicas=4 workload=trace workload.path=${data.dir}/azure workload.since=300 workload.until=360 workload.timed=true workload.speed=4
+  load: ${lists.simulated} system.replicas=4 workload=trace workload.path=${data.dir}/mooncake workload.since=1800 workload.until=1880 workload.shrink=8 workload.timed=true workload.speed=5
   chunked: system.step_tokens=128,256,4096
-  apart: system.step_tokens=4096 system.prefill_replicas=2 system.kv_link=25e9,1e9
-  steady: ${lists.load} target.ttft=1 target.tpot=0.022
+  apart: system.step_tokens=4096 system.prefill_replicas=3 system.kv_link=25e9,1e9
+  steady: ${lists.load} target.ttft=2 target.tpot=0.02
   prompt: ${lists.load} target.ttft=0.25 target.tpot=0.05
 
 sweeps:

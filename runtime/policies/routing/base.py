@@ -44,10 +44,10 @@ class ReplicaState(NamedTuple):
     """Of this call's prompt. A prompt counts from when it is sent, so calls that come together stay so."""
     cached_age_s: float
     """Since the last use of the end of that prefix."""
-    sharers: int
-    """The calls in flight that use all of that prefix."""
     shared_tokens: int
     """The part of that prefix that is among the `active_tokens`."""
+    sharers: int
+    """The calls in flight that use all of that part."""
 
 
 class RouterPolicy:

@@ -28,9 +28,11 @@ class _Node:
 
 class Match(NamedTuple):
     length: int = 0
+    used_at: float = -math.inf
+    """Of its end."""
     pinned_length: int = 0
-    hold: Hold = Hold()
-    """On its last node."""
+    pins: int = 0
+    """On the end of the pinned part."""
 
 
 class MetaTree:
@@ -48,8 +50,8 @@ class MetaTree:
             shared = common_prefix_length(child.keys, keys[depth : depth + len(child.keys)])
             node, depth = child, depth + shared
             for replica, hold in child.holds.items():
-                pinned = depth if hold.pins else found.get(replica, Match()).pinned_length
-                found[replica] = Match(depth, pinned, hold)
+                pinned = (depth, hold.pins) if hold.pins else found.get(replica, Match())[2:]
+                found[replica] = Match(depth, hold.used_at, *pinned)
             if shared < len(child.keys):
                 break
         return found

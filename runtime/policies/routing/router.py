@@ -106,7 +106,7 @@ class Router:
             eviction_age_s=now - books.evicted_used_at,
             last_call=books.last_call,
             cached_tokens=min(match.length, reusable),
-            cached_age_s=now - match.hold.used_at,
-            sharers=match.hold.pins,
-            shared_tokens=match.pinned_length,
+            cached_age_s=now - match.used_at,
+            sharers=match.pins,
+            shared_tokens=min(match.pinned_length, reusable),
         )

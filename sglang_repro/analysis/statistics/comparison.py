@@ -173,5 +173,5 @@ def _inequalities(cell: Cell, reference: Cell) -> Iterator[str]:
         yield f"{precision_of(theirs) or 'unknown dtype'}: ranked apart"
     if (device := theirs["system"].get("device")) != ours["system"].get("device"):
         yield f"{device or 'unknown device'}: ranked apart"
-    if not took_turns(cell, reference):
+    if not (took_turns(cell, reference) or (cell.is_simulated and reference.is_simulated)):
         yield "not in alternating rounds"

@@ -78,7 +78,7 @@ def on_the_same_programs(cell: Cell, group: list[Cell]) -> list[Cell]:
 
 
 def bits_of(cell: Cell) -> str:
-    """8, 16 or 32; empty if it is not known."""
+    """4, 8, 16 or 32; empty if it is not known."""
     return "".join(filter(str.isdigit, (precision_of(cell.result) or "").partition(" ")[0]))
 
 

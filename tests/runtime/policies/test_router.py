@@ -196,6 +196,25 @@ def test_prefix_copies_a_prefix_from_which_many_calls_decode():
     assert counts == {0: 20, 1: 20}
 
 
+def test_prefix_gives_up_a_short_match_in_a_pool_that_is_nearly_full():
+    router, clock = router_of("prefix", kv_tokens=4000)
+    for n in (1, 2):  # It learns that prefill is quick, and that a call stays for long.
+        call = place(router, [-n] * 100)
+        clock.time += 0.01
+        router.hear_first_token(call)
+        clock.time += 5
+        end(router, call)
+
+    def choice(active_tokens):
+        replicas = [state(0, cached_tokens=500, active_tokens=active_tokens), state(1)]
+        index = router.policy.choose(call := RoutedCall(PREFIX, Origin(), 1, clock.time), replicas)
+        call.replica = index
+        router.policy.on_finish(call)
+        return index
+
+    assert (choice(500), choice(2800)) == (0, 1)
+
+
 def test_prefix_spares_the_replica_that_would_evict_what_returns():
     policy = router_of("prefix")[0].policy
     returning = RoutedCall(PREFIX, Origin(), 0, 0.0, replica=0)
