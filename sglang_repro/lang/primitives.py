@@ -3,21 +3,13 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
 from sglang_repro.inputs.images import DEFAULT_FRAMES, read_image, read_video
 from sglang_repro.lang.choices import GREEDY, MEAN, RULES, UNCONDITIONAL
-from sglang_repro.lang.ir import (
-    REGEX_STR,
-    Expression,
-    Gen,
-    Pause,
-    RoleBegin,
-    RoleEnd,
-    Select,
-    Show,
-)
+from sglang_repro.lang.ir import REGEX_STR, Expression, Gen, Pause, RoleBegin, RoleEnd, Select, Show
 from sglang_repro.lang.settings import given_to_call
 from sglang_repro.protocol import ScoreRequest, Unsupported
 
@@ -63,12 +55,7 @@ def gen(
     return Gen(name, settings | _DTYPES[kind], kind)
 
 
-def gen_int(name: str | None = None, max_tokens: int | None = None, **settings: Any) -> Expression:
-    return gen(name, max_tokens, dtype=int, **settings)
-
-
-def gen_string(name: str | None = None, max_tokens: int | None = None, **settings: Any) -> Expression:
-    return gen(name, max_tokens, dtype=str, **settings)
+gen_int, gen_string = partial(gen, dtype=int), partial(gen, dtype=str)
 
 
 def select(
@@ -117,25 +104,6 @@ def assistant(content: str | Expression = "") -> Expression:
     return in_role("assistant", content)
 
 
-def system_begin() -> Expression:
-    return RoleBegin("system")
-
-
-def system_end() -> Expression:
-    return RoleEnd("system")
-
-
-def user_begin() -> Expression:
-    return RoleBegin("user")
-
-
-def user_end() -> Expression:
-    return RoleEnd("user")
-
-
-def assistant_begin() -> Expression:
-    return RoleBegin("assistant")
-
-
-def assistant_end() -> Expression:
-    return RoleEnd("assistant")
+system_begin, system_end = partial(RoleBegin, "system"), partial(RoleEnd, "system")
+user_begin, user_end = partial(RoleBegin, "user"), partial(RoleEnd, "user")
+assistant_begin, assistant_end = partial(RoleBegin, "assistant"), partial(RoleEnd, "assistant")

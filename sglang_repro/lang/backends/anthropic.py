@@ -53,15 +53,9 @@ class Anthropic(HttpBackend):
 
     def submit_generate(self, request: GenerateRequest, on_progress: OnProgress = None) -> Future[Generation]:
         refuse_extras(request, API, ["cache_salt"])
-        if (
-            request.visuals
-            or request.logprobs
-            or request.sampling.is_constrained
-            or not isinstance(request.prompt, str)
-        ):
-            raise Unsupported(
-                "system=anthropic takes plain text, with no constraint and no log-probabilities"
-            )
+        is_text = isinstance(request.prompt, str) and not request.visuals
+        if not is_text or request.logprobs or request.sampling.is_constrained:
+            raise Unsupported(f"{API} takes plain text, with no constraint and no log-probabilities")
         if request.messages and conversation(request)[1]:
             raise Unsupported(f"{API} cannot continue a reply; start the assistant's turn with the gen")
         return self._submit(self._generate({"model": self._model, **body_of(request)}, on_progress))
@@ -88,14 +82,12 @@ class Anthropic(HttpBackend):
         def on_event(event: dict[str, Any], at: float) -> bool:
             nonlocal text, reason
             delta, usage = event.get("delta") or {}, event.get("message", event).get("usage") or {}
-            counts.update(
-                {name: count for name, count in usage.items() if count is not None}
-            )  # Totals so far.
+            counts.update({name: total for name, total in usage.items() if total is not None})
             text, reason = text + delta.get("text", ""), delta.get("stop_reason") or reason
             has_output = event.get("type") == "content_block_delta"
             has_moved = timer.add(at, has_output=has_output, count=None, is_end=bool(reason))
             if on_progress and has_output:
-                on_progress(Generation(text, None, Usage(), first_token_at=timer.first_at))
+                on_progress(timer.timed(Generation(text, None, Usage())))
             return has_moved
 
         await self._http.stream(self._path, body, on_event)
@@ -104,14 +96,7 @@ class Anthropic(HttpBackend):
         read, prompt, output = map(counts.get, ("cache_read_input_tokens", "input_tokens", "output_tokens"))
         if prompt is not None:  # That count leaves out what the cache read or wrote.
             prompt += (read or 0) + counts.get("cache_creation_input_tokens", 0)
-        return Generation(
-            text,
-            FINISHES[reason],
-            Usage(prompt, read, output),
-            first_token_at=timer.first_at,
-            delivery=timer.delivery(output),
-            token_times=timer.times,
-        )
+        return timer.timed(Generation(text, FINISHES[reason], Usage(prompt, read, output)))
 
 
 def body_of(request: GenerateRequest) -> dict[str, Any]:

@@ -128,14 +128,13 @@ class RuntimeEndpoint(HttpBackend):
             has_output = (last.text, last.reasoning or "") != (before.text, before.reasoning or "")
             has_moved = timer.add(at, has_output=has_output, count=count, is_end=is_end)
             if not is_end:
-                on_progress(replace(last, first_token_at=timer.first_at))
+                on_progress(timer.timed(last))
             return has_moved
 
         await self._http.stream("/generate", body | {"stream": True}, on_event)
         if not last.finish_reason:
             raise BackendError("the server ended its stream before the call had finished")
-        delivery = timer.delivery(last.usage.output_tokens)
-        return replace(last, first_token_at=timer.first_at, delivery=delivery, token_times=timer.times)
+        return timer.timed(last)
 
     async def _score(self, request: ScoreRequest) -> Scores:
         body = {"text": request.context, "choices": request.options, **self._common_fields(request)}

@@ -130,17 +130,14 @@ class ReplyReader:
     def generation(self, *, final: bool = True) -> Generation:
         if final and self.finish_reason not in FINISHES:
             raise BackendError(f"the API's reply did not finish (finish_reason={self.finish_reason})")
-        hidden = 0 if self._reasoning else self._reasoning_tokens
-        return Generation(
+        reply = Generation(
             self.text,
             FINISHES[self.finish_reason] if final else None,
             self.usage,
             output_logprobs=tuple(self._logprobs),
-            first_token_at=self._timer.first_at,
-            delivery=self._timer.delivery(self.usage.output_tokens, hidden) if final else None,
-            token_times=self._timer.times if final else (),
             reasoning=self._reasoning.encode("utf-16", "surrogatepass").decode("utf-16", "replace") or None,
         )
+        return self._timer.timed(reply, hidden=0 if self._reasoning else self._reasoning_tokens)
 
 
 def read_usage(reply: dict[str, Any]) -> Usage:

@@ -6,9 +6,10 @@ import json
 from array import array
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from sglang_repro.protocol import BackendError, Delivery
+from sglang_repro.protocol import BackendError, Delivery, Generation
 
 LONGEST_EVENT = 2**26
 
@@ -91,13 +92,17 @@ class TokenTimer:
             self._is_counted |= bool(count)
         return has_tokens or is_new_end
 
-    def delivery(self, total: int | None, hidden: int = 0) -> Delivery | None:
+    def timed(self, reply: Generation, hidden: int = 0) -> Generation:
         """`hidden` tokens were written before the first that was sent."""
+        if not reply.finish_reason:
+            return replace(reply, first_token_at=self.first_at)
+        delivery = self._delivery(reply.usage.output_tokens, hidden)
+        return replace(reply, first_token_at=self.first_at, delivery=delivery, token_times=self.times)
+
+    def _delivery(self, total: int | None, hidden: int) -> Delivery | None:
         if self.first_at is None or total is None:
             return None
-        sent, at_first = total, max(self._at_first, 1)
-        if not self._is_counted:
-            sent -= hidden
+        sent, at_first = total if self._is_counted else total - hidden, max(self._at_first, 1)
         # Tokens without text, such as the end of text, were written by the time of the finish.
         last_at = self._ended_at if self._ended_at and sent > self._seen else self._last_at
         waited_s, seconds = self.first_at - self._sent_at, last_at - self.first_at
