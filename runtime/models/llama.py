@@ -25,7 +25,7 @@ class Llama(Model):
         "norm": "model.norm",
         "head": "lm_head",
     }
-    implemented: ClassVar = {"hidden_act": "silu", "rope_interleaved": False}
+    implemented: ClassVar[dict[str, Any]] = {"hidden_act": "silu", "rope_interleaved": False}
     implemented_rope: ClassVar[dict[str, Any]] = {"partial_rotary_factor": 1, "rope_interleaved": False}
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:

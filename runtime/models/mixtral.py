@@ -4,8 +4,6 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from sglang_repro.inputs.checkpoint import Checkpoint
-from sglang_repro.inputs.model_config import ModelConfig, refuse_settings
 from sglang_repro.runtime.models.llama import LAYER, Llama
 
 
@@ -23,9 +21,8 @@ class Mixtral(Llama):
 
 class Qwen3Moe(Mixtral):
     tensors: ClassVar = _tensors("mlp", "gate_proj", "up_proj", "down_proj")
-
-    @classmethod
-    def configure(cls, checkpoint: Checkpoint) -> ModelConfig:
-        config = super().configure(checkpoint)
-        refuse_settings(vars(config.settings), norm_topk_prob=True, decoder_sparse_step=1, mlp_only_layers=[])
-        return config
+    implemented: ClassVar = Llama.implemented | {
+        "norm_topk_prob": True,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [],
+    }

@@ -92,12 +92,12 @@ class Model(ABC):
     def configure(cls, checkpoint: Checkpoint) -> ModelConfig:
         """Runs before any weights are fetched. Refuse here whatever the equations would get wrong."""
         settings = checkpoint.text_config
-        refuse_settings(settings, **cls.implemented)
         refuse_settings(settings, is_causal=True, attention_chunk_size=None, per_layer_config={})
         cls.refuse_layers(settings.get("layer_types"))
         if cls.tensors:
             refuse_rope(settings)
         config = ModelConfig.of(checkpoint)
+        refuse_settings(vars(config.settings) | settings, **cls.implemented)  # With the family's defaults.
         return replace(config, mlp_matrices=len(cls.tensors["mlp"])) if "mlp" in cls.tensors else config
 
     @classmethod

@@ -53,6 +53,9 @@ class TransformersModel(Model):
         # These act only on a long text, so neither the survey nor the check would see them.
         refuse_settings(vars(text), attention_chunk_size=None, attn_temperature_tuning=False)
         refuse_changing_rope(getattr(text, "rope_parameters", None) or {})
+        # Such a class is causal until its caller marks the prompt, so the survey would pass it.
+        if True in (vars(text).get("prefix_lm"), vars(text).get("use_bidirectional_attention")):
+            raise ValueError("its attention is not causal over the prompt")
         cls.refuse_layers(getattr(text, "layer_types", None))
         for config in (whole, text):
             vars(config).pop("quantization_config", None)  # The weights come widened.

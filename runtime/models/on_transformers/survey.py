@@ -107,8 +107,9 @@ class Survey:
         for name, value in handed.items():
             if isinstance(value, Tensor) and name not in _UNDERSTOOD:
                 raise ValueError(f"it hands `{name}` to attention")
-        mask = getattr(attention_mask, "_base", None)  # Of a slice.
-        if not hasattr(mask := attention_mask if mask is None else mask, "window"):
+        is_slice = getattr(attention_mask, "_base", None) is not None
+        mask = attention_mask._base if is_slice else attention_mask
+        if not hasattr(mask, "window"):
             raise ValueError("it gives attention a mask or a bias of its own, such as ALiBi")
         if (mask == 0).triu(1).any():
             raise ValueError("its attention is not causal")

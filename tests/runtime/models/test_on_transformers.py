@@ -112,6 +112,8 @@ def test_random_weights_are_the_same_as_in_our_file(tiny_model):
         ({"model_type": "mamba"}, "linear_attention"),
         ({"model_type": "llama4_text"}, "attention_chunk_size"),
         ({"is_causal": False}, "not causal"),
+        ({"model_type": "hrm_text"}, "not causal over the prompt"),
+        ({"model_type": "paligemma"}, "not causal over the prompt"),
         ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 500.0, "factor": 2.0}}, "dynamic"),
     ],
 )
