@@ -85,9 +85,8 @@ def play(deployment: Deployment, traffic: Traffic, replicas: int, targets: Targe
                 send(call, done.lap, max(now + call.think_s, done.sent_at + call.gap_s), is_first=False)
         if len(rows) >= judged_at:
             now, judged_at = clock.now(), judged_at * 5 // 4
-            overdue = [
-                one.row(now) for one in pending if not one.token_times and now - one.sent_at > targets.ttft
-            ]
+            waiting = (one for one in pending.values() if not one.token_times)
+            overdue = [one.row(now) for one in waiting if now - one.sent_at > targets.ttft]
             outcome = _judged(table := np.array(rows + overdue), now, targets)
             if _is_decided(outcome, table, now, traffic, targets):
                 return outcome
