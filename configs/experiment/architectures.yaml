@@ -1,12 +1,13 @@
 # @package _global_
-# What the cache is worth to a dense, a windowed and a hybrid model: docs/engine.md. SIMULATED. It needs data.dir.
+# What the cache is worth to a dense, a windowed and a hybrid model: docs/engine.md.
+# SIMULATED. It needs data.dir.
 defaults:
   - common
 
 lists:
   agents: workload=tool_agent workload.tool_seconds=1 workload.user_seconds=5 scale=paper repeats=1 time_cap=null
   simulated: ${lists.agents} system=simulated system.hardware=h200 model.random_weights=true
-  pools: system.kv_tokens=16000,48000,256000
+  pools: system.kv_tokens=16000,48000
   uncached: system.cache=none system.kv_tokens=256000
 
 sweeps:
@@ -18,5 +19,5 @@ sweeps:
     - ${lists.simulated} model=gemma-3-4b ${lists.pools} system.checkpoints=auto,1024
     - ${lists.simulated} model=gemma-3-4b ${lists.uncached}
   architectures_hybrid:
-    - ${lists.simulated} model=qwen3.5-27b ${lists.pools} system.checkpoints=auto,256,2048
+    - ${lists.simulated} model=qwen3.5-27b ${lists.pools},256000 system.checkpoints=auto,256
     - ${lists.simulated} model=qwen3.5-27b ${lists.uncached}

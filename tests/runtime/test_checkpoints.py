@@ -1,17 +1,20 @@
 """Models with windows and recurrent state say what Transformers says, whatever the cache holds."""
 
 import random
+import shutil
 from functools import partial
 from typing import NamedTuple
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 import sglang_repro as sgl
 from sglang_repro.protocol import ScoreRequest
 from sglang_repro.runtime.worker import placement
 from tests.support.architectures import write_architecture
-from tests.support.checkpoints import Judge, load_transformers, write_checkpoint
+from tests.support.checkpoints import SMOLLM2, Judge, load_transformers, write_checkpoint
+from tests.support.commands import call, read_result
 from tests.support.engines import assert_nothing_held, assert_same_results, greedy
 from tests.support.qwen3_5 import write_qwen3_5
 
@@ -141,3 +144,27 @@ def test_two_ranks_free_their_windows_alike(tmp_path):
         for seed in (1, 2, 1):
             check(engine, judge, [text(0, 30) + text(seed, 40), text(seed + 5, 70)])
         assert engine.stats()["evicted_tokens"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("log", ["tau_bench", "weka"])
+def test_with_room_a_hybrid_is_within_3_points_of_the_optimum_though_its_template_drops_thinking(
+    log, data_dir, tmp_path
+):
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
+    tokenizer.chat_template = (data_dir / "templates" / "qwen3.5.jinja").read_text()
+    tokenizer.save_pretrained(tmp_path / "model")
+    shutil.copy(data_dir / "gpu" / "configs" / "Qwen3.5-27B" / "config.json", tmp_path / "model")
+    settings = ["system=simulated", "system.hardware=b200", "model.path=model", "repeats=1", "time_cap=null"]
+    done = call(
+        "run",
+        *settings,
+        "workload=trace",
+        f"workload.path={data_dir.resolve() / log}",
+        "out=out",
+        cwd=tmp_path,
+    )
+    assert done.returncode == 0, done.stderr
+    result, _ = read_result(tmp_path / "out")
+    assert result["counts"]["uncheckpointed_tokens"] > 0
+    assert result["metrics"]["hit_rate"] > result["metrics"]["optimal_hit_rate"] - 0.03
