@@ -101,6 +101,13 @@ def test_bad_input_is_refused_before_the_search(size, arguments, length, cause):
     assert (bool(done.returncode), cause in done.stderr) == (True, True), done.stderr
 
 
+def test_new_conversations_go_past_a_replica_that_has_had_a_long_prompt():
+    calls = [Call(list, 100 if number == 0 else 10, 1) for number in range(16)]
+    conversations = [Conversation(number, one, number) for number, one in enumerate(calls)]
+    first_share = islice(Traffic(conversations, calls, 16, 1).arrivals(2), 3)
+    assert [at for at, _, _ in first_share] == [0, 11, 13]
+
+
 @pytest.mark.parametrize("span_s", [None, 63])
 def test_a_replica_gets_its_share_of_the_rate_and_whole_groups(span_s):
     calls = [Call(list, number, 1) for number in range(64)]

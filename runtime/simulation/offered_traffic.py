@@ -49,8 +49,9 @@ class Traffic:
         size = len(conversations)
         if self.span_s:
             shares = max(1, min(replicas, len({one.group for one in conversations}) // FEWEST_IN_A_SHARE))
-            conversations = sorted(conversations, key=lambda one: one.group % shares)
-            in_lap = [(one.group % shares + one.start_s / self.span_s) / shares for one in conversations]
+            share = self._dealt(shares)
+            conversations = sorted(conversations, key=lambda one: share[one.group])
+            in_lap = [(share[one.group] + one.start_s / self.span_s) / shares for one in conversations]
             places = ((lap + at) * size for lap in count() for at in in_lap)
         else:
             draw = random.Random(0).random
@@ -59,3 +60,10 @@ class Traffic:
             )
         for number, place in enumerate(places):
             yield place * gap_s, conversations[number % size].first, number // size
+
+    def _dealt(self, shares: int) -> dict[int, int]:
+        """Each group's share. As a router would, it spares a replica that has just had a long prompt."""
+        tokens, share = [0] * shares, dict[int, int]()
+        for one in self.conversations:
+            tokens[share.setdefault(one.group, tokens.index(min(tokens)))] += one.first.prompt_tokens
+        return share
