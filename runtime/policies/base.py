@@ -4,7 +4,6 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from sglang_repro.runtime.cache.node import Node
-from sglang_repro.runtime.policies.routing.base import RouterPolicy as RouterPolicy
 from sglang_repro.runtime.scheduling.scheduler import Scheduler
 from sglang_repro.runtime.scheduling.sequence import TokenSequence
 

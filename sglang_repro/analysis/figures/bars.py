@@ -1,6 +1,7 @@
 """Figures with a group of bars for each workload. Intervals are 95%, and the paper's values are marks."""
 
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import NamedTuple
@@ -29,7 +30,7 @@ from sglang_repro.analysis.statistics.ratio import LEAST_ROUNDS, Estimate
 from sglang_repro.results.cells import Cell, precision_of, tokens_of
 
 BAR_INCHES, FRAME_INCHES, PALE = 0.085, 1.15, 0.5
-GREY = "#BBBBBB"
+GREY, LEGEND_CHARACTERS = "#BBBBBB", 60
 
 
 class Bar(NamedTuple):
@@ -140,7 +141,8 @@ def _draw(bars: list[Bar], is_logarithmic: bool = False) -> tuple[Figure, Axes]:
     colour_by = {name: name if key in shared else key for name, key in colour_by.items()}
     colour = colours(key for key in colour_by.values() if key != GREY) | {GREY: GREY}
     names, thickness = list(colour_by), 0.8 / len(colour_by)
-    legend_inches = 0.12 * len(names) / 2
+    labels = {name: textwrap.fill(name, LEGEND_CHARACTERS) for name in names}
+    legend_inches = 0.12 * (len(names) / 2 + 1.5 * sum(label.count("\n") for label in labels.values()))
     figure = new_figure(FRAME_INCHES + legend_inches + BAR_INCHES * len(groups) * (len(names) + 1))
     axes, origin = figure.subplots(), float(is_logarithmic)
     for bar in bars:
@@ -158,12 +160,16 @@ def _draw(bars: list[Bar], is_logarithmic: bool = False) -> tuple[Figure, Axes]:
     else:
         axes.set_xlim(0, 1.1 * longest)
     keys: list[Patch | Line2D] = [
-        Patch(color=colour[key], label=plain(name)) for name, key in colour_by.items()
+        Patch(color=colour[key], label=_lines(labels[name])) for name, key in colour_by.items()
     ]
     keys += [Patch(color="grey", alpha=PALE, label="pale: under 3 rounds")] * any(bar.is_pale for bar in bars)
     keys += [Line2D([], [], label="the paper's", **PAPERS_MARK)] * any(bar.quoted for bar in bars)
     figure.legend(handles=keys, loc="outside lower center", ncols=1 if max(map(len, names)) > 32 else 2)
     return figure, axes
+
+
+def _lines(text: str) -> str:
+    return "\n".join(map(plain, text.split("\n")))
 
 
 def _label_rows(axes: Axes, names: list[str]) -> None:

@@ -75,9 +75,8 @@ def against(cells: list[Cell], x: str, y: str, hue: str | None) -> Figure:
         axes.set(title=plain(title), xlabel=plain(x.removeprefix("config.")), ylabel=plain(y))
     keys = {key.get_label(): key for axes in grid for key in axes.get_legend_handles_labels()[0]}
     if keys:
-        figure.legend(
-            handles=list(keys.values()), loc="outside lower center", ncols=3 - (max(map(len, keys)) > 14)
-        )
+        columns = 3 - sum(max(map(len, keys)) > characters for characters in (14, 26))
+        figure.legend(handles=list(keys.values()), loc="outside lower center", ncols=columns)
     return figure
 
 

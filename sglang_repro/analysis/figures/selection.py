@@ -53,7 +53,8 @@ def _by_what_varies(cells: list[Cell]) -> Figure:
     if varied == {"cache_depth"} and len(groups_of(cells)) == 1:
         return curves.against_hit_rate(cells)
     if "kv_tokens" in varied:
-        return curves.against(cells, "system.kv_tokens", "hit_rate", "system.eviction")
+        policy = "checkpoints" if "checkpoints" in varied else "eviction"
+        return curves.against(cells, "system.kv_tokens", "hit_rate", f"system.{policy}")
     if varied == {"speculate"}:
         return bars.tokens(cells)
     if are_ours and all(cell.is_paced for cell in cells) and varied != {"eviction"}:

@@ -83,7 +83,10 @@ def of_workload(cell: Cell, cells: Sequence[Cell]) -> list[Cell]:
 
 
 def differences(cell: Cell, others: list[Cell], settings: Callable[[Settings], Settings]) -> list[str]:
-    return [f"{key}={value}" for key, value in _differing(cell, others, settings).items()]
+    return [
+        f"{key}={value:g}" if isinstance(value, float) and value >= 1e6 else f"{key}={value}"
+        for key, value in _differing(cell, others, settings).items()
+    ]
 
 
 def _differing(cell: Cell, others: list[Cell], settings: Callable[[Settings], Settings]) -> Settings:
