@@ -179,7 +179,9 @@ def test_our_own_server_as_an_api_starts_each_cell_cold(tiny_model, tmp_path):
     sweep = ["-m", f"model.path={tiny_model}", "data.sample=true", "workload.size=1", "repeats=1", "out=out"]
     done = call("run", *sweep, "system=own_api", "frontend.parallel=true,false", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert [(row["Cached tokens"], "warm" in row["Notes"]) for row in rows(tmp_path / "out")] == [("0", False)] * 2
+    assert [(row["Cached tokens"], "warm" in row["Notes"]) for row in rows(tmp_path / "out")] == [
+        ("0", False)
+    ] * 2
 
 
 def test_the_interval_is_students_on_the_rounds_ratios():
