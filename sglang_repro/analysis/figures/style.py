@@ -64,7 +64,7 @@ class PrintFigure(Figure):
 
 
 def new_figure(height: float = 2.4, width: float = COLUMN_INCHES) -> Figure:
-    return PrintFigure((width, height), dpi=200, layout="constrained")
+    return PrintFigure((width, height), dpi=150, layout="constrained")
 
 
 def colours(names: Iterable[str]) -> dict[str, str]:
