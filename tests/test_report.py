@@ -46,7 +46,7 @@ def test_every_line_of_every_experiment_composes(name, monkeypatch):
             if experiment.sweeps
             else []
         )
-    assert bool(cells) == (name != "common")
+    assert bool(cells or experiment.study) == (name != "common")
     for cell in cells:
         cell.config.check()
 

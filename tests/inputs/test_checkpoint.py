@@ -56,7 +56,7 @@ def test_a_model_loads_from_a_mirror_then_from_the_cache_and_offline(
 def test_weights_are_not_fetched_for_a_model_that_is_refused(mirror):
     write_checkpoint(mirror.folder / "owner/tiny", hidden_act="gelu")
     with pytest.raises(ValueError, match="hidden_act"):
-        sgl.Engine("owner/tiny")
+        sgl.Engine("owner/tiny", model_impl="native")
     assert not any("safetensors" in path for path in mirror.asked)
 
 

@@ -71,13 +71,13 @@ def test_an_engine_takes_no_more_threads_than_that_unless_told_to(show, tiny_mod
 @pytest.mark.skipif(not runnable_builds(), reason="the extension is not built")
 def test_the_memory_guard_follows_the_limit_and_the_precision_in_use(show, tiny_model, tmp_path):
     wide = write_checkpoint(tmp_path / "wide", dtype=torch.float32, intermediate_size=4000)
-    narrow = write_checkpoint(tmp_path / "narrow", intermediate_size=4000)
+    narrow = write_checkpoint(tmp_path / "narrow", dtype=torch.bfloat16, intermediate_size=4000)
     show({f"{GROUPS}/pod/memory.max": capacity.SPARE_CPU_BYTES + 5 * 10**6, f"{GROUPS}/memory.max": "max"})
-    with sgl.Engine(narrow) as engine:  # 3.6 MB of weights, and 384 bytes a token.
+    with sgl.Engine(narrow, dtype="float32") as engine:  # 3.6 MB of weights, and 384 bytes a token.
         assert 3000 < engine.stats()["kv_tokens"] < 4000
         assert "Memory is short" in engine.info().warnings[0]
     with pytest.raises(ValueError, match="kv_tokens=5000 does not fit"):
-        sgl.Engine(narrow, kv_tokens=5000)
+        sgl.Engine(narrow, dtype="float32", kv_tokens=5000)
     for model, kernels in ((wide, "cpu"), (narrow, "reference")):
         with pytest.raises(ValueError, match=r"the weights .* need"):
-            sgl.Engine(model, kernels=kernels)
+            sgl.Engine(model, dtype="float32", kernels=kernels)

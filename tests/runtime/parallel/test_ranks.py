@@ -101,7 +101,7 @@ def test_two_ranks_give_what_one_gives_and_a_dead_one_fails_the_run(family, tmp_
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (15, 5), (32, 8), (8, 1), (64, 8)])
 def test_shards_cover_every_head_once_and_each_query_has_its_kv_head(heads, kv_heads):
-    config = SimpleNamespace(heads=heads, kv_heads=kv_heads, mlp_size=101, head_size=8)
+    config = SimpleNamespace(heads=heads, kv_heads=kv_heads, mlp_size=101, expert_size=0, head_size=8)
     for ranks in range(1, heads + 1):
         shards = [Shard.of(config, rank, ranks) for rank in range(ranks)]
         assert [head for shard in shards for head in shard.query_heads] == list(range(heads))

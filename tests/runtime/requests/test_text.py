@@ -1,5 +1,6 @@
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -82,8 +83,9 @@ def test_a_special_token_can_be_in_a_stop_and_is_never_in_the_text(tiny_engine, 
     tokens = tokenizer.encode("The dog<s> fox sleeps")
     asked = replace(asked, max_new_tokens=len(tokens), ignore_eos=True)
     request = tiny_engine.inputs.generate(GenerateRequest((5,), asked))
-    for token in tokens:
-        if request.process_output(request.sequences[0], None, [SamplerOutput(token)], 0):
+    for position, token in enumerate(tokens):
+        chunk = SimpleNamespace(start=position)
+        if request.process_output(request.sequences[0], chunk, [SamplerOutput(token)], 0):
             break
     reply = request.reply()
     assert (reply.text, reply.matched_stop, reply.finish_reason) == (

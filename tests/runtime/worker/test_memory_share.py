@@ -1,7 +1,9 @@
 import pytest
+import torch
 
 import sglang_repro as sgl
 from sglang_repro.runtime.worker import capacity, placement
+from tests.support.checkpoints import write_checkpoint
 
 
 @pytest.fixture
@@ -12,9 +14,11 @@ def room_for_3000(monkeypatch):
         monkeypatch.setattr(module, "available_bytes", lambda _: 3000 * 384)
 
 
-def test_the_pool_leaves_room_for_the_host_tier_and_what_is_withheld(tiny_model, room_for_3000):
+def test_the_pool_leaves_room_for_the_host_tier_and_what_is_withheld(tmp_path, room_for_3000):
+    model = write_checkpoint(tmp_path, dtype=torch.bfloat16)
+
     def pool(**settings):
-        with sgl.Engine(tiny_model, **settings) as engine:
+        with sgl.Engine(model, dtype="float32", **settings) as engine:
             return engine.stats()["kv_tokens"]
 
     whole = pool()
