@@ -28,26 +28,18 @@ class TritonKernels(GpuKernels):
         shape = {"HEADS": heads.query, **self._head_shape}
         attended = q.new_empty(len(q), heads.query * heads.size)
         parts = q.new_empty(len(plan.parts), heads.query, shape["PADDED"], dtype=torch.float32)
-        part_weights = parts.new_empty(parts.shape[:2])
+        part_weights, table_address = parts.new_empty(parts.shape[:2]), plan.table_address.view(torch.int64)
         for own, count, kind in (
             (plan.narrow, plan.narrow_count, tiles.NARROW),
             (plan.wide, plan.wide_count, tiles.WIDE),
         ):
             if len(own):
                 attend_tiles[heads.kv, min(len(own), cdiv(MOST_PROGRAMS, heads.kv))](
-                    *(
-                        q,
-                        pool,
-                        cache.places,
-                        plan.positions,
-                        plan.table_address.view(torch.int64),
-                        own,
-                        count,
-                    ),
+                    *(q, pool, cache.places, plan.positions, table_address, own, count),
                     *(plan.part_bounds, parts, part_weights, attended, scoring.sinks),
                     *(pool.shape[2], cache.window),
                     SCALE=scoring.scale or heads.size**-0.5,
-                    SOFT_CAP=scoring.soft_cap,
+                    SOFT_CAP=scoring.soft_cap or None,
                     ROW_STRIDE=q.stride(0),
                     KV_HEADS=heads.kv,
                     QUERIES=kind.queries,
