@@ -98,7 +98,10 @@ def test_a_lower_precision_is_named_and_stays_near_float32(name, quantization, r
         assert (info.dtype, info.details["quantization"]) == ("bfloat16", quantization)
         least, most = {"none": (1e-5, 5e-3), "int8": (1e-3, 0.3), "int4": (1e-2, 0.5)}[quantization]
         assert least < quality["kl_divergence"] < most
-        assert write.run("Monday, Tuesday,", max_tokens=1, backend=backend)["text"] == " Wednesday"
+        days = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday"]
+        # Float32 gives Wednesday only 29%, which 4 bits can overturn. It gives Friday 90%.
+        *given, expected = days if quantization == "int4" else days[:3]
+        assert write.run(", ".join(given) + ",", max_tokens=1, backend=backend)["text"] == f" {expected}"
     finally:
         backend.shutdown()
 
