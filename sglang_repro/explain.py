@@ -13,7 +13,7 @@ import numpy as np
 
 from sglang_repro.analysis.report.traffic_summary import summary_lines
 from sglang_repro.command import run_command
-from sglang_repro.inputs.checkpoint import DEFAULT_MODEL, TOKENIZER_FILES, Checkpoint, read_json
+from sglang_repro.inputs.checkpoint import DEFAULT_MODEL, Checkpoint, read_json
 from sglang_repro.inputs.presets import checkpoint_named
 from sglang_repro.protocol import Generation
 from sglang_repro.traffic.cache.optimal import uses_of
@@ -119,8 +119,7 @@ def model_named(name: str | None) -> "tuple[Checkpoint, ModelConfig | None]":
     from sglang_repro.inputs.model_config import ModelConfig  # Slow to import.
 
     checkpoint = checkpoint_named(name)
-    has_tokenizer = any((checkpoint.folder / one).is_file() for one in TOKENIZER_FILES)
-    is_own = has_tokenizer and not checkpoint.borrows_tokenizer
+    is_own = checkpoint.has_tokenizer and not checkpoint.borrows_tokenizer
     return checkpoint if is_own else Checkpoint(DEFAULT_MODEL), ModelConfig.of(checkpoint)
 
 

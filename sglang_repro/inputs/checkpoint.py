@@ -99,7 +99,7 @@ class Checkpoint(Repository):
         self.is_random, self.borrows_tokenizer = is_random, False
         for small in _SMALL_FILES + _VISION_FILES * self.has_vision:
             self.file(small)
-        if not any((self.folder / one).is_file() for one in TOKENIZER_FILES):
+        if not self.has_tokenizer:
             self._refuse_gguf()
 
     @classmethod
@@ -123,6 +123,10 @@ class Checkpoint(Repository):
         checkpoint.name, checkpoint.revision = name, None
         checkpoint.config, checkpoint.borrows_tokenizer = config, True
         return checkpoint
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any((self.folder / name).is_file() for name in TOKENIZER_FILES)
 
     @property
     def has_vision(self) -> bool:

@@ -5,6 +5,7 @@ import gc
 import torch
 
 from sglang_repro.inputs.machine import usable_memory_bytes
+from sglang_repro.protocol import require_choice
 
 CPU = torch.device("cpu")
 DTYPES = ("auto", "float16", "bfloat16", "float32")
@@ -12,8 +13,7 @@ QUANTIZATIONS = ("none", "int8", "int4")
 
 
 def choose_device(name: str) -> torch.device:
-    if name not in ("auto", "cpu", "cuda"):
-        raise ValueError(f"device={name} is not known; choose auto, cpu or cuda")
+    require_choice("device", name, ("auto", "cpu", "cuda"))
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return CPU
     if not torch.cuda.is_available():

@@ -6,6 +6,8 @@ from typing import Any, cast
 
 from omegaconf import OmegaConf
 
+from sglang_repro.protocol import require_choice
+
 FOLDER = Path(__file__).parent / "engines"
 ENGINES = tuple(sorted(file.stem for file in FOLDER.glob("*.yaml")))
 
@@ -16,6 +18,5 @@ def engine_file(engine: str) -> dict[str, Any]:
 
 
 def engine_rules(engine: object) -> dict[str, Any]:
-    if engine not in ENGINES:
-        raise ValueError(f"engine={engine} is not known; choose {', '.join(ENGINES)}")
+    require_choice("engine", engine, ENGINES)
     return dict(engine_file(str(engine))["rules"])

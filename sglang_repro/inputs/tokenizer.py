@@ -6,20 +6,14 @@ from dataclasses import replace
 import transformers
 
 from sglang_repro.inputs.chat_template import ChatTemplate
-from sglang_repro.inputs.checkpoint import TOKENIZER_FILES, Checkpoint
-
-
-def require_unicode(text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"the text is not valid Unicode at character {error.start}") from None
+from sglang_repro.inputs.checkpoint import Checkpoint
+from sglang_repro.protocol import require_unicode
 
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint, *, text_only: bool = False) -> None:
         # Without its files, Transformers would quietly build a tokenizer that has no vocabulary.
-        if not any((checkpoint.folder / name).is_file() for name in TOKENIZER_FILES):
+        if not checkpoint.has_tokenizer:
             raise ValueError(f"model {checkpoint.name!r} has no tokenizer.json")
         # AutoTokenizer builds its class's own pipeline, which may split text otherwise than the file does.
         is_whole = (checkpoint.folder / "tokenizer.json").is_file()

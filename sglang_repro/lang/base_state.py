@@ -11,7 +11,7 @@ from sglang_repro.lang.defaults import global_config
 from sglang_repro.lang.ir import Expression, RoleBegin, RoleEnd, ScopeBegin, ScopeEnd, statements
 from sglang_repro.lang.primitives import in_role
 from sglang_repro.lang.settings import given_to_call
-from sglang_repro.protocol import require_flag, require_integer
+from sglang_repro.protocol import require_choice, require_flag, require_integer
 
 GATHER, CONTINUE = JOIN_MODES = ("gather_variable", "concate_and_append")
 SPLICE = "splice"
@@ -129,8 +129,7 @@ class Forks(Generic[S]):
         The parent gets each of their variables as a list. With "concate_and_append" it gets their text too.
         With `splice_kv` it takes the KV that they computed apart, which saves work and can alter answers.
         """
-        if mode not in JOIN_MODES:
-            raise ValueError(f"the mode of a join must be {' or '.join(JOIN_MODES)}, not {mode!r}")
+        require_choice("mode", mode, JOIN_MODES)
         if splice_kv is None:
             splice_kv = mode == CONTINUE and global_config.enable_parallel_encoding
         require_flag("splice_kv", splice_kv)

@@ -1,17 +1,15 @@
 """The calls that a program is written in."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from numbers import Real
 from typing import Any
 
 from sglang_repro.inputs.images import DEFAULT_FRAMES, read_image, read_video
 from sglang_repro.lang.choices import GREEDY, MEAN, RULES, UNCONDITIONAL
 from sglang_repro.lang.ir import REGEX_STR, Expression, Gen, Pause, RoleBegin, RoleEnd, Select, Show
 from sglang_repro.lang.settings import given_to_call
-from sglang_repro.protocol import ScoreRequest, Unsupported
+from sglang_repro.protocol import ScoreRequest, Unsupported, require_choice, require_number
 
 # SGLang's names for the rules of `select`.
 token_length_normalized = MEAN
@@ -50,8 +48,8 @@ def gen(
         return replace(select(name, choices, choices_method=choices_method or MEAN), settings=settings)
     if dtype is None:
         return Gen(name, settings)
-    if (kind := dtype.__name__ if isinstance(dtype, type) else str(dtype)) not in _DTYPES:
-        raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
+    kind = dtype.__name__ if isinstance(dtype, type) else str(dtype)
+    require_choice("dtype", kind, _DTYPES)
     return Gen(name, settings | _DTYPES[kind], kind)
 
 
@@ -64,8 +62,7 @@ def select(
     """Append the likeliest choice, and keep it as the variable `name`."""
     if isinstance(choices, str):
         raise ValueError(f"choices must be a list of strings, not the one string {choices!r}")
-    if choices_method not in RULES:
-        raise ValueError(f"choices_method must be one of {', '.join(RULES)}, not {choices_method!r}")
+    require_choice("choices_method", choices_method, RULES)
     if temperature:
         raise Unsupported("select does not sample; leave its temperature at 0")
     return Select(name, tuple(map(str.__str__, ScoreRequest("", tuple(choices)).options)), choices_method)
@@ -73,8 +70,7 @@ def select(
 
 def pause(seconds: float) -> Expression:
     """Hold back what follows, as a tool or a user would. It waits on the back end's clock."""
-    if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 <= seconds < math.inf:
-        raise ValueError(f"a pause must be a number of seconds of at least 0, not {seconds!r}")
+    require_number("the seconds of a pause", seconds)
     return Pause(float(seconds))
 
 

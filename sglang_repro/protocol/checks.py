@@ -1,7 +1,8 @@
 """Checks of users' settings, which raise an error that names the setting."""
 
-from collections.abc import Mapping
-from numbers import Integral
+import math
+from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
 from typing import Any
 
 from sglang_repro.protocol.errors import Unsupported
@@ -19,9 +20,34 @@ def require_integer(name: str, value: object, minimum: int | None = None) -> Non
         raise ValueError(f"{name} must be at least {minimum}, not {value}")
 
 
+def is_finite_number(value: object) -> bool:
+    try:
+        return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+    except OverflowError:  # An integer that no float can hold.
+        return False
+
+
+def require_number(name: str, value: Any, least: float = 0, most: float = math.inf) -> None:
+    if not is_finite_number(value) or not least <= value <= most:
+        limits = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"{name} must be a number {limits}, not {value!r}")
+
+
 def require_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise ValueError(f"{name} must be true or false, not {value!r}")
+
+
+def require_choice(name: str, value: object, known: Iterable[str]) -> None:
+    if value not in (known := tuple(known)):
+        raise ValueError(f"{name}={value} is not known; choose {', '.join(known)}")
+
+
+def require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the text is not valid Unicode at character {error.start}") from None
 
 
 def without_neutral(settings: Mapping[str, Any], neutral: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from sglang_repro.protocol.checks import require_choice
+
 Stage = Literal["undecided", "opened", "thinking", "answering"]
 """Where a prompt leaves a reply. A thought that is `opened` has no words yet."""
 
@@ -63,6 +65,5 @@ REASONING_PARSERS: Mapping[str, ReasoningParser] = {
 
 
 def reasoning_parser(name: str) -> ReasoningParser:
-    if not isinstance(name, str) or name not in REASONING_PARSERS:
-        raise ValueError(f"reasoning_parser={name} is not known; choose {', '.join(REASONING_PARSERS)}")
+    require_choice("reasoning_parser", name, REASONING_PARSERS)
     return REASONING_PARSERS[name]

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import json
-import math
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from numbers import Real
 from typing import Any
 
-from sglang_repro.protocol.checks import require_flag, require_integer, without_neutral
+from sglang_repro.protocol.checks import (
+    is_finite_number,
+    require_flag,
+    require_integer,
+    require_number,
+    without_neutral,
+)
 
 # Settings that clients send unasked. They are not implemented, and pass only at the value that does nothing.
 NEUTRAL_SAMPLING: Mapping[str, Any] = {
@@ -25,13 +29,6 @@ EXTRA_SAMPLING = (
     *("min_new_tokens", "stop_token_ids", "stop_regex", "logit_bias"),
 )
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
-
-
-def _is_number(value: object) -> bool:
-    try:
-        return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
-    except OverflowError:  # An integer that no float can hold.
-        return False
 
 
 @dataclass(frozen=True)
@@ -66,10 +63,8 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         require_integer("max_new_tokens", self.max_new_tokens, 0)
-        if not _is_number(self.temperature) or self.temperature < 0:
-            raise ValueError(f"temperature must be a number of at least 0, not {self.temperature!r}")
-        if not _is_number(self.top_p) or not 0 <= self.top_p <= 1:
-            raise ValueError(f"top_p must be a number from 0 to 1, not {self.top_p!r}")
+        require_number("temperature", self.temperature)
+        require_number("top_p", self.top_p, 0, 1)
         if self.top_p == 0:  # Spelled as every back end takes it.
             object.__setattr__(self, "temperature", 0.0)
             object.__setattr__(self, "top_p", 1.0)
@@ -102,10 +97,10 @@ class SamplingParams:
             require_integer("each of stop_token_ids", token, 0)
 
     def _check_penalties(self) -> None:
-        for name, least, most in (("frequency_penalty", -2, 2), ("presence_penalty", -2, 2), ("min_p", 0, 1)):
-            if not _is_number(value := getattr(self, name)) or not least <= value <= most:
-                raise ValueError(f"{name} must be a number from {least} to {most}, not {value!r}")
-        if not _is_number(self.repetition_penalty) or not 0 < self.repetition_penalty <= 100:
+        require_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        require_number("presence_penalty", self.presence_penalty, -2, 2)
+        require_number("min_p", self.min_p, 0, 1)
+        if not is_finite_number(self.repetition_penalty) or not 0 < self.repetition_penalty <= 100:
             raise ValueError(
                 f"repetition_penalty must be above 0 and at most 100, not {self.repetition_penalty!r}"
             )
@@ -113,8 +108,7 @@ class SamplingParams:
             raise ValueError("logit_bias must be a tuple of (token id, bias) pairs; from_dict takes a dict")
         for token, bias in self.logit_bias:
             require_integer("a token id in logit_bias", token, 0)
-            if not _is_number(bias) or abs(bias) > 100:
-                raise ValueError(f"a bias in logit_bias must be a number from -100 to 100, not {bias!r}")
+            require_number("a bias in logit_bias", bias, -100, 100)
 
     @property
     def has_penalties(self) -> bool:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from sglang_repro.protocol import require_unicode
 from sglang_repro.traffic.layout.prefix_tree import Tokens
 from sglang_repro.traffic.layout.synthetic_prompts import block_of_each
 from sglang_repro.traffic.layout.vendor_blocks import Block
@@ -110,8 +111,6 @@ class PromptEncoder:
         return [run for begin, end in pairwise(starts) for run in self._runs(text[begin:end])] or [""]
 
     def _runs(self, text: str) -> list[str]:
-        from sglang_repro.inputs.tokenizer import require_unicode
-
         require_unicode(text)
         return _RUN.findall(text) if self._cuts_words and text else [text]
 

@@ -14,7 +14,7 @@ from operator import attrgetter
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
 
-from sglang_repro.protocol import require_integer
+from sglang_repro.protocol import require_choice, require_integer
 from sglang_repro.traffic.progress import with_progress
 from sglang_repro.traffic.read.conversations import Conversations
 from sglang_repro.traffic.read.formats.benchmarks import TAU_BENCH
@@ -77,8 +77,8 @@ class Trace:
         for name in ("since", "until"):
             if not isinstance(getattr(self, name), Real | None):
                 raise ValueError(f"{name} must be a number of seconds, not {getattr(self, name)!r}")
-        if self.time_unit not in (None, *UNITS):
-            raise ValueError(f"the time unit must be one of {', '.join(UNITS)}, not {self.time_unit}")
+        if self.time_unit is not None:
+            require_choice("time_unit", self.time_unit, UNITS)
         if self.block_size is not None:
             require_integer("the block size", self.block_size, 1)
 
