@@ -13,12 +13,11 @@ from itertools import groupby
 
 from sglang_repro.runtime.cache.node import Node
 from sglang_repro.runtime.policies.base import EvictionPolicy
-from sglang_repro.runtime.policies.eviction.block_hashes import BLOCKS_IN_POOL, block_hashes, block_tokens
 from sglang_repro.runtime.policies.eviction.life_table import Kind, LifeTable
 from sglang_repro.runtime.scheduling.sequence import TokenSequence
 
-# These bound its memory and its time.
-REMEMBERED_POOLS, RANKINGS_PER_POOL, SEGMENTS_PER_FIT = 32, 16, 64
+# These bound its memory and its time, whatever the size of the pool.
+BLOCKS_IN_POOL, REMEMBERED_POOLS, RANKINGS_PER_POOL, SEGMENTS_PER_FIT = 4096, 32, 16, 64
 
 
 @dataclass(eq=False, slots=True)
@@ -37,7 +36,7 @@ class _Segment:
 
 class Adaptive(EvictionPolicy):
     def on_reset(self) -> None:
-        self._block = block_tokens(self.pool_tokens())
+        self._block = max(1, self.pool_tokens() // BLOCKS_IN_POOL)
         self._table = LifeTable()
         self._latest: dict[int, _Segment] = {}  # By the hash of a block.
         self._idle: dict[_Segment, None] = {}  # Oldest first.
@@ -47,7 +46,7 @@ class Adaptive(EvictionPolicy):
         if sequence.preemptions:
             return
         self._requests += 1
-        hashes = block_hashes(sequence.keys, self._block)
+        hashes = _block_hashes(sequence.keys, self._block)
         parts = [(old, list(own)) for old, own in groupby(hashes, self._latest.get)]
         # A conversation's later turn repeats more segments than its first, and is likelier to have another.
         depth = sum(old is not None for old, _ in parts).bit_length()
@@ -62,7 +61,7 @@ class Adaptive(EvictionPolicy):
         if (segments := sequence.use.policy_state) is None:
             return
         output = segments.pop()
-        hashes = block_hashes(sequence.keys[:-1], self._block)[output.end // self._block :]
+        hashes = _block_hashes(sequence.keys[:-1], self._block)[output.end // self._block :]
         for old, own in [(old, list(own)) for old, own in groupby(hashes, self._latest.get)] or [(None, [])]:
             self._add(segments, output.kind, own, old, is_reuse=False)
         for segment in segments:
@@ -122,3 +121,9 @@ class Adaptive(EvictionPolicy):
 
     def _age(self, segment: _Segment) -> int:
         return self._requests - (segment.idle_since or 0)
+
+
+def _block_hashes(keys: list[int], size: int) -> list[int]:
+    """For each whole block, a hash of all the keys up to its end."""
+    prefix = 0
+    return [prefix := hash((prefix, block)) for block in zip(*[iter(keys)] * size, strict=False)]

@@ -209,6 +209,16 @@ def test_adaptive_learns_the_traffic_and_belady_bounds_it(traffic, kv_tokens, ga
     assert 0 < gain * hits["lru"] < hits["adaptive"] < hits["belady"]
 
 
+@pytest.mark.parametrize("kv_tokens", [200, 9000, 20000])
+def test_belady_keeps_every_token_that_will_be_needed_in_a_pool_of_any_size(kv_tokens):
+    """Between a text's two uses, a pool's worth goes by that nobody needs again."""
+    needed = [text(number, 5 + number) for number in range(8)]
+    noise = [text(number, 100) for number in range(100, 102 + kv_tokens // 100)]
+    again = [[*one, 999] for one in needed]
+    cached = one_at_a_time(needed + noise + again, kv_tokens, "belady")
+    assert cached[-len(needed) :] == list(map(len, needed))
+
+
 def test_adaptive_forgets_at_a_flush_so_a_repeat_knows_no_future():
     policy, prompts = EVICTION_POLICIES["adaptive"](), chats(1)[:200]
     assert one_at_a_time(prompts, 160, policy) == one_at_a_time(prompts, 160, policy)
