@@ -1,7 +1,6 @@
 """Reads images and videos. Only a caller in Python may name a path; nothing here fetches a URL."""
 
 import base64
-import binascii
 import io
 import os
 from collections.abc import Callable, Hashable, Sequence
@@ -121,10 +120,9 @@ def _content(source: Any, allow_paths: bool) -> tuple[str, bytes]:
             raise ValueError(f"cannot read {text[:200]}: {error.strerror}") from None
     try:
         encoded = text.partition(";base64,")[2] if text.startswith("data:") else text
-        return "the data (no path or URL is opened)", base64.b64decode(
-            "".join(encoded.split()), validate=True
-        )
-    except (binascii.Error, ValueError):
+        data = base64.b64decode("".join(encoded.split()), validate=True)
+        return "the data (no path or URL is opened)", data
+    except ValueError:
         refused = "URL" if allow_paths else "path or URL"
         raise ValueError(f"no {refused} is opened: send the image or video as a base64 data URL") from None
 

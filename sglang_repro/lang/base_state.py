@@ -5,10 +5,11 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Generic, Self, TypeVar
 
 from sglang_repro.lang.defaults import global_config
-from sglang_repro.lang.ir import Expression, RoleBegin, RoleEnd, ScopeBegin, ScopeEnd, statements
+from sglang_repro.lang.ir import Expression, Gen, RoleBegin, RoleEnd, ScopeBegin, ScopeEnd, Select, statements
 from sglang_repro.lang.primitives import in_role
 from sglang_repro.lang.settings import given_to_call
 from sglang_repro.protocol import require_choice, require_flag, require_integer
@@ -21,8 +22,13 @@ SPLICE = "splice"
 class State(ABC):
     ret_value: Any = None
     """What the program's function returned."""
-    _settings: Mapping[str, Any]
-    """For whatever a call leaves out."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self._settings = settings
+        """The defaults of its calls."""
+        self._variables: dict[str, Any] = {}
+        self._own_variables: dict[str, Any] = {}
+        """Without those that a branch has from its parent."""
 
     @abstractmethod
     def _append(self, statement: Expression) -> None: ...
@@ -41,6 +47,8 @@ class State(ABC):
 
     def __iadd__(self, value: str | Expression) -> Self:
         for statement in statements(value):
+            if isinstance(statement, Gen | Select):
+                statement = replace(statement, settings={**self._settings, **statement.settings})
             self._append(statement)
         return self
 
@@ -80,6 +88,9 @@ class State(ABC):
         yield forks[0]
         forks.join()
 
+    def _define(self, name: str, value: Any) -> None:
+        self._variables[name] = self._own_variables[name] = value
+
     def _turn(self, role: str, content: str | Expression | None) -> Any:
         if content is None:
             return self._between(RoleBegin(role), RoleEnd(role))
@@ -91,6 +102,15 @@ class State(ABC):
         self._append(begin)
         yield
         self._append(end)
+
+
+def variables_of(branches: Sequence[State]) -> dict[str, list[Any]]:
+    """Those that the branches have defined themselves, as a list for each name."""
+    lists: dict[str, list[Any]] = {}
+    for branch in branches:
+        for name, value in branch._own_variables.items():
+            lists.setdefault(name, []).append(value)
+    return lists
 
 
 S = TypeVar("S", bound=State)

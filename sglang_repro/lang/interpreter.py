@@ -133,11 +133,11 @@ class Interpreter:
     def start_from(self, fork: Future[Transcript]) -> Steps[None]:
         self.transcript = replace((yield fork))
 
-    def join(self, finished: Future[None], continued: Sequence["Interpreter"], splices: bool) -> Steps[None]:
+    def join(self, ended: Future[None], continued: Sequence["Interpreter"], splices: bool) -> Steps[None]:
         """The first branch's text follows the same prefix as before, so the cache has it. The others' KV
         was computed for another context, and the next call computes theirs again, unless it may splice it.
         """
-        yield finished
+        yield ended
         if splices:
             yield from self._leave_engine()
         for branch in continued:

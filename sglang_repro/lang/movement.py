@@ -6,10 +6,9 @@ The model only answers yes or no, so no text is lost or made up. The meaning may
 import difflib
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import takewhile
-from typing import Generic, TypeVar
 
 from sglang_repro.lang.graph import Graph, Node
 from sglang_repro.lang.ir import Text
@@ -20,7 +19,6 @@ from sglang_repro.protocol import Unsupported
 Sentence = list[Node]
 Run = Callable[[Callable[[ProgramState], None]], ProgramState]
 """Runs a function as a program, on the model that judges."""
-P = TypeVar("P")
 
 _SENTENCE_END = re.compile(r"\n\s*|(?<=[.!?]) +")
 
@@ -47,20 +45,11 @@ Same meaning: yes
 """
 
 
-@dataclass(frozen=True)
-class Movement(Generic[P]):
-    program: P
-    diff: str
-    """Of the template, a sentence a line. Empty if nothing moved."""
-    tokens_gained: int | None
-    """By the constant prefix, as the back end counts them."""
+def move_constants(graph: Graph, run: Run) -> tuple[Graph, str, int | None]:
+    """The new graph, a diff, and the tokens that the constant prefix gains.
 
-    def __str__(self) -> str:
-        return f"{self.diff or 'Nothing moved.'}\nThe constant prefix gains {self.tokens_gained} tokens."
-
-
-def move_constants(graph: Graph, run: Run, build: Callable[[Graph], P]) -> Movement[P]:
-    """Works on the run of text that holds the first argument, and so never across a role or a call."""
+    Text moves only within the stretch that holds the first argument, and so never across a role or a call.
+    """
     nodes = graph.nodes
     end = begin = len(list(takewhile(lambda node: node.kind in ("start", "constant", "role"), nodes)))
     while nodes[begin - 1].kind == "constant":
@@ -78,7 +67,7 @@ def move_constants(graph: Graph, run: Run, build: Callable[[Graph], P]) -> Movem
         if _is_constant(sentence) and _keeps_meaning(template, _spelled(sentence).strip(), run)
     ]
     if not moved:
-        return Movement(build(graph), "", 0)
+        return graph, "", 0
 
     reordered = [*sentences[:first], *map(_closed, moved), *(s for s in sentences[first:] if s not in moved)]
     flat = [node for sentence in reordered for node in sentence]
@@ -86,7 +75,7 @@ def move_constants(graph: Graph, run: Run, build: Callable[[Graph], P]) -> Movem
     old, new = [[_spelled(sentence).strip() for sentence in version] for version in (sentences, reordered)]
     diff = "\n".join(difflib.unified_diff(old, new, "before", "after", lineterm="", n=len(sentences)))
     before, after = (_count_tokens(version.constant_prefix, run) for version in (graph, improved))
-    return Movement(build(improved), diff, None if before is None or after is None else after - before)
+    return improved, diff, None if before is None or after is None else after - before
 
 
 def _sentences(nodes: Sequence[Node]) -> list[Sentence]:

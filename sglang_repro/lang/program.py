@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, cast, overload
 
@@ -15,7 +15,7 @@ from sglang_repro.lang.compiler import run_graph
 from sglang_repro.lang.defaults import global_config
 from sglang_repro.lang.graph import Graph
 from sglang_repro.lang.interpreter import Environment
-from sglang_repro.lang.movement import Movement, move_constants
+from sglang_repro.lang.movement import move_constants
 from sglang_repro.lang.run import ProgramRun, current_run, run_all, states_in_order
 from sglang_repro.lang.settings import CALL_SETTINGS, Frontend, given, given_to_call, origin_with
 from sglang_repro.lang.state import ProgramState
@@ -26,6 +26,18 @@ from sglang_repro.protocol import Backend, Message, require_integer
 DEFAULT_THREADS = 64
 
 Batch = Iterable[Mapping[str, Any] | Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Movement:
+    program: Program
+    diff: str
+    """The change to the prompt, a sentence a line. Empty if nothing moved."""
+    tokens_gained: int | None
+    """By the constant prefix, as the back end counts them."""
+
+    def __str__(self) -> str:
+        return f"{self.diff or 'Nothing moved.'}\nThe constant prefix gains {self.tokens_gained} tokens."
 
 
 class Program:
@@ -125,18 +137,18 @@ class Program:
 
     def compile(self, *, backend: Backend | None = None, **constants: Any) -> Program:
         """A program that runs this one's graph, and takes the arguments that stayed placeholders."""
-        return self.from_graph(self.trace(backend=backend, **constants), self._open_parameters(constants))
+        return self._compiled(self.trace(backend=backend, **constants), constants)
 
-    def move_constants(self, *, backend: Backend | None = None, **constants: Any) -> Movement[Program]:
+    def move_constants(self, *, backend: Backend | None = None, **constants: Any) -> Movement:
         """Have the back end's model move constant sentences in front of the arguments. Read the change."""
         backend = _require_backend(backend)
-        build = partial(self.from_graph, parameters=self._open_parameters(constants))
         graph = self.trace(backend=backend, **constants)
-        return move_constants(graph, lambda body: Program(body).run(backend=backend), build)
+        graph, diff, gain = move_constants(graph, lambda body: Program(body).run(backend=backend))
+        return Movement(self._compiled(graph, constants), diff, gain)
 
-    def from_graph(self, graph: Graph, parameters: Sequence[inspect.Parameter]) -> Program:
+    def _compiled(self, graph: Graph, constants: Mapping[str, Any]) -> Program:
         state = next(iter(self._signature.parameters.values()))
-        signature = inspect.Signature([state, *parameters])
+        signature = inspect.Signature([state, *self._open_parameters(constants)])
 
         def body(s: ProgramState, /, *args: Any, **kwargs: Any) -> Any:
             arguments = signature.bind(s, *args, **kwargs)

@@ -117,13 +117,12 @@ class ProgramRun:
     def _wait_for_branches(self) -> None:
         """A branch's failure fails the program, unless the program has met it and gone on."""
         root, *branches = self._family.members
-        met = [branch._stream.error for branch in branches if branch._failure_was_seen]
-        unmet = [
-            b
-            for b in branches
-            if not b._failure_was_seen and not (b._stream.error and b._stream.error in met)
-        ]
-        outcome = all_or_first_failure([state._last for state in (root, *unmet)])
+        seen = [branch._stream.error for branch in branches if branch._failure_was_seen]
+
+        def is_handled(branch: ProgramState) -> bool:
+            return branch._failure_was_seen or bool(branch._stream.error and branch._stream.error in seen)
+
+        outcome = all_or_first_failure([root._last, *(one._last for one in branches if not is_handled(one))])
         self._clock.wait(outcome)
         outcome.result()
         for branch in branches:
@@ -133,8 +132,8 @@ class ProgramRun:
     def _reached(self) -> dict[str, Any]:
         variables: dict[str, Any] = {}
         for state in self._family.members:
-            for name in state._own_names:
-                result = state._variables[name].result
+            for name, slot in state._own_variables.items():
+                result = slot.result
                 if not result.done() or result.exception():
                     continue
                 if state is self.state:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from sglang_repro.lang.base_state import GATHER, SPLICE, State
+from sglang_repro.lang.base_state import GATHER, SPLICE, State, variables_of
 from sglang_repro.lang.interpreter import Environment, Interpreter, Variable, text_of
 from sglang_repro.lang.ir import Expression, Gen, KeepMeta, Select, variable_name
 from sglang_repro.lang.seeds import Seeds
@@ -39,16 +39,16 @@ class Family:
 class ProgramState(State):
     """`+=` returns at once. Reading waits, and raises the error of a statement that failed."""
 
+    _variables: dict[str, Slot]
+
     def __init__(self, environment: Environment, family: Family) -> None:
+        super().__init__(environment.settings)
         self._interpreter = Interpreter(environment)
         self._environment, self._family = environment, family
-        self._settings = environment.settings
         self._clock = environment.backend.clock
         self._stream = Stream()
         self._live = LiveText()
         self._seeds, self._last_turn = Seeds(), 0
-        self._variables: dict[str, Slot] = {}
-        self._own_names: dict[str, None] = {}
         self._last: Future[Any] = finished()
         self._last_slot = Slot()
         self._failure_was_seen = False
@@ -134,8 +134,6 @@ class ProgramState(State):
                 yield (item.value, meta_info) if return_meta_data else item.value
 
     def _append(self, statement: Expression) -> None:
-        if isinstance(statement, Gen | Select):
-            statement = replace(statement, settings={**self._settings, **statement.settings})
         if isinstance(statement, KeepMeta):
             call, key = self._last_slot, statement.key
             slot = Slot(self._push(_meta_entry(call.result, key)), meta_of=(call, key))
@@ -205,9 +203,8 @@ class ProgramState(State):
         outcome = all_or_first_failure([branch._last for branch in branches])
         continued = [branch._interpreter for branch in branches if mode != GATHER]
         self._push(self._interpreter.join(outcome, continued, mode == SPLICE))
-        for name in {name: None for branch in branches for name in branch._own_names}:
-            parts = [branch._variables[name].result for branch in branches if name in branch._own_names]
-            self._define(name, Slot(self._push(_gather(parts))))
+        for name, slots in variables_of(branches).items():
+            self._define(name, Slot(self._push(_gather([slot.result for slot in slots]))))
 
     def _push(self, steps: Steps[T]) -> Future[T]:
         self._last = done = self._stream.push(steps)
@@ -216,8 +213,7 @@ class ProgramState(State):
         return done
 
     def _define(self, name: str, slot: Slot) -> None:
-        self._variables[name] = slot
-        self._own_names[name] = None
+        super()._define(name, slot)
         self._live.announce()
 
     def _variable(self, name: str) -> Variable:

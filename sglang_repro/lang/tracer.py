@@ -6,12 +6,11 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import replace
 from itertools import count
 from typing import Any, NoReturn, Self
 
 from sglang_repro.inputs.reply_layout import Render
-from sglang_repro.lang.base_state import State
+from sglang_repro.lang.base_state import State, variables_of
 from sglang_repro.lang.graph import Graph, Kind, Node
 from sglang_repro.lang.ir import Expression, Gen, Pause, RoleBegin, RoleEnd, Select, Show, Text, variable_name
 
@@ -128,10 +127,8 @@ class TracedState(State):
     def __init__(
         self, tracer: Tracer, settings: Mapping[str, Any], kind: Kind, sources: tuple[Node, ...]
     ) -> None:
-        self._tracer, self._settings = tracer, settings
-        self._number = next(tracer.state_numbers)
-        self._variables: dict[str, Any] = {}
-        self._own_names: dict[str, None] = {}
+        super().__init__(settings)
+        self._tracer, self._number = tracer, next(tracer.state_numbers)
         self._record(kind, None, sources)
 
     def __getitem__(self, name: str) -> Any:
@@ -162,8 +159,6 @@ class TracedState(State):
                 else:
                     self._record("variable", piece.name, (piece.source,))
             return
-        if isinstance(statement, Gen | Select):
-            statement = replace(statement, settings={**self._settings, **statement.settings})
         constant(statement, "a call's name, settings or choices")
         node = self._record(_KINDS.get(type(statement), "scope"), statement)
         if (name := variable_name(statement)) is not None:
@@ -178,13 +173,9 @@ class TracedState(State):
 
     def _join(self, branches: Sequence[Self], mode: str) -> None:
         self._record("join", mode, tuple(branch._latest for branch in branches))
-        for name in {name: None for branch in branches for name in branch._own_names}:
-            self._define(name, [branch[name] for branch in branches if name in branch._own_names])
+        for name, values in variables_of(branches).items():
+            self._define(name, values)
 
     def _record(self, kind: Kind, content: Any, sources: tuple[Node, ...] = ()) -> Node:
         self._latest = self._tracer.record(Node(kind, self._number, content, sources))
         return self._latest
-
-    def _define(self, name: str, value: Any) -> None:
-        self._variables[name] = value
-        self._own_names[name] = None

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, ClassVar, Literal
 
 from sglang_repro.lang.backends.http import Http
-from sglang_repro.lang.backends.openai_wire import conversation, for_people
+from sglang_repro.lang.backends.openai_wire import conversation, plain_chat
 from sglang_repro.lang.backends.remote import HttpBackend
 from sglang_repro.lang.backends.streams import TokenTimer
 from sglang_repro.protocol import (
@@ -64,16 +64,13 @@ class Anthropic(HttpBackend):
         raise Unsupported(f"{API} cannot score the choices of a select")
 
     def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
-        return for_people(messages, add_generation_prompt)
+        return plain_chat(messages, add_generation_prompt)
 
     def info(self) -> SystemInfo:
         return SystemInfo(None, None, None, {"path": self._model}, {"cache": "warm"}, WARNINGS, False)
 
     def flush_cache(self) -> None:
         return
-
-    def stats(self) -> dict[str, int]:
-        return {"retried_calls": self._http.retries}
 
     async def _generate(self, body: dict[str, Any], on_progress: OnProgress) -> Generation:
         timer, counts = TokenTimer(self.clock.now()), dict[str, int]()

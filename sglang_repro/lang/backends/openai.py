@@ -1,32 +1,23 @@
 """Any server that speaks OpenAI's API, as a back end."""
 
-import asyncio
 import os
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any
 
 from sglang_repro.lang.backends.constraints import require_honoured
-from sglang_repro.lang.backends.http import BAD_INPUT, Http, bearer, require_url, status_of
-from sglang_repro.lang.backends.openai_dialect import (
-    NEUTRAL,
-    RUNNING_COUNTS,
-    Body,
-    blamed,
-    refusable,
-    spelled,
-)
-from sglang_repro.lang.backends.openai_owners import doubtful_fields, for_owner, model_cards, owner_of
+from sglang_repro.lang.backends.http import Http, bearer, require_url
+from sglang_repro.lang.backends.openai_dialect import NEUTRAL, RUNNING_COUNTS, Body, Dialect
 from sglang_repro.lang.backends.openai_select import NO_ECHO, Prompt, echoed_tokens, score_ids, score_texts
 from sglang_repro.lang.backends.openai_tokenizer import ServerTokenizer
 from sglang_repro.lang.backends.openai_wire import (
     ReplyReader,
     conversation,
-    for_people,
+    plain_chat,
     read_usage,
     routing_fields,
     sampling_fields,
@@ -58,7 +49,6 @@ HONOURED = (*EXTRA_SAMPLING, *ORIGIN_TERMS)
 NEVER_FLUSHED = "A server of your own is never flushed without system.flush_url, so its cache may be warm."
 FLUSH_TIMEOUT_S = 60
 TOOLS_AS_TEXT = "The server refuses tools, so they and their calls went as text."
-T = TypeVar("T")
 
 
 @dataclass
@@ -101,22 +91,15 @@ class OpenAI(HttpBackend):
         self._answered_as: str | None = None
         self._model, self._is_chat_model, self._always_streams = model_name, is_chat_model, stream
         self._tokenizer = None if tokenizer is None else ServerTokenizer(tokenizer)
-        base_url, api_key = (
-            base_url or os.environ.get("OPENAI_BASE_URL"),
-            api_key or os.environ.get("OPENAI_API_KEY"),
-        )
+        base_url = base_url or os.environ.get("OPENAI_BASE_URL")
+        api_key = api_key or os.environ.get("OPENAI_API_KEY")
         if not base_url and not api_key:
             raise ValueError("there is no API key: set OPENAI_API_KEY, or pass base_url for your own server")
         headers = {**bearer(api_key), **(default_headers or {})}
         http = Http(base_url or "https://api.openai.com/v1", headers, timeout, max_retries)
-        self._counts = Counter(dict.fromkeys(COUNTS, 0))
-        self.token_usage, self._reports_usage = TokenUsage(), True
-        self._refused: frozenset[str] = frozenset()
-        self._accepted: set[tuple[str, str]] = set()
-        self._refusals_s = 0.0
-        self._owner: str | None = None
-        self._asking_owner = asyncio.Lock()
-        self._reports_hits = self._has_priorities = False
+        self._dialect = Dialect(http)
+        self._counts, self.token_usage = Counter[str](), TokenUsage()
+        self._reports_usage, self._reports_hits = True, False
         super().__init__(http)
 
     def submit_generate(self, request: GenerateRequest, on_progress: OnProgress = None) -> Future[Generation]:
@@ -158,23 +141,23 @@ class OpenAI(HttpBackend):
             return self._tokenizer.chat_template.render(
                 messages, add_generation_prompt, arguments=chat_template_kwargs
             )
-        return for_people(messages, add_generation_prompt)
+        return plain_chat(messages, add_generation_prompt)
 
     def info(self) -> SystemInfo:
         warnings: tuple[str, ...] = () if self._flush_url else (NEVER_FLUSHED,)
-        if unsent := [name for name in NEUTRAL if name in self._refused]:
+        if unsent := [name for name in NEUTRAL if name in self._dialect.refused]:
             warnings += (f"The server refuses {', '.join(unsent)}, so any default of its own applies.",)
-        warnings += (TOOLS_AS_TEXT,) * ("tools" in self._refused)
+        warnings += (TOOLS_AS_TEXT,) * ("tools" in self._dialect.refused)
         details = {"cache": "flushed" if self._flush_url else "warm"}
         return SystemInfo(None, None, None, {"path": self._model}, details, warnings, in_process=False)
 
     def stats(self) -> dict[str, int]:
         """Calls that were made and made again, the tokens billed, and how speculation's guesses went."""
         counts = {name: self._counts[name] for name in COUNTS if self._reports_usage or "tokens" not in name}
-        return counts | {"retried_calls": self._http.retries}
+        return counts | super().stats()
 
     def timings(self) -> dict[str, float]:
-        return super().timings() | {"refusals": self._refusals_s}
+        return super().timings() | {"refusals": self._dialect.refusals_s}
 
     def flush_cache(self) -> None:
         if self._flush_url:
@@ -239,7 +222,7 @@ class OpenAI(HttpBackend):
     async def _call(
         self, body: dict[str, Any], sampling: SamplingParams, on_progress: OnProgress
     ) -> Generation:
-        body = body | sampling_fields(sampling)
+        body = {"model": self._model} | body | sampling_fields(sampling)
         if self._always_streams or on_progress is not None:
             body |= {"stream": True, "stream_options": {"include_usage": True, RUNNING_COUNTS: True}}
 
@@ -260,7 +243,7 @@ class OpenAI(HttpBackend):
             require_honoured(generation := reader.generation(), sampling)
             return generation
 
-        return await self._in_its_dialect(body, send)
+        return await self._dialect.call(body, send)
 
     async def _echo(
         self, request: ScoreRequest, prompts: Sequence[Prompt]
@@ -275,48 +258,7 @@ class OpenAI(HttpBackend):
 
         # With `logprobs` at 0, SGLang lists none of the prompt's.
         body = {"prompt": prompts, "max_tokens": 0, "echo": True, "logprobs": 1, "temperature": 0}
-        return await self._in_its_dialect(body | routing_fields(request), send)
-
-    async def _in_its_dialect(self, body: Body, send: Callable[[str, Body], Awaitable[T]]) -> T:
-        """A spelling is kept only once it has worked, since a refusal may be of the call itself."""
-        body = await self._for_its_owner(body)
-        path, refused = "/chat/completions" if "messages" in body else "/completions", self._refused
-        lost_s, started_at = 0.0, self.clock.now()
-        while True:
-            sent = spelled({"model": self._model, **body}, refused)
-            suspects = [name for name in refusable(sent) if (path, name) not in self._accepted]
-            try:
-                reply = await send(path, sent)
-            except (ValueError, BackendError) as error:
-                names = blamed(suspects, str(error))
-                # llama.cpp without --jinja refuses tools with a 500.
-                statuses = (*BAD_INPUT, 500) if names == ["tools"] else BAD_INPUT
-                if not names or status_of(error) not in statuses:
-                    raise
-                refused, lost_s = refused.union(names), self.clock.now() - started_at
-            else:
-                self._refused |= refused
-                self._accepted.update((path, name) for name in suspects)
-                self._refusals_s += lost_s
-                return reply
-
-    async def _for_its_owner(self, body: Body) -> Body:
-        """The server is asked what it is only once a call depends on that."""
-        if doubtful_fields(body):
-            async with self._asking_owner:
-                self._owner = await self._ask_owner() if self._owner is None else self._owner
-            body = for_owner(body, self._owner)
-            self._has_priorities |= "priority" in body
-        # SGLang would put a call without a priority behind even the negative ones.
-        return {"priority": 0} | body if self._has_priorities else body
-
-    async def _ask_owner(self) -> str:
-        try:
-            return owner_of(model_cards(await self._http.text("/models")))
-        except (ValueError, BackendError) as error:
-            if status_of(error):
-                return ""
-            raise
+        return await self._dialect.call({"model": self._model} | body | routing_fields(request), send)
 
     def _bill(self, usage: Usage) -> Usage:
         """A server that has counted cached tokens once leaves them out only where there are none."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from sglang_repro.inputs.checkpoint import DEFAULT_MODEL
 from sglang_repro.lang.backends.openai import OpenAI
-from sglang_repro.lang.backends.openai_owners import model_cards, owner_of
+from sglang_repro.lang.backends.openai_dialect import model_cards, owner_of
 from sglang_repro.protocol import BackendError, SystemInfo
 
 LIST_TIMEOUT_S = 5
@@ -22,7 +22,7 @@ class MeasuredServer(OpenAI):
         with suppress(BackendError):
             listing = self._submit(self._http.once("GET", self._http.url("/models"), LIST_TIMEOUT_S))
             cards = model_cards(listing.result())
-            self._listed, self._owner = [str(card["id"]) for card in cards], owner_of(cards)
+            self._listed, self._dialect.owner = [str(card["id"]) for card in cards], owner_of(cards)
         if not self._is_chosen and len(self._listed) == 1:
             self._model = self._listed[0]
 

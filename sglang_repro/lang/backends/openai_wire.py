@@ -68,14 +68,15 @@ def conversation(request: GenerateRequest) -> tuple[dict[str, Any], str]:
     if request.visuals:
         visuals = iter(request.visuals)
         messages = [message | {"content": list(_parts(message["content"], visuals))} for message in messages]
-    tools = {"tools": list(map(dict, request.tools))} if request.tools else {}
-    variables = (
-        {"chat_template_kwargs": dict(request.chat_template_kwargs)} if request.chat_template_kwargs else {}
-    )
-    return {"messages": messages, **tools, **variables}, request.messages[-1]["content"]
+    body: dict[str, Any] = {"messages": messages}
+    if request.tools:
+        body["tools"] = list(map(dict, request.tools))
+    if request.chat_template_kwargs:
+        body["chat_template_kwargs"] = dict(request.chat_template_kwargs)
+    return body, request.messages[-1]["content"]
 
 
-def for_people(messages: Sequence[Message], add_generation_prompt: bool) -> str:
+def plain_chat(messages: Sequence[Message], add_generation_prompt: bool) -> str:
     turns = "".join(f"{message['role'].upper()}: {message['content']}\n" for message in messages)
     return turns + "ASSISTANT: " * add_generation_prompt
 
@@ -112,9 +113,8 @@ class ReplyReader:
         self.model = reply.get("model") or self.model
         if usage := reply.get("usage"):
             self.usage = read_usage(reply)
-            self._reasoning_tokens = (usage.get("completion_tokens_details") or {}).get(
-                "reasoning_tokens"
-            ) or 0
+            details = usage.get("completion_tokens_details") or {}
+            self._reasoning_tokens = details.get("reasoning_tokens") or 0
         for choice in reply.get("choices") or []:
             message = choice.get("delta") or choice.get("message") or {}
             text, logprobs = choice.get("text") or message.get("content") or "", read_logprobs(choice)

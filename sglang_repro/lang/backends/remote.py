@@ -73,6 +73,9 @@ class HttpBackend(RemoteBackend):
         self._http = http
         super().__init__(http.close)
 
+    def stats(self) -> dict[str, int]:
+        return {"retried_calls": self._http.retries}
+
     def count_retries(self) -> int:
         return self._http.retries
 

@@ -25,7 +25,7 @@ LEAST_SPLIT = 256
 Plan = tuple[Mark, ...]
 
 
-class Outline(NamedTuple):
+class BlockEnds(NamedTuple):
     """Where a prompt's blocks end."""
 
     call: Call
@@ -36,7 +36,7 @@ class Outline(NamedTuple):
     parts: list[int]
 
     @classmethod
-    def of(cls, tree: PrefixTree, call: Call) -> "Outline":
+    def of(cls, tree: PrefixTree, call: Call) -> "BlockEnds":
         tokens = tree[call.number]
         kinds = ~tokens[last := np.flatnonzero(tokens < 0)]
         parts = np.maximum.accumulate(np.minimum(kinds, MESSAGES))
@@ -70,11 +70,11 @@ class Breakpoints(Rules):
         return call.marks
 
     def serve(self, tree: PrefixTree, calls: Sequence[Call]) -> Served:
-        return self._serve(tree, (Outline.of(tree, call) for call in calls))
+        return self._serve(tree, (BlockEnds.of(tree, call) for call in calls))
 
     def remedies(self, tree: PrefixTree, calls: Sequence[Call]) -> Iterator[Remedy]:
         yield from super().remedies(tree, calls)
-        sample = [Outline.of(tree, call) for call in calls[:SAMPLE]]
+        sample = [BlockEnds.of(tree, call) for call in calls[:SAMPLE]]
         plan = self._best_plan(tree, sample)
         planned = replace(self, plan=plan, all_live_long=False)
         read, planned_read = (rules._serve(tree, sample)[:, READ].sum() for rules in (self, planned))
@@ -94,7 +94,7 @@ class Breakpoints(Rules):
         lasting = super().lasting(tree, calls)
         if self._has_marks(calls):
             return lasting
-        sample = [Outline.of(tree, call) for call in calls[:SAMPLE]]
+        sample = [BlockEnds.of(tree, call) for call in calls[:SAMPLE]]
         marked = replace(lasting, plan=lasting._best_plan(tree, sample))
         expires = replace(self, plan=marked.plan)._cost(tree, sample) > marked._cost(tree, sample)
         return marked if expires else lasting
@@ -102,12 +102,12 @@ class Breakpoints(Rules):
     def _has_marks(self, calls: Sequence[Call]) -> bool:
         return any(map(self.logged_marks, calls)) if self.plan is None else bool(self.plan)
 
-    def _serve(self, tree: PrefixTree, outlines: Iterable[Outline]) -> Served:
+    def _serve(self, tree: PrefixTree, prompts: Iterable[BlockEnds]) -> Served:
         entries: dict[tuple[Branch, int], tuple[float, float]] = {}
         rows = []
-        for outline in outlines:
-            call, path, ends, positions, _ = outline
-            now, marked = call.request.time or 0, self._marked(outline)
+        for prompt in prompts:
+            call, path, ends, positions, _ = prompt
+            now, marked = call.request.time or 0, self._marked(prompt)
             read, shared = 0, bisect_right(ends, tree.hits[call.number])
             for own in marked:
                 block = bisect_left(ends, own)
@@ -124,21 +124,21 @@ class Breakpoints(Rules):
             rows.append((tree.lengths[call.number], read, long, max(marked, default=0)))
         return np.array(rows, float)
 
-    def _marked(self, outline: Outline) -> dict[int, bool]:
+    def _marked(self, prompt: BlockEnds) -> dict[int, bool]:
         """Where the marked prefixes end that are long enough, each with whether its entry lives long."""
         marked = {}
-        for part, at, is_long, split in self.logged_marks(outline.call) if self.plan is None else self.plan:
-            if -len(blocks := outline.part(part)) <= at < len(blocks):
-                whole = outline.ends[blocks[at]]
-                end = min(whole, outline.start(blocks[at]) + split) if split else whole
-                if end * outline.call.scale >= self.minimum:
+        for part, at, is_long, split in self.logged_marks(prompt.call) if self.plan is None else self.plan:
+            if -len(blocks := prompt.part(part)) <= at < len(blocks):
+                whole = prompt.ends[blocks[at]]
+                end = min(whole, prompt.start(blocks[at]) + split) if split else whole
+                if end * prompt.call.scale >= self.minimum:
                     marked[end] = is_long or self.all_live_long
         return marked
 
-    def _cost(self, tree: PrefixTree, sample: Sequence[Outline]) -> float:
+    def _cost(self, tree: PrefixTree, sample: Sequence[BlockEnds]) -> float:
         return float(cost_of(self._serve(tree, sample), self.relative_prices).sum())
 
-    def _best_plan(self, tree: PrefixTree, sample: Sequence[Outline]) -> Plan:
+    def _best_plan(self, tree: PrefixTree, sample: Sequence[BlockEnds]) -> Plan:
         """Adds or drops one candidate at a time, while that pays."""
 
         @cache
@@ -162,18 +162,18 @@ class Breakpoints(Rules):
                 return with_lives(best)
             best = found
 
-    def _candidates(self, tree: PrefixTree, sample: Sequence[Outline]) -> list[frozenset[Mark]]:
+    def _candidates(self, tree: PrefixTree, sample: Sequence[BlockEnds]) -> list[frozenset[Mark]]:
         """Where shared text ends: at a fixed block, or near the end with more marks in reach before it."""
         fixed, inside, from_end = Counter[Mark](), Counter[Mark](), Counter[int]()
-        for outline in sample:
-            shared = max((branch.end for branch in outline.path if branch.requests > 1), default=0)
-            from_end[bisect_right(outline.ends, shared) - 1 - len(outline.ends)] += shared
-            if (block := bisect_right(outline.ends, tree.hits[outline.call.number]) - 1) >= 0:
-                fixed[outline.mark_on(block)] += outline.ends[block]
-            for end in (branch.end for branch in outline.path if branch.end <= shared):
-                block = min(bisect_right(outline.ends, end), len(outline.ends) - 1)
-                if end < outline.ends[block] and (split := end - outline.start(block)) >= LEAST_SPLIT:
-                    inside[outline.mark_on(block, split)] += end
+        for prompt in sample:
+            shared = max((branch.end for branch in prompt.path if branch.requests > 1), default=0)
+            from_end[bisect_right(prompt.ends, shared) - 1 - len(prompt.ends)] += shared
+            if (block := bisect_right(prompt.ends, tree.hits[prompt.call.number]) - 1) >= 0:
+                fixed[prompt.mark_on(block)] += prompt.ends[block]
+            for end in (branch.end for branch in prompt.path if branch.end <= shared):
+                block = min(bisect_right(prompt.ends, end), len(prompt.ends) - 1)
+                if end < prompt.ends[block] and (split := end - prompt.start(block)) >= LEAST_SPLIT:
+                    inside[prompt.mark_on(block, split)] += end
         common = fixed.most_common(3) + inside.most_common(1)
         singles = [Mark(TOOL, -1), Mark(SYSTEM, -1), *(mark for mark, _ in common)]
         step, most = (int(self.lookback), MOST_MARKS) if self.lookback < math.inf else (0, 1)
