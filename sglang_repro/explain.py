@@ -113,7 +113,7 @@ def too_long_prompts(lengths: dict[str, Sequence[int]], context: float) -> tuple
 
 
 def model_named(name: str | None) -> "tuple[Checkpoint, ModelConfig | None]":
-    """Whose tokenizer counts, and the model's sizes. One that was not named only lends its tokenizer."""
+    """The checkpoint whose tokenizer counts, and the model's sizes if a model was named."""
     if name is None:
         return Checkpoint(DEFAULT_MODEL), None
     from sglang_repro.inputs.model_config import ModelConfig  # Slow to import.

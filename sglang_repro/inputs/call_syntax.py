@@ -25,7 +25,7 @@ _SPACE = r"\s{0,16}"
 
 
 def loose(markup: str, name: str = "") -> str:
-    """A regex for it with any white space, ids and numbers, and with this pattern for the tool's name."""
+    """A regex for the markup, with any white space, ids and numbers. `name` matches the tool's name."""
 
     def pattern(piece: str) -> str:
         if piece.startswith("call0000"):
@@ -59,7 +59,7 @@ class Pairs:
 
 @dataclass(frozen=True)
 class CallSyntax:
-    """By default, the form that is asked of a model whose template knows no calls."""
+    """The defaults are the form that we ask of a model whose template knows no calls."""
 
     head: str = f'<tool_call>\n{{"name": "{NAME}", "arguments": '
     """All that comes before the first call's arguments."""
@@ -124,7 +124,7 @@ class CallSyntax:
         return front + loose(needed + NAME + after, name) + self.after_name
 
     def example(self) -> str:
-        """For a prompt that has to show the form."""
+        """A call with its name and arguments left blank, for a prompt that has to show the form."""
         arguments = "{...}"
         if pairs := self.pairs:
             arguments = f"{pairs.before_key}...{pairs.before_text}...{pairs.after_text}"

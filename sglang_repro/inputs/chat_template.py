@@ -21,7 +21,7 @@ class ChatTemplate:
     source: str | None
     special_tokens: dict[str, str]
     takes_parts: bool = False
-    """As a vision model's does: a turn is a list of texts and images, and BOS is left to the tokenizer."""
+    """A vision model's template takes a turn as a list of texts and images, and writes no BOS."""
     tool_use_source: str | None = None
     """A second template, for conversations that offer tools."""
     response_template: dict[str, Any] | None = None
@@ -67,7 +67,7 @@ class ChatTemplate:
 
     @cached_property
     def takes_later_system(self) -> bool:
-        """Many refuse a system message other than the first, or drop one."""
+        """Many templates refuse or drop a system message other than the first."""
         roles = ("system", "system", "user", "assistant", "system", "user")
         turns = [{"role": role, "content": f"probe_{number}"} for number, role in enumerate(roles)]
         text = self._show(*turns, opens=True)
@@ -75,7 +75,7 @@ class ChatTemplate:
 
     @cached_property
     def for_tools(self) -> "ChatTemplate":
-        """The one that lays out a conversation which offers tools."""
+        """The template for a conversation that offers tools."""
         return (
             replace(self, source=self.tool_use_source, tool_use_source=None) if self.tool_use_source else self
         )

@@ -145,7 +145,7 @@ class Checkpoint(Repository):
         return read_json(self.folder / name) if (self.folder / name).is_file() else {}
 
     def weight_files(self) -> list[Path]:
-        """Fetches them. Random weights have none."""
+        """Downloads them if need be. Random weights have none."""
         if self.is_random:
             return []
         own = str(self.config.get("transformers_weights") or "").removesuffix(".index.json")

@@ -24,7 +24,7 @@ def choose_device(name: str) -> torch.device:
 def choose_dtype(
     name: str, device: torch.device, stored: torch.dtype, quantization: str = "none"
 ) -> torch.dtype:
-    """Of the KV pool, and of unquantised products. Sums and the residual stream are always float32."""
+    """The type of the KV pool and of unquantised products. Sums and the residual stream are float32."""
     if name != "auto":
         dtype: torch.dtype = getattr(torch, name)
         return dtype

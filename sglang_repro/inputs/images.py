@@ -21,7 +21,7 @@ VIDEO_FORMATS = "mov,matroska,avi,gif,mpegts"
 VIDEO_DISCOUNT = 16
 
 Charge = Callable[[int], None]
-"""Is told how many pixels each image or frame has as it is decoded, and may raise."""
+"""Called with the pixels of each image or frame that is decoded. It may raise, to stop the work."""
 
 
 def _free(pixels: int) -> None:
@@ -55,14 +55,14 @@ def read_video(source: Any, frames: int, *, allow_paths: bool = True, charge: Ch
 
 
 class VisualReader:
-    """For one call. An image or video that several of its prompts share is read once."""
+    """Serves one call, and reads only once an image or video that several of its prompts share."""
 
     def __init__(self, allow_paths: bool, charge: Charge = _free) -> None:
         self._options: dict[str, Any] = {"allow_paths": allow_paths, "charge": charge}
         self._read: dict[Hashable, Visual] = {}
 
     def read(self, images: list[Any], videos: list[Any]) -> tuple[Visual, ...]:
-        """A prompt's own. A video given as a list of frames keeps them all."""
+        """One prompt's images and videos. A video given as a list of frames keeps them all."""
         counts = [len(video) if isinstance(video, list | tuple) else DEFAULT_FRAMES for video in videos]
         if len(images) + sum(counts) > MAX_FRAMES:
             raise ValueError(f"a prompt takes at most {MAX_FRAMES} images and frames")
@@ -91,7 +91,7 @@ def decode(data: bytes, name: str = "the image", charge: Charge = _free) -> Imag
 
 
 def wire_fields(visuals: Sequence[Visual]) -> dict[str, Any]:
-    """As the server's own routes take them."""
+    """The fields in which our server's native routes take images and videos."""
     images = [data_url(visual.frames[0]) for visual in visuals if not visual.is_video]
     videos = [list(map(data_url, visual.frames)) for visual in visuals if visual.is_video]
     return {"image_data": images or None, "video_data": videos or None}
@@ -149,7 +149,7 @@ def _require_size(width: int, height: int) -> None:
 
 
 def _spread(available: int, wanted: int) -> list[int]:
-    """The middle of each equal part."""
+    """The indexes of evenly spaced frames: the middle one of each equal part."""
     if not available:
         raise ValueError("the video has no frames")
     count = min(available, wanted)

@@ -14,7 +14,7 @@ STATES_SHARE, FEWEST_STATES, MOST_STATES = 0.5, 8, 256
 
 @dataclass(frozen=True)
 class LayerCache:
-    """By itself, that of a layer which keeps nothing, such as a lone MLP."""
+    """This base class keeps nothing, as a layer that is only an MLP does."""
 
     @property
     def reach(self) -> int:
@@ -27,7 +27,7 @@ class LayerCache:
 
     @property
     def state_bytes(self) -> int:
-        """For each sequence, whatever its length."""
+        """What each sequence needs, whatever its length."""
         return 0
 
     def pool_shape(self, slots: int) -> tuple[int, ...]:
@@ -115,7 +115,7 @@ class PoolLayout:
 
     @property
     def token_slots(self) -> int:
-        """Of a token with all its keys, which is what `kv_tokens` counts."""
+        """The slots of a token with all its keys. `kv_tokens` counts such tokens."""
         return 1 + self.window_slots
 
     @property
@@ -124,7 +124,7 @@ class PoolLayout:
 
     @property
     def checkpoint_slots(self) -> int:
-        """Of one copy of all the recurrent layers' state."""
+        """The slots of one copy of all the recurrent layers' state."""
         return math.ceil(self.state_bytes / self.slot_bytes)
 
     def state_slots(self, kv_tokens: int, max_running: int | None) -> int:

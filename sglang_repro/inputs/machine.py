@@ -11,7 +11,7 @@ ROOT = Path("/")
 
 
 def allowed_cpus() -> list[int]:
-    """The logical CPUs of its affinity."""
+    """The logical CPUs that this process may run on."""
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
@@ -39,7 +39,7 @@ def usable_memory_bytes() -> int:
 
 
 def _control_groups(controller: str) -> Iterator[Path]:
-    """The folders of its cgroup and of those above, whose limits hold too. Version 2 names no controller."""
+    """The folders of our cgroup and its ancestors, whose limits hold too. Version 2 names no controller."""
     for line in _words(ROOT / "proc/self/cgroup", separator="\n"):
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):

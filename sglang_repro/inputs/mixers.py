@@ -11,7 +11,7 @@ Shape = tuple[int, int]
 
 @dataclass(frozen=True)
 class Mixer:
-    """By itself, that of a layer which is a lone MLP."""
+    """This base class mixes nothing, and stands for a layer that is only an MLP."""
 
     heads: int = 0
     head_size: int = 0
@@ -57,7 +57,7 @@ class LatentAttention(Mixer):
     query_rank: int
     latent_size: int
     index_heads: int = 0
-    """Of an indexer, which scores all keys so that attention reads only the best `index_keys`."""
+    """The heads of an indexer, which scores all keys so that attention reads only the best `index_keys`."""
     index_size: int = 0
     index_keys: int = 0
 
@@ -103,6 +103,6 @@ class Recurrence(Mixer):
 
 
 def pairs_within(length: int, window: int) -> int:
-    """Of a query and a key that it sees, in a text of this length."""
+    """How many pairs of a query and a key attention computes, in a text of this length."""
     growing = min(length, window)
     return growing * (growing + 1) // 2 + (length - growing) * window

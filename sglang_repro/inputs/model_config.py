@@ -102,7 +102,7 @@ def _mixer(config: Any, kind: str) -> Mixer | None:
 
 
 def _mlps(config: Any, kinds: list[str]) -> dict[str, Any]:
-    """The fields of `ModelConfig` that describe them."""
+    """The fields of `ModelConfig` that describe the MLPs and experts."""
     size = _size(config, "intermediate_size_mlp", "intermediate_size", "n_inner", "ffn_dim")
     sizes = {"mlp_size": size or 4 * config.hidden_size}
     sizes["mlp_matrices"] = 2 if config.model_type in _UNGATED_MLP else 3
@@ -167,7 +167,7 @@ class ModelConfig:
     experts_per_token: int = 0
     expert_size: int = 0
     shared_expert_size: int = 0
-    """Of the MLP that every token takes beside its experts."""
+    """The size of the MLP that every token goes through beside its experts."""
     dense_layers: int = 0
     """How many layers of a model with experts have a plain MLP instead."""
     layers_without_mlp: int = 0
@@ -233,11 +233,11 @@ class ModelConfig:
 
     @property
     def expert_parameters(self) -> int:
-        """Of one expert of one layer."""
+        """In one expert of one layer."""
         return self.mlp_matrices * (self.expert_size or self.mlp_size) * self.hidden_size
 
     def matrices(self, ranks: int = 1) -> tuple[Counter[Shape], Counter[Shape]]:
-        """How many a rank has of each shape, in the mixers and in the MLPs. Routed experts are left out."""
+        """A rank's matrices by shape: those of the mixers, and of the MLPs. Routed experts are left out."""
         hidden, sparse, mlps = self.hidden_size, self.expert_layers, Counter[Shape]()
         mixers = Counter(shape for mixer in self.mixers for shape in mixer.on_one_of(ranks).matrices(hidden))
         dense = self.layers - self.layers_without_mlp - sparse
@@ -249,12 +249,12 @@ class ModelConfig:
 
     @property
     def dense_parameters(self) -> int:
-        """Of the layers' matrices that every token goes through."""
+        """In those of the layers' matrices that every token goes through."""
         return sum(math.prod(shape) * count for part in self.matrices() for shape, count in part.items())
 
     @property
     def parameters(self) -> int:
-        """Of the matrices."""
+        """Norms and biases are left out."""
         experts = self.expert_layers * self.experts * self.expert_parameters
         return (
             self.dense_parameters + experts + self.hidden_size * self.vocabulary * (2 - self.tied_embeddings)
@@ -262,7 +262,7 @@ class ModelConfig:
 
     @property
     def default_kv_tokens(self) -> int:
-        """On a CPU."""
+        """The default size of the pool on a CPU."""
         return max(self.context_length, DEFAULT_POOL_BYTES // self.kv_bytes_per_token(torch.float32))
 
     def kv_bytes_per_token(self, dtype: torch.dtype) -> int:

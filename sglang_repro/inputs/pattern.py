@@ -45,21 +45,21 @@ def translate(regex: str) -> Pattern:
 
 
 def with_optional_space(regex: str) -> str:
-    """Flags and an anchor have to stay in front."""
+    """Allows a space before a match. Flags and an anchor have to stay in front of it."""
     _, front, rest = re.split(r"\A((?:\(\?[a-zA-Z]+\))*(?:\^|\\A)?)", regex, maxsplit=1)
     translate(spaced := f"{front}[ ]?(?:{rest})")
     return spaced
 
 
 def first_characters(regex: str) -> Ranges:
-    """Those that a match can start with."""
+    """The characters that a match can start with."""
     translate(regex)
     tree = _parser.parse(regex)
     return _first(tree, tree.state.flags)[0]
 
 
 def _first(tree: Any, flags: int) -> tuple[Ranges, bool]:
-    """Also whether it matches the empty text."""
+    """The characters that it can start with, and whether it matches the empty text."""
     found: Ranges = []
     for kind, value in tree:
         match kind.name:
@@ -80,7 +80,7 @@ def _first(tree: Any, flags: int) -> tuple[Ranges, bool]:
 
 
 def require_short_runs(part: Any) -> None:
-    """Of `re`'s parse tree. Forced text is worked out in one go, on the engine's thread."""
+    """Limits forced text, which the engine's thread works out in one go. `part` is of `re`'s parse tree."""
     if isinstance(part, _parser.SubPattern) and part.getwidth()[0] > MAX_REQUIRED_CHARACTERS:
         raise ValueError(f"the regex has a part that requires over {MAX_REQUIRED_CHARACTERS} characters")
     if isinstance(part, _parser.SubPattern | list | tuple):

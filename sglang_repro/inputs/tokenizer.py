@@ -68,7 +68,7 @@ class Tokenizer:
         ]
 
     def without_bos(self, text: str) -> str:
-        """For another system, whose tokenizer would add a second one."""
+        """For another system, whose tokenizer would add a second BOS."""
         return (
             text.removeprefix(self.decode([self._bos], specials=True))
             if self.adds_bos and self._bos is not None
@@ -82,14 +82,14 @@ class Tokenizer:
         return led[len(lead) :] if led[: len(lead)] == lead else self.encode(text, False)
 
     def end_ids(self) -> set[int]:
-        """Its end of text, and the special token with which its chat template ends a reply."""
+        """The end-of-text token, and the special token with which the chat template ends a reply."""
         template = self.chat_template
         closing = self.encode_piece(template.reply_layout.closing.strip())[:1]
         named = self.marks([template.special_tokens.get("eos_token", "")])
         return {*named, *(token for token in closing if not self.decode([token]))}
 
     def marks(self, tags: Sequence[str]) -> dict[int, str]:
-        """Those that are one token, by its id. It may be a special one, which decodes to nothing."""
+        """The tags that are one token, by its id. It may be a special token, which decodes to nothing."""
         return {token: tag for tag in tags if (token := self._tokenizer.token_to_id(tag)) is not None}
 
     def to_json(self) -> str:

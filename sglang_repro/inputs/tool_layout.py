@@ -27,11 +27,11 @@ _QUIRKS = ((), ("text arguments",), ("text arguments", "no content"), ("named id
 
 @dataclass(frozen=True)
 class ToolLayout:
-    """By default, for a template that knows no tools."""
+    """What a template can do with tools. The defaults describe one that knows none."""
 
     lists_tools: bool = False
     writes_calls: bool = False
-    """And their results."""
+    """Whether it renders calls and their results."""
     takes_system: bool = True
     needs_descriptions: bool = False
     own_syntax: CallSyntax | None = None
@@ -43,7 +43,7 @@ class ToolLayout:
 
     @classmethod
     def probe(cls, show: Show, turn: TurnLayout, has_parser: bool) -> "ToolLayout":
-        """From what the template makes of examples. Calls must be read back, by us or by its own parser."""
+        """Renders examples. A template's form of calls is used only if we, or its own parser, can read it."""
         offer = (with_tool := partial(show, tools=[PROBE_TOOL]))(QUESTION)
         plain = cls(
             takes_system="probe_rule" in with_tool({"role": "system", "content": "probe_rule"}, QUESTION)
@@ -70,7 +70,7 @@ class ToolLayout:
         return listing if not unread and (has_parser or _OPEN.strip() in offer) else plain
 
     def offered(self, tools: Sequence[Tool]) -> list[Tool] | None:
-        """As the template is given them."""
+        """The tools to pass to the template, or None if it would not list them."""
         blank = {"description": "", "parameters": _NO_PARAMETERS}
         if self.needs_descriptions:
             tools = [{**tool, "function": blank | tool["function"]} for tool in tools]
@@ -137,7 +137,7 @@ def _as_plain_turns(messages: Sequence[Turn]) -> list[Turn]:
 
 
 def _singly(messages: Sequence[Turn]) -> list[Turn]:
-    """Each call in a turn of its own, and then its result. Results may have come in any order."""
+    """Puts each call in a turn of its own, followed by its result. Results may have come in any order."""
     turns: list[Turn] = []
     for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
         if not is_result or not turns or len(calls := turns[-1].get("tool_calls") or ()) < 2:

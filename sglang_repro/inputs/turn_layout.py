@@ -10,11 +10,11 @@ from sglang_repro.protocol import REASONING_PARSERS, ReasoningParser
 
 Turn = Mapping[str, Any]
 Show = Callable[..., str]
-"""The text of some turns, and an empty one if the template refuses them. It takes `opens`."""
+"""Renders turns, with a generation prompt if `opens`. Gives an empty text if the template refuses them."""
 
 TAG = r"<[^<>\s=]+>|\[/?[A-Z_]+\]"
 NAME = "probe_call"
-"""It stands for a tool's name."""
+"""The tool's name in the example calls."""
 QUESTION = {"role": "user", "content": "probe_question"}
 
 _PIECE = re.compile(rf"{TAG}|<[^<>\s=]*|\w+|.", re.DOTALL)
@@ -50,7 +50,7 @@ class TurnLayout:
 
     @property
     def has_own_tags(self) -> bool:
-        """No `reasoning_parser` names them."""
+        """Whether its thinking has tags that no `reasoning_parser` knows."""
         return self.tags is not None and self.tags not in REASONING_PARSERS.values()
 
     @classmethod
@@ -74,7 +74,7 @@ class TurnLayout:
         return cls(tags, begun.removesuffix(opening), opening, closing)
 
     def written(self, turn: str) -> str:
-        """Of the text after a question: what a model writes to call NAME, once it has thought."""
+        """The part of a rendered turn that the model itself writes to call NAME, after any thought."""
         front, name, rest = turn.removeprefix(common_start(turn, self.lead)).partition(NAME)
         own = _after_thought(front, self.tags) + name + rest
         own = own.removesuffix(common_end(own, self.answer_closing))

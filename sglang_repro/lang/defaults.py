@@ -26,7 +26,7 @@ def set_default_backend(backend: Backend | None) -> None:
 
 
 def flush_cache(backend: System | None = None) -> bool:
-    """False if there is no back end."""
+    """Empty the back end's prefix cache. Returns False if there is no back end."""
     if system := _given_or_default(backend):
         system.flush_cache()
     return system is not None

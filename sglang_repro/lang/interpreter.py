@@ -39,7 +39,7 @@ class Variable:
 
 
 Watcher = Callable[[str, Variable], None]
-"""Told the whole text and a call's output, as they grow."""
+"""Called with the whole text and a call's output, as they grow."""
 
 
 @dataclass(frozen=True)
@@ -48,14 +48,14 @@ class Environment:
 
     backend: Backend
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """For whatever a `gen` leaves out."""
+    """The defaults of its calls."""
     frontend: Frontend = field(default_factory=Frontend)
     lookahead: int = 0
     streams: bool = False
     calls: list[CallRecord] | None = None
     """Where to record calls, for a measurement."""
     program: str | None = None
-    """What the back end knows the run by. Left out, the run takes a number."""
+    """The run's name at the back end. Without one, the run is numbered."""
     turns: Iterator[int] = field(default_factory=count)
 
     @cached_property
@@ -80,7 +80,7 @@ class Environment:
 
     @cached_property
     def has_users_backend(self) -> bool:
-        """A wrapper, a subclass, or one of ours with a method replaced. Our own wrappers do not count."""
+        """Whether a call may run a user's code: their wrapper, their subclass, or a replaced method."""
         backend: Any = self.backend
         while type(backend).__module__.startswith("sglang_repro.") and hasattr(backend, "wrapped"):
             backend = backend.wrapped
@@ -274,7 +274,7 @@ def _lists_only_output(request: GenerateRequest) -> bool:
 
 
 def text_of(gen: Gen) -> type[Text]:
-    """An output that was filtered, or kept to a pattern, is an answer and nothing else."""
+    """A filtered or constrained output cannot hold a thought, so it is appended as plain text."""
     return Text if gen.filter or gen.settings.keys() & {"regex", "json_schema"} else Generated
 
 

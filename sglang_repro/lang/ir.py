@@ -51,7 +51,7 @@ class OutputFilter(Protocol):
 class Gen(Expression):
     name: str | None
     settings: Mapping[str, Any]
-    """Those given to this call. The run supplies the rest."""
+    """The settings given to this call. The run supplies the rest."""
     dtype: str | None = None
     filter: OutputFilter | None = None
 
@@ -70,7 +70,7 @@ class Select(Expression):
     choices: tuple[str, ...]
     rule: str
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """Of these it heeds those of its origin."""
+    """Only those that belong to an `Origin` have an effect."""
 
 
 @dataclass(frozen=True)

@@ -129,13 +129,13 @@ def _measure(text: str, by_chat: bool, s: ProgramState) -> None:
 
 
 def _count_tokens(prefix: str, run: Run) -> int | None:
-    """Up to a constant, which a difference cancels. A prompt cannot be empty, so something goes in front."""
+    """Too high by a constant, which a difference cancels: text goes in front, lest the prompt be empty."""
     tokens: int | None = _asked(_measure, f".\n{prefix}", run).get_meta_info("next")["prompt_tokens"]
     return tokens
 
 
 def _asked(program: Callable[[str, bool, ProgramState], None], text: str, run: Run) -> ProgramState:
-    """As plain text, or else by chat."""
+    """Runs the program as plain text, or as a chat where the back end takes nothing else."""
     try:
         return run(partial(program, text, False))
     except Unsupported:

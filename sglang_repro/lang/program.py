@@ -201,7 +201,7 @@ class Program:
         return tracer.trace(self._with_arguments((), {**placeholders, **constants}))
 
     def cache_prefix(self, environment: Environment, batch: Sequence[Mapping[str, Any]]) -> None:
-        """Have the prefix cached that the whole batch shares. Arguments count only if they cannot change."""
+        """Caches the prefix that the whole batch shares. An argument is in it only if equal and immutable."""
         constants = {
             name: value
             for name, value in batch[0].items()

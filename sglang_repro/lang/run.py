@@ -34,7 +34,7 @@ class ProgramRun:
         self._body = body
         self._clock = environment.backend.clock
         self._caller = caller = current_run.get()
-        # One that its caller waits for, on the same back end, is a part of that program.
+        # A run that its caller waits for, on the same back end, counts as the same program.
         outer = caller.environment if caller else None
         self._is_part = outer is not None and outer.backend is environment.backend and not environment.streams
         if outer and self._is_part:
@@ -48,7 +48,7 @@ class ProgramRun:
         self.started_at = self.finished_at = 0.0
         self.error: BaseException | None = None
         self.variables: dict[str, Any] = {}
-        """The results that were reached. Those that only branches have are lists."""
+        """The variables that got a value. One that only branches have is a list."""
         self._called: set[ProgramRun] = set()
 
     def start(self) -> None:
@@ -115,7 +115,7 @@ class ProgramRun:
             run.cancel(reason)
 
     def _wait_for_branches(self) -> None:
-        """A branch's failure fails the program, unless the program has met it and gone on."""
+        """A branch's failure fails the program, unless the program has seen it and gone on."""
         root, *branches = self._family.members
         seen = [branch._stream.error for branch in branches if branch._failure_was_seen]
 

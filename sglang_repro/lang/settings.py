@@ -17,7 +17,7 @@ from sglang_repro.protocol import (
 
 MAX_SAMPLES = 1024
 _REPORTING = ("return_logprob", "logprob_start_len", "top_logprobs_num", "return_text_in_logprobs")
-# These decide what the text so far is, and whose: one that came in mid-run would be too late for that.
+# These bear on all of a run's text, so they cannot change in its course.
 _OF_A_RUN = ("cache_salt", "chat_template_kwargs")
 _OF_AN_ORIGIN = ("tenant", "hints", *ORIGIN_TERMS)
 _BESIDE_SAMPLING = frozenset([*_REPORTING, *_OF_A_RUN, *_OF_AN_ORIGIN, "n"])
@@ -26,7 +26,7 @@ CALL_SETTINGS = frozenset([*_SAMPLING, "min_tokens", *NEUTRAL_SAMPLING, *_BESIDE
 
 
 def given(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are set. A bad one is refused here, at the line that has it."""
+    """The settings that are not None. They are checked here, so that an error points at the user's line."""
     settings = {name: value for name, value in settings.items() if value is not None}
     if "min_tokens" in settings:
         settings["min_new_tokens"] = settings.pop("min_tokens")

@@ -32,7 +32,7 @@ class Family:
     members: list[ProgramState] = field(default_factory=list)
     cancelled_by: BaseException | None = None
     ended: Future[None] | None = None
-    """Set if the program runs in the background. Threads other than its own then wait for it to read."""
+    """Set if the program runs in the background. Other threads then wait for its end before they read."""
     thread: int | None = None
 
 
@@ -167,11 +167,11 @@ class ProgramState(State):
         return origin_with(settings, self._environment.program, self._last_turn)
 
     def _hint_origin(self) -> Origin:
-        """A hint takes no turn of its own."""
+        """A hint does not count as a turn."""
         return origin_with(self._settings, self._environment.program, self._last_turn)
 
     def _seeded(self, gen: Gen) -> Gen:
-        """Seeds are drawn in the order of the program's text, since that of its calls' ends can vary."""
+        """Seeds are drawn in the order of the program's text, since calls can end in any order."""
         if (seed := gen.settings.get("seed")) is None:
             return gen
         seed, self._seeds = self._seeds.draw(seed)

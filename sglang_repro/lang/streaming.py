@@ -17,14 +17,14 @@ class Slot:
     result: Future[Any] = field(default_factory=Future)
     so_far: Variable = field(default=Variable(""))
     meta_of: "tuple[Slot, str] | None" = None
-    """The call, and the key in its `meta_info`, that it is taken from."""
+    """If the variable is an entry of a call's `meta_info`: that call, and the key."""
 
     def current(self) -> Variable:
         return self.so_far if self.meta_of is None else meta_entry(self.meta_of[0].so_far, self.meta_of[1])
 
 
 def meta_entry(output: Variable, key: str) -> Variable:
-    """Of one call, or of each of its samples."""
+    """An entry of a call's `meta_info`, or a list with each sample's."""
     if isinstance(metas := output.meta_info, list):
         return Variable([meta[key] for meta in metas], metas)
     return Variable(metas.get(key, ""), metas)

@@ -70,7 +70,7 @@ class Tracer:
         self.state_numbers = count()
 
     def trace(self, body: Callable[[TracedState], Any]) -> Graph:
-        """For the prefix alone, the function is left at its first call or failure."""
+        """With `prefix_only`, the function is abandoned at its first call or failure."""
         outer, returned = current_trace.set(self), None
         try:
             with suppress(_PrefixEnded):
@@ -142,7 +142,7 @@ class TracedState(State):
         return name in self._variables
 
     def sync(self) -> None:
-        """A graph waits for just what each node needs."""
+        """Does nothing, since each node of a graph waits for just what it needs."""
 
     def _refuse(self, *_: object) -> NoReturn:
         raise TraceError("the program reads its text, errors or meta_info, which a trace lacks")

@@ -17,16 +17,16 @@ _ANCHOR_LENGTH = 64
 
 
 class Generated(Text):
-    """All that the model wrote, so it may hold a thought, and follows the generation prompt as it is."""
+    """A model's raw output. It may hold a thought, so it follows the generation prompt unchanged."""
 
 
 @dataclass
 class Template:
-    """A back end's, which is asked only once a program needs it."""
+    """A back end's chat template. Its layout is probed only once a program needs it."""
 
     render: Render
     known: ChatTemplate | None = None
-    """The one that `render` applies, which keeps its layout from one run to the next."""
+    """The template behind `render`, if that is known. It keeps its layout from one run to the next."""
     takes_parts: bool = False
 
     @cached_property
@@ -92,12 +92,12 @@ class Transcript:
         return self._before_content + self.content
 
     def answer_prompt(self) -> str:
-        """For a reply that cannot hold a thought."""
+        """The prompt for a reply that cannot hold a thought."""
         template = self.template
         return self._with_plain_text(template.layout.answer_prompt(template.render, self._messages()))
 
     def with_choices(self, choices: Sequence[str]) -> tuple[str, tuple[str, ...]]:
-        """The text that they all follow, and what each adds to it."""
+        """The text that all choices follow, and what each adds to it."""
         if self.is_at_reply:
             with suppress(ValueError):
                 context = self._begun("").removesuffix(self.template.layout.space)
@@ -106,7 +106,7 @@ class Transcript:
         return self.text(), tuple(choices)
 
     def turns(self) -> tuple[Message, ...]:
-        """All of them, the open one last; or none, if the text has no roles."""
+        """All turns, the open one last; or none, if the text has no roles."""
         is_plain = not self.ended and self.role == NO_ROLE
         last = {"role": self.role, "content": self.content}
         return () if is_plain else tuple(map(self._as_content, (*self.ended, last)))
@@ -117,7 +117,7 @@ class Transcript:
         return added_text(old.text(), self.text())
 
     def splices(self) -> tuple[Splice, ...]:
-        """None, once a template has rewritten the text that they point into."""
+        """Empty once a template has rewritten the text that they point into."""
         return self._splices if self._splices and self.text().startswith(self._spliced_text) else ()
 
     def note_splice(self, branch: str, before: str) -> None:

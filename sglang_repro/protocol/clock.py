@@ -99,6 +99,6 @@ def finished(result: Any = None) -> Future[Any]:
 
 
 def resolve(future: Future[Any], outcome: Any) -> None:
-    """With a result or an exception."""
+    """Finishes the future with a result or an exception, unless it is finished already."""
     with suppress(InvalidStateError):  # It was cancelled, or another failure came first.
         (future.set_exception if isinstance(outcome, BaseException) else future.set_result)(outcome)

@@ -53,9 +53,9 @@ class Delivery:
     tokens: int
     chunks: int
     waited_s: float
-    """For the first chunk, since the request was sent."""
+    """From sending the request to the first chunk."""
     later_tokens: int
-    """Those after the first chunk's."""
+    """The tokens that came after the first chunk."""
     seconds: float
     """From the first chunk to the last token."""
     is_counted: bool
@@ -73,7 +73,7 @@ class Service:
     prefill_replica: int | None = None
     """Where its prompt was computed, if that was elsewhere."""
     transfer: tuple[float, float] | None = None
-    """From its prompt's end there, until it was admitted here."""
+    """When its prompt was finished there, and when it was admitted here."""
 
     @property
     def queued_s(self) -> float:

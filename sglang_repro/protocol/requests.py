@@ -141,7 +141,7 @@ class GenerateRequest:
     lookahead: int = 0
     """How many tokens an API may write past the stop, for the calls that follow."""
     surplus: Surplus | None = None
-    """From the reply before."""
+    """What the previous call wrote past its stop."""
     visuals: tuple[Visual, ...] = ()
     origin: Origin = Origin()
     splices: tuple[Splice, ...] = ()
@@ -151,7 +151,7 @@ class GenerateRequest:
     tools: tuple[Mapping[str, Any], ...] = ()
     """For chat APIs, as OpenAI's lists them. Like `messages`, they are in the prompt already."""
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    """For chat APIs, likewise."""
+    """For chat APIs. The prompt has been rendered with them already."""
     add_special_tokens: bool = True
     """False for a text from a chat template, which has written all that belong there, such as BOS."""
     tool_calls: ToolCalls | None = None

@@ -116,7 +116,7 @@ class SamplingParams:
         return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
 
     def extras(self) -> dict[str, Any]:
-        """Those of EXTRA_SAMPLING that ask for something."""
+        """The settings of EXTRA_SAMPLING that are not at their defaults."""
         values = ((name, getattr(self, name)) for name in EXTRA_SAMPLING)
         return {name: value for name, value in values if value != getattr(SamplingParams, name)}
 

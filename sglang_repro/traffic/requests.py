@@ -62,13 +62,13 @@ class Request:
     cached_tokens: int | None = None
     written_tokens: int | None = None
     long_written_tokens: int | None = None
-    """All by the log's own count. The last is the part of the writes that is kept for longer."""
+    """These four are the log's own counts. The last is the part of the cache writes with a longer life."""
     settings: Mapping[str, Any] | None = None
-    """Those of its parameters that bear on a cache."""
+    """The request's parameters that bear on a cache."""
     max_tokens: int | None = None
     duration: float | None = None
     think_time: float | None = None
-    """Since the reply before."""
+    """The wait since the previous reply."""
     agent: int = 0
     """Sub-agents count from 1 in their conversation."""
     model: str | None = None
@@ -77,9 +77,9 @@ class Request:
     group: str | None = None
     """Its value of the field by which the log is split."""
     next_tool: str | None = None
-    """The one that its reply calls."""
+    """The tool that its reply calls."""
     is_last: bool = False
-    """Of its conversation."""
+    """Whether it ends its conversation."""
     file: str = ""
 
     id: str | None = None
@@ -88,7 +88,7 @@ class Request:
     trace_id: str | None = None
     """Requests that share one are in one conversation, but a conversation may have many."""
     adds_turns: bool = False
-    """As it was logged, it left out the turns before."""
+    """It was logged with only its new turns, and the earlier ones have to be put before them."""
     reply: tuple[Message, ...] = ()
 
     @property

@@ -30,7 +30,7 @@ def require_honoured(reply: Generation, sampling: SamplingParams) -> None:
 
 
 def breaks_constraint(reply: Generation, sampling: SamplingParams) -> bool:
-    """One that its length cut short has only to be the start of a match, or of any JSON."""
+    """An output that reached its length limit need only be the start of a match, or of any JSON."""
     if not sampling.is_constrained:
         return False
     with suppress(re.error, regex.error, TimeoutError):  # Then there is no telling.

@@ -63,7 +63,7 @@ class Http:
         self._url, self._query, login = _take_apart(str(base_url))
         self._url = self._url.rstrip("/")
         self.base_url = without_credentials(str(base_url)).rstrip("/")
-        """For messages."""
+        """As error messages show it."""
         self._timeout, self._max_retries = timeout, max_retries
         self._headers = {"Content-Type": "application/json", **headers, **login}
         self._proxy = _proxy(self._url)
@@ -82,7 +82,7 @@ class Http:
         return self._url + path + self._query
 
     async def once(self, method: str, url: str, patience_s: float) -> str:
-        """For what is no call, and so is neither retried nor counted. Only the server itself gets the key."""
+        """A request that is neither retried nor counted, such as a flush. No other host gets the key."""
         (bare, query, login), shown = _take_apart(url), without_credentials(url)
         is_own = urlsplit(bare)[:2] == urlsplit(self._url)[:2]
         headers, timeout = (self._headers if is_own else {}) | login, aiohttp.ClientTimeout(patience_s)

@@ -261,7 +261,7 @@ class OpenAI(HttpBackend):
         return await self._dialect.call({"model": self._model} | body | routing_fields(request), send)
 
     def _bill(self, usage: Usage) -> Usage:
-        """A server that has counted cached tokens once leaves them out only where there are none."""
+        """Counts a call. Once a server has reported cached tokens, a missing count means none."""
         self._reports_hits |= usage.cached_tokens is not None
         if self._reports_hits and usage.prompt_tokens is not None:
             usage = replace(usage, cached_tokens=usage.cached_tokens or 0)

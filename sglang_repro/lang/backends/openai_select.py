@@ -1,4 +1,4 @@
-"""`select` by echoed prompts: which of the tokens that an API lists are an option's."""
+"""`select` on an API that echoes a prompt's log-probabilities: finds each option's tokens among them."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
@@ -43,7 +43,7 @@ async def score_texts(request: ScoreRequest, echo: Echo) -> Scores:
 
 
 def echoed_tokens(choice: dict[str, Any], prompt: Prompt, *, wrote_one: bool) -> list[TokenLogprob]:
-    """Without the token that the API wrote. If that ended the text, it may not be listed."""
+    """The prompt's tokens, without one that the API wrote. An end-of-text token may not be listed."""
     tokens, text = read_logprobs(choice), choice.get("text") or ""
     if not isinstance(prompt, str):
         if not 0 <= len(tokens) - len(prompt) <= wrote_one:

@@ -1,4 +1,4 @@
-"""A streamed reply, however it is cut: its server-sent events, and when its tokens came."""
+"""Parses a streamed reply into its server-sent events, and times its tokens."""
 
 import codecs
 import io
@@ -36,7 +36,7 @@ class EventParser:
         self.is_done = False
 
     def feed(self, received: bytes) -> Iterator[dict[str, Any]]:
-        """No bytes is the end."""
+        """Empty `received` means that the stream has ended."""
         text = self._decoder.decode(received, final=not received) + "\n\n" * (not received)
         *lines, self._line = (self._line + text).split("\n")
         for line in lines:
@@ -93,7 +93,7 @@ class TokenTimer:
         return has_tokens or is_new_end
 
     def timed(self, reply: Generation, hidden: int = 0) -> Generation:
-        """`hidden` tokens were written before the first that was sent."""
+        """Adds the times to a reply. `hidden` counts tokens of thinking that the server did not send."""
         if not reply.finish_reason:
             return replace(reply, first_token_at=self.first_at)
         delivery = self._delivery(reply.usage.output_tokens, hidden)

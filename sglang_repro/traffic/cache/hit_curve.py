@@ -13,7 +13,7 @@ class HitCurve:
     def __init__(self, page_tokens: int) -> None:
         self.page_tokens = page_tokens
         self.pages = 0
-        """Distinct ones: a cache of this size evicts nothing."""
+        """The number of distinct pages. A cache of this size evicts nothing."""
         # A Fenwick tree over the requests, of the pages that each was the last to use.
         self._owned = array("q", [0, 0])
         self._distances, self._lengths = array("q"), array("q")

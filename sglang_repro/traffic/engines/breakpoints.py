@@ -18,9 +18,9 @@ MOST_MARKS = 4
 # A plan is sought on the first so many requests, and then counted on all.
 SAMPLE = 1000
 LEAST_GAIN = 0.005
-"""Of a mark, as a share of the cost."""
+"""What a breakpoint must save, as a share of the cost."""
 LEAST_SPLIT = 256
-"""Tokens that are worth a block of their own."""
+"""The fewest tokens that are worth a block of their own."""
 
 Plan = tuple[Mark, ...]
 
@@ -61,10 +61,10 @@ class Breakpoints(Rules):
     first_marked: int = TOOL
     """The first part whose blocks can be marked."""
     markers: tuple[str, ...] = ()
-    """What marks a block; and then for a long life."""
+    """The JSON that marks a block: for the usual life, and for the long one."""
     plan_needs: tuple[str, ...] = ()
     plan: Plan | None = None
-    """In place of the logged breakpoints."""
+    """Breakpoints to use in place of the logged ones."""
 
     def logged_marks(self, call: Call) -> Plan:
         return call.marks
@@ -90,7 +90,7 @@ class Breakpoints(Rules):
         yield Remedy("breakpoints", summary, advice, planned, (*places, *self.plan_needs))
 
     def lasting(self, tree: PrefixTree, calls: Sequence[Call]) -> Self:
-        """Where only expiry keeps breakpoints from paying, it has those that would."""
+        """For a log without breakpoints, it also adds those that would pay if nothing expired."""
         lasting = super().lasting(tree, calls)
         if self._has_marks(calls):
             return lasting

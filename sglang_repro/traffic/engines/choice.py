@@ -18,9 +18,9 @@ UNKNOWN_TTL_S = 300
 class EngineChoice:
     name: str | None = None
     of_format: str | None = None
-    """The one that the log's format implies, if its requests imply none."""
+    """The engine that the log's format implies. It counts if the requests imply none."""
     caches: Sequence[LayerCache] = ()
-    """Of the model that a server of one's own runs."""
+    """What the model's layers cache. A vendor's rules ignore this."""
     page: int | None = None
     ttl_s: float | None = None
 

@@ -24,7 +24,7 @@ CHECKPOINTS_BEFORE_END = (516, 4)
 class Held(NamedTuple):
     request: int
     tokens: int
-    """With its reply."""
+    """Of its prompt and its reply."""
 
 
 @dataclass(frozen=True)

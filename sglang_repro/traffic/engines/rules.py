@@ -1,4 +1,4 @@
-"""What a real cache reuses of all that prompts share. It never runs out of room, unless its rules say so."""
+"""How much of the shared text a real cache reuses. It never runs out of room, unless its rules say so."""
 
 import math
 from bisect import bisect_left
@@ -64,15 +64,15 @@ class Rules:
     write_price: float = 1
     """As a multiple of the input price."""
     long_life: LongLife | None = None
-    """What a request may ask for instead."""
+    """A longer life that a request may ask for."""
     all_live_long: bool = False
     is_vendor: bool = False
     checkpoints: Callable[[int, int], Iterable[int]] | None = None
-    """For a model that cannot resume anywhere: where it can later, given a prompt's length and its match."""
+    """For a model that resumes only at checkpoints: where they go, given a prompt's length and match."""
     window: int = 0
     """Such a model can resume anywhere in a prompt of up to this length."""
     limit: str = ""
-    """In words, what else it asks."""
+    """Any other limit, in words for the report."""
 
     def __str__(self) -> str:
         limits = {
@@ -121,7 +121,7 @@ class Rules:
             expires |= {branch: max(until, expires.get(branch, until)) for branch in path}
 
     def remedies(self, tree: PrefixTree, calls: Sequence[Call]) -> Iterator[Remedy]:
-        """Those that may be worth trying."""
+        """Changes of settings that may be worth trying."""
         summary = f"The cache expires after {duration(self.ttl_s)}, during some waits"
         if self.long_life:
             advice = f"ask for {duration(self.long_life.ttl_s)} with {self.long_life.setting}"
@@ -151,12 +151,12 @@ class Rules:
 
 
 def branch_at(path: Sequence[Branch], length: int) -> Branch:
-    """The one in which a prefix of that length ends. The two name the prefix."""
+    """The branch in which a prefix of that length ends. Together with the length, it names the prefix."""
     return path[bisect_left(path, length, key=lambda branch: branch.end)]
 
 
 def cost_of(served: Served, prices: Any) -> NDArray[np.float64]:
-    """Of each prompt. A token is read, written for long, written or only computed, in that order."""
+    """Each prompt's cost. Its tokens are read, written for long, written or only computed, in that order."""
     order = [READ, LONG, WRITE, PROMPT]
     tokens = np.diff(np.maximum.accumulate(served[:, order], axis=1), prepend=0)
     return np.asarray((tokens * np.asarray(prices)[..., order]).sum(1))

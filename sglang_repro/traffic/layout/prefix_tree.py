@@ -43,7 +43,7 @@ class PrefixTree:
         self._ends: list[Branch] = []
         self.output_lengths: list[int] = []
         self.lengths, self.hits = array("q"), array("q")
-        """Of each request's prompt: its tokens, and those that are cached."""
+        """For each request: its prompt's tokens, and how many of them are cached."""
 
     def __len__(self) -> int:
         return len(self._ends)

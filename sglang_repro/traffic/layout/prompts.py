@@ -131,7 +131,7 @@ class PromptEncoder:
         return [np.concatenate([self._recent[piece] for piece in pieces]) for pieces in prompts]
 
     def _by_words(self, texts: list[str]) -> Iterator[Tokens]:
-        """Looking a word up is quicker than tokenising it. A mark tells a first word, which had no space."""
+        """Looking a word up is quicker than tokenising it. FIRST marks a word with no space before it."""
         split = [_GAP.split(FIRST + text) if self._cuts_words else [FIRST + text] for text in texts]
         new = list(set[str]().union(*split).difference(self._words))
         spelt = [word[1:] if word[0] == FIRST else f" {word}" for word in new]

@@ -23,7 +23,7 @@ class Block(NamedTuple):
     kind: int
     text: str
     ttl: str | None
-    """Of its breakpoint."""
+    """Set if the block has a breakpoint."""
 
 
 class Mark(NamedTuple):
@@ -31,7 +31,7 @@ class Mark(NamedTuple):
 
     part: int
     block: int
-    """In its part; from the end if it is negative."""
+    """The index within that part. A negative one counts from the end."""
     is_long: bool = False
     split: int = 0
     """If set, it goes on so many of the block's first tokens, which become a block of their own."""
@@ -56,7 +56,7 @@ def vendor_blocks(request: Request, opening: str = "") -> Iterator[Block]:
 
 
 def marks_in(blocks: Sequence[Block]) -> tuple[Mark, ...]:
-    """Each from the end of its part, where it stays if a fix puts earlier turns back."""
+    """Each is counted from the end of its part, so that it stays in place if a fix restores earlier turns."""
     parts = [min(block.kind, MESSAGES) for block in blocks]
     return tuple(
         Mark(parts[at], -parts[at:].count(parts[at]), block.ttl == "1h")

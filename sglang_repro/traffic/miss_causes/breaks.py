@@ -1,4 +1,4 @@
-"""Single requests in which a conversation that only grew changed what it had sent."""
+"""Finds single requests in which a conversation that had only grown rewrote its history."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,7 +9,7 @@ LEAST_BREAK = 1024
 
 
 def broken_tokens(tree: PrefixTree, calls: Sequence[Call]) -> Iterator[int]:
-    """What each call lost in that way. A prompt that shrank was summed up, which is new text."""
+    """The tokens that each call lost in that way. A prompt that shrank was summarised, and does not count."""
     latest: dict[object, tuple[int, bool]] = {}
     for call in calls:
         thread = call.request.conversation or call.number, call.request.agent, call.request.cache

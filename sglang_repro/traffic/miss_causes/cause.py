@@ -8,7 +8,7 @@ from sglang_repro.traffic.layout.prefix_tree import PrefixTree, Tokens
 from sglang_repro.traffic.requests import Request
 
 Rewrite = Callable[[Request], Request]
-"""Gets every request in order. The same one comes back if the fix does not apply."""
+"""Called on every request in order. Returns the same object for no change."""
 CONTEXT, EXCERPT_CHARACTERS = 8, 120
 
 
@@ -25,7 +25,7 @@ class RequestCause:
     advice: str
     rewriter: Callable[[], Rewrite]
     excerpt: str = ""
-    """If something says more than the text at the place."""
+    """Shown in place of the prompt's text, where that would say less."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from sglang_repro.traffic.miss_causes.varying_text import VaryingText
 from sglang_repro.traffic.progress import with_progress
 from sglang_repro.traffic.requests import Request
 
-# A cause costs this share of the prompt tokens, or else this many tokens in every request, on average.
+# To be reported, a cause must cost this share of the prompt tokens, or this many tokens a request.
 LEAST_SHARE, LEAST_EACH = 0.01, 24
 MOST_TRIED = 8
 
@@ -67,7 +67,7 @@ class Diagnosis:
         return applied
 
     def _with_token_causes(self, causes: tuple[Cause, ...]) -> tuple[Cause, ...]:
-        """Each is looked for in the trace that the fixes so far leave."""
+        """Adds the causes that show in tokens. Each is looked for with the earlier ones fixed."""
         tree, tried = self._fixed(causes), set[object]()
         candidates = self._varying.causes(tree, self._least)
         while len(tried) < MOST_TRIED and (ways := next(candidates, None)):

@@ -9,10 +9,10 @@ from sglang_repro.traffic.layout.prefix_tree import PrefixTree, Tokens, shared_l
 from sglang_repro.traffic.miss_causes.near_duplicates import LEAST_RUN, HashTable, Similarity
 from sglang_repro.traffic.progress import with_progress
 
-LAST = 4  # So many tokens at the end of a prompt need not recur in the next.
+LAST = 4  # The last few tokens of a prompt need not recur in the next.
 
 Fix = Callable[[int, Tokens, PrefixTree], Tokens]
-"""Gets a request, its prompt and the fixed trace so far. The same array comes back if it does not apply."""
+"""Takes a request's number, its prompt and the fixed trace so far. Returns the same array for no change."""
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,12 @@ class KeepOneOrder:
 
 
 class AppendOnly:
-    """A prompt that goes on from the end of an earlier one becomes that, what is new, and what changed."""
+    """Rewrites a prompt that continues an earlier one as: the earlier one, the new text, what changed."""
 
     def __init__(self, original: PrefixTree, similarity: Similarity) -> None:
         self._original, self._similarity, self._endings = original, similarity, HashTable()
         self._own_end: dict[int, int] = {}
-        """Of the requests rewritten so far: where their own text ends, and their changed part starts."""
+        """For each request that was rewritten: where its own text ends, and the changed part starts."""
 
     def apply(self, request: int, prompt: Tokens, fixed: PrefixTree) -> Tokens:
         sums = self._similarity.sums(prompt)[:-LAST]

@@ -33,7 +33,7 @@ class HashTable:
         self._checks, self._requests = np.zeros(TABLE_SIZE, np.uint32), np.zeros(TABLE_SIZE, np.int32)
 
     def find(self, hashes: NDArray[np.uint64]) -> NDArray[np.int32]:
-        """-1 for none."""
+        """The request for each hash, or -1."""
         places = hashes.view(np.int64) & (TABLE_SIZE - 1)
         return np.where(self._checks[places] == hashes >> 32, self._requests[places], -1)
 
@@ -68,7 +68,7 @@ class Similarity:
         return partners
 
     def sums(self, tokens: Tokens) -> NDArray[np.uint64]:
-        """Of each prefix."""
+        """The hash of each prefix."""
         return self._hashes[tokens].cumsum()
 
     def difference(self, own: Tokens, partner: Tokens) -> Difference | None:

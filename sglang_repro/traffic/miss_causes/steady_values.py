@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sglang_repro.traffic.layout.prefix_tree import PrefixTree, Tokens
 from sglang_repro.traffic.miss_causes.cause import Example, excerpt
 
-# Of the conversations that have the text; and the tokens after a value, beyond a chat template's own.
+# The share of conversations that must have the text, and the shared tokens that must follow a value.
 LEAST_SHARE, LEAST_AFTER = 0.05, 12
 # A bare date changes once a day, which costs little. A bare hour is more often when a shop opens.
 _NOW = r"(?:\b(?:current|local|the) time|^time|\bit is|\bit's|\bnow|\btoday is)\b[^\n.]{0,48}?"
@@ -34,7 +34,7 @@ class SteadyValue(NamedTuple):
 def steady_values(
     tree: PrefixTree, firsts: Sequence[int], decode: Callable[[Tokens], str]
 ) -> Iterator[SteadyValue]:
-    """In what conversations share, whose `firsts` these are. A history's own values stay as they are."""
+    """Searches the text that conversations share. `firsts` has each conversation's first request."""
     users = Counter(branch for request in firsts for branch in tree.path(request))
     least = max(min(2, len(firsts)), LEAST_SHARE * len(firsts))
     shared = {branch for branch, count in users.items() if count >= least and branch.requests > 1}

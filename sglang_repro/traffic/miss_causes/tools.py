@@ -10,7 +10,7 @@ from sglang_repro.traffic.requests import Request, parsed_tool
 class ToolChanges:
     def __init__(self) -> None:
         self._texts: dict[str, str] = {}
-        """By name, as first seen."""
+        """Each tool's JSON by its name, as it was first seen."""
         self._families: dict[str, set[str]] = {}
         """For each tool, all that are linked to it by being offered together."""
         self._varying: set[str] = set()

@@ -1,4 +1,4 @@
-"""Names what varies where prompts that are otherwise alike part."""
+"""Names what varies at the place where two similar prompts part."""
 
 import re
 from collections import Counter
@@ -74,7 +74,7 @@ class VaryingText:
         return at
 
     def _grouped(self, found: list[Pair]) -> list[tuple[str, list[Pair]]]:
-        """Pairs are at one place if they open alike, and their differences touch."""
+        """Groups the pairs that part at the same place: they start alike, and their differences touch."""
         groups: list[list[Pair]] = []
         histories = []
         for pair in sorted(found, key=lambda pair: pair.begin):

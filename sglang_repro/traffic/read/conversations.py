@@ -17,7 +17,7 @@ NO_PARENT = "the turns before are not in the log, so the prompt lacks them"
 
 
 class Conversations:
-    """Numbers them as they start."""
+    """Numbers conversations in the order in which they start."""
 
     def __init__(self, caveats: Counter[str], has_parents: bool) -> None:
         self.count = 0
@@ -87,7 +87,7 @@ class Conversations:
 
 
 def _ending_hashes(turns: Sequence[Message], reply: Message | None = None) -> Iterator[int]:
-    """Ever less of how a history ends, since an agent may drop, trim or rewrite the rest. System prompts are
+    """Hashes of ever shorter ends of a history, since an agent may change the rest. System prompts are
     not compared, since they are where a time or an id tends to be.
     """
     contents = list(map(stable_content, turns))

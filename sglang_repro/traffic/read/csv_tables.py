@@ -30,7 +30,7 @@ def find_header(text: str, is_header: Callable[[list[str]], bool]) -> Header | N
 def iter_rows(
     pieces: Iterable[str], header: Header, *, skips_spaces: bool = False
 ) -> Iterator[tuple[int, dict[str, str] | BrokenRecord]]:
-    """Each that is not blank, with the line where it starts. Columns without a name are left out."""
+    """Yields each row that is not blank with its first line. Columns without a name are left out."""
     csv.field_size_limit(MAX_VALUE_CHARACTERS)
     is_at_end, names, heading = False, header.names, None
 

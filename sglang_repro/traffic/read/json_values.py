@@ -19,7 +19,7 @@ _DECODER = json.JSONDecoder()
 def iter_json_values(
     pieces: Iterable[str], path: Path, kinds: tuple[type, ...] = (dict,), *, is_cut: bool = False
 ) -> Iterator[tuple[int, Any]]:
-    """Each with the line where it starts. One that is unsound, or of other `kinds`, is a BrokenRecord.
+    """Yields each value with its first line. One that is invalid, or not of `kinds`, is a BrokenRecord.
 
     Nothing shows where a broken array goes on, so that raises. If the text `is_cut`, it may end anywhere.
     """

@@ -19,7 +19,7 @@ def is_log_name(path: Path) -> bool:
 
 
 def files_in(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
-    """Those to read, and those of a folder that are no logs by their names."""
+    """The files to read, and the files of a folder whose names are not those of logs."""
     logs: dict[Path, Path] = {}
     others = []
     for path in (path.expanduser() for path in paths):
@@ -38,7 +38,7 @@ def files_in(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
 def records_in(
     path: Path, is_header: Callable[[list[str]], bool]
 ) -> Iterator[tuple[int, dict[str, Any] | BrokenRecord]]:
-    """Each with its line. An empty cell is None."""
+    """Yields each record with its line. An empty cell is None."""
     first = next(rest := read_pieces(path), "")
     pieces = chain([first], rest)
     if first.startswith("PAR1"):

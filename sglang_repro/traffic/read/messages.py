@@ -60,7 +60,7 @@ def content_of(parts: Sequence[Any]) -> str:
 
 
 def marked_at_end(turn: Message, holder: Any) -> Message:
-    """With the breakpoint that a whole message or request has, if any, on its last block."""
+    """Moves the breakpoint of `holder`, a whole message or request, to the turn's last block."""
     if (ttl := _mark(holder)) is None or not any(blocks := _blocks(turn)):
         return turn
     last = blocks[1] or blocks[0]
@@ -123,7 +123,7 @@ def _source(part: Any) -> str:
 
 @lru_cache(64)
 def _image_words(source: str) -> str:
-    """As many as it has tokens, and equal where images are."""
+    """Synthetic words in place of an image: one for each of its tokens, and the same for equal images."""
     from PIL import Image
 
     try:

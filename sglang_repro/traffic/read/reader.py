@@ -69,11 +69,11 @@ class Reader:
         self._counts_from_start: set[Format] = set()
         self.unmatched = {name for name, path in self._fields.items() if path}
         self.replies: dict[str | None, Request] = {}
-        """Those that were logged apart from their requests, by id."""
+        """The replies that were logged apart from their requests, by id."""
         self.failed: set[str] = set()
         """The ids of the requests whose replies are failures."""
         self.tools: dict[str, tuple[str, ...]] = {}
-        """Of the files that list tools, by file."""
+        """The tools of each file that lists only tools."""
 
     def requests_in(self, path: Path) -> Iterator[Request]:
         file = str(path)
@@ -267,7 +267,7 @@ def _checked(request: Request) -> Request:
 
 
 def _is_gap(value: Any, name: str) -> bool:
-    """As data frames and databases write one. A prompt may really be such a word."""
+    """Whether it stands for a missing value, as NaN or NULL does. A prompt may really be such a word."""
     if isinstance(value, str):
         return value in _GAPS and name not in ("prompt", "output_text")
     return value is None or value != value
@@ -280,7 +280,7 @@ def _plain(name: str) -> str:
 
 @lru_cache(MOST_SHAPES)
 def _respellings(names: str, keys: tuple[str, ...]) -> dict[str, str]:
-    """For the keys that are one of these names in another spelling."""
+    """Maps each key that is one of these names in another spelling to that name."""
     wanted = {_plain(name): name for name in names.split("|") if name and name not in keys}
     return {key: wanted[_plain(key)] for key in keys if _plain(key) in wanted}
 

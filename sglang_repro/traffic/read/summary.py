@@ -36,7 +36,7 @@ class ReadSummary:
     unitless: set[str] = field(default_factory=set)
     """The fields whose numbers are times in a unit that nothing states. They are held as if in seconds."""
     caveats: Counter[str] = field(default_factory=Counter)
-    """Each with the number of requests that it bears on."""
+    """For each caveat, the number of requests that it applies to."""
 
     def count_odd(self, cause: str, place: str) -> None:
         self.odd[cause] += 1

@@ -177,7 +177,7 @@ class Trace:
 
 
 def _joined(request: Request, reader: Reader, summary: ReadSummary) -> Request:
-    """With what other files have on it: a batch's reply, or the tools of a benchmark's domain."""
+    """Adds what other files say of the request: a batch's reply, or the tools of a benchmark's domain."""
     if reader.replies and (reply := reader.replies.get(request.id)):
         request.input_tokens, request.cached_tokens = reply.input_tokens, reply.cached_tokens
         request.written_tokens, request.long_written_tokens = reply.written_tokens, reply.long_written_tokens

@@ -56,7 +56,7 @@ class Explanation:
         self.lengths = {"prompt": array("q"), "output": array("q")}
 
     def read(self, requests: Iterable[Request], summary: ReadSummary | None = None) -> None:
-        """They are gone through again for each fix that is tried. `summary` counts those that are odd."""
+        """`requests` is iterated again for each fix. `summary` counts those that the template refuses."""
 
         def count_odd(number: int, request: Request, cause: str) -> None:
             assert summary is not None

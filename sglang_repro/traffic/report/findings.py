@@ -19,7 +19,7 @@ from sglang_repro.traffic.read.summary import listed_names, plural
 from sglang_repro.traffic.report.ledger import Ledger, Setup
 
 LEAST_SAVING = 0.02
-"""Of a change to the settings, as a share of what the prompts cost today."""
+"""What a change of settings must save, as a share of what the prompts cost today."""
 # Shares of the prompt tokens. They are low enough that 20 points between any two rates make a finding.
 LEAST_EXPIRED, LEAST_BY_RULES, LEAST_GAP = 0.01, 0.15, 0.1
 MOST_DETAILS = 10
@@ -37,7 +37,7 @@ class Finding:
     """In tokens."""
     file: str
     line: int
-    """Of one request that has it."""
+    """With `file`, the place of one request that shows it."""
     excerpt: str
     """That request's text there, with what varies between « and »."""
     requests: int
@@ -69,7 +69,7 @@ class Findings:
     ) -> None:
         self._ledger, self._decode, self._row_of = ledger, decode, row_of
         self.setup, self.served = ledger.today, ledger.served(ledger.today)
-        """Both with the fixes so far."""
+        """Both include the fixes so far."""
         self.found: list[Finding] = []
         prompt_costs = ledger.costs(self.served) - ledger.output_costs
         self._least = LEAST_SAVING * float(prompt_costs[: ledger.size].sum())
@@ -126,7 +126,7 @@ class Findings:
         return (self._hit_rate(by_rules), self._hit_rate(by_log)) if len(counted) else (0, 0)
 
     def _account_for_the_rest(self) -> None:
-        """What is left once no setting helps."""
+        """Gives a cause to the misses that are left once no change of settings helps."""
         ledger, setup, tree = self._ledger, self.setup, self.setup.tree
         groups = zip(setup.rules, ledger.groups, strict=True)
         lasting = setup._replace(rules=tuple(rules.lasting(tree, calls) for rules, calls in groups))
@@ -178,7 +178,7 @@ class Findings:
         return Step("engine_rules", summary, advice, self.setup, is_best_case=True)
 
     def _example(self, request: int, served: Served) -> Example:
-        """Where its read ends."""
+        """Shows where the request stops hitting the cache."""
         position = round(served[request, READ])
         if self._ledger.calls[request].unhashed is not None:
             return Example(request, position, self._when(request))

@@ -16,9 +16,9 @@ from sglang_repro.traffic.report.prices import Prices
 class Setup(NamedTuple):
     tree: PrefixTree
     rules: tuple[Rules, ...]
-    """For each of the ledger's groups."""
+    """One for each of the ledger's groups."""
     follows_log: bool = True
-    """A request misses what the log says that it did, beyond the rules."""
+    """Whether the logged misses count too, where the rules do not explain them."""
 
 
 class Ledger:
@@ -60,7 +60,7 @@ class Ledger:
             self.output_costs = rows[:, -1] * [one.output_tokens or 0 for one in requests]
 
     def predicted(self, setup: Setup) -> Served:
-        """By the rules alone."""
+        """What each request is served by the rules alone."""
         served, known = np.zeros((len(self.calls), 4)), self._served.setdefault(setup.tree, {})
         served[self.size :, PROMPT] = np.nan_to_num(self.logged[self.size :, PROMPT])
         for key, calls in zip(enumerate(setup.rules), self.groups, strict=True):
@@ -70,7 +70,7 @@ class Ledger:
         return served
 
     def served(self, setup: Setup) -> Served:
-        """Today's is what the log counted, where it did. A change moves that as it moves the prediction."""
+        """The log's own counts where it has them, moved by as much as the setup moves the prediction."""
         predicted, today, logged = self.predicted(setup), self._predicted_today, self.logged
         follows = self.is_counted & (setup.follows_log | (np.arange(len(today)) >= self.size))
         is_same = follows & (predicted == today).all(1)
@@ -82,11 +82,11 @@ class Ledger:
         return served
 
     def costs(self, served: Served) -> NDArray[np.float64]:
-        """Without prices, in uncached tokens."""
+        """Each request's cost. Without prices, the unit is one uncached token."""
         return np.asarray(self.scale * cost_of(served, self._prices) + self.output_costs)
 
     def totals(self, fixed: Served, names: Sequence[str]) -> dict[str, dict[str, Any]]:
-        """For the calls of each name, dearest first."""
+        """`names` has each call's group. Gives the totals of each group, the dearest first."""
         today, predicted = self.served(self.today), self._predicted_today
         uncached, has_prompt = predicted * [1, 0, 0, 0], np.arange(len(names)) < self.size
         logged = np.where(self.is_counted[:, None], self.logged * self.scale[:, None], 0)

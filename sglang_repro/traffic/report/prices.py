@@ -15,7 +15,7 @@ _TIER = re.compile(r"(.+)_above_(\d+)k_tokens")
 
 @dataclass(frozen=True)
 class Prices:
-    """Each is of one token."""
+    """Of one token. `listed` has them by model, and `others` holds for any model that it lacks."""
 
     others: Mapping[str, float] = field(default_factory=dict)
     listed: Mapping[str, Any] = field(default_factory=dict)

@@ -23,5 +23,5 @@ FORMATS = (
     apis.OPENAI,
     traces.LMCACHE,
 )
-# These are known by so little that a prompt which the user has mapped comes first.
+# Few keys show these, so they are not tried if the user has mapped a prompt.
 LAST_RESORTS = (gateways.BARE_SPANS, apis.LENGTHS)

@@ -22,7 +22,7 @@ class Entry(NamedTuple):
 class Skipped(NamedTuple):
     what: str
     id: str | None = None
-    """Of a request that is logged apart, and is to be skipped too."""
+    """For a failed reply: the id of its request, which is logged apart and is skipped too."""
 
 
 NOT_TEXT, FAILED = Skipped("calls that generate no text"), Skipped("failed calls")
@@ -42,7 +42,7 @@ class Format:
     """For each field, the paths at which it is looked for, parted by `|`."""
     entries: Callable[[Record], Iterable[Entry | Skipped]] = whole
     time_unit: str | None = None
-    """Of times from the start, and of waits. None if the format does not say."""
+    """The unit of its relative times and its waits. None if the format does not say."""
     also_reads: str = ""
     """The keys that `entries` uses."""
     may_lack_prompts: bool = False

@@ -149,7 +149,7 @@ def _numbered(attributes: Record, prefix: str) -> list[Record]:
 
 
 def _messages_in(events: list[Record]) -> Iterator[Record]:
-    """Others gave each message an event of its own."""
+    """Some earlier conventions gave each message an event of its own."""
     for event in events:
         if named := re.fullmatch(r"gen_ai\.(system|user|assistant|tool)\.message", str(event.get("name"))):
             message = _attributes(event.get("attributes"))
