@@ -69,7 +69,7 @@ def chosen_checks(options: argparse.Namespace) -> dict[str, float]:
 
 def all_cells(folder: Path) -> list[Cell]:
     """A gate that passed over a damaged file would pass whatever that file held."""
-    cells, problems = load_cells(folder.expanduser())
+    cells, problems = load_cells(folder)
     if problems or not cells:
         raise ValueError(problems[0] if problems else f"there is nothing to compare: {folder} has no results")
     return cells

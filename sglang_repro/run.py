@@ -11,10 +11,9 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from rich.console import Console
 
 from sglang_repro.analysis.markup.markdown import markdown_table, printable
-from sglang_repro.analysis.markup.terminal import rich_table
+from sglang_repro.analysis.markup.terminal import print_table
 from sglang_repro.analysis.statistics.capacity import capacity_rows
 from sglang_repro.analysis.statistics.comparison import comparison_rows
 from sglang_repro.analysis.statistics.labels import provenance
@@ -34,8 +33,6 @@ from sglang_repro.results.cells import load_cells
 from sglang_repro.results.folder import locked, require_resumable, require_unused
 from sglang_repro.results.own_files import write_own
 from sglang_repro.results.secrets import without_secrets
-
-UNWRAPPED = 600
 
 ConfigStore.instance().store(name="run_schema", node=RunConfig)
 
@@ -95,7 +92,7 @@ def main() -> None:
                 run_experiment(config, out)
                 if config.measures_capacity:
                     for row in capacity_rows(load_cells(out)[0]):
-                        _show([[{"Capacity": name, "": value} for name, value in list(row.items())[2:]]])
+                        print_table([{"Capacity": name, "": value} for name, value in list(row.items())[2:]])
 
     measure()
     by_folder = {listed[0].path.parent: listed for listed in [*experiment, cells] if listed}
@@ -135,15 +132,12 @@ def _show_comparison(folder: Path) -> list[str]:
     """Returns the cells that failed."""
     cells, problems = load_cells(folder)
     tables = [rows for rows in (comparison_rows(cells), capacity_rows(cells)) if rows]
-    _show(tables)
+    for rows in tables:
+        print_table(rows)
     text = "\n".join(markdown_table(rows, provenance(cells)) for rows in tables)
     write_own(folder, {"comparison.md": text.encode()}, was_ours=True)
     print(f"Results: {folder}")
     return problems + [f"{cell.path.name}: {cell.failure}" for cell in cells if cell.failure]
-
-
-def _show(tables: list[list[dict[str, str]]]) -> None:
-    Console(width=None if Console().is_terminal else UNWRAPPED).print(*map(rich_table, tables))
 
 
 def _require_no_failure(failures: list[str]) -> None:

@@ -54,9 +54,8 @@ def listen() -> None:
         from sglang_repro.runtime.serving.server import ServerOptions, serve  # Loads torch; --help need not.
 
         with exit_on_bad_input():
-            if not class_attribute(config.system, "is_own_engine") or class_attribute(
-                config.system, "is_simulated"
-            ):
+            is_ours = class_attribute(config.system, "is_own_engine")
+            if not is_ours or class_attribute(config.system, "is_simulated"):
                 raise ValueError(f"system={config.system.name} cannot be served; only system=sglang can")
             settings = {option.name: config[option.name] for option in fields(ServerOptions)}
             settings |= texts

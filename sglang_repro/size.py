@@ -12,9 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rich.console import Console
-
-from sglang_repro.analysis.markup.terminal import rich_table
+from sglang_repro.analysis.markup.terminal import print_table
 from sglang_repro.command import run_command
 from sglang_repro.inputs.presets import checkpoint_named
 from sglang_repro.progress import program_progress
@@ -221,7 +219,7 @@ def show(result: dict[str, Any]) -> None:
         }
         for one in options
     ]
-    Console(width=None if sys.stdout.isatty() else 200).print(rich_table(rows))
+    print_table(rows)
     if not options[0]["price_per_hour"]:
         print("These need the fewest GPUs. For the cheapest, give --price.")
     if any(one["replicas"] > 1 for one in options):

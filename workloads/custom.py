@@ -22,7 +22,7 @@ def build(data: DataSource, /, path: str, size: int | None, **parameters: Any) -
     file = Path(str(path)).expanduser()
     if not file.is_file():
         raise ValueError(f"workload.path={path} is not a file")
-    data.note_own()
+    data.origin = "local"
     sys.path.insert(0, str(file.resolve().parent))  # As when Python runs it: its neighbours can be imported.
     with _blamed_on(file):
         names = runpy.run_path(str(file), run_name=file.stem)

@@ -48,17 +48,16 @@ def react_to_event(s: ProgramState, prompt: str, max_tokens: int) -> None:
 
 
 def build(data: DataSource, scale: str, size: int | None) -> Workload:
-    stand_in = None
     if own := data.optional_file("generative_agents", "calls.jsonl"):
         calls = [(row.text("prompt"), row.count("max_tokens")) for row in read_json_rows(own)]
     else:
         calls = list(islice(_calls(load_residents(data)), size or SIZES[scale]))
-        stand_in = "calls drawn from the residents' memories, for the paper's recorded trace"
+        data.stand_in = "calls drawn from the residents' memories, for the paper's recorded trace"
     tasks = [
         Task(f"event/{number}", react_to_event, {"prompt": prompt, "max_tokens": max_tokens})
         for number, (prompt, max_tokens) in enumerate(take(calls, size, SIZES[scale]))
     ]
-    return Workload("generative_agents", tasks, stand_in=stand_in, is_serial=True)
+    return Workload("generative_agents", tasks, stand_in=data.stand_in, is_serial=True)
 
 
 def _calls(residents: list[Resident]) -> Iterator[tuple[str, int]]:

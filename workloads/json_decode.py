@@ -29,18 +29,17 @@ def fill_in(s: ProgramState, page: str) -> None:
 
 
 def build(data: DataSource, scale: str, size: int | None) -> Workload:
-    stand_in = None
     own = data.optional_file("json_decode", "pages.jsonl")
     if own := own or data.optional_file("json_decode", "questions.jsonl"):  # The paper's name for it.
         pages = [row.text("document") for row in read_json_rows(own)]
     else:
         pages = list(islice(_joined_passages(data), size or SIZES[scale]))
-        stand_in = "HotpotQA's passages joined into pages, for the paper's city pages"
+        data.stand_in = "HotpotQA's passages joined into pages, for the paper's city pages"
     tasks = [
         Task(f"page/{number}", fill_in, {"page": page[:PAGE_CHARACTERS]})
         for number, page in enumerate(take(pages, size, SIZES[scale]))
     ]
-    return Workload("json_decode", tasks, stand_in=stand_in, needs=frozenset(["regex"]))
+    return Workload("json_decode", tasks, stand_in=data.stand_in, needs=frozenset(["regex"]))
 
 
 def _joined_passages(data: DataSource) -> Iterator[str]:

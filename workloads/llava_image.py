@@ -18,9 +18,8 @@ def look(s: ProgramState, image: Visual, question: str, length: int) -> None:
 
 
 def build(data: DataSource, scale: str, size: int | None) -> Workload:
-    questions, stand_in = load_questions(data)
     tasks = [
         Task(f"question/{number}", look, {"image": image, "question": text, "length": LENGTHS[scale]})
-        for number, (image, text) in enumerate(take(questions, size, SIZES[scale]))
+        for number, (image, text) in enumerate(take(load_questions(data), size, SIZES[scale]))
     ]
-    return Workload("llava_image", tasks, stand_in=stand_in, needs=frozenset(["images"]))
+    return Workload("llava_image", tasks, stand_in=data.stand_in, needs=frozenset(["images"]))

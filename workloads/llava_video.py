@@ -20,11 +20,11 @@ def watch(s: ProgramState, video: Visual, question: str, length: int) -> None:
 
 
 def build(data: DataSource, scale: str, size: int | None) -> Workload:
-    videos, stand_in = load_videos(data, FRAMES[scale])
+    videos = load_videos(data, FRAMES[scale])
     asked = (
         {"video": video, "question": text, "length": LENGTHS[scale]} for video in videos for text in QUESTIONS
     )
     tasks = [
         Task(f"question/{number}", watch, one) for number, one in enumerate(take(asked, size, SIZES[scale]))
     ]
-    return Workload("llava_video", tasks, stand_in=stand_in, needs=frozenset(["images"]))
+    return Workload("llava_video", tasks, stand_in=data.stand_in, needs=frozenset(["images"]))

@@ -14,6 +14,7 @@ from sglang_repro.harness.data.files import Row, read_csv_rows
 from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.harness.data.workload import Task, Workload, take
 from sglang_repro.lang.state import ProgramState
+from sglang_repro.results.cells import grouped
 
 HUB_REPOSITORY = "cais/mmlu"
 LETTERS = ("A", "B", "C", "D")
@@ -100,14 +101,11 @@ def _question(row: Row) -> Question:
 
 
 def _from_hub() -> Iterator[Subject]:
-    def by_subject(split: str) -> defaultdict[str, list[Row]]:
-        rows = defaultdict(list)
-        for row in hub_rows(HUB_REPOSITORY, "all", split):
-            rows[row.text("subject")].append(row)
-        return rows
+    def by_subject(split: str) -> dict[str, list[Row]]:
+        return grouped(hub_rows(HUB_REPOSITORY, "all", split), lambda row: row.text("subject"))
 
     def subject(name: str) -> Subject:
-        if not dev[name]:
+        if name not in dev:
             raise test[name][0].problem(f"the dev split has no examples of {name!r}")
         return Subject(name, list(map(_hub_question, dev[name])), list(map(_hub_question, test[name])))
 

@@ -24,7 +24,7 @@ def chat(s: ProgramState, turns: list[tuple[str, int]]) -> None:
 
 
 def build(data: DataSource, scale: str, size: int | None, replies: str) -> Workload:
-    data.note_generated()
+    data.origin = "sample"
     least_in, least_out = LENGTHS[scale][replies]
     tasks = []
     for number in range(size or SIZES[scale]):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import sglang_repro as sgl
 from sglang_repro.inputs.tool_layout import ToolLayout
@@ -15,7 +15,6 @@ from sglang_repro.protocol import (
     Message,
     Origin,
     SamplingParams,
-    System,
     resolve,
 )
 from sglang_repro.traffic.layout.synthetic_prompts import as_words, token_ids
@@ -108,19 +107,13 @@ def _send(s: ProgramState, turn: Turn, started_at: float, chat: GuessedConversat
 
 
 def _request(turn: Turn, origin: Origin, backend: Backend) -> GenerateRequest:
-    is_synthetic = isinstance(turn.prompt, SyntheticPrompt)
-    is_simulated = (is_synthetic or turn.cap is not None) and cast(System, backend).info().details.get(
-        "is_simulated"
-    )
+    is_simulated = getattr(backend, "is_simulated", False)
     if turn.cap is None or is_simulated:
         sampling = SamplingParams(turn.output_tokens, temperature=0, ignore_eos=True)
     else:
         sampling = SamplingParams(turn.cap, temperature=0)
     request = partial(
-        GenerateRequest,
-        sampling=sampling,
-        origin=origin,
-        as_much_as_fits=not sampling.ignore_eos,
+        GenerateRequest, sampling=sampling, origin=origin, as_much_as_fits=not sampling.ignore_eos
     )
     if isinstance(turn.prompt, str):
         return request(turn.prompt)

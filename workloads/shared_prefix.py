@@ -19,7 +19,7 @@ def build(data: DataSource, size: int, shared: int, own: int, output: int) -> Wo
     for name, value in (("size", size), ("own", own), ("output", output)):
         require_integer(f"workload.{name}", value, 1)
     require_integer("workload.shared", shared, 0)
-    data.note_generated()
+    data.origin = "sample"
     rng = random.Random(0)
     prefix = words(rng, shared)
     prompts = (f"{prefix} {words(rng, own)}" for _ in range(size))

@@ -17,7 +17,7 @@ def reply(s: ProgramState, prompt: str, length: int) -> None:
 
 
 def build(data: DataSource, scale: str, size: int | None) -> Workload:
-    exchanges, stand_in = load_exchanges(data)
+    exchanges = load_exchanges(data)
     lengths = ((prompt, token_estimate(prompt), token_estimate(answer)) for prompt, answer in exchanges)
     fitting = (
         {"prompt": prompt, "length": out}
@@ -26,4 +26,4 @@ def build(data: DataSource, scale: str, size: int | None) -> Workload:
     )
     tasks = [Task(f"conversation/{n}", reply, one) for n, one in enumerate(take(fitting, size, SIZES[scale]))]
     # To a model, a bare question often ends the text. A system that stops there would do no work.
-    return Workload("sharegpt", tasks, stand_in=stand_in, needs=frozenset(["ignore_eos"]))
+    return Workload("sharegpt", tasks, stand_in=data.stand_in, needs=frozenset(["ignore_eos"]))

@@ -12,6 +12,7 @@ from typing import Any
 from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.harness.data.workload import Task, Workload, take
 from sglang_repro.protocol import Message, require_flag, require_integer
+from sglang_repro.results.cells import grouped
 from sglang_repro.traffic.layout.synthetic_prompts import as_blocks, plain_text
 from sglang_repro.traffic.layout.synthetic_text import token_estimate
 from sglang_repro.traffic.progress import with_progress
@@ -53,7 +54,7 @@ def build(
     require_integer("workload.shrink", shrink, 1)
     if not isinstance(speed, int | float) or not speed > 0:
         raise ValueError(f"workload.speed must be above 0, not {speed}")
-    data.note_own()
+    data.origin = "local"
     is_list = isinstance(path, Iterable) and not isinstance(path, str)
     paths = [Path(str(one)) for one in (path if is_list else [path])]
     trace = Trace(paths, fields or {}, since, until, sample, seed, time_unit, block_size)
@@ -134,12 +135,9 @@ class Planner:
         return "made-up words of the logged lengths, which share no prefix" if self.kinds["lengths"] else None
 
     def task(self, requests: Sequence[Request]) -> Task:
-        agents: dict[int, list[Request]] = {}
         longest = max(map(self._note, requests))
         self.longest = max(self.longest, longest)
-        for request in requests:
-            agents.setdefault(request.agent, []).append(request)
-        own, *others = agents.values()
+        own, *others = grouped(requests, lambda request: request.agent).values()
         arguments: dict[str, Any] = {"turns": self._turns(own)}
         if others:
             arguments["sub_agents"] = [self._sub_agent(own, other) for other in others]

@@ -76,17 +76,11 @@ class SimulatedEngine(Engine):
     ) -> tuple[Executor, Placement]:
         assert isinstance(model, SimulatedModel)
         self._deployment = deployment = self._deploy(model)
-        options, placement, clock, words = (
-            deployment.options,
-            deployment.placement,
-            self._virtual,
-            _words(model),
-        )
+        options, placement = deployment.options, deployment.placement
+        clock, words = self._virtual, _words(model)
         self.vocabulary = model.config.vocabulary
 
-        def start(
-            options: EngineOptions, charged: Charged | None = None
-        ) -> tuple[SimulatedCore, SimulatedLoop]:
+        def start(options: EngineOptions, charged: Charged | None) -> tuple[SimulatedCore, SimulatedLoop]:
             own = replace(deployment, options=options)
             if charged:  # It only decodes, so its requests have been through a front end already.
                 own = replace(own, overheads=own.overheads._replace(request_us=0, prompt_token_us=0))
@@ -94,7 +88,7 @@ class SimulatedEngine(Engine):
             return core, SimulatedLoop(core, clock)
 
         if options.replicas == 1 and not options.prefill_replicas and options.kv_link is None:
-            return start(options)[1], placement
+            return start(options, None)[1], placement
         executor, details = start_replicas(
             options, start, clock, placement.kv_tokens, deployment.demand.held_bytes
         )

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from sglang_repro.protocol import GenerateRequest, Generation, Span
 from sglang_repro.runtime.core.engine_core import EngineCore, as_fault
@@ -24,10 +24,8 @@ Charged = Callable[[Sequence[Chunk]], Sequence[Chunk]]
 """Of a step's chunks, the part that takes time."""
 
 
-class Start(Protocol):
-    def __call__(
-        self, options: EngineOptions, charged: Charged | None = None, /
-    ) -> tuple[EngineCore, EngineLoop]: ...
+Start = Callable[[EngineOptions, Charged | None], tuple[EngineCore, EngineLoop]]
+"""Starts one replica."""
 
 
 class SimulatedReplicas:

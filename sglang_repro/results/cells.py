@@ -1,16 +1,18 @@
 """Reads result folders. A damaged or newer file is reported, and the rest are still read."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, get_type_hints, is_typeddict
+from typing import Any, Literal, TypeVar, get_type_hints, is_typeddict
 
 from sglang_repro.results.migrations import migrated, migrated_line, system_flag
 from sglang_repro.results.record import Answer, Figures, Metrics, Result, Settings
 from sglang_repro.results.secrets import without_secrets
 
+T = TypeVar("T")
+Key = TypeVar("Key")
 PUBLISHED_ANSWERS = "answers.jsonl"
 """What a published cell has in place of programs.jsonl. Only such cells are ever replaced."""
 # What every reader relies on, in the parts of a result whose keys are not typed.
@@ -127,6 +129,12 @@ class Cell:
     def failure(self) -> str | None:
         return None if self.is_unsupported else self.reason
 
+    def settings_but(self, *ignored: str) -> tuple[Path, str]:
+        """Equal for the cells of one sweep that differ only in these settings, and in those under them."""
+        under = tuple(f"{name}." for name in ignored)
+        kept = {name: value for name, value in flattened(self.config) if not f"{name}.".startswith(under)}
+        return self.path.parent, json.dumps(kept, sort_keys=True)
+
     def figure(self, name: str) -> float | None:
         """A metric or a count by the name that a user gave, such as latency_s.p95."""
         value = figures_of(self.result).get(name)
@@ -189,6 +197,14 @@ def flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield prefix + name, value
 
 
+def grouped(items: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:
+    """Unlike `itertools.groupby`, it also joins items that are not neighbours."""
+    groups: dict[Key, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
 def all_unsupported(lines: Iterable[Answer]) -> bool:
     """Whether programs failed, and only by asking for what their system cannot do."""
     return {line["error_kind"] for line in lines if line["error"]} == {"unsupported"}
@@ -196,7 +212,7 @@ def all_unsupported(lines: Iterable[Answer]) -> bool:
 
 def load_cells(folder: Path) -> tuple[list[Cell], list[str]]:
     """Every result at or under the folder, and what is wrong with those that cannot be read."""
-    if not folder.is_dir():
+    if not (folder := folder.expanduser()).is_dir():
         raise ValueError(f"{folder} is not a folder")
 
     def order(path: Path) -> list[tuple[int, str]]:

@@ -79,6 +79,14 @@ def test_any_sweep_is_plotted_with_intervals_and_unlike_cells_are_never_pooled(t
     assert (done.returncode, "there are hit_rate" in done.stderr) == (1, True)
 
 
+@pytest.mark.parametrize("read", ["load_results", "plot_results"])
+def test_a_folder_may_start_at_home_and_a_damaged_result_is_named(read, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    next(stored(pools(), tmp_path / "mine").rglob("result.json")).write_text("{")
+    with pytest.warns(UserWarning, match="result.json is left out"):
+        getattr(sgl, read)("~/mine")
+
+
 def test_a_plain_groupby_keeps_a_companion_apart(tmp_path):
     whole, companion = made_up([9] * 3), made_up([1] * 3)
     companion.result["is_companion"] = True

@@ -9,6 +9,7 @@ from sglang_repro.harness.data.files import Row, read_json_rows
 from sglang_repro.harness.data.sources import DataSource
 
 HUB_REPOSITORY = "hotpotqa/hotpot_qa"
+LOCAL_FILE = "hotpotqa/hotpot_dev_distractor_sample.json"
 SAMPLE_QUESTIONS = 200
 _BIOGRAPHY = re.compile(r"([^()]+?) \(born ([^();]*\d{4})\) (?:is|was) an? ([^,.]+)[,.]")
 
@@ -40,10 +41,7 @@ class Biography:
 
 def load_questions(data: DataSource) -> list[Question]:
     return data.load(
-        local=lambda folder: [
-            _question(row)
-            for row in read_json_rows(folder / "hotpotqa" / "hotpot_dev_distractor_sample.json")
-        ],
+        local=lambda folder: [_question(row) for row in read_json_rows(folder / LOCAL_FILE)],
         hub=lambda: [_question(row) for row in hub_rows(HUB_REPOSITORY, "distractor", "validation")],
         sample=_synthetic,
     )

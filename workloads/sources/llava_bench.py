@@ -26,16 +26,15 @@ SAMPLE_QUESTIONS = (
 Question = tuple[Visual, str]
 
 
-def load_questions(data: DataSource) -> tuple[Iterator[Question], str | None]:
-    def from_folder(folder: Path) -> tuple[Iterator[Question], str | None]:
+def load_questions(data: DataSource) -> Iterator[Question]:
+    def from_folder(folder: Path) -> Iterator[Question]:
         rows = read_json_rows(folder / "llava_bench" / "questions.jsonl")
         if own := data.optional_file("llava_bench", "images"):
             image_named = cache(lambda name: read_image(own / name))
         else:
-            crops = _crops(_photographs(folder))
+            crops, data.stand_in = _crops(_photographs(folder)), IMAGE_STAND_IN
             image_named = cache(lambda name: read_image(next(crops)))
-        questions = ((image_named(Path(row.text("image")).name), row.text("text").strip()) for row in rows)
-        return questions, None if own else IMAGE_STAND_IN
+        return ((image_named(Path(row.text("image")).name), row.text("text").strip()) for row in rows)
 
     def from_hub(row: Row) -> Question:
         match row.fields.get("image"):
@@ -44,26 +43,26 @@ def load_questions(data: DataSource) -> tuple[Iterator[Question], str | None]:
                 return read_image(content), row.text("question").strip()
         raise row.problem("'image' must hold an image's bytes")
 
-    drawn = ((image, text) for image in map(read_image, _drawings()) for text in SAMPLE_QUESTIONS)
     return data.load(
         local=from_folder,
-        hub=lambda: (map(from_hub, hub_rows(HUB_REPOSITORY, "data", "train")), None),
-        sample=lambda: (drawn, None),
+        hub=lambda: map(from_hub, hub_rows(HUB_REPOSITORY, "data", "train")),
+        sample=lambda: ((image, text) for image in map(read_image, _drawings()) for text in SAMPLE_QUESTIONS),
     )
 
 
-def load_videos(data: DataSource, frames: int) -> tuple[Iterator[Visual], str | None]:
+def load_videos(data: DataSource, frames: int) -> Iterator[Visual]:
     def pans(images: Iterator[Image.Image]) -> Iterator[Visual]:
         return (
             read_video([_window(one, 0.7, at / frames) for at in range(frames)], frames) for one in images
         )
 
-    def from_folder(folder: Path) -> tuple[Iterator[Visual], str | None]:
+    def from_folder(folder: Path) -> Iterator[Visual]:
         if data.optional_file("videos"):
-            return (read_video(path, frames) for path in _files(folder / "videos")), None
-        return pans(_crops(_photographs(folder))), VIDEO_STAND_IN
+            return (read_video(path, frames) for path in _files(folder / "videos"))
+        data.stand_in = VIDEO_STAND_IN
+        return pans(_crops(_photographs(folder)))
 
-    return data.load(local=from_folder, hub=None, sample=lambda: (pans(_drawings()), None))
+    return data.load(local=from_folder, hub=None, sample=lambda: pans(_drawings()))
 
 
 def _files(folder: Path) -> list[Path]:

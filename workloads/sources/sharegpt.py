@@ -16,19 +16,14 @@ STAND_IN = "Vicuna-bench's and MT-Bench's questions with their recorded answers,
 Exchange = tuple[str, str]  # A prompt and its reply.
 
 
-def load_exchanges(data: DataSource) -> tuple[Iterator[Exchange], str | None]:
-    """Also what stands in for ShareGPT, if anything does."""
-
-    def from_folder(folder: Path) -> tuple[Iterator[Exchange], str | None]:
+def load_exchanges(data: DataSource) -> Iterator[Exchange]:
+    def from_folder(folder: Path) -> Iterator[Exchange]:
         if own := sorted(folder.glob("sharegpt/[!.]*.json*")):
-            return _from_sharegpt(own[0]), None
-        return _from_benchmarks(folder), STAND_IN
+            return _from_sharegpt(own[0])
+        data.stand_in = STAND_IN
+        return _from_benchmarks(folder)
 
-    return data.load(
-        local=from_folder,
-        hub=lambda: (_from_sharegpt(hub_file(*HUB_FILE)), None),
-        sample=lambda: (_synthetic(), None),
-    )
+    return data.load(local=from_folder, hub=lambda: _from_sharegpt(hub_file(*HUB_FILE)), sample=_synthetic)
 
 
 def _from_sharegpt(path: Path) -> Iterator[Exchange]:

@@ -48,7 +48,7 @@ def speeds(cells: list[Cell]) -> Figure:
     between = {cell.path for ladder in ladders(cells) for cell in ladder.between}
     found = [one for one in speed_ups(cells, on_one_scale=True) if one.cell.path not in between]
     is_latency = all(one.cell.config["mode"] == "latency" for one in found)
-    figure, axes = _draw([_speed_bar(one, cells, -1 + 2 * is_latency) for one in found], is_latency)
+    figure, axes = _draw([_speed_bar(one, cells, 1 if is_latency else -1) for one in found], is_latency)
     axes.axvline(1, color=COLOURS["sglang"], linewidth=1)
     precisions = {precision_of(one.reference.result) for one in found} - {None}
     reference = display_name(found[0].reference) + (f" in {precisions.pop()}" if len(precisions) == 1 else "")
@@ -113,7 +113,8 @@ def attribution(found: Sequence[Ladder], cells: list[Cell]) -> Figure:
             height, layer = (0.7, 1) if factor >= 1 else (0.3, 2)
             axes.barh(row, reached * (factor - 1), height, reached, color=colour[name], zorder=layer)
             reached *= factor
-        axes.plot(ladder.whole.estimate.interval or [], [row] * 2 * bool(ladder.whole.estimate.interval), "k")
+        if interval := ladder.whole.estimate.interval:
+            axes.plot(interval, [row, row], "k")
         axes.plot(reached, row, "k|", markersize=6, zorder=3)
     _label_rows(axes, [workload_name(ladder.rungs[0], cells) for ladder in found])
     _logarithmic(axes)

@@ -1,5 +1,7 @@
 """Figures of one column of the results against another."""
 
+from collections.abc import Iterable
+from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -20,7 +22,7 @@ from sglang_repro.analysis.figures.style import (
 from sglang_repro.analysis.statistics.frame import column_named, tidy
 from sglang_repro.analysis.statistics.labels import LABELS, OUR_NAMES, commit_of, system_name
 from sglang_repro.analysis.statistics.ratio import Estimate
-from sglang_repro.results.cells import Cell, known
+from sglang_repro.results.cells import Cell, grouped, known
 
 # Figure 8a and b of the paper, at hit rates of 0 and 99%.
 HIT_RATE_PANELS = {
@@ -101,15 +103,14 @@ def _panel(axes: Axes, rows: pd.DataFrame, y: str, style: dict[str, Any], is_num
         dodge = 0.5 * ((number + 0.5) / rows["line"].nunique() - 0.5)
         xs = [at if is_numeric else places.index(at) + dodge for at in points]
         means = [point.value for point in points.values()]
-        axes.plot(xs, means, linestyle="-" * is_numeric, fillstyle="none", **style[name])
-        for at, (_, interval) in zip(xs, points.values(), strict=True):
-            axes.plot([at, at] if interval else [], interval or [], color=style[name]["color"], linewidth=0.6)
+        axes.plot(xs, means, linestyle="-" if is_numeric else "", fillstyle="none", **style[name])
+        _draw_intervals(axes, xs, points.values(), style[name]["color"])
     if not is_numeric:
         axes.set_xticks(range(len(places)), list(map(plain, places)), rotation=30, ha="right")
         axes.set_xlim(-0.5, len(places) - 0.5)
     elif min(places) > 0 and max(places) >= 6 * min(places):
         axes.set_xscale("log")
-        axes.set_xticks(places[: 8 * (len(places) <= 8)] or axes.get_xticks())
+        axes.set_xticks(places if len(places) <= 8 else axes.get_xticks())
         axes.xaxis.set_major_formatter("{x:,.10g}")
         axes.xaxis.set_minor_formatter(NullFormatter())
     if y == "hit_rate" and is_numeric and rows.get("offline_hit_rate", pd.Series()).notna().any():
@@ -121,6 +122,12 @@ def _panel(axes: Axes, rows: pd.DataFrame, y: str, style: dict[str, Any], is_num
     axes.set_ylim(bottom=min(0, rows[y].min()))
 
 
+def _draw_intervals(axes: Axes, xs: Iterable[Any], estimates: Iterable[Estimate], colour: str) -> None:
+    for x, (_, interval) in zip(xs, estimates, strict=True):
+        if interval:
+            axes.plot([x, x], interval, color=colour, linewidth=0.6)
+
+
 def against_hit_rate(cells: list[Cell]) -> Figure:
     cells = sorted(cells, key=lambda cell: known(cell.metrics["hit_rate"]))
     rates, figure = [known(cell.metrics["hit_rate"]) for cell in cells], new_figure(3)
@@ -130,8 +137,7 @@ def against_hit_rate(cells: list[Cell]) -> Figure:
     ):
         estimates = [Estimate.of_mean(cell.by_round(metric).values()) for cell in cells]
         axes.plot(rates, [one.value for one in estimates], "o-", color=COLOURS["sglang"])
-        for rate, one in zip(rates, estimates, strict=True):
-            axes.plot([rate, rate] if one.interval else [], one.interval or [], "k", linewidth=0.6)
+        _draw_intervals(axes, rates, estimates, "black")
         marks = axes.plot((0, 0.99), ends, label="the paper's", **PAPERS_MARK) if is_the_papers else []
         axes.set(xlabel="Hit rate", ylabel=title, ylim=(0, None))
         axes.xaxis.set_major_formatter(PercentFormatter(1))
@@ -147,24 +153,21 @@ def draw_history(cells: list[Cell], metric: str | None) -> Figure | None:
     Unless a metric is asked for, most cells must be such. Unlike sweeps that share a cell are no history.
     """
     is_asked, metric = bool(metric), metric or "programs_per_s"
-    alike: dict[str, list[Cell]] = {}
-    for cell in sorted(cells, key=lambda cell: cell.result.get("created", "")):
-        if cell.figure(metric) is not None:
-            alike.setdefault(_measurement(cell), []).append(cell)
-    found: dict[tuple[str, str], list[Cell]] = {}
-    for key, same in alike.items():
-        for cell in same:
-            found.setdefault((f"{cell.workload} on {system_name(cell, same)}", key), []).append(cell)
-    lines = {key: own for key, own in found.items() if len(set(map(commit_of, own))) > 1}
-    drawn = sorted(
-        (cell for own in lines.values() for cell in own), key=lambda one: one.result.get("created", "")
-    )
+    oldest_first = sorted(cells, key=lambda cell: cell.result.get("created", ""))
+    alike = grouped((cell for cell in oldest_first if cell.figure(metric) is not None), _measurement)
+    lines = [
+        (f"{own[0].workload} on {name}", own)
+        for same in alike.values()
+        for name, own in grouped(same, partial(system_name, group=same)).items()
+        if len(set(map(commit_of, own))) > 1
+    ]
+    drawn = [cell for cell in oldest_first if any(cell in own for _, own in lines)]
     if not drawn or not (is_asked or 2 * len(drawn) > len(cells)):
         return None
     commits = list(dict.fromkeys(map(commit_of, drawn)))
     figure = new_figure(2.4 + 0.12 * len(lines))
     axes = figure.subplots()
-    for (name, _), own in lines.items():
+    for name, own in lines:
         points = pd.Series(
             [cell.figure(metric) for cell in own], [commits.index(commit_of(one)) for one in own]
         )

@@ -1,15 +1,15 @@
 """Latency against load: a line for each system, from the steps of a search or a sweep of rates."""
 
-from collections import defaultdict
 from statistics import median
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from sglang_repro.analysis.figures.style import MARKERS, colours, new_figure, plain, styled
 from sglang_repro.analysis.statistics.capacity import Series, all_series
-from sglang_repro.results.cells import Cell
+from sglang_repro.results.cells import Cell, grouped
 from sglang_repro.results.record import deciding
 
 NAMES = {"ttft_s": "First token", "tpot_s": "Each later token", "latency_s": "Program"}
@@ -31,10 +31,10 @@ def load_figure(cells: list[Cell]) -> Figure | None:
     ):
         for number, (name, series) in enumerate(zip(names, everyone, strict=True)):
             style: Any = {"color": colour[name], "marker": MARKERS[number % len(MARKERS)]}
-            points = _points(series, metric)
             label = plain(name) + " (simulated)" * (series.cells[0].is_simulated and "simulated" not in name)
-            axes.plot(*_columns(points), markerfacecolor="white", label=label, **style)
-            axes.plot(*_columns([point for point in points if point[2]]), linestyle="", **style)
+            rates, seconds, is_kept = np.reshape(_points(series, metric), (-1, 3)).T
+            axes.plot(rates, seconds, markerfacecolor="white", label=label, **style)
+            axes.plot(rates[is_kept == 1], seconds[is_kept == 1], linestyle="", **style)
             if limit := _limits(series).get(metric):
                 axes.axhline(limit, color="grey", linestyle=":")
         quantity, _, statistic = metric.partition(".")
@@ -58,15 +58,9 @@ def _limits(series: Series) -> dict[str, float]:
 def _points(series: Series, metric: str) -> list[tuple[float, float, bool]]:
     """Each rate, its median latency over the rounds that tried it, and whether all of them kept it."""
     quantity, _, statistic = metric.partition(".")
-    by_rate: defaultdict[float, list[Any]] = defaultdict(list)
-    for step in (step for steps in series.rounds for step in steps if step["rate"]):
-        by_rate[step["rate"]].append(step)
+    tried: list[Any] = [step for steps in series.rounds for step in steps if step["rate"]]
     return [
         (rate, median(seconds), all(step["verdict"] == "ok" for step in deciding(steps) or steps))
-        for rate, steps in sorted(by_rate.items())
+        for rate, steps in sorted(grouped(tried, lambda step: step["rate"]).items())
         if (seconds := [one for step in steps if (one := step[quantity][statistic])])
     ]
-
-
-def _columns(points: list[tuple[float, float, bool]]) -> tuple[list[float], list[float]]:
-    return [point[0] for point in points], [point[1] for point in points]

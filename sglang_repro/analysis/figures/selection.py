@@ -3,7 +3,6 @@
 import os
 import textwrap
 from collections.abc import Sequence
-from pathlib import Path
 
 from matplotlib.figure import Figure
 
@@ -11,10 +10,11 @@ from sglang_repro.analysis.figures import bars, curves
 from sglang_repro.analysis.figures.style import plain, styled
 from sglang_repro.analysis.paper.attribution import ladders
 from sglang_repro.analysis.statistics.engines import PAPERS_RULES, era_of
+from sglang_repro.analysis.statistics.frame import cells_under
 from sglang_repro.analysis.statistics.labels import set_up
 from sglang_repro.analysis.statistics.pairing import groups_of, speed_ups
 from sglang_repro.analysis.statistics.seeds import SEEDS, over_seeds, seed_note
-from sglang_repro.results.cells import Cell, load_cells
+from sglang_repro.results.cells import Cell
 
 # What these change is the hit rate, and time follows from that.
 HIT_RATE_SETTINGS = {"schedule", "eviction", "router", "replicas"}
@@ -27,7 +27,7 @@ def plot_results(
 
     Those are columns of `load_results`, and `config.` may be left off.
     """
-    cells = [cell for cell in load_cells(Path(folder))[0] if cell.is_measured]
+    cells = [cell for cell in cells_under(folder) if cell.is_measured]
     if not cells:
         raise ValueError(f"{folder} has no measured result")
     return draw(cells, x, y, hue)

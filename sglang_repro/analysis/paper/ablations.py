@@ -1,5 +1,6 @@
 """Whether each part of the system is needed (Figure 8c): what it costs to do without it."""
 
+from collections import Counter
 from itertools import product
 
 from sglang_repro.analysis.paper.evidence import (
@@ -18,7 +19,7 @@ from sglang_repro.analysis.paper.evidence import (
 from sglang_repro.analysis.paper.reported_values import FIG8C, FIG8C_WORKLOADS
 from sglang_repro.analysis.paper.rules import ablation, evicts
 from sglang_repro.analysis.statistics.labels import provenance
-from sglang_repro.results.cells import Cell
+from sglang_repro.results.cells import Cell, grouped
 
 PARTS = {
     "cache=none": "the cache",
@@ -47,10 +48,9 @@ def every_part(cells: list[Cell]) -> Finding | None:
         part = max(unsure or found, key=lambda one: _doubt(answers[one]))
         effect = answers[part] + f", for {part}" * bool(unsure)
     sides = [one.answers[1].partition(" of ")[0].partition(":")[0] or OPEN for one in found.values()]
-    size = ", ".join(f"{side} for {sides.count(side)}" for side in sorted(set(sides), key=sides.index))
-    ours = f"{len(needed)} of {len(found)} parts are worth 1.1x" + f", and {len(unsure)} may be" * bool(
-        unsure
-    )
+    size = ", ".join(f"{side} for {count}" for side, count in Counter(sides).items())
+    ours = f"{len(needed)} of {len(found)} parts are worth 1.1x"
+    ours += f", and {len(unsure)} may be" * bool(unsure)
     used = [cell for one in found.values() for cell in one.cells]
     caveats = ["an ablation is missing"] * (len(found) < len(PARTS))
     return Finding(ours, effect, f"beside the paper's largest cost of each part, {size}", used, caveats)
@@ -73,8 +73,7 @@ def ablation_rows(cells: list[Cell]) -> list[dict[str, str]]:
 def _costs(cells: list[Cell]) -> dict[str, dict[str, Gain]]:
     """By ablation and workload, from one sweep: that with the most ablations, and then the most cells."""
     sweeps = []
-    for folder in dict.fromkeys(cell.path.parent for cell in cells):
-        own = [cell for cell in cells if cell.path.parent == folder]
+    for own in grouped(cells, lambda cell: cell.path.parent).values():
         found: dict[str, dict[str, Gain]] = {}
         for setting, name in product(PARTS, FIG8C_WORKLOADS):
             if gain := find_gain(own, name, ablation(setting)):

@@ -13,15 +13,13 @@ USUAL = {"cache_depth": None, "eviction": "lru", "fsm_cache": True, "draft": "no
 def optimisations_of(cell: Cell) -> frozenset[str] | None:
     """None unless it is our engine, with each optimisation either wholly on or wholly off."""
     system, frontend = ALL_ON | USUAL | cell.config["system"], cell.config["frontend"]
-    if not (cell.is_own_engine and rules_of(cell)) or any(
-        system[key] != usual for key, usual in USUAL.items()
-    ):
+    is_usual = all(system[key] == usual for key, usual in USUAL.items())
+    if not (cell.is_own_engine and rules_of(cell) and is_usual):
         return None
     cache, schedule = system["cache"], system["schedule"]
     if is_papers_control(cell) and cache in ("none", "running") and schedule == "fcfs":
-        return (
-            frozenset()
-        )  # The paper's scripts did send it some branches together, which shared their prompt.
+        # The paper's scripts did send it some branches together, which shared their prompt.
+        return frozenset()
     is_parallel = frontend["parallel"] and not system.get("serial_branches")
     has_hints = frontend["hint"] and cache != "none"
     if cache not in ("radix", "none") or schedule not in ("lpm", "fcfs") or is_parallel != has_hints:

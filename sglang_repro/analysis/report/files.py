@@ -24,7 +24,7 @@ from sglang_repro.analysis.statistics.comparison import comparison_rows
 from sglang_repro.analysis.statistics.frame import as_csv, calls_of, tidy
 from sglang_repro.analysis.statistics.labels import origin, provenance
 from sglang_repro.analysis.statistics.slow_calls import call_rows, slowest
-from sglang_repro.results.cells import Cell
+from sglang_repro.results.cells import Cell, grouped
 from sglang_repro.results.own_files import write_own
 
 SLOWEST = 10
@@ -46,12 +46,9 @@ def write_report(
     cells: list[Cell], problems: list[str], folder: Path, metric: str | None, **columns: str | None
 ) -> list[str]:
     """`columns` are those of `plot_results`. Returns the warnings, which the page has too."""
-    sweeps: dict[str, list[Cell]] = {}
-    for cell in cells:
-        sweeps.setdefault(cell.sweep, []).append(cell)
     measured = [cell for cell in cells if cell.is_measured]
     parts, warnings = list(_judgements(cells)), problems[:]
-    for name, own in sweeps.items():
+    for name, own in grouped(cells, lambda cell: cell.sweep).items():
         parts += [*_of_sweep(name, own, columns), *_of_calls(name, own, warnings)]
         warnings += _idle_policies(own)
     parts.append(Part("history", f"Across commits: {DRIFTING}", draw_history(measured, metric)))

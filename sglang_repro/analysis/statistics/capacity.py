@@ -1,6 +1,5 @@
 """The highest load that each system kept up within its target: from a search, or from a sweep of rates."""
 
-import json
 import math
 from collections.abc import Iterator
 from itertools import takewhile
@@ -8,7 +7,7 @@ from statistics import median, median_low
 from typing import NamedTuple
 
 from sglang_repro.analysis.statistics.labels import differences, of_workload, system_name
-from sglang_repro.results.cells import Cell, simulation_error_of
+from sglang_repro.results.cells import Cell, grouped, simulation_error_of
 from sglang_repro.results.migrations import steps_of
 from sglang_repro.results.record import Metrics, RepeatRecord, Settings, Step, deciding
 
@@ -45,12 +44,8 @@ class Series(NamedTuple):
 
 def all_series(cells: list[Cell]) -> list[Series]:
     aimed = [cell for cell in cells if _is_aimed(cell) and not cell.result.get("is_companion")]
-    groups: dict[tuple[object, str], list[Cell]] = {}
-    for cell in aimed:
-        settings = cell.config | dict.fromkeys(("rate", "out", "resume"))
-        groups.setdefault((cell.path.parent, json.dumps(settings, sort_keys=True)), []).append(cell)
     found = []
-    for first, *rest in groups.values():
+    for first, *rest in grouped(aimed, lambda cell: cell.settings_but("rate", "out", "resume")).values():
         workload = " ".join([first.workload, *differences(first, of_workload(first, aimed), _load_settings)])
         rising = sorted([first, *rest], key=lambda cell: cell.config["rate"] or 0)
         found.append(Series(rising, workload, system_name(first, aimed)))
@@ -83,16 +78,17 @@ def _figures(series: Series, everyone: list[Series]) -> tuple[dict[str, str], li
     notes += ["cut short before it was sure"] * any(step["verdict"] == "cut short" for step in steps)
     if is_erratic := any(_highest_kept(one) > low for one, low in zip(rounds, lows, strict=True)):
         notes.append("ERRATIC: it kept a higher rate than one that it missed")
-    notes[:0] = [_why(step) for step in [min(filter(None, missed), key=_rate, default=None)] if step]
+    if lowest := min(filter(None, missed), key=lambda step: step["rate"], default=None):
+        notes.insert(0, _why(lowest))
     if not (rate := median_low(lows)):
         if is_erratic:
             return {"Highest rate": "not known", "Interval": f"0 to {highest}"}, notes
-        lowest = min(filter(None, missed), key=_rate, default=None)
         if lowest and lowest["verdict"] == "backlog":
             most = max(step["programs_per_s"] or 0 for step in steps if step["verdict"] == "backlog")
             return {"Highest rate": f"about {float(f'{most:.2g}'):g} at most"}, notes
-        is_slow = lowest and lowest["rate"] and lowest["verdict"] == "target"
-        return {"Highest rate": f"below {lowest['rate']:g}"} if lowest and is_slow else none, notes
+        if lowest and lowest["rate"] and lowest["verdict"] == "target":
+            return {"Highest rate": f"below {lowest['rate']:g}"}, notes
+        return none, notes
     is_open = any(step is None or step["verdict"] in ("client", "cut short") for step in missed)
     metrics = _metrics_at(series, rate, lows.index(rate))
     figures = {
@@ -141,10 +137,6 @@ def _why(step: Step) -> str:
     if step["verdict"] == "backlog":
         return f"{load}: fell behind, completing {step['programs_per_s']:.3g}"
     return f"{load}: {WHY_NOT_MORE[step['verdict']]}"
-
-
-def _rate(step: Step) -> float:
-    return step["rate"]
 
 
 def _metrics_at(series: Series, rate: float, round_number: int) -> Metrics:

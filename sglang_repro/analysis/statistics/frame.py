@@ -20,19 +20,19 @@ def load_results(folder: str | os.PathLike[str]) -> pd.DataFrame:
 
     A companion, which ran only the programs that a slow system ran, has a `system` of its own.
     """
-    return tidy(_cells_under(folder))
+    return tidy(cells_under(folder))
 
 
 def load_calls(folder: str | os.PathLike[str]) -> pd.DataFrame:
     """A row for each call of each result under the folder. `sweep` and `cell` join it to `load_results`."""
-    frames = [calls_of(cell).assign(sweep=cell.sweep, cell=cell.path.name) for cell in _cells_under(folder)]
+    frames = [calls_of(cell).assign(sweep=cell.sweep, cell=cell.path.name) for cell in cells_under(folder)]
     if not (frames := [frame for frame in frames if len(frame)]):
         raise ValueError(f"{folder} has no record of calls; published results and older ones have none")
     return pd.concat(frames, ignore_index=True)
 
 
-def _cells_under(folder: str | os.PathLike[str]) -> list[Cell]:
-    cells, problems = load_cells(Path(folder).expanduser())
+def cells_under(folder: str | os.PathLike[str]) -> list[Cell]:
+    cells, problems = load_cells(Path(folder))
     for problem in problems:
         warnings.warn(problem, stacklevel=3)
     return cells
@@ -58,7 +58,7 @@ def tidy(cells: Sequence[Cell]) -> pd.DataFrame:
             "sweep": cell.sweep,
             "cell": cell.path.name,
             "workload": cell.workload,
-            "system": cell.label + f" (first {size})" * is_companion,
+            "system": f"{cell.label} (first {size})" if is_companion else cell.label,
             "is_companion": is_companion,
             "size": size,
             "is_simulated": cell.is_simulated,

@@ -13,9 +13,8 @@ LABELS = ("_target_", "name", "label", "program_share")
 
 def system_name(cell: Cell, group: list[Cell]) -> str:
     namesakes = [other for other in group if other.label == cell.label]
-    return " ".join([display_name(cell), *differences(cell, namesakes, _system_settings)]) + _pool(
-        cell, namesakes
-    )
+    name = " ".join([display_name(cell), *differences(cell, namesakes, _system_settings)])
+    return name + _pool(cell, namesakes)
 
 
 def variant_name(cell: Cell, reference: Cell) -> str:

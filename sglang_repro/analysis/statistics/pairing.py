@@ -1,38 +1,29 @@
 """Which cell each is held against, and by how much that one is faster."""
 
-import json
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from sglang_repro.analysis.statistics.engines import era_of, is_papers_control
 from sglang_repro.analysis.statistics.labels import variant_name
 from sglang_repro.analysis.statistics.ratio import Ratio
-from sglang_repro.results.cells import Cell, precision_of, tokens_of
+from sglang_repro.results.cells import Cell, grouped, precision_of, tokens_of
 
 MOST_UNEQUAL_WORK = 0.02
 OWN_SETTINGS = ("system", "frontend", "out", "resume")
-CLIENT = ("concurrency", "batches", "node_by_node")
+# The paper's scripts also drove their vLLM otherwise than their SGLang.
+DRIVEN = (*OWN_SETTINGS, "concurrency", "batches", "workload.node_by_node")
 
 
 def groups_of(cells: Sequence[Cell]) -> list[list[Cell]]:
     """Those of a sweep that differ only in their system, or in how the paper's scripts drove their vLLM."""
-    groups: dict[tuple[Path, str], list[Cell]] = {}
-    for cell in cells:
-        groups.setdefault(_load_of(cell), []).append(cell)
+    groups = grouped(cells, lambda cell: cell.settings_but(*OWN_SETTINGS))
     for key, group in list(groups.items()):
         if all(map(is_papers_control, group)):
-            load = _load_of(group[0], CLIENT)
-            hosts = [one for one in groups.values() if one is not group and _load_of(one[0], CLIENT) == load]
+            others = (one for one in groups.values() if one is not group)
+            hosts = [one for one in others if one[0].settings_but(*DRIVEN) == group[0].settings_but(*DRIVEN)]
             if len(hosts) == 1 and not any(map(is_papers_control, hosts[0])):
                 hosts[0] += groups.pop(key)
     return list(groups.values())
-
-
-def _load_of(cell: Cell, ignored: Sequence[str] = ()) -> tuple[Path, str]:
-    shared = {key: value for key, value in cell.config.items() if key not in (*OWN_SETTINGS, *ignored)}
-    shared["workload"] = {key: value for key, value in shared["workload"].items() if key not in ignored}
-    return cell.path.parent, json.dumps(shared, sort_keys=True)
 
 
 def in_groups(cells: list[Cell]) -> Iterator[tuple[Cell, list[Cell], list[Cell]]]:

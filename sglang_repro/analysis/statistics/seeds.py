@@ -3,14 +3,13 @@
 Every table and figure then shows their mean and its interval, and pairs two systems seed by seed.
 """
 
-import json
 from collections.abc import Sequence
 from copy import deepcopy
 from statistics import fmean
 from typing import Any, cast
 
 from sglang_repro.results.averages import averaged
-from sglang_repro.results.cells import Cell, flattened, tokens_of
+from sglang_repro.results.cells import Cell, flattened, grouped, tokens_of
 from sglang_repro.results.record import Result
 
 # `seed` itself, and the settings that follow it or stand in for it.
@@ -18,17 +17,13 @@ SEEDS = ("seed", "system.seed", "workload.seed", "system.sampling_seed")
 
 
 def over_seeds(cells: Sequence[Cell]) -> list[Cell]:
-    alike: dict[object, list[Cell]] = {}
-    for cell in cells:
-        rest = {name: value for name, value in flattened(cell.config) if name not in (*SEEDS, "out")}
-        key = cell.path.parent, cell.result.get("sweep"), json.dumps(rest, sort_keys=True)
-        alike.setdefault(key if cell.is_measured else cell.path, []).append(cell)
+    def unseeded(cell: Cell) -> object:
+        return (cell.settings_but(*SEEDS, "out"), cell.result.get("sweep")) if cell.is_measured else cell.path
+
     pooled = []
-    for group in alike.values():
-        by_seed = {_seeds_of(cell): cell for cell in group}
-        pooled += (
-            [_pooled([by_seed[one] for one in sorted(by_seed)])] if len(by_seed) == len(group) > 1 else group
-        )
+    for group in grouped(cells, unseeded).values():
+        seeds = set(map(_seeds_of, group))
+        pooled += [_pooled(sorted(group, key=_seeds_of))] if len(seeds) == len(group) > 1 else group
     return pooled
 
 

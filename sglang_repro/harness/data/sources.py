@@ -17,6 +17,9 @@ class DataSource:
         if self.directory is not None and not self.directory.is_dir():
             raise ValueError(f"data.dir={directory} is not a folder")
         self.origin: Literal["local", "hub", "sample"] = "hub" if self.directory is None else "local"
+        """A workload that brings its own data, or is synthetic by design, sets this itself."""
+        self.stand_in: str | None = None
+        """A loader says here what it took in place of data that the paper had."""
         self.warnings: list[str] = []
         self._has_hub_data = False
         if is_sample:
@@ -42,14 +45,6 @@ class DataSource:
                 "and no accuracy is reported. Set data.dir to use real data."
             )
             return sample()
-
-    def note_generated(self) -> None:
-        """The workload is synthetic by design."""
-        self.origin = "sample"
-
-    def note_own(self) -> None:
-        """The workload brings its own data."""
-        self.origin = "local"
 
     def optional_file(self, *parts: str) -> Path | None:
         """A file of the user's that takes the place of a stand-in."""

@@ -133,9 +133,7 @@ class Recorder:
         self.backend = backend if backend.is_own_engine else cast(System, self._log)
 
     def prepare(self, task: Task) -> ProgramRun:
-        backend = (
-            cast(System, CacheBuster(self.backend, task.cache_pass)) if task.cache_pass else self.backend
-        )
+        backend: Any = CacheBuster(self.backend, task.cache_pass) if task.cache_pass else self.backend
         settings = {"tenant": task.tenant} if task.tenant else {}
         environment = Environment(backend, settings, self._frontend, calls=_PackedCalls(), program=task.id)
         return task.program.prepare((), task.arguments, environment)
@@ -143,11 +141,8 @@ class Recorder:
     def begin(self) -> float:
         backend = self.backend
         backend.flush_cache()
-        self._stats, self._timings, self._retried = (
-            backend.stats(),
-            backend.timings(),
-            backend.count_retries(),
-        )
+        self._stats, self._timings = backend.stats(), backend.timings()
+        self._retried = backend.count_retries()
         self._stop_recording = backend.record_timeline() if self._profile else backend.record_steps()
         self._started_at, self._cpu_s = backend.clock.now(), time.process_time()
         return self._started_at
@@ -156,9 +151,8 @@ class Recorder:
         """`outcomes` are by their place in the workload, and `stop` is what interrupted it."""
         backend, cpu_s, before = self.backend, time.process_time() - self._cpu_s, self._stats
         # After an interrupt the counts include unfinished programs' work, and asking would wait for a step.
-        work = (
-            {} if stop else {name: n - before[name] for name, n in backend.stats().items() if name in before}
-        )
+        after = {} if stop else backend.stats()
+        work = {name: count - before[name] for name, count in after.items() if name in before}
         if (retried := backend.count_retries()) is not None:
             work.setdefault("retried_calls", retried - (self._retried or 0))
         return Repeat(

@@ -92,14 +92,8 @@ class FixedRateLoad:
         for limit in self._limits[is_long:] or self._limits:
             # A cache that cannot be flushed must not know the prompts of any earlier run either.
             first_pass = random.SystemRandom().randrange(10**6) if self._is_warm else 0
-            run = _Run(
-                self,
-                rate,
-                limit,
-                first_pass,
-                self._seeds.getrandbits(32),
-                is_long or self.is_always_long(rate),
-            )
+            seed = self._seeds.getrandbits(32)
+            run = _Run(self, rate, limit, first_pass, seed, is_long or self.is_always_long(rate))
             repeat = run.play(self._left_s())
             verdict = self._verdict(run, repeat)
             if verdict != "client" or run.ended_by != "full":

@@ -123,6 +123,5 @@ def capacity_of(steps: Sequence[Step]) -> float | None:
     """0 if no rate was kept, and None if that says nothing of the system's speed."""
     kept = max((step["rate"] for step in deciding(steps) if step["verdict"] == "ok"), default=0.0)
     last = steps[-1]["verdict"]
-    return (
-        None if last == "unequal work" or (not kept and last in ("cut short", "failures", "client")) else kept
-    )
+    says_nothing = last == "unequal work" or (not kept and last in ("cut short", "failures", "client"))
+    return None if says_nothing else kept

@@ -20,8 +20,5 @@ def causes_of_misses(repeat: Repeat, backend: System) -> list[Cause]:
     uses = (use for call in calls for use in (uses_of(call.reply) or ())[:1])
     prompts = (use.computed[: use.prompt_tokens] for use in islice(uses, MOST_PROMPTS))
     requests = [Request(0, tokenizer.decode(ids, specials=True)) for ids in prompts]
-    return (
-        [{"kind": one.kind, "position": one.position} for one in causes(requests, tokenizer)]
-        if requests
-        else []
-    )
+    found = causes(requests, tokenizer) if requests else []
+    return [{"kind": one.kind, "position": one.position} for one in found]

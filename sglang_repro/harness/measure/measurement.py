@@ -53,7 +53,7 @@ def run_experiment(config: RunConfig, out: Path) -> None:
         finally:
             if result := measurement.result():
                 if result["status"] != "failed":
-                    Console().print(summary_table(result, measurement.ceilings.warnings()))
+                    Console().print(summary_table(result))
                 print(f"Results: {folder.path}")
     if failure := measurement.failure():
         raise ValueError(failure)
@@ -63,14 +63,10 @@ def load_workload(config: RunConfig) -> tuple[Workload, DataSource]:
     data = DataSource(config.data.dir, config.data.sample)
     workload: Workload = factory(config.workload)(data)
     warn(data.warnings)
-    workload = replace(
-        workload, tasks=[one.in_pass(n) for n in range(config.passes) for one in workload.tasks]
-    )
+    tasks = [task.in_pass(number) for number in range(config.passes) for task in workload.tasks]
     if config.shuffle:
-        workload = replace(
-            workload, tasks=random.Random(config.seed).sample(workload.tasks, len(workload.tasks))
-        )
-    return workload, data
+        tasks = random.Random(config.seed).sample(tasks, len(tasks))
+    return replace(workload, tasks=tasks), data
 
 
 def program_count(config: RunConfig, workload: Workload) -> int:
@@ -96,7 +92,7 @@ class Measurement:
         self.programs: list[ProgramLine] = []
         self._events: list[Event] = []
         self._calls: list[CallLine] = []
-        self.ceilings = BestCeilings()
+        self._ceilings = BestCeilings()
         self._spans: list[Sequence[Span]] = []
         self._warnings: dict[object, RunWarning] = {}
         self._planned, self._spent_s = config.repeats, 0.0
@@ -124,7 +120,7 @@ class Measurement:
             text = "time_cap cut the warm-up short, so this may include the system's start."
             self._warn([("warm-up", RunWarning("time cap", text))])
         if found := systems.ceilings(config.system):
-            self.ceilings.add(found)
+            self._ceilings.add(found)
         timeout_s = config.time_cap and CUT_AT * config.time_cap - self._spent_s
         started_at = time.monotonic()
         with watch_server(backend, config.system.get("metrics_url")) as samples:
@@ -190,10 +186,8 @@ class Measurement:
     def _result(self) -> Result:
         setup = self._setup.copy()
         found = [RunWarning("other", text) for text in setup["warnings"]]
-        found += [
-            *self._warnings.values(),
-            *(RunWarning("ceilings", text) for text in self.ceilings.warnings()),
-        ]
+        found += self._warnings.values()
+        found += [RunWarning("ceilings", text) for text in self._ceilings.warnings()]
         setup["warnings"], setup["warning_kinds"] = [one.text for one in found], [one.kind for one in found]
         return build_result(setup, self._repeats, self._planned)
 
@@ -227,17 +221,18 @@ class Measurement:
             self._calls += call_lines(repeat, number)
             judge = self._workload.is_correct if is_real else None
             record = measure(repeat, judge, peak_mb, info.details.get("kv_tokens"), self._config.target)
-            self._repeats.append(self._with_extras(record, repeat, steps))
+            self._add_extras(record, repeat, steps)
+            self._repeats.append(record)
             self._spans.append(repeat.passes)
             # A better probe holds for the earlier repeats too.
             for record, spans in zip(self._repeats, self._spans, strict=True):
                 metrics = record["metrics"]
-                metrics["roofline"] = roofline(spans, self.ceilings.best, metrics["duration_s"])
+                metrics["roofline"] = roofline(spans, self._ceilings.best, metrics["duration_s"])
             key = self._workload.key if self._workload.is_private else None
             lines = [without_text(line, key) for line in self.programs] if key else self.programs
             self._folder.write(self._result(), lines, self._calls)
 
-    def _with_extras(self, record: RepeatRecord, repeat: Repeat, steps: list[Step]) -> RepeatRecord:
+    def _add_extras(self, record: RepeatRecord, repeat: Repeat, steps: list[Step]) -> None:
         add_groups(record, repeat.outcomes)
         if steps:
             record["steps"] = steps
@@ -246,7 +241,6 @@ class Measurement:
         # A search that found no rate has only a run that tells nothing of what serving would cost.
         if (price := self._config.price_per_hour) and (not is_search or capacity_of(steps)):
             add_costs(record, price)
-        return record
 
     def _describe(self, backend: System) -> Setup:
         config, workload, info = self._config, self._workload, backend.info()

@@ -1,6 +1,5 @@
 """The table that ends a run."""
 
-from collections.abc import Sequence
 from typing import cast
 
 from rich.table import Table
@@ -12,12 +11,12 @@ from sglang_repro.results.cells import known, precision_of, quality_of, simulati
 from sglang_repro.results.record import Result, Spread
 
 
-def summary_table(result: Result, of_ceilings: Sequence[str] = ()) -> Table:
+def summary_table(result: Result) -> Table:
     metrics, counts = result["metrics"], result["counts"]
     system, workload = result["system"], result["workload"]
     rates = [repeat["metrics"]["programs_per_s"] or 0 for repeat in result["repeats"] if repeat["complete"]]
-    spread = f" (median of {len(rates)}; {min(rates):.3g} to {max(rates):.3g})" if len(rates) > 1 else ""
-    spread *= "warm" not in result
+    is_median = len(rates) > 1 and "warm" not in result
+    spread = f" (median of {len(rates)}; {min(rates):.3g} to {max(rates):.3g})" if is_median else ""
     kernels = system["kernels"] and " ".join(
         filter(None, [system["kernels"], system.get("instructions"), "kernels"])
     )
@@ -54,7 +53,9 @@ def summary_table(result: Result, of_ceilings: Sequence[str] = ()) -> Table:
     if (limit := metrics["roofline"])["share"] is not None:
         flops, size = (known(limit[name]) / 1e9 for name in ("operations_per_s", "bytes_per_s"))
         ceilings = f"{flops:,.0f} GFLOP/s and {size:,.0f} GB/s"
-        rows["Roofline"] = "\n".join([f"{limit['share']:.0%} of the limit that {ceilings} set", *of_ceilings])
+        warnings = zip(result["warnings"], result["warning_kinds"], strict=True)
+        notes = [text for text, kind in warnings if kind == "ceilings"]
+        rows["Roofline"] = "\n".join([f"{limit['share']:.0%} of the limit that {ceilings} set", *notes])
     rows |= _of_load(result)
     if len(counts["calls_per_replica"]) > 1:
         rows["Replicas"] = f"{', '.join(map(str, counts['calls_per_replica']))} calls"

@@ -16,7 +16,7 @@ from sglang_repro.harness.sweep.progress import Countdown
 from sglang_repro.harness.sweep.resume import require_same_inputs
 from sglang_repro.harness.systems.running import Systems
 from sglang_repro.protocol import Unsupported
-from sglang_repro.results.cells import all_unsupported
+from sglang_repro.results.cells import all_unsupported, grouped
 from sglang_repro.results.folder import ResultFolder, finished_result, require_same_cell, set_aside
 
 
@@ -30,25 +30,23 @@ class Cell(NamedTuple):
 class Sweep:
     def __init__(self, cells: Sequence[Cell], countdown: Countdown) -> None:
         self._countdown = countdown
-        self._groups: dict[str, list[Cell]] = {}
         for cell in cells:
             cell.config.check()
             require_same_cell(cell.path, asdict(cell.config))
-            shared = asdict(cell.config) | {"system": None, "frontend": None}
-            self._groups.setdefault(json.dumps(shared), []).append(cell)
-        for group in self._groups.values():
+        ignored = {"system": None, "frontend": None}
+        self._groups = list(grouped(cells, lambda cell: json.dumps(asdict(cell.config) | ignored)).values())
+        for group in self._groups:
             _require_unchanged(group)
         self._identity = uuid.uuid4().hex[:12]
         self.failures: list[str] = []
 
     def run(self) -> None:
-        groups = list(self._groups.values())
         with closing(Systems()) as systems:
-            for number, group in enumerate(groups):
-                systems.keep_only(cell.config.system for later in groups[number:] for cell in later)
+            for number, group in enumerate(self._groups):
+                systems.keep_only(cell.config.system for later in self._groups[number:] for cell in later)
                 try:
                     self._run_group(group, systems)
-                except (ValueError, OSError) as error:  # Its data.
+                except (ValueError, OSError) as error:  # The workload's data could not be loaded.
                     self.failures.append(f"{group[0].path.name}: {error}")
                     for cell in group:
                         self._countdown.close(cell.path)
@@ -64,34 +62,28 @@ class Sweep:
                     set_aside(cell.path)
                     folder = folders.enter_context(ResultFolder(cell.path))
                     labels = {"sweep": self._identity, "is_companion": cell.companion_of is not None}
-                    with self._isolated(cell, workload, folder, systems):
-                        running.append(
-                            (cell, folder, Measurement(cell.config, workload, data, folder, **labels))
-                        )
+                    with self._isolated(cell, workload, systems):
+                        running.append((cell, Measurement(cell.config, workload, data, folder, **labels)))
             while running:
-                for entry in list(running):
-                    cell, folder, measurement = entry
-                    running.remove(entry)
-                    with self._isolated(cell, workload, folder, systems):
-                        self._countdown.announce(cell.path)
-                        self._countdown.record(cell.path, measurement.run_round(systems))
-                        if not measurement.is_over:
-                            running.append(entry)
-                            continue
-                        self._countdown.close(cell.path)
-                        if (failure := measurement.failure()) and not all_unsupported(measurement.programs):
-                            self.failures.append(f"{cell.path.name}: {failure}")
+                cell, measurement = running.pop(0)
+                with self._isolated(cell, workload, systems):
+                    self._countdown.announce(cell.path)
+                    self._countdown.record(cell.path, measurement.run_round(systems))
+                    if not measurement.is_over:
+                        running.append((cell, measurement))
+                        continue
+                    self._countdown.close(cell.path)
+                    if (failure := measurement.failure()) and not all_unsupported(measurement.programs):
+                        self.failures.append(f"{cell.path.name}: {failure}")
 
     @contextmanager
-    def _isolated(
-        self, cell: Cell, workload: Workload, folder: ResultFolder, systems: Systems
-    ) -> Iterator[None]:
+    def _isolated(self, cell: Cell, workload: Workload, systems: Systems) -> Iterator[None]:
         """Whatever goes wrong with one system ends its own cell."""
         try:
             yield
         except Exception as error:
             self._countdown.close(cell.path)
-            folder.write_gap(workload.name, asdict(cell.config), error)
+            ResultFolder(cell.path).write_gap(workload.name, asdict(cell.config), error)
             if not isinstance(error, Unsupported):
                 self.failures.append(f"{cell.path.name}: {' '.join(str(error).split())}")
                 systems.stop(cell.config.system)

@@ -1,7 +1,6 @@
 """The code, packages and hardware that a result came from, and the memory that it took."""
 
 import json
-import os
 import platform
 import re
 import resource
@@ -12,6 +11,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import psutil
+
+from sglang_repro.inputs.machine import allowed_cpus
+
 PACKAGES = ("sglang-repro", "torch", "transformers", "tokenizers", "numpy", "hydra-core")
 OTHER_FILES = 32
 
@@ -21,8 +24,8 @@ def describe_environment() -> dict[str, Any]:
         **_source_version(),
         "hardware": {
             "cpu": cpu_model(),
-            "cores": len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count(),
-            "memory_gb": round(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 1e9, 1),
+            "cores": len(allowed_cpus()),
+            "memory_gb": round(psutil.virtual_memory().total / 1e9, 1),
         },
         "platform": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
