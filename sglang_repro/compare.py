@@ -58,7 +58,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def chosen_checks(options: argparse.Namespace) -> dict[str, float]:
-    """Each with its tolerance."""
+    """The checks to make, each with its tolerance."""
     tolerances = dict(TOLERANCES)
     if options.least_slowdown is not None:
         tolerances |= dict.fromkeys(TIMES, options.least_slowdown)

@@ -41,7 +41,7 @@ class Turn(NamedTuple):
     cache_salt: str | None = None
     think_s: float = 0
     due_s: float = 0
-    """Since its agent started. It waits for both."""
+    """Counted from its agent's start. The turn waits for this and for `think_s`."""
 
 
 class SubAgent(NamedTuple):
@@ -65,7 +65,7 @@ def replay_conversation(
     sub_agents: Sequence[SubAgent] = (),
     chat: GuessedConversation | None = None,
 ) -> None:
-    """Past the language's text, since a logged prompt holds the logged replies and not this system's."""
+    """Sends each prompt whole, since a logged prompt holds the logged replies and not this system's."""
     clock, started_at = s.backend.clock, s.backend.clock.now()
     running = []
     for number in range(len(turns) + 1):

@@ -53,7 +53,7 @@ def _checked() -> dict[Kind, Accuracy]:
 
 
 def accuracy_of(kind: Kind) -> tuple[Accuracy | None, str]:
-    """Its kind's, and a sentence that says so."""
+    """The errors on real servers of this kind, if any were checked, and a sentence for the user."""
     name = f"{kind.architecture} models on the {kind.hardware} with engine={kind.engine}"
     if (own := _checked().get(kind)) is None:
         return None, f"Its kind ({name}) was never checked against a real server."

@@ -21,10 +21,10 @@ OPTIONAL = ("fp8_flops", "fp4_flops", "int8_flops")
 
 class Precision(NamedTuple):
     bytes: float
-    """Of a weight, with its share of the scales."""
+    """The size of one weight, with its share of the scales."""
     ceiling: str = "bfloat16_flops"
     like: str | None = None
-    """Whose constants serve where it has none."""
+    """The precision whose constants serve on a card that has none for this one."""
 
 
 PRECISIONS = {
@@ -44,7 +44,7 @@ class Kernel(NamedTuple):
     operations_per_s: float
     bytes_per_s: float
     stand_in: str | None = None
-    """Whose constants these are, if not its own."""
+    """The card or operator that lent these constants, if any did."""
 
     def __call__(self, work: Work) -> float:
         return float(self.curve.seconds(work, self.operations_per_s, self.bytes_per_s))

@@ -28,7 +28,7 @@ LARGEST_AUDITED_POOL = 100_000
 
 @dataclass(slots=True)
 class _Unseen:
-    """A sequence's plain tokens, which its request gets all at once."""
+    """Tokens that cannot end a sequence, which its request therefore gets all at once."""
 
     count: int
     times: list[float]
@@ -168,7 +168,7 @@ class SimulatedCore(EngineCore):
             self._add_unseen(sequence, self._unseen[sequence], self._timed.go_on(sequence, len(ends)), ends)
 
     def _decoding(self, steps_ahead: int) -> list[Chunk]:
-        """For their costs alone."""
+        """The chunks of a later decoding step. They are only costed, and never run."""
         starts = ((one.slots, len(one.slots) + steps_ahead) for one in self._scheduler.running)
         return [Chunk([0], start, slots, start, [SamplerInput(start)]) for slots, start in starts]
 

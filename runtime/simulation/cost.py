@@ -35,7 +35,7 @@ class Cost(Protocol):
     def seconds(self, chunks: Sequence[Chunk]) -> float: ...
 
     def transfer_seconds(self, tokens: int) -> float:
-        """To move KV between the pool and the host."""
+        """The time to move KV between the pool and the host."""
 
 
 class Overheads(NamedTuple):
@@ -43,14 +43,14 @@ class Overheads(NamedTuple):
 
     step_us: float = 0
     sequence_us: float = 0
-    """In each step."""
+    """For each sequence in a step."""
     layer_us: float = 0
     """The small kernels between the timed ones."""
     launch_us: float = 0
     """For each layer of a step outside a CUDA graph. The GPU works meanwhile."""
     request_us: float = 0
     prompt_token_us: float = 0
-    """Before a request reaches the scheduler, like the last."""
+    """This and `request_us` pass before a request reaches the scheduler."""
 
     def step_seconds(self, kernels_s: Any, sequences: Any, is_eager: Any, layers: int) -> Any:
         """For numbers and for arrays alike."""
@@ -72,9 +72,9 @@ class Precisions(NamedTuple):
 
 class _Batch(NamedTuple):
     contexts: list[int]
-    """Of the chunks of one token."""
+    """The context's length, for each chunk of one token."""
     prompts: list[tuple[int, int]]
-    """The start and end of the others."""
+    """The start and end of each longer chunk."""
     shared_keys: int
 
 

@@ -32,7 +32,7 @@ class NoRoom(ValueError):
 @dataclass(frozen=True)
 class Deployment:
     options: EngineOptions
-    """With what the engine would choose on that card."""
+    """They include the defaults that the engine would choose on that card."""
     placement: Placement
     cost: Cost
     demand: Demand
@@ -168,7 +168,7 @@ def _require_split(config: ModelConfig, options: EngineOptions, ep: int) -> None
 
 
 def _weights_bytes(config: ModelConfig, ranks: int, precisions: Precisions) -> float:
-    """On one rank."""
+    """The bytes of weights that one rank holds."""
     mixers, mlps = (sum(a * b * count for (a, b), count in one.items()) for one in config.matrices(ranks))
     mlps += config.expert_layers * config.experts * config.expert_parameters // ranks
     tables = config.vocabulary * config.hidden_size * (2 - config.tied_embeddings) // ranks

@@ -23,13 +23,13 @@ from sglang_repro.runtime.simulation.replicas import SimulatedReplicas, Start
 
 DEFAULT_KV_LINK = 25e9  # 200 Gb/s.
 KvBytes = Callable[[int, int], float]
-"""Of one sequence's positions from the first to the second."""
+"""The bytes of KV that one sequence holds between two positions."""
 
 
 def start_replicas(
     options: EngineOptions, start: Start, clock: Clock, kv_tokens: int, kv_bytes: KvBytes
 ) -> tuple[Executor, dict[str, Any]]:
-    """And what a result says of them."""
+    """Returns the executor, and the details of the replicas for a result."""
     details = describe_replicas(options)
     if not options.prefill_replicas:
         if options.kv_link is not None:

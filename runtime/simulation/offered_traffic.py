@@ -40,11 +40,11 @@ class Traffic:
 
     @property
     def replicas_for_no_load(self) -> int:
-        """Each then gets about one conversation a day."""
+        """So many that each gets about one conversation a day."""
         return math.ceil(self.rate * 86_400)
 
     def arrivals(self, replicas: int) -> Iterator[tuple[float, Call, int]]:
-        """Each with its lap of the log. The replicas' shares follow each other, so one stands for all."""
+        """Each one's time, first call and lap of the log. One replica plays all replicas' shares in turn."""
         conversations, gap_s = self.conversations, replicas / self.rate
         size = len(conversations)
         if self.span_s:

@@ -21,7 +21,7 @@ from sglang_repro.runtime.requests.request import HintRequest
 from sglang_repro.runtime.scheduling.schedule_batch import Chunk
 
 Charged = Callable[[Sequence[Chunk]], Sequence[Chunk]]
-"""Of a step's chunks, the part that takes time."""
+"""Takes a step's chunks, and returns the part of them that takes time."""
 
 
 Start = Callable[[EngineOptions, Charged | None], tuple[EngineCore, EngineLoop]]

@@ -21,7 +21,7 @@ ELASTICITY = 0.75
 class Candidate(NamedTuple):
     deployment: Deployment
     price: float
-    """Of one replica."""
+    """The price of one replica."""
     settings: dict[str, Any]
 
 
@@ -57,7 +57,7 @@ def cheapest(
 
 
 def _fewest(candidate: Candidate, traffic: Traffic, targets: Targets, replicas: int, most: int) -> Option:
-    """If not even `most` replicas will do, how they did."""
+    """Searches for the fewest replicas that keep the targets. If `most` will not do, that run's outcome."""
 
     def tried(replicas: int) -> Option:
         return Option(candidate, replicas, play(candidate.deployment, traffic, replicas, targets))

@@ -68,7 +68,7 @@ def described(
 
 
 def what_binds(option: Option, targets: Targets) -> dict[str, Any]:
-    """For one that fails even where no two conversations meet."""
+    """Says which target a deployment misses even without load."""
     outcome, share = option.outcome, f"{targets.share:.0%} of the calls"
     causes = [
         f"--{name} {limit:g} binds: even without load, {share} need up to {seconds:.3g} s"

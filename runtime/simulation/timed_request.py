@@ -15,7 +15,7 @@ class TimedRequest(Request[None]):
         self.sequence = TokenSequence(prompt, SamplingParams(outputs, seed=0))
         super().__init__([self.sequence])
         self.sent_at, self.token_times = sent_at, list[float]()
-        """Of its first token and its last."""
+        """The times of its first token and its last."""
 
     @property
     def plain_tokens(self) -> int:

@@ -246,7 +246,7 @@ def factory(config: Mapping[str, Any]) -> partial[Any]:
 
 
 def class_attribute(system: Mapping[str, Any], name: str) -> Any:
-    """What a system's class says of itself, so that one that takes a minute to start need not."""
+    """Reads an attribute of the system's class, without starting the system, which may take a minute."""
     default = getattr(System, name)
     try:
         return getattr(factory({"_target_": system["_target_"]}).func, name, default)

@@ -25,7 +25,7 @@ class Cell:
     path: Path
     result: Result
     seeds: int = 1
-    """If more, it is pooled from so many results, and has a round for each."""
+    """If above 1, it pools the results of so many seeds, and has a round for each."""
     seed_matters: bool = False
 
     @property
@@ -95,7 +95,7 @@ class Cell:
 
     @property
     def speeds(self) -> dict[int, float]:
-        """Of each round that has what the cell is judged by, so that more is better. A capacity may be 0."""
+        """By round: the throughput, the capacity (which may be 0), or 1 / the mean latency."""
         if self.judged_by == "mean latency":
             return {n: 1 / known(one["latency_s"]["mean"]) for n, one in self.rounds.items()}
         return self.by_round("capacity" if self.judged_by == "capacity" else "programs_per_s")
@@ -146,14 +146,14 @@ class Cell:
         return [one[count] for one in counts if one.get(count) is not None]
 
     def answers(self, repeat: int = 0) -> dict[tuple[Any, ...], Any]:
-        """Of each call. A program that a later repeat has no line for counts as it was in the first."""
+        """Each call's answer. A program without a line in this repeat answered as in the first."""
         lines = {line["id"]: line for n in (0, repeat) for line in self.lines if line["repeat"] == n}
         ended = (line for line in lines.values() if not line["error"])
         return dict(leaf for line in ended for leaf in _leaves((line["id"],), line["variables"]))
 
 
 def known(figure: float | None) -> float:
-    """For a reader that cannot do without it."""
+    """Raises ValueError if the system did not report the figure."""
     if figure is None:
         raise ValueError("a result lacks a figure that is needed, since its system did not report it")
     return figure
@@ -171,7 +171,7 @@ def quality_of(result: Result) -> str | None:
 
 
 def simulation_error_of(result: Result) -> str:
-    """To follow the word "simulated". It is empty for a result from before errors were stored."""
+    """A clause to follow the word "simulated". It is empty if the result has no error stored."""
     if "simulation_error" not in (system := result["system"]):
         return ""
     if not (error := system["simulation_error"]):

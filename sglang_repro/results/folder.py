@@ -64,7 +64,7 @@ def require_same_cell(folder: Path, config: Settings) -> None:
 
 
 def finished_result(folder: Path) -> dict[str, Any] | None:
-    """If an earlier sweep measured this cell to its end."""
+    """The stored result, if an earlier sweep measured this cell to its end."""
     return stored if (stored := _stored(folder)).get("status") == "ok" else None
 
 
@@ -76,7 +76,7 @@ def _stored(folder: Path) -> dict[str, Any]:
 
 
 def set_aside(folder: Path) -> None:
-    """Keep what an unfinished cell left, out of sight."""
+    """Moves what an unfinished cell left to a hidden folder."""
     if _is_used(folder):
         folder.rename(
             next(path for n in count(1) if not (path := folder.with_name(f".{folder.name}.{n}")).exists())

@@ -61,7 +61,7 @@ def warning_kinds(result: Result) -> list[WarningKind]:
 
 
 def steps_of(repeat: RepeatRecord, config: Settings) -> list[Step]:
-    """An older result has none, since it played the workload just once."""
+    """The rates that a repeat tried. An older result played the workload once, which counts as one."""
     if "steps" in repeat:
         return repeat["steps"]
     metrics: Any = repeat["metrics"]

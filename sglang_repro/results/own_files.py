@@ -11,7 +11,7 @@ LEDGER = ".sglang-repro.json"
 
 
 def write_own(folder: Path, files: Mapping[str, bytes], *, was_ours: bool = False) -> None:
-    """All of them or none. `was_ours` vouches for those of a version that kept no ledger."""
+    """Writes all the files or none. `was_ours` lets it replace those of a version without a ledger."""
     ledger = folder / LEDGER
     written = json.loads(ledger.read_bytes()) if ledger.exists() else {}
     digests = {name: _digest(content) for name, content in files.items()}

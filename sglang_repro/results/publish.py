@@ -95,7 +95,7 @@ def _copy(cell: Cell) -> dict[str, Any]:
 
 
 def _abridge(repeat: dict[str, Any], result: dict[str, Any]) -> None:
-    """Most counts are the same in every round, and most metrics that a system does not report."""
+    """Drops a repeat's optional figures that equal the result's own, as most counts do."""
     if all(repeat[part].keys() == result[part].keys() for part in REQUIRED):
         for part, kept in REQUIRED.items():
             own = repeat[part].items()

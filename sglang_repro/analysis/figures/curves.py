@@ -82,7 +82,7 @@ def against(cells: list[Cell], x: str, y: str, hue: str | None) -> Figure:
 
 
 def _spelled(text: pd.DataFrame, is_set: pd.DataFrame, names: list[str]) -> Any:
-    """The first by its value alone, and a file by its name. A setting that a cell lacks is left out."""
+    """A label for each row: the first setting's value, then name=value for the others that it has."""
     prefixes = ["", *(f"{name.rpartition('.')[2]}=" for name in names[1:])]
     return [
         " ".join(

@@ -78,7 +78,7 @@ def _varied(cells: Sequence[Cell]) -> set[str]:
 
 
 def _rules(cells: Sequence[Cell]) -> list[str]:
-    """Today's go without saying, unless the paper's ran too."""
+    """The rules of scheduling, for a caption. Today's are named only beside the paper's."""
     eras = dict.fromkeys(filter(None, (era_of(cell) for cell in cells if cell.is_own_engine)))
     return [f"under {' and '.join(eras)}"] * (PAPERS_RULES in eras)
 

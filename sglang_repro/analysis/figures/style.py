@@ -68,7 +68,7 @@ def new_figure(height: float = 2.4, width: float = COLUMN_INCHES) -> Figure:
 
 
 def colours(names: Iterable[str]) -> dict[str, str]:
-    """Any other name than a system's has its colour by its spelling, unless one beside it has that."""
+    """A system has a fixed colour. Any other name gets one from its hash, or the next that is free."""
     names = list(names)
     chosen = {name: COLOURS[name] for name in names if name in COLOURS}
     for name in sorted(set(names) - chosen.keys()):

@@ -53,7 +53,7 @@ def count_checks(old: Side, new: Side, tolerances: Mapping[str, float]) -> Itera
 
 
 def _of_lost_hits(old: Side, new: Side, row: Row, may_differ: bool) -> Row:
-    """A shorter shared prompt lowers the hit rate, and the work too."""
+    """Adds the cause to a fall in the hit rate. It passes if the prompts only became shorter."""
 
     def change(name: str) -> tuple[float, float]:
         was, now = (statistics.median(_rounds(side, name) or [0]) for side in (old, new))
@@ -137,7 +137,7 @@ def _work(name: str, old: Side, new: Side, tolerance: float, may_differ: bool) -
 
 
 def _is_unreported(side: Side, name: str) -> bool:
-    """In a round that has other figures."""
+    """Whether a round that has other figures lacks this one."""
     return len(_rounds(side, name)) < len(_rounds(side, "latency_s.mean"))
 
 

@@ -57,7 +57,7 @@ def time_checks(
 
 
 def _rounds(side: Side, name: str) -> dict[int, float]:
-    """Under their numbers, counted through all of the side's cells."""
+    """A figure by round. The rounds are numbered on through all of the side's cells."""
     figures, first = dict[int, float](), 0
     for cell in side:
         own = cell.speeds if name == "speed" else cell.by_round(name)
@@ -78,7 +78,7 @@ def _shown(rounds: dict[int, float], is_rate: bool, is_latency: bool) -> str:
 
 
 def _repeats_exactly(old: Side, new: Side) -> bool:
-    """One cost model, of hardware that it need not measure."""
+    """Whether both sides were simulated by one version, on a card rather than on this machine."""
     environments = [side[0].result["environment"] for side in (old, new)]
     versions = {(one["commit"], one.get("packages", {}).get("sglang-repro")) for one in environments}
     hardware = {side[0].simulated_hardware for side in (old, new)}

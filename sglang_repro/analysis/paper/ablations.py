@@ -57,7 +57,7 @@ def every_part(cells: list[Cell]) -> Finding | None:
 
 
 def ablation_rows(cells: list[Cell]) -> list[dict[str, str]]:
-    """A figure is the factor by which throughput falls."""
+    """A row for each ablation and source, with the factor by which throughput falls on each workload."""
     rows, by_source = [], {source: _costs(own) for source, own in sources(cells, "llama-2-7b").items()}
     for setting, part in PARTS.items():
         ran = {source: found[setting] for source, found in by_source.items() if setting in found}

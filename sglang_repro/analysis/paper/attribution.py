@@ -39,7 +39,7 @@ class Ladder(NamedTuple):
 
     @property
     def between(self) -> list[Cell]:
-        """Those that ran only for the attribution."""
+        """The rungs between the plain engine and the whole one, which ran only for the attribution."""
         return [cell for cell in self.rungs[:-1] if optimisations_of(cell)]
 
 

@@ -32,21 +32,21 @@ class Claim(NamedTuple):
     says: str
     paper: str
     rule: rules.Rule | str
-    """Or why it cannot be tested."""
+    """The rule that decides it, or why it cannot be tested."""
     tested_on: str = ""
     """The workload, and the baseline."""
     experiment: str = ""
     model: str | None = "llama-2-7b"
-    """The paper's, on a GPU. None if the claim depends on neither."""
+    """The model on which the paper showed it. None if it depends on no model or GPU."""
     needs_model: bool = False
     can_be_simulated: bool = False
     """The simulator gives it a verdict: it is about counts, or about hardware that few have."""
     first_rules: str = PAPERS_RULES
-    """Those that head its row, if both ran."""
+    """Whose rules of scheduling head its row, if both ran."""
 
 
 def _experiment(baseline: str, mode: str = "throughput") -> str:
-    """The one that measures against it. `paper` leaves today's engines out."""
+    """The experiment that measures against this baseline. `paper` leaves today's engines out."""
     if baseline != TODAY:
         return "paper"
     return "peers" if mode == "throughput" else "peers_latency"
@@ -159,7 +159,7 @@ CLAIMS = [
 
 
 def claim_rows(cells: list[Cell]) -> list[dict[str, str]]:
-    """One for each claim, against the first of its baselines."""
+    """A row for each claim, against the first of its baselines."""
     return [_row(claim, first, claim.can_be_simulated) for claim, first, _ in _judged(cells) if _leads(claim)]
 
 

@@ -28,7 +28,7 @@ class Finding(NamedTuple):
     effect: str
     """Whether it is there, by the figures alone."""
     size: str
-    """Beside the paper's."""
+    """How it compares with the paper's."""
     cells: Sequence[Cell]
     caveats: Sequence[str] = ()
 
@@ -91,7 +91,7 @@ def share_of(theirs: float, ours: Estimate) -> str:
 
 
 def beside(theirs: float, ours: Estimate, whose: str = "the paper's") -> str:
-    """Which side of the mark a gain is on."""
+    """Says whether our gain is at least, about or under 80% of theirs."""
     low, high = (end / theirs for end in ours.ends)
     if low < NEAR <= high and high > WIDEST * low:
         return f"{OPEN}: {share_of(theirs, ours)} of {whose}"
@@ -131,7 +131,7 @@ class Gain(NamedTuple):
 def find_gain(
     cells: Sequence[Cell], workload: str, is_baseline: Callable[[Cell], bool], mode: str = "throughput"
 ) -> Gain | None:
-    """Over the fastest such baseline. Of several runs the best-founded counts, whatever it shows."""
+    """The gain over the fastest such baseline. Of several runs the soundest counts, whatever it shows."""
     found = []
     for group in groups_of([one for one in cells if (one.workload, one.config["mode"]) == (workload, mode)]):
         gains = [Gain(ours, one) for one in filter(is_baseline, group) if (ours := _counterpart(one, group))]
@@ -146,7 +146,7 @@ def soundness(cells: Sequence[Cell], caveats: Sequence[str] = ()) -> tuple[bool,
 
 
 def _counterpart(baseline: Cell, group: list[Cell]) -> Cell | None:
-    """Our engine at its precision and under its rules. What we added to the paper is alike on both sides."""
+    """Our optimised engine with the baseline's precision, rules and, if one ran, tree attention."""
 
     def is_alike(cell: Cell) -> bool:
         has_addition = TREE_ATTENTION in (optimisations_of(cell) or ())

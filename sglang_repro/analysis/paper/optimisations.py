@@ -39,5 +39,5 @@ def is_plain(cell: Cell) -> bool:
 
 
 def is_optimised(cell: Cell) -> bool:
-    """With all of the paper's."""
+    """Whether all of the paper's optimisations are on."""
     return (optimisations_of(cell) or frozenset()) >= set(IN_THE_PAPER)

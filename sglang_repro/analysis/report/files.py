@@ -34,7 +34,7 @@ DRIFTING = "not in alternating rounds, so timings drift with the machine"
 
 class Part(NamedTuple):
     name: str
-    """Of its files."""
+    """The stem of its files' names."""
     title: str
     figure: Figure | None
     rows: Sequence[dict[str, str]] = ()
@@ -67,7 +67,7 @@ def write_report(
 
 
 def _holds_a_report(folder: Path) -> bool:
-    """By the looks of its tables, and of its page if that was kept."""
+    """Recognises the report of a version that kept no ledger, by its tables and its page."""
     tables, page = folder / "tables.md", folder / "index.html"
     head = render_page("Results", []).partition("</title>")[0].encode()
     has_tables = tables.is_file() and b"| Workload | System | Programs/s |" in tables.read_bytes()

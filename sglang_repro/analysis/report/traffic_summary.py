@@ -66,7 +66,7 @@ def overview(result: dict[str, Any]) -> Iterator[str]:
 
 
 def costs(result: dict[str, Any]) -> dict[str, str]:
-    """Their keys, and their names."""
+    """The result's keys for costs, each with its name in words. None without prices."""
     fixed = "after all fixes" + ", at best" * any(finding["is_best_case"] for finding in result["findings"])
     names = {"cost": "today", "cost_without_cache": "with no cache", "cost_after_all_fixes": fixed}
     return names if result["currency"] else {}

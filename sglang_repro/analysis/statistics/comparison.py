@@ -134,7 +134,7 @@ def _pairing(cell: Cell, reference: Cell, group: list[Cell]) -> Iterator[str]:
 
 
 def _limit(cell: Cell) -> float | None:
-    """The strictest of its rounds': ceilings that were measured in a slow spell would flatter."""
+    """The shortest roofline time of its rounds: ceilings measured in a slow spell would flatter."""
     return min(filter(None, cell.by_round("roofline.limit_s").values()), default=None)
 
 
@@ -152,7 +152,7 @@ def _agreement(cell: Cell, reference: Cell) -> tuple[str, list[str]]:
 
 
 def _compute_alike(*cells: Cell) -> bool:
-    """Then not even a near-tie can part them."""
+    """Whether the two do the very same arithmetic, so that not even a near-tie can part their answers."""
     ours, theirs = (cell.config["system"] | cell.result["system"] for cell in cells)
     return bool(ours.get("same_bits")) and all(ours.get(name) == theirs.get(name) for name in ARITHMETIC)
 

@@ -26,17 +26,17 @@ def engine_of(system: Settings) -> str:
 
 
 def usual_settings(system: Settings) -> Settings:
-    """What its `engine` gives, where nothing overrides it."""
+    """The settings that `system.engine` implies."""
     return ALL_ON | SCHEDULING | (engine_rules(engine) if (engine := engine_of(system)) in ENGINES else {})
 
 
 def era_of(cell: Cell) -> str | None:
-    """The rules that it started from. Another system is of today."""
+    """The paper's rules or today's, even if some were overridden. Other systems count as today's."""
     return RULES.get(engine_of(cell.config["system"])) if cell.is_own_engine else TODAYS_RULES
 
 
 def rules_of(cell: Cell) -> str | None:
-    """None if one of them was overridden. The paper's scripts drove their control in more ways than one."""
+    """As `era_of`, but None if a rule was overridden, except in the control, which the paper varied."""
     system = cell.config["system"]
     rules = {name: usual for name, usual in usual_settings(system).items() if name not in ADJUSTABLE}
     is_changed = any(system.get(name, usual) != usual for name, usual in rules.items())

@@ -28,7 +28,7 @@ def variant_name(cell: Cell, reference: Cell) -> str:
 
 
 def _pool(cell: Cell, others: list[Cell]) -> str:
-    """Its size, if another setting has changed that, as ranks or a precision do."""
+    """A note of the KV pool's size, if another setting has changed that, as ranks or a precision do."""
     sizes = {one.result.get("system", {}).get("kv_tokens") for one in [cell, *others]} - {None}
     own, asked = cell.result.get("system", {}).get("kv_tokens"), cell.config["system"].get("kv_tokens")
     return f" (pool of {own:,} tokens)" if len(sizes) > 1 and own not in (None, asked) else ""
@@ -60,7 +60,7 @@ def set_up(cells: Sequence[Cell]) -> str:
 
 
 def provenance(cells: Sequence[Cell]) -> str:
-    """What a table of these cells says under it. Gaps have none."""
+    """The note under a table of these cells: their set-up and commit. Gaps add nothing to it."""
     cells = [cell for cell in cells if cell.is_measured]
     return f"{set_up(cells)}. {origin(cells)}" if cells else ""
 

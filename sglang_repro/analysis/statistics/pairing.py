@@ -15,7 +15,7 @@ DRIVEN = (*OWN_SETTINGS, "concurrency", "batches", "workload.node_by_node")
 
 
 def groups_of(cells: Sequence[Cell]) -> list[list[Cell]]:
-    """Those of a sweep that differ only in their system, or in how the paper's scripts drove their vLLM."""
+    """Groups a sweep's cells that differ only in their system, or in how the paper drove its vLLM."""
     groups = grouped(cells, lambda cell: cell.settings_but(*OWN_SETTINGS))
     for key, group in list(groups.items()):
         if all(map(is_papers_control, group)):
@@ -27,7 +27,7 @@ def groups_of(cells: Sequence[Cell]) -> list[list[Cell]]:
 
 
 def in_groups(cells: list[Cell]) -> Iterator[tuple[Cell, list[Cell], list[Cell]]]:
-    """Each cell that is shown, its group, and the shown ones of that."""
+    """Each cell but the companions, with its group, and with that group less its companions."""
     for group in groups_of(cells):
         shown = [cell for cell in group if not cell.result.get("is_companion")]
         yield from ((cell, group, shown) for cell in shown)
@@ -37,13 +37,13 @@ class SpeedUp(NamedTuple):
     cell: Cell
     name: str
     factor: float
-    """By which the reference is faster."""
+    """How many times faster the reference is."""
     interval: tuple[float, float] | None
     reference: Cell
 
 
 def speed_ups(cells: list[Cell], *, on_one_scale: bool = False) -> list[SpeedUp]:
-    """Of each measured cell that has a reference other than itself."""
+    """One for each measured cell that has a reference other than itself."""
     found = []
     for cell, group, _ in in_groups(cells):
         reference = reference_of(cell, group, on_one_scale=on_one_scale)

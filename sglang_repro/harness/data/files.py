@@ -41,7 +41,7 @@ def read_json_rows(path: Path) -> list[Row]:
 
 
 def leading_json_rows(path: Path) -> Iterator[Row]:
-    """From the start of a file of any size, for as long as they are asked for."""
+    """The rows in the first `LEADING_BYTES` of a file of any size, parsed as they are asked for."""
     text, is_cut = _read_text(path, LEADING_BYTES), path.stat().st_size > LEADING_BYTES
     return _rows(iter_json_values([text], path, is_cut=is_cut), path)
 

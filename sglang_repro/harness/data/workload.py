@@ -65,7 +65,7 @@ class Workload:
 
     @cached_property
     def key(self) -> bytes:
-        """For a private workload's hashes: only who has all of its data can work it out."""
+        """A hash of all the tasks. It also keys a private workload's hashes, as only the data gives it."""
         digest = hashlib.sha256(self.name.encode())
         for task in self.tasks:
             described = [task.id, task.arguments, task.answer, *[task.tenant] * self.is_private]

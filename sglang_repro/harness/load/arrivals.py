@@ -6,7 +6,7 @@ from itertools import accumulate
 
 
 def arrival_offsets(count: int, rate: float, seed: int, burstiness: float = 1) -> list[float]:
-    """The same in every repeat, and for every system."""
+    """Seconds from the start. They are the same in every repeat, and for every system."""
     rng = random.Random(seed)
     gaps = (rng.gammavariate(burstiness, 1 / (rate * burstiness)) for _ in range(count - 1))
     return list(accumulate(gaps, initial=0.0))

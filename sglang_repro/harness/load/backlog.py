@@ -42,7 +42,7 @@ def _is_saturated(outcomes: Sequence[Outcome]) -> bool:
 
 
 def wait_growth(outcomes: Sequence[Outcome]) -> float:
-    """The least by which a program's wait grows each second. It is offered over completed load, less one."""
+    """A lower bound on how much a program's wait grows each second: offered / completed load - 1."""
     begin, end = outcomes[0].started_at, outcomes[-1].started_at
     begin += RAMP_SHARE * (end - begin)
     calls = [call for outcome in outcomes for call in outcome.calls]

@@ -93,7 +93,7 @@ class CacheBuster(SystemWrapper):
         return replace(reply, options=options, usage=usage, context_ids=self._ids(reply.context_ids))
 
     def _ids(self, ids: tuple[int, ...] | None) -> tuple[int, ...] | None:
-        """For the optimal hit rate. In place of the prefix, the first token keeps the passes apart."""
+        """A prompt's ids without the prefix, for the optimal hit rate. The first id differs by pass."""
         if not ids:
             return ids
         first, *rest = ids[len(self._prefix) :] or ids[-1:]

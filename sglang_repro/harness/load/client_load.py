@@ -2,16 +2,16 @@
 
 from sglang_repro.harness.load.driver import Repeat
 
-# Delays below this are any machine's.
+# Any machine has delays shorter than this.
 NOTICEABLE_S = 0.1
 # Python runs on one core at a time, so the harness is at its limit when it nearly fills one.
 MOST_BUSY_SHARE, LEAST_DURATION_S = 0.7, 0.25
-# Of a repeat, for starting the programs that are to be in flight.
+# Starting the first programs may take this share of a repeat, or this long.
 MOST_RAMP_SHARE, LEAST_RAMP_S = 0.1, 0.5
 
 
 def bottleneck(repeat: Repeat, in_flight: int) -> str | None:
-    """The reason, if it did."""
+    """Why the harness was the bottleneck, or None if it was not."""
     delays = [outcome.late_s for outcome in repeat.outcomes if outcome.late_s is not None]
     if late := [seconds for seconds in delays if seconds > NOTICEABLE_S]:
         return f"{len(late)} programs started up to {max(late):.1f} s late, with room for {in_flight} at once"

@@ -68,7 +68,7 @@ class Outcome:
 @dataclass(frozen=True)
 class Repeat:
     outcomes: list[Outcome]
-    """Of the programs that ended, in the workload's order."""
+    """One for each program that ended, in the workload's order."""
     started_at: float
     interrupted: bool
     work: Mapping[str, int]
@@ -80,7 +80,7 @@ class Repeat:
     asked: Sequence[tuple[SamplingParams, Future[Generation]]] = ()
     """Each call's settings and reply, unless the system is our own engine."""
     cpu_s: float = 0.0
-    """Of this process."""
+    """The CPU time that this process used."""
     server_samples: Sequence[Mapping[str, float | None]] = ()
     """What a server's /metrics said, each with the time `at` which it did."""
 
@@ -90,7 +90,7 @@ class Repeat:
 
     @property
     def passes(self) -> list[Span]:
-        """Of a single engine. Replicas' overlap in time, and are recorded only for a timeline."""
+        """The forward passes. Those of replicas overlap in time, so they are left out."""
         has_replicas = "calls_on_replica_0" in self.work
         return [] if has_replicas else [span for span in self.spans if span.name == "model"]
 
@@ -218,7 +218,7 @@ def _batches(tasks: Sequence[Task]) -> list[Sequence[int]]:
 
 
 def outcome_of(task: Task, run: ProgramRun, due: float | None) -> Outcome:
-    """A late start is part of the latency."""
+    """Its latency counts from when it was `due`, so a late start is part of it."""
     error = None if run.error is None else f"{type(run.error).__name__}: {run.error}"
     # What speculation cut from an earlier reply was no call.
     calls = [c for c in run.environment.calls or () if isinstance(c.reply, Scores) or not c.reply.speculated]

@@ -39,7 +39,7 @@ MARGIN = 4
 
 
 class FixedRateLoad:
-    """For one repeat of a measurement. Each run starts with a flush."""
+    """Makes the runs at fixed rates of one repeat. Each run starts with a flush of the cache."""
 
     def __init__(
         self, config: RunConfig, workload: Workload, backend: System, repeat: int, timeout_s: float | None

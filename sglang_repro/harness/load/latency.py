@@ -22,7 +22,7 @@ def time_to_first_token(call: CallRecord) -> float | None:
 
 
 def token_gaps(call: CallRecord) -> NDArray[np.float64]:
-    """Tokens that came together count as one."""
+    """The seconds between a reply's tokens. Tokens that came together count as one."""
     return np.diff(np.asarray(call.reply.token_times if isinstance(call.reply, Generation) else (), float))
 
 

@@ -22,7 +22,7 @@ class RunWarning(NamedTuple):
 
 
 def does_unequal_work(repeat: Repeat) -> bool:
-    """In more than a stray call."""
+    """Whether more than a stray reply was shorter or longer than was asked for."""
     unequal = sum(any(one.kind == "unequal work" for one in check_reply(*asked)) for asked in repeat.asked)
     return unequal > MOST_UNEQUAL_SHARE * len(repeat.asked)
 

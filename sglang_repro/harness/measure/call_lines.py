@@ -38,7 +38,7 @@ def call_lines(repeat: Repeat, number: int) -> Iterator[CallLine]:
 
 
 def phases(call: CallRecord) -> Iterator[tuple[Phase, float, float]]:
-    """They follow each other from its arrival to its end. There are none if the system tells no admission."""
+    """A call's phases in order, each with its start and end. None if the system reports no admission."""
     if (service := call.reply.service) is None:
         return
     admitted_at, *changes = service.changes

@@ -142,7 +142,7 @@ class Measurement:
         return time.monotonic() - began_at
 
     def _play(self, backend: System, in_flight: int, timeout_s: float | None) -> tuple[Repeat, list[Step]]:
-        """Under a target, also the rates that were tried."""
+        """Runs one repeat. Under a latency target, it also returns the rates that were tried."""
         config, tasks, frontend = self._config, self._workload.tasks, self._config.frontend
         if config.system.get("serial_branches"):
             frontend = replace(frontend, parallel=False)
@@ -192,7 +192,7 @@ class Measurement:
         return build_result(setup, self._repeats, self._planned)
 
     def _warn(self, found: Iterable[tuple[object, RunWarning]]) -> None:
-        """Each topic once, with the repeat that first showed it."""
+        """Prints and keeps one warning for each topic, naming the repeat that first showed it."""
         for topic, (kind, text) in found:
             if topic not in self._warnings:
                 self._warnings[topic] = RunWarning(kind, f"{self._title()}: {text}")
@@ -203,7 +203,7 @@ class Measurement:
         return f"{self._workload.name} on {config.label}, repeat {number} of {config.repeats}"
 
     def _store(self, repeat: Repeat, steps: list[Step], backend: System, in_flight: int) -> None:
-        """After every repeat, so that even a killed run leaves its finished ones."""
+        """Writes the files anew after every repeat, so that even a killed run leaves its finished ones."""
         with interrupts_deferred():
             info, number = backend.info(), len(self._repeats)
             is_real = self._data.origin != "sample" and not info.model.get("random_weights")

@@ -16,7 +16,7 @@ COLDER_BY = 0.02
 
 
 def without_text(line: ProgramLine, key: bytes) -> ProgramLine:
-    """An output may repeat its prompt, and a server's error may quote it. `key` thwarts guessing."""
+    """Hashes outputs and errors, which may quote a prompt. Without `key`, nobody can test a guess."""
 
     def hashed(value: object) -> str:
         return "sha256 " + hmac.digest(key, str(value).encode(errors="replace"), "sha256").hex()[:16]

@@ -78,7 +78,7 @@ def read_figures(text: str) -> dict[str, float]:
 
 
 def _as_samples(readings: list[tuple[float, dict[str, float]]]) -> list[ServerSample]:
-    """SGLang lists a counter only once it has counted something."""
+    """A missing counter is 0 if a later reading has it: SGLang lists one only once it has counted."""
     first, last = readings[0][1], readings[-1][1]
     return [
         {"at": at}

@@ -9,7 +9,7 @@ from sglang_repro.harness.load.reply_checks import RunWarning, check_reply
 
 
 def warnings_of(repeat: Repeat, in_flight: int) -> Iterator[tuple[object, RunWarning]]:
-    """Each comes after a topic, which is equal for those that need to be said only once in a run."""
+    """Each warning with its topic. A run shows only the first warning of each topic."""
     found = Counter(one for sampling, call in repeat.asked for one in check_reply(sampling, call))
     for warning, count in found.items():
         yield warning, RunWarning(warning.kind, f"In {count} of {len(repeat.asked)} calls, {warning.text}")

@@ -45,7 +45,7 @@ def run_revisions(revisions: Sequence[str], overrides: Sequence[str], rounds: in
 
 
 def _run(command: list[str], cwd: Path, out: Path) -> str:
-    """Returns its stderr. One that left results has not failed here: their faults are for the gate to say."""
+    """Returns its stderr. A failed run that left results is no error here, since the gate judges those."""
     done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
     if done.returncode and not any(out.glob("*/*.json")):
         raise ValueError(f"a run failed: {(done.stderr.strip().splitlines() or ['it said nothing'])[-1]}")

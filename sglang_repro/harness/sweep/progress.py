@@ -11,7 +11,7 @@ from sglang_repro.results.folder import finished_result
 
 
 class Countdown:
-    """Cells differ a hundredfold, so each counts at its own pace. One that has had no round is a guess."""
+    """Cells' times differ a hundredfold, so each is estimated from its own rounds, once it has had one."""
 
     def __init__(self, cells: Mapping[Path, RunConfig]) -> None:
         self._numbers, self._total = {path: n for n, path in enumerate(cells, 1)}, len(cells)
@@ -20,7 +20,7 @@ class Countdown:
         self._by_system: dict[str, list[float]] = {}
 
     def add_companion(self, path: Path, config: RunConfig, of: Path) -> None:
-        """It is known only once the data is loaded, and goes under its own cell's number."""
+        """A companion is known only once the data is loaded. It shares the number of the cell `of`."""
         self._numbers[path], self._open[path] = self._numbers[of], config
 
     def announce(self, path: Path) -> None:

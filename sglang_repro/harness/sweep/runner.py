@@ -24,7 +24,7 @@ class Cell(NamedTuple):
     config: RunConfig
     path: Path
     companion_of: Path | None = None
-    """For our engine on just the programs that a slow system runs: its cell with all of them."""
+    """If this runs only the programs that a slow system runs: the cell that runs them all."""
 
 
 class Sweep:
@@ -103,7 +103,7 @@ def _require_unchanged(group: list[Cell]) -> None:
 
 
 def _companions(group: list[Cell], workload: Workload) -> list[Cell]:
-    """Of our first cell at each precision, since a slow system is set against the one nearest its own."""
+    """Extra cells that run our engine, at each of its precisions, on just a slow system's programs."""
     firsts: dict[tuple[object, object], Cell] = {}
     for cell in group:
         system = cell.config.system

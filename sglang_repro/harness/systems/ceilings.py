@@ -1,4 +1,4 @@
-"""The best of a run's probes. One in a slow spell finds low ceilings, and those would flatter."""
+"""The highest ceilings that a run's probes found. Lower ones, from a slow spell, would flatter a system."""
 
 from dataclasses import astuple
 

@@ -40,7 +40,7 @@ def cpu_model() -> str:
 
 
 def allow_connections(count: int) -> None:
-    """Each is an open file. A program's branches need more, so it asks for all that it may have."""
+    """Raises the limit on open files as far as it goes, since a program's branches need more than one."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         wanted = max(soft, 2**16 if hard == resource.RLIM_INFINITY else hard)
@@ -71,7 +71,7 @@ def git(*arguments: str, cwd: Path | None = None) -> str:
 
 
 def reset_peak_memory() -> None:
-    """Where the system allows it, so that a sweep's cell is not charged for the one before."""
+    """So that a sweep's cell is not charged for the one before. It works only on Linux."""
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
 

@@ -90,7 +90,7 @@ class Systems:
         return ceilings
 
     def quality(self, system: Mapping[str, Any], model_path: str) -> Quality | None:
-        """Measured once. None if it is exact, or is not known to run these weights."""
+        """Measured once for each system. None for float32, and for one not known to run these weights."""
         backend = self._live[key := _key(system)][0]
         info = backend.info()
         quantization = info.details.get("quantization")
