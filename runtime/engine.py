@@ -25,11 +25,17 @@ from sglang_repro.protocol import (
     Visual,
     finished,
 )
-from sglang_repro.runtime.core.assembly import describe, load_vision, make_core, make_input_processor
+from sglang_repro.runtime.core.assembly import (
+    describe,
+    load_vision,
+    make_core,
+    make_input_processor,
+    open_model,
+)
 from sglang_repro.runtime.core.lockstep import LockstepClock
 from sglang_repro.runtime.core.loop import SHUT_DOWN, Call, EngineLoop, Executor
 from sglang_repro.runtime.core.measuring import MeasuredEngine
-from sglang_repro.runtime.core.output_stream import OutputStream
+from sglang_repro.runtime.core.output_stream import OutputStream, collect
 from sglang_repro.runtime.features.sessions import Sessions
 from sglang_repro.runtime.kernels.cpu import release_threads
 from sglang_repro.runtime.models.registry import OpenedModel
@@ -77,10 +83,7 @@ class Engine(MeasuredEngine):
         release_threads()
 
     def _open(self, model_path: str) -> OpenedModel:
-        options = self._options
-        return OpenedModel(
-            model_path, options.random_weights, options.shape, implementation=options.model_impl
-        )
+        return open_model(model_path, self._options)
 
     def _make_clock(self) -> Clock:
         return LockstepClock() if self._options.lockstep else Clock()
@@ -148,7 +151,7 @@ class Engine(MeasuredEngine):
         await outputs.async_check()
         if stream:
             return outputs.async_updates(arguments.update)
-        return arguments.results(await outputs.async_results())
+        return arguments.results(await collect(outputs))
 
     def _parse(self, prompt: Any, sampling_params: Any, options: dict[str, Any]) -> GenerateArguments:
         options.setdefault("reasoning_parser", self.reasoning_parser)

@@ -202,10 +202,8 @@ class EngineOptions:
         ) -> Scheduler:
             self.require_support(layout)
             index = make_index(_make_pool(kv_tokens, layout), eviction, self.page_size)
-            policies, states = (
-                PolicyHooks(schedule, eviction),
-                layout.state_slots(kv_tokens, self.max_running),
-            )
+            policies = PolicyHooks(schedule, eviction)
+            states = layout.state_slots(kv_tokens, self.max_running)
             if report := self.on_evict:
                 index.before_evicting.append(
                     lambda leaf: report(leaf.prefix()[: leaf.depth - len(leaf.keys) + 1])

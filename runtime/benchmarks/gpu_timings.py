@@ -132,13 +132,13 @@ def random_prompts(count: int, length: int) -> list[list[int]]:
 
 
 @contextmanager
-def open_engine(kernels: str, sizes: Sizes, dtype: str = "float16", **settings: Any) -> Iterator[Engine]:
+def open_engine(kernels: str, sizes: Sizes, **settings: Any) -> Iterator[Engine]:
     with (
         tempfile.TemporaryDirectory() as folder,
         Engine(
             write_checkpoint(Path(folder), sizes),
             kernels=kernels,
-            dtype=dtype,
+            dtype="float16",
             random_weights=True,
             **settings,
         ) as engine,

@@ -46,7 +46,7 @@ class CheckpointStore:
             self.kept.move_to_end(node)
 
     def supersede(self, resumed: Node, end: Node) -> None:
-        """A conversation has gone on from one to the other. What it has left behind is evicted first."""
+        """A conversation has grown from `resumed` to `end`. Evict its outdated checkpoints first."""
         passed = [node for node in resumed.lineage() if len(node.children) == 1]
         forks = [node for node in end.lineage(above=resumed) if len(node.children) > 1]
         if (
@@ -55,7 +55,7 @@ class CheckpointStore:
             and resumed in self.kept
             and not self.kept[resumed].is_shared
         ):
-            # Its last turn's end, which this turn's prompt has written otherwise.
+            # The last turn ended on a branch that this turn's prompt has left, so nobody returns there.
             dead_ends = [node for node in forks[-1].children.values() if not node.pins]
             while dead_ends and len(dead_ends[-1].children) == 1:
                 dead_ends += dead_ends[-1].children.values()
@@ -92,10 +92,10 @@ class CheckpointStore:
         return tokens
 
     def has_room(self, node: Node, slots: int) -> bool:
-        """For a new one at this node, without evicting one above it that is in demand."""
+        """Whether a checkpoint fits at this node without evicting one above it that is in demand."""
         above = [self.kept[one] for one in node.lineage() if one in self.kept and self._is_in_demand(one)]
         return slots + sum(len(one.state) for one in above) <= self._index.available_slots
 
     def _is_in_demand(self, node: Node) -> bool:
-        """Such as a system prompt's, while sequences run under it. It is the last to go."""
+        """Whether it is shared and sequences run under it, as with a system prompt. Such ones go last."""
         return node.pins > 0 and (self.kept[node].is_shared or len(node.children) > 1)

@@ -107,7 +107,7 @@ class PrefixIndex(ABC):
         return end.depth
 
     def claim(self, held: Node) -> int:
-        """How many of these tokens a hint computed that nobody has been charged for, until now."""
+        """Charge the caller for this prefix's tokens that a hint computed. Returns how many were unpaid."""
         tokens = 0
         for node in held.lineage():
             tokens += len(node.keys) * node.unclaimed

@@ -35,10 +35,10 @@ class CheckpointPool(SlotPool):
         return 0
 
     def hold(self, slots: array[int], *, pinned: bool) -> None:
-        return None
+        """Keep these slots' window keys: `pinned` for a running sequence, and else for a checkpoint."""
 
     def let_go(self, slots: array[int], *, pinned: bool) -> None:
-        return None
+        """Undo `hold`."""
 
     def shed(self, count: int) -> int:
         """Free about that many spare slots. Returns how many."""
@@ -90,7 +90,7 @@ class WindowPool(CheckpointPool):
         return max(position - self._reach, 0)
 
     def allocate_tokens(self, count: int) -> array[int]:
-        """They come pinned."""
+        """The new slots come with their places, which are pinned."""
         slots = self.allocate(count)
         self._place(slots[:], self.allocate(count * len(self._places)))
         self._pins.slots.update(slots)
@@ -159,7 +159,7 @@ class WindowPool(CheckpointPool):
         return slot_array(compress(slots, self._flags(slots)))
 
     def _place(self, slots: array[int], places: array[int]) -> None:
-        """`places` has those of one group after the other."""
+        """`places` lists the first group's place for every slot, then the second group's, and so on."""
         is_placed, rest = self._is_placed, iter(places)
         for group in self._places:
             for slot, place in zip(slots, rest, strict=False):

@@ -61,7 +61,7 @@ class SlotPool:
             self._returned, self._next_fresh = slot_array(), 0
 
     def merge(self, own: array[int], cached: array[int]) -> int:
-        """A sequence gives up its own slots for cached ones. Returns `count_whole` of those, as they were."""
+        """Free a sequence's own slots, as it takes the cached ones. Returns their earlier `count_whole`."""
         self.free(own)
         return len(cached)
 

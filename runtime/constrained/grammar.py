@@ -30,7 +30,7 @@ class GrammarMachine:
         self.matcher().allowed()  # Some grammars prove too complex only here.
 
     def restart(self) -> LLMatcher:
-        """Copies share one lexer, whose errors last. Later ones get a new one, and the caller its own."""
+        """Copies of a matcher share a lexer, which stays broken after an error. Replace it for them all."""
         self._start = self._new_matcher()
         return self._new_matcher()
 

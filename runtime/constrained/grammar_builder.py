@@ -67,7 +67,7 @@ def start_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
 
 
 def _checked(kind: str, grammar: str) -> str:
-    """Up to the first choice. A warning counts as an error, since it means that a part would be ignored."""
+    """Runs the grammar up to its first choice. A warning is an error too: it means that a part is ignored."""
     matcher = start_matcher(_byte_tokenizer(), grammar)
     warnings = matcher.get_grammar_warnings()
     matcher.consume_tokens(matcher.compute_ff_tokens())

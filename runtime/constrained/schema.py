@@ -48,18 +48,17 @@ def read_schema(text: str) -> dict[str, Any]:
 
 
 def _tighten(schema: Any) -> None:
-    """Also under keys that are no keywords, since a `$ref` can point anywhere."""
+    """Changes the schema in place, even under unknown keywords, since a `$ref` can point anywhere."""
     if isinstance(schema, list):
         for part in schema:
             _tighten(part)
     if not isinstance(schema, dict):
         return
     for key, value in schema.items():
+        is_bound = key.lower().removeprefix("exclusive") in ("minimum", "maximum")
         if key == "const" or (key == "enum" and isinstance(value, list)):
             _require_exact(value)
-        elif key.lower().removeprefix("exclusive") in ("minimum", "maximum") and isinstance(
-            value, int | float
-        ):
+        elif is_bound and isinstance(value, int | float):
             is_exclusive = key.startswith("exclusive") or schema.get(f"exclusive{key.title()}") is True
             if not _is_exact(value) or (is_exclusive and abs(value) >= EXACT_INTEGERS):
                 inward = _SAFE_DIGITS.next_plus if key.endswith("inimum") else _SAFE_DIGITS.next_minus

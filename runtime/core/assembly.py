@@ -33,7 +33,7 @@ from sglang_repro.runtime.worker.placement import Placement, place
 def open_core(model_path: str, **settings: Any) -> tuple[InputProcessor, EngineCore]:
     """An engine on one device without its thread, for a reader or an experiment to step by hand."""
     options = EngineOptions.from_dict(settings)
-    model = OpenedModel(model_path, options.random_weights, options.shape, implementation=options.model_impl)
+    model = open_model(model_path, options)
     device = choose_device(options.device)
     vision = load_vision(model, options, device)
     runner, placement = place(model, options, device, Shard.of(model.config))
@@ -42,6 +42,10 @@ def open_core(model_path: str, **settings: Any) -> tuple[InputProcessor, EngineC
     )
     inputs = make_input_processor(model, options, placement.kv_tokens, vision)
     return inputs, make_core(options, replace(placement, runs_ahead=False), make_scheduler, runner, Clock())
+
+
+def open_model(path: str, options: EngineOptions) -> OpenedModel:
+    return OpenedModel(path, options.random_weights, options.shape, implementation=options.model_impl)
 
 
 def make_core(

@@ -28,7 +28,7 @@ class RequestOutput(NamedTuple):
     request: Request[Any]
     is_finished: bool
     reply: Any = None
-    """All of it so far."""
+    """The whole reply so far, not just what is new."""
     error: Exception | None = None
 
 
@@ -134,13 +134,10 @@ class EngineCore:
         self, sequence: TokenSequence, chunk: Chunk, own: list[SamplerOutput], now: float
     ) -> RequestOutput | None:
         request, node = self._requests[sequence], sequence.node
-        if (
-            own
-            and node
-            and not node.is_proven
-            and node.depth <= chunk.sampler_inputs[len(own) - 1].position + 1
-        ):
-            self._scheduler.index.prove(node)
+        if own and node and not node.is_proven:
+            finite_up_to = chunk.sampler_inputs[len(own) - 1].position + 1
+            if node.depth <= finite_up_to:
+                self._scheduler.index.prove(node)
         try:
             has_ended = request.process_output(sequence, chunk, own, now)
             is_last = has_ended and all(
@@ -159,7 +156,7 @@ class EngineCore:
         return self._scheduler.distrust(sequence)
 
     def _fail(self, request: Request[Any], error: BaseException) -> RequestOutput:
-        """The others go on. It is itself to blame only for a constraint or a stop that cannot be followed."""
+        """Fails this request alone. Only a bad constraint or stop is the caller's fault; the rest is ours."""
         if isinstance(error, KeyboardInterrupt):
             raise error
         self.abort(request)

@@ -40,7 +40,8 @@ class LockstepClock(Clock):
     def after(self, seconds: float) -> Future[None]:
         over: Future[None] = Future()
         with self._lock:
-            self._set_alarm(seconds, over)
+            alarm = self._time + seconds, next(self._numbers), over, self.now() + seconds
+            heapq.heappush(self._alarms, alarm)
             if not self._taken:
                 self._call_next()
         return over
@@ -78,7 +79,7 @@ class LockstepClock(Clock):
             self._end_turn()
 
     def _carry_on(self, leaving: deque[Future[None]]) -> None:
-        """In order, and before the programs that this step woke."""
+        """Resolve these futures in order, on a thread that runs before the programs that this step woke."""
         if leaving:
             ticket = self._spawn(partial(self._finish, leaving))
             with self._lock:
@@ -102,10 +103,6 @@ class LockstepClock(Clock):
         finally:
             self._this_thread.takes_turns = False
             self._end_turn()
-
-    def _set_alarm(self, seconds: float, sleeper: Ticket | Future[None]) -> None:
-        alarm = self._time + seconds, next(self._numbers), sleeper, self.now() + seconds
-        heapq.heappush(self._alarms, alarm)
 
     def _ring(self, over: Future[None], not_before: float) -> None:
         with suppress(Exception):  # It times out, unless it is cancelled first.

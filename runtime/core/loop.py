@@ -66,7 +66,7 @@ class EngineLoop:
         self._thread.start()
 
     def submit(self, calls: Sequence[Call]) -> None:
-        """The calls arrive between the same two steps, but for those whose constraint is being compiled."""
+        """All calls join the same step, except those that must wait for their constraint to compile."""
         later = {call: wait for call in calls if (wait := call.request.compiling) and not wait.done()}
         if not self._send(partial(self._add, [call for call in calls if call not in later])):
             raise RuntimeError(SHUT_DOWN)

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -15,6 +15,12 @@ from sglang_repro.runtime.core.loop import Call, Executor
 T = TypeVar("T")
 
 Update = tuple[int, Generation]
+
+
+async def collect(updates: AsyncIterable[Update]) -> list[Generation]:
+    """Each request's last update, in the order of the requests."""
+    latest = {index: generation async for index, generation in updates}
+    return [latest[index] for index in range(len(latest))]
 
 
 class OutputStream:
@@ -76,15 +82,8 @@ class OutputStream:
     def results(self) -> list[Generation]:
         return [generation for _, generation in sorted(dict(iter(self)).items())]
 
-    async def async_results(self) -> list[Generation]:
-        latest = {index: generation async for index, generation in self}
-        return [generation for _, generation in sorted(latest.items())]
-
     def updates(self, convert: Callable[[int, Generation], T]) -> Iterator[T]:
-        def read() -> Iterator[T]:
-            yield from (convert(*update) for update in self)
-
-        return self._ending_with(read())
+        return self._ending_with(convert(*update) for update in self)
 
     def async_updates(self, convert: Callable[[int, Generation], T]) -> AsyncIterator[T]:
         async def read() -> AsyncIterator[T]:

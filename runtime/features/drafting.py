@@ -49,9 +49,8 @@ class NgramGuesser:
 
     def note(self, accepted: int) -> None:
         self._failures = 0 if accepted else self._failures + 1
-        self._pause = (
-            min(2 ** (self._failures - FREE_FAILURES), LONGEST_PAUSE) if self._failures > FREE_FAILURES else 0
-        )
+        doublings = self._failures - FREE_FAILURES
+        self._pause = min(2**doublings, LONGEST_PAUSE) if doublings > 0 else 0
 
     def _repetition(self, most: int, shortest: int) -> list[int]:
         """As bytes, a search takes microseconds. Tokens that were rewritten since cost at worst a guess."""
@@ -98,9 +97,8 @@ class DraftingCore(EngineCore):
             if sequence not in self._guessers:
                 self._guessers[sequence] = NgramGuesser(sequence, self._scheduler.index)
             most = min(spare_rows // (len(decoding) - number), sequence.outputs_left - 1)
-            if (tokens := self._guessers[sequence].guess(most)) and (
-                slots := self._scheduler.lend(len(tokens))
-            ):
+            tokens = self._guessers[sequence].guess(most)
+            if tokens and (slots := self._scheduler.lend(len(tokens))):
                 self._drafts[sequence] = Draft(tokens, slots)
                 batch[sequence] = _extended(batch[sequence], sequence, self._drafts[sequence])
                 spare_rows -= len(tokens)
@@ -122,9 +120,8 @@ class DraftingCore(EngineCore):
         self, sequence: TokenSequence, chunk: Chunk, draft: Draft, sampled: list[SamplerOutput]
     ) -> list[RequestOutput]:
         outputs, accepted = [], 0
-        for position, (token, output) in enumerate(
-            zip(draft.tokens, sampled, strict=True), chunk.end - len(sampled)
-        ):
+        positions = range(chunk.end - len(sampled), chunk.end)
+        for position, token, output in zip(positions, draft.tokens, sampled, strict=True):
             # A stop ends the sequence, and retokenising takes computed tokens back.
             is_there = sequence in self._requests and sequence.computed == position
             if not is_there or sequence.tokens[position : position + 1] != [token]:

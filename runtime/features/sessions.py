@@ -70,7 +70,7 @@ class History(NamedTuple):
 
 
 class Reply(Future[Generation]):
-    """Enters its session before anybody who waits for it can send the next turn."""
+    """A future that stores its reply in the session before it wakes a caller, who may send the next turn."""
 
     def __init__(self, asked: GenerateRequest, remember: Callable[[Generation], None]) -> None:
         super().__init__()
@@ -89,7 +89,7 @@ class Session:
     replies: dict[str, History] = field(default_factory=dict)
     """By id, in the order in which they ended."""
     turns: WeakSet[Reply] = field(default_factory=WeakSet)
-    """Weakly, so that one which was dropped before it ran holds up no other."""
+    """Held weakly, so that a turn that was dropped before it ran does not block the next."""
     cache_salt: str | None = None
     size: int = 0
     """In bytes, roughly."""
@@ -184,7 +184,7 @@ class Sessions:
             session = self._find(turn.id, request.origin.cache_salt)
             before = self._before(session, request, turn)
             self._make_room(session)
-            self._open[turn.id] = session  # Which renews it.
+            self._open[turn.id] = session  # This restarts its idle time.
             if session.is_new:
                 session.cache_salt = request.origin.cache_salt
             session.turns.add(reply := Reply(request, remember))
@@ -226,7 +226,7 @@ class Sessions:
         return next(reversed(session.replies.values()), first)
 
     def _make_room(self, session: Session) -> None:
-        """Those that were used longest ago give up their branch points first."""
+        """Drop old branch points to meet `ALL_BYTES`, from the least recently used sessions first."""
         sessions = list(self._open.values())
         excess = sum(one.size for one in sessions) - ALL_BYTES
         for one in sessions if excess > 0 else ():

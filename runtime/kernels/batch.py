@@ -67,7 +67,7 @@ class Batch:
     slots: Tensor
     """The slot table, on the device."""
     first_rows: list[int]
-    """Of each chunk, in the order given."""
+    """The first row of each chunk, in the order in which the chunks were given."""
     wholes: Indices
     """For each chunk, in the order of their rows: the fields of a `Segment` over its whole context."""
     tree: Sequence[Branch] = ()
@@ -147,7 +147,7 @@ class BatchBuilder:
 
 
 def build_batch(chunks: Sequence[Chunk], device: torch.device = CPU, *, share_prefixes: bool) -> Batch:
-    """One by itself."""
+    """A single batch, for callers that run no series of steps."""
     return BatchBuilder(device, share_prefixes=share_prefixes).build(chunks)
 
 

@@ -30,7 +30,7 @@ class Format(Protocol):
     def __call__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Matrix: ...
 
     def bytes_each(self, dtype: torch.dtype) -> float:
-        """Of one weight, which would else be held in `dtype`."""
+        """The bytes that one weight takes, if the engine's precision is `dtype`."""
 
 
 Table = Tensor | Matrix
@@ -46,7 +46,7 @@ class Norm(NamedTuple):
     gain: Tensor
     epsilon: float
     bias: Tensor | None = None
-    """LayerNorm's."""
+    """Only LayerNorm has one."""
 
 
 class Rope(NamedTuple):
@@ -79,7 +79,7 @@ class DeltaRule(NamedTuple):
     """A token's gate `a` lets a head's state decay by exp(-rate * softplus(a + bias))."""
 
     key_heads: int
-    """Each serves as many of the heads, which lie side by side."""
+    """Each key head serves an equal number of neighbouring value heads."""
     rates: Tensor
     biases: Tensor
 
@@ -88,7 +88,7 @@ class Scoring(NamedTuple):
     """How attention turns a query's products with the keys into weights."""
 
     scale: float | None = None
-    """Otherwise 1 over the root of the head size."""
+    """None stands for 1 over the square root of the head size."""
     soft_cap: float | None = None
     """A score s becomes cap * tanh(s / cap)."""
     sinks: Tensor | None = None

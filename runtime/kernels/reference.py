@@ -73,7 +73,7 @@ class Kernels:
         return self.pack(weight, sensitive=True)
 
     def weight_bytes(self, stored: torch.dtype) -> float:
-        """Of each number of a packed matrix."""
+        """The bytes that one weight of a packed matrix takes."""
         return FORMATS[self.quantization].bytes_each(self.dtype)
 
     def plan(self, batch: Batch) -> Any:

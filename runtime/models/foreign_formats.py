@@ -23,7 +23,7 @@ _TENSOR_ENDINGS = {
 
 
 def refuse_config(checkpoint: Checkpoint) -> None:
-    """Any format but fp8 and mxfp4."""
+    """Refuses a checkpoint whose settings name any quantised format but fp8 and mxfp4."""
     configs = checkpoint.config, checkpoint.text_config
     if any("group_size" in (one.get("quantization") or ()) for one in configs):
         raise format_refusal(checkpoint.name, "MLX")

@@ -85,12 +85,12 @@ class Loader:
         return self._partial_sum(projection, self.shard.columns(self.shard.query_heads))
 
     def mlp(self, *projections: Projection) -> tuple[Matrix, Matrix]:
-        """Of a gate if there is one, up and down."""
+        """Takes the gate (if there is one), up and down projections. Gate and up become one matrix."""
         ups = [one.outputs(self.shard.mlp) for one in projections[:-1]]
         return self.stacked(ups, gated=len(ups) == 2), self._partial_sum(projections[-1], self.shard.mlp)
 
     def stacked(self, parts: list[Projection], gated: bool = False, *, sensitive: bool = False) -> Matrix:
-        """As one product. It is a copy, so nothing holds on to the file."""
+        """Joins projections of the same input into one matrix. It is a copy, so the file can be unmapped."""
         weights = [
             part.stored[:, part.inputs].index_select(0, part.rows.to(part.stored.device)) for part in parts
         ]

@@ -14,7 +14,7 @@ from sglang_repro.runtime.kernels.operands import Heads
 class Shard:
     is_whole: bool
     is_first: bool
-    """That one also holds the embedding, the output head, and the biases that are added to a sum."""
+    """The first rank also holds the embedding, the output head, and the biases that are added to a sum."""
     query_heads: range
     kv_heads: range
     mlp: slice

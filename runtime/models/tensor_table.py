@@ -15,7 +15,7 @@ _EPSILONS = ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps",
 
 
 def names_of(table: TensorTable, part: str, layer: int | None = None) -> list[str]:
-    """In this layer, or else outside the layers; none if the part does not belong there."""
+    """A part's tensor names in this layer, or with None outside the layers. Empty if it has none there."""
     names = [row] if isinstance(row := table[part], str) else row
     return [name.replace("{}", str(layer), 1) for name in names if ("{}" in name) == (layer is not None)]
 

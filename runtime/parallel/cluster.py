@@ -27,7 +27,7 @@ def import_ray() -> Any:
 
 
 def connect(address: str | None, cpus: int | None = None) -> bool:
-    """Returns whether it did. A process has one connection, and one that exists is used as it is."""
+    """Returns whether this call connected. A process has one connection, so an existing one is kept."""
     ray = import_ray()
     if ray.is_initialized():
         return False

@@ -29,7 +29,7 @@ def for_one_replica(options: EngineOptions) -> EngineOptions:
 
 
 def on_replica(reply: Any, number: int) -> Any:
-    """A hint has no reply."""
-    return (
-        replace(reply, service=replace(reply.service, replica=number)) if reply and reply.service else reply
-    )
+    """The reply, marked with the replica that gave it. A hint's reply is None."""
+    if not (reply and reply.service):
+        return reply
+    return replace(reply, service=replace(reply.service, replica=number))

@@ -90,7 +90,7 @@ class Ranks:
         return outputs
 
     def failure(self) -> str | None:
-        """From any thread: so a rank that dies between two steps is noticed too."""
+        """Any thread may ask, so a rank that dies between two steps is noticed too."""
         return self._failure or self._death()
 
     def stop(self) -> None:
@@ -131,7 +131,7 @@ class Ranks:
                 self._fail(self._pipes.index(pipe))
 
     def _gather(self) -> list[Any]:
-        """In whatever order they answer: one that has failed may leave the others in a collective."""
+        """Each rank's answer. Read as they come, since a failed rank may leave the others hanging."""
         return [answer for _, answer in sorted(self._receive() for _ in self._pipes)]
 
     def _receive(self) -> tuple[int, Any]:
@@ -171,6 +171,6 @@ class Ranks:
 
 
 def _to_send(chunk: Chunk, *, is_first: bool) -> Chunk:
-    """Sending an image encodes it, so only those go that are needed. So with slots."""
+    """The chunk with only its changed slots, and only the images it needs, since sending encodes them."""
     images = [one for one in chunk.images if is_first and one.rows_in(chunk.tokens)]
     return replace(chunk, slots=chunk.slots[chunk.unchanged :], images=images)

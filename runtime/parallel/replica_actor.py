@@ -21,7 +21,7 @@ class Update(NamedTuple):
     reply: Any
     """Its times count from when this was sent, since machines share no clock."""
     evicted: list[list[int]]
-    """Since the last update, each as the keys up to its first."""
+    """The leaves evicted since the last update, each as its prefix up to the leaf's first key."""
 
 
 class Replica:

@@ -141,9 +141,8 @@ class Replicas:
     ) -> list[SystemInfo]:
         ray, count = self._ray, options.replicas
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        has_gpus = options.device == "cuda" or (
-            options.device == "auto" and any("GPU" in node for node in nodes)
-        )
+        sees_gpus = any("GPU" in node for node in nodes)
+        has_gpus = options.device == "cuda" or (options.device == "auto" and sees_gpus)
         kind, each = ("GPU", options.tp) if has_gpus else ("CPU", 1)
 
         def room(each: int) -> int:
@@ -153,22 +152,21 @@ class Replicas:
             raise ValueError(f"replicas={count} need {each} {kind} each, and Ray has room for {room(each)}")
         while not has_gpus and room(each + 1) >= count:
             each += 1
-        actor = ray.remote(num_cpus=1 if has_gpus else each, num_gpus=each * has_gpus)(Replica)
+        cpus, gpus = (1, each) if has_gpus else (each, 0)
+        actor = ray.remote(num_cpus=cpus, num_gpus=gpus)(Replica)
         self._actors += [
             actor.options(name=f"sglang-repro-{uuid.uuid4().hex}").remote() for _ in range(count)
         ]
-        if ray.wait(
-            [one.__ray_ready__.remote() for one in self._actors], num_returns=count, timeout=PLACEMENT_S
-        )[1]:
+        starts = [one.__ray_ready__.remote() for one in self._actors]
+        _, unplaced = ray.wait(starts, num_returns=count, timeout=PLACEMENT_S)
+        if unplaced:
             raise ValueError(f"Ray found no free {kind}s for replicas={count} in {PLACEMENT_S} s")
         path, adapters = _absolute(model.checkpoint.name), options.lora_paths or {}
         adapters = {name: _absolute(one) for name, one in adapters.items()}
         options = replace(for_one_replica(options), lora_paths=adapters)
         arguments = make_engine, (path, model.checkpoint.text_config["model_type"], model.cls), options
         try:
-            return list(
-                ray.get([one.start.remote(*arguments, 1 if has_gpus else each) for one in self._actors])
-            )
+            return list(ray.get([one.start.remote(*arguments, cpus) for one in self._actors]))
         except ray.exceptions.RayTaskError as error:
             raise error.cause from None
 
@@ -240,7 +238,7 @@ class Replicas:
         raise BackendError(str(self.failure()))
 
     async def _watch(self, replica: int) -> None:
-        """So that one which dies while it has no calls is noticed too."""
+        """Notices the death of a replica even while it has no calls."""
         with suppress(self._ray.exceptions.RayActorError):
             await self._actors[replica].wait_for_failure.remote()
         self._lose(replica)

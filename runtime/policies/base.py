@@ -8,7 +8,7 @@ from sglang_repro.runtime.scheduling.scheduler import Scheduler
 from sglang_repro.runtime.scheduling.sequence import TokenSequence
 
 MAX_TRACKED = 2**16
-"""Of programs, tenants or tools. A server's clients may never say that a program has ended."""
+"""The most programs, tenants or tools that a policy remembers. Clients may never say that one has ended."""
 
 
 class Policy:
@@ -20,7 +20,7 @@ class Policy:
         """The cache is empty and nothing runs: at the start, after a flush, and after a failure."""
 
     def on_arrival(self, sequence: TokenSequence) -> None:
-        """Before it is first ranked."""
+        """Called before the sequence is first ranked."""
 
     def on_admit(self, sequence: TokenSequence) -> None:
         """`sequence.computed` is what it found cached. It comes again after each of its `preemptions`."""
@@ -55,13 +55,13 @@ class EvictionPolicy(Policy):
         raise NotImplementedError(f"{type(self).__name__} must define priority(node)")
 
     def on_insert(self, node: Node) -> None:
-        return None
+        """A new node has entered the tree."""
 
     def on_hit(self, node: Node) -> None:
-        return None
+        """An admitted sequence has found this node cached."""
 
     def on_evict(self, node: Node) -> None:
-        return None
+        """The node has left the tree."""
 
     def rerank(self, *nodes: Node) -> None:
         """Have `priority` asked again before the next eviction: for these, or else for all unused leaves."""

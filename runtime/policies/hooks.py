@@ -22,7 +22,7 @@ class PolicyHooks:
             object.__setattr__(policy, "_run_by", scheduler)  # It may be a frozen dataclass.
 
     def reset(self) -> None:
-        """They hear of it with the next event, so that a failure in `on_reset` has a call to fail."""
+        """`on_reset` is put off until the next event, so that an error in it has a call to fail."""
         self._is_fresh = True
 
     def tell(self, hook: Hook, subject: TokenSequence | str) -> None:

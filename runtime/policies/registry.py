@@ -17,13 +17,10 @@ from sglang_repro.runtime.policies.eviction.next_use import NextUse
 from sglang_repro.runtime.policies.eviction.slru import SegmentedLru
 from sglang_repro.runtime.policies.eviction.ttl import TimeToLive
 from sglang_repro.runtime.policies.routing.base import RouterPolicy
+from sglang_repro.runtime.policies.routing.basic import LeastPrefill, PowerOfTwo, RoundRobin, SessionAffinity
 from sglang_repro.runtime.policies.routing.cache_aware import CacheAware
 from sglang_repro.runtime.policies.routing.kv_cost import KvCost
-from sglang_repro.runtime.policies.routing.least_prefill import LeastPrefill
-from sglang_repro.runtime.policies.routing.power_of_two import PowerOfTwo
 from sglang_repro.runtime.policies.routing.prefix import PrefixRouter
-from sglang_repro.runtime.policies.routing.round_robin import RoundRobin
-from sglang_repro.runtime.policies.routing.session import SessionAffinity
 from sglang_repro.runtime.policies.scheduling.basic import (
     FirstComeFirstServed,
     LongestPrefixMatch,

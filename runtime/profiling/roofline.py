@@ -52,10 +52,8 @@ class Demand:
 
     def products(self, chunks: Sequence[Chunk]) -> Work:
         config = self.config
-        each, head = (
-            self._dense + self._expert * config.experts_per_token,
-            config.vocabulary * config.hidden_size,
-        )
+        each = self._dense + self._expert * config.experts_per_token
+        head = config.vocabulary * config.hidden_size
         rows = sum(len(chunk.tokens) for chunk in chunks)
         read = sum(len(chunk.sampler_inputs) for chunk in chunks)
 
@@ -63,9 +61,8 @@ class Demand:
         spared = each // config.layers - config.caches[-1].numbers_per_token * config.hidden_size
         products = rows * each - (rows - read) * spared + read * head
         experts = min(config.experts, rows * config.experts_per_token)
-        return 2 * products, int(
-            (self._dense + experts * self._expert + head * bool(read)) * self._weight_bytes
-        )
+        weights = self._dense + experts * self._expert + head * bool(read)
+        return 2 * products, int(weights * self._weight_bytes)
 
     def attention(self, chunks: Sequence[Chunk], *, shares_prefixes: bool) -> Work:
         """Without `shares_prefixes`, each sequence reads its whole context by itself."""

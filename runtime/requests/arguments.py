@@ -49,7 +49,6 @@ def parse_arguments(
     input_ids: Any = None,
     image_data: Any = None,
     video_data: Any = None,
-    allow_paths: bool = True,
     reader: VisualReader | None = None,
     origin: Origin = Origin(),
     return_logprob: bool = False,
@@ -69,8 +68,8 @@ def parse_arguments(
     else:
         raise ValueError(f"there are {len(prompts)} prompts and {len(sampling_params)} sampling_params")
 
-    requests, reader = [], reader or VisualReader(allow_paths)
-    images, videos = (_for_each(data, len(prompts), is_batch) for data in (image_data, video_data))
+    requests, reader = [], reader or VisualReader(allow_paths=True)
+    images, videos = (_sources_of_each(data, len(prompts), is_batch) for data in (image_data, video_data))
     adapters = _one_each("lora_path", lora_path, len(prompts))
     salts = _one_each("cache_salt", cache_salt, len(prompts))
     sessions = list(map(session_turn, _one_each("session_params", session_params, len(prompts))))
@@ -109,13 +108,9 @@ def _one_each(name: str, given: Any, prompts: int) -> list[Any]:
     return entries
 
 
-def _for_each(data: Any, prompts: int, is_batch: bool) -> list[list[Any]]:
+def _sources_of_each(data: Any, prompts: int, is_batch: bool) -> list[list[Any]]:
     """A prompt takes a source or a list of them; a batch, an entry for each prompt or one for all."""
-    entries = data if is_batch and isinstance(data, list | tuple) else [data] * prompts
-    if len(entries) != prompts:
-        raise ValueError(
-            f"there are {prompts} prompts and {len(entries)} entries of image_data or video_data"
-        )
+    entries = _one_each("image_data or video_data", data if is_batch else [data], prompts)
     return [[] if one is None else list(one) if isinstance(one, list | tuple) else [one] for one in entries]
 
 

@@ -27,7 +27,7 @@ class Decoding:
     eos_ids: frozenset[int]
     compiler: ConstraintCompiler
     jumps: bool = True
-    """Without it the same tokens are forced, one for each forward pass."""
+    """Whether forced text is appended at once. If not, each forced token takes a forward pass."""
     retokenises: bool = False
 
 
@@ -143,7 +143,7 @@ class TextRequest(Request[Generation]):
 
     @property
     def _is_long_enough(self) -> bool:
-        """For the latest token to be part of a stop."""
+        """Whether the output is past `min_new_tokens`, so that its latest token may be part of a stop."""
         return len(self._output) > self._sequence.sampling.min_new_tokens
 
     def _finish(self, reason: Literal["stop", "length"], matched: str | int | None = None) -> None:

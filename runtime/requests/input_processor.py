@@ -143,9 +143,8 @@ class InputProcessor:
         return self.vision.encode(text, visuals, encode, prepared, request.origin.namespace)
 
     def _encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        if (
-            len(text) > self.model.context_length * self.decoding.tokenizer.longest_token
-        ):  # No need to tokenise it.
+        # Such a text is refused without the cost of tokenising it.
+        if len(text) > self.model.context_length * self.decoding.tokenizer.longest_token:
             raise ContextLengthExceeded(
                 f"the prompt has {len(text)} characters, far more than fit in the model's context "
                 f"of {self.model.context_length} tokens"

@@ -37,12 +37,12 @@ class Request(ABC, Generic[Reply]):
         raise NotImplementedError
 
     def service(self) -> Service:
-        """That of its first sequence, which the others follow."""
+        """When it queued and ran. Its first sequence stands for all, since the others follow that one."""
         first = self.sequences[0]
         return Service(first.arrival_time, tuple(first.changes))
 
     def is_refusal(self, error: BaseException) -> bool:
-        """Whether that is what compiling its constraint raised."""
+        """Whether this error came from compiling the request's constraint."""
         compiling = self.compiling
         return bool(
             compiling and compiling.done() and not compiling.cancelled() and compiling.exception() is error

@@ -31,7 +31,7 @@ class HostTier:
         return [Move("to_host", source, target)] if source else []
 
     def restore(self, sequence: TokenSequence, copy: Callable[[array[int]], None]) -> None:
-        """Have all copied that is here of what a sequence needs next. It has been promised the room."""
+        """Copy back what this tier holds of a sequence's next tokens. Admission has reserved the room."""
         node = self.index.acquire(sequence.keys, sequence.reusable)
         if source := self.index.slots_of(node)[sequence.computed :]:
             self.index.record_hit(node)
@@ -41,5 +41,5 @@ class HostTier:
         self.index.release(node)
 
     def take_hits(self, sequence: TokenSequence) -> int:
-        """For one that leaves: how many of its cached tokens came from here."""
+        """How many of a finished sequence's cached tokens came from this tier."""
         return min(self._restored.pop(sequence, 0), sequence.cached_tokens)

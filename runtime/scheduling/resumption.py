@@ -90,7 +90,7 @@ class Resumption:
         return (self._index.available_slots - self._pool.pin_cost(window)) // self._pool.token_slots
 
     def admit(self, sequence: TokenSequence, branches: list[int]) -> None:
-        """It stands at a `point`."""
+        """Start tracking a sequence whose computed tokens end at a `point`."""
         assert sequence.node is not None
         page, start = self._index.granularity, sequence.computed
         wanted = {at // page * page for at in self._rule.positions(sequence, branches)}
@@ -131,7 +131,7 @@ class Resumption:
                 own.window_from = start
 
     def steady_steps(self) -> int:
-        """Until a checkpoint is to be taken or kept."""
+        """How many decoding steps can run before a checkpoint must be taken or stored."""
         if any(own.staged for own in self._running.values()):
             return 0
         left = (own.due[0] - one.computed - 1 for one, own in self._running.items() if own.due)
@@ -171,7 +171,7 @@ class Resumption:
             self._free_states.append(own.state_slot)
 
     def _staged_along(self, slots: array[int]) -> dict[int, int]:
-        """Those of the step being planned, so that a batch shares a prefix within one pass."""
+        """The checkpoints that the step being planned leaves along these slots. Its later chunks use them."""
         return {
             at: state_slot
             for other, own in self._running.items()
@@ -193,17 +193,15 @@ class Resumption:
 
     def _keep_reached(self, sequence: TokenSequence) -> None:
         own = self._running[sequence]
-        reached, own.staged = (
-            own.staged or dict.fromkeys(_take_up_to(own.due, sequence.computed), NO_STATE),
-            {},
-        )
+        reached = own.staged or dict.fromkeys(_take_up_to(own.due, sequence.computed), NO_STATE)
+        own.staged = {}
         for at, state_slot in reached.items():
             self._keep(sequence, at, state_slot)
             if state_slot != own.state_slot:
                 self._free_states.append(state_slot)
 
     def _keep(self, sequence: TokenSequence, position: int, state_slot: int) -> None:
-        """Not where the index can have no node, or if the running sequences leave no room."""
+        """Store a checkpoint, unless the index can have no node there or running sequences leave no room."""
         assert sequence.node is not None
         if not 0 < position <= sequence.computed:
             return

@@ -258,12 +258,12 @@ class Scheduler:
         self._output_share = self._admission.fallen(self._output_share, count)
 
     def _count_down(self, steps: int) -> None:
-        """To the next admission, over steps that had none."""
+        """Count these steps, which admitted nobody, towards the next try at admission."""
         left = (self.steps_until_admission - steps) % self._rules.decode_steps
         self.steps_until_admission = left if self.running else 0
 
     def _kept_for_newcomer(self) -> int:
-        """A short request need not wait out a prompt that will fill the budget for several steps yet."""
+        """The budget to set aside for a short request, so that it need not wait for a long prompt to end."""
         if not (self.waiting and self._rules.overtake_prefill):
             return 0
         least = LONG_PREFILL_STEPS * self._step_tokens
@@ -316,7 +316,7 @@ class Scheduler:
             longest = math.inf if self._rules.chunked_prefill else budget
 
     def _in_line(self, reserved: int) -> Iterable[TokenSequence]:
-        """By default nobody slips past the front one, or a large one could wait for ever."""
+        """Whom to try next. By default only the queue's front, or a large request could wait for ever."""
         step, admission = self.counts.forward_passes, self._admission
         if not admission.passes_over:
             return [self.waiting.front(step)]
@@ -338,7 +338,7 @@ class Scheduler:
         return node, matched
 
     def _admit(self, sequence: TokenSequence, reserved: int, longest: float) -> bool:
-        """If it fits, and has no more than `longest` tokens to compute."""
+        """Admit it if it fits and has at most `longest` tokens to compute. Returns whether it did."""
         if (resumption := self.resumption) and not resumption.has_room:
             return False
         node, matched = self._acquire_start(sequence)

@@ -78,7 +78,7 @@ class TokenSequence:
         self.is_apart = False
         """It shares no KV any more."""
         self.table_row = self.unchanged = 0
-        """For its next chunk."""
+        """The fields of these names in its next `Chunk`."""
         self._marks: dict[int, int] = {}
 
     @property

@@ -29,7 +29,7 @@ Names = Name | Annotated[list[Name | None], Field(fail_fast=True)] | None
 
 
 def _require_few_fields(fields: Any) -> Any:
-    """Pydantic would write an error for each."""
+    """Checked first, since Pydantic would build an error for every unknown field."""
     if isinstance(fields, dict) and len(fields) > MAX_FIELDS:
         raise ValueError(f"there are more than the limit of {MAX_FIELDS} fields")
     return fields
@@ -79,7 +79,7 @@ class WorkBody(Body):
         return declined or name in cls.ignored
 
     def places(self) -> int:
-        """In the queue: one for each sample of each prompt."""
+        """The places that it takes in the queue: one for each sample of each prompt."""
         return 0
 
     def readings(self) -> int:
@@ -91,7 +91,7 @@ class WorkBody(Body):
 
 
 def _require_few_values(raw: bytes) -> None:
-    """Counts them without making them."""
+    """Counts the JSON's values without parsing it."""
     if len(raw) <= MAX_NON_INTEGERS:
         return
     pieces = raw.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * MAX_NON_INTEGERS + 2)
@@ -135,7 +135,7 @@ class OriginFields(Body):
     hints: Annotated[dict[str, Any], AfterValidator(_require_short)] = Field(default_factory=dict)
 
     def plain(self, **terms: Any) -> Origin:
-        """A body has the rest of it as fields of its own, as other servers do."""
+        """`terms` are the priority, adapter and salt, which are top-level fields, as on other servers."""
         return Origin(**dict(self), **terms)
 
 

@@ -42,13 +42,13 @@ class CallForm:
     """Under a schema the reply is JSON alone, and a call only if it starts as one."""
     is_single: bool = False
     syntax: CallSyntax | None = None
-    """Of calls that are not such objects."""
+    """How the model spells a call, if that is not as one JSON object."""
     markup: str = ""
     """A regex for what is neither prose nor a call."""
 
     @cached_property
     def heads(self) -> "list[regex.Pattern[str]]":
-        """Apart, since a whole match of one would hide a part of the other that starts earlier."""
+        """Patterns for a call's start and for markup. In one, a full match would hide an earlier partial."""
         call = self._own(self.syntax.head_pattern) if self.syntax else _spaced(self._opening + _HEAD)
         ways = [call] * bool(self.tools) + [f"(?P<markup>{self.markup})"] * bool(self.markup)
         return list(map(regex.compile, ways))
@@ -191,8 +191,7 @@ def _whole_call(text: str) -> tuple[str | None, str]:
     match json_value(text):
         case {"name": str(name), **rest} if len(given := rest.keys() - {"type", "id"}) <= 1:
             arguments = rest.get("arguments", rest.get("parameters")) if given else {}
-            if isinstance(
-                arguments := json_value(arguments) if isinstance(arguments, str) else arguments, dict
-            ):
+            arguments = json_value(arguments) if isinstance(arguments, str) else arguments
+            if isinstance(arguments, dict):
                 return name, json.dumps(arguments, ensure_ascii=False)
     return None, ""

@@ -109,11 +109,9 @@ class ChatBody(OpenAIBody):
 
     @property
     def opens_turn(self) -> bool:
-        return (
-            not self.continue_final_message
-            if self.add_generation_prompt is None
-            else self.add_generation_prompt
-        )
+        if self.add_generation_prompt is None:
+            return not self.continue_final_message
+        return self.add_generation_prompt
 
     def has_visuals(self) -> bool:
         lists = (message.content for message in self.messages if isinstance(message.content, list))

@@ -22,11 +22,10 @@ def chat_prompt(
     parser: ReasoningParser | None,
     is_answer: bool,
 ) -> tuple[str, Stage]:
-    """Also where it leaves the reply. `is_answer` if a constraint leaves that no room to think."""
+    """The prompt, and the stage of thinking that it ends in. `is_answer`: a constraint forbids thinking."""
     layout, turn = template.reply_layout, (template.for_tools if tools else template).turn_layout
-    messages = list(
-        map(layout.as_content, messages if template.takes_later_system else _one_system(messages))
-    )
+    messages = messages if template.takes_later_system else _one_system(messages)
+    messages = list(map(layout.as_content, messages))
     render = partial(template.render, arguments=_arguments(template, body), tools=tools)
     continues = body.continue_final_message
     prompt = render(messages, body.opens_turn, continue_final_message=continues)
@@ -52,10 +51,9 @@ def _arguments(template: ChatTemplate, body: ChatBody) -> dict[str, Any]:
     if effort != "none" and "reasoning_effort" not in (template.source or ""):
         raise Unsupported("reasoning_effort is not implemented by this model's chat template, but for none")
     asked = dict.fromkeys(_SWITCHES, False) if effort == "none" else {"reasoning_effort": effort}
-    if clashing := [
-        name for name, value in asked.items() if body.chat_template_kwargs.get(name, value) != value
-    ]:
-        raise ValueError(f"reasoning_effort={effort} contradicts chat_template_kwargs.{clashing[0]}")
+    for name, value in asked.items():
+        if body.chat_template_kwargs.get(name, value) != value:
+            raise ValueError(f"reasoning_effort={effort} contradicts chat_template_kwargs.{name}")
     return body.chat_template_kwargs | asked
 
 

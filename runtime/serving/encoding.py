@@ -6,17 +6,10 @@ from typing import Any
 
 from fastapi.responses import Response, StreamingResponse
 
-from sglang_repro.protocol import Generation
-from sglang_repro.runtime.core.output_stream import Update
 from sglang_repro.runtime.serving.errors import describe
 
 EVENT_STREAM = "text/event-stream"
 DONE = b"data: [DONE]\n\n"
-
-
-async def collect(updates: AsyncIterator[Update]) -> list[Generation]:
-    latest = {index: generation async for index, generation in updates}
-    return [latest[index] for index in range(len(latest))]
 
 
 def encode(content: Any) -> bytes:

@@ -70,9 +70,8 @@ class Gate:
         if self.api_key is None or path in OPEN_PATHS:
             return
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(
-            key.encode("latin-1"), self.api_key.encode()
-        ):
+        is_right = hmac.compare_digest(key.encode("latin-1"), self.api_key.encode())
+        if scheme.lower() != "bearer" or not is_right:
             raise HTTPException(401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"})
 
     async def _read_body(self, headers: Headers, receive: Receive, cleanup: ExitStack) -> bytes | None:

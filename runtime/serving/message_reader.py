@@ -14,10 +14,10 @@ class MessageForm:
     space: str = ""
     """What the output may start with that is no part of the message."""
     tags: ReasoningParser | None = None
-    """Of thinking that the engine has left in the text."""
+    """The tags around any thinking that the engine has left in the text."""
     stage: Stage = "undecided"
     parts_thinking: bool = False
-    """Or else that stays in the content."""
+    """Whether the thinking is reported apart. If not, it stays in the content."""
     response: ResponseForm | None = None
 
 
@@ -44,9 +44,8 @@ class MessageReader:
 
     @property
     def has_broken_call(self) -> bool:
-        return self._answer.whole_calls < self._answer.calls or bool(
-            self._response and self._response.has_failed
-        )
+        parser_failed = bool(self._response and self._response.has_failed)
+        return parser_failed or self._answer.whole_calls < self._answer.calls
 
     def read(self, generation: Generation) -> News:
         is_final = generation.finish_reason is not None

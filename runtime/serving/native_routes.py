@@ -18,6 +18,7 @@ from sglang_repro.protocol import (
     Scores,
     refuse_extras,
 )
+from sglang_repro.runtime.core.output_stream import collect
 from sglang_repro.runtime.requests.arguments import GenerateArguments, parse_arguments
 from sglang_repro.runtime.serving.bodies import (
     CloseSessionBody,
@@ -26,7 +27,7 @@ from sglang_repro.runtime.serving.bodies import (
     OpenSessionBody,
     ScoreBody,
 )
-from sglang_repro.runtime.serving.encoding import array, collect, encode, event, event_stream, json_response
+from sglang_repro.runtime.serving.encoding import array, encode, event, event_stream, json_response
 from sglang_repro.runtime.serving.service import Job, Service, require_logprobs
 
 

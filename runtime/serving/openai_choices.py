@@ -22,9 +22,8 @@ class Choice(ABC):
 
     def next_part(self, generation: Generation) -> dict[str, Any] | None:
         tokens = generation.output_logprobs[self._tokens :]
-        part = self._part(
-            generation, tokens, is_due=bool(not self._started or tokens or generation.finish_reason)
-        )
+        is_due = bool(not self._started or tokens or generation.finish_reason)
+        part = self._part(generation, tokens, is_due)
         self._started, self._tokens = True, len(generation.output_logprobs)
         return part and {"index": self._index, "finish_reason": generation.finish_reason, **part}
 

@@ -11,12 +11,12 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from sglang_repro.protocol import GenerateRequest, Generation, Origin
-from sglang_repro.runtime.core.output_stream import Update
+from sglang_repro.runtime.core.output_stream import Update, collect
 from sglang_repro.runtime.requests.arguments import samples
 from sglang_repro.runtime.serving.bodies import CompletionBody, OpenAIBody, is_batch
 from sglang_repro.runtime.serving.chat import chat_requests
 from sglang_repro.runtime.serving.chat_body import ChatBody
-from sglang_repro.runtime.serving.encoding import array, collect, encode, event, event_stream, json_response
+from sglang_repro.runtime.serving.encoding import array, encode, event, event_stream, json_response
 from sglang_repro.runtime.serving.errors import ModelNotFound
 from sglang_repro.runtime.serving.message_reader import MessageReader
 from sglang_repro.runtime.serving.openai_choices import ChatChoice, Choice, CompletionChoice
@@ -57,9 +57,8 @@ def openai_routes(service: Service) -> APIRouter:
 
         texts = await job.run(spell) if body.echo or body.logprobs is not None else [""] * len(prompts)
         choices = [CompletionChoice(i, r, texts[i // body.n], body.echo) for i, r in enumerate(requests)]
-        return await _respond(
-            service, _head(service, body, "cmpl", "text_completion"), body, choices, updates
-        )
+        head = _head(service, body, "cmpl", "text_completion")
+        return await _respond(service, head, body, choices, updates)
 
     @router.post("/chat/completions")
     async def chat_completions(http: Request) -> Response:

@@ -22,12 +22,9 @@ class ResponseForm:
     specials: Mapping[int, str]
     """It may look for the token that ended the reply, which the text lacks."""
 
-    def parser(self) -> Any:
-        return ResponseParser(dict(self.template), prefix=self.prompt, tools=list(self.tools))
-
 
 def with_fields(template: Mapping[str, Any] | None, thought: bool, calls: bool) -> dict[str, Any] | None:
-    """Without those that the request has no use for. None if nothing but content would be left."""
+    """The template without the fields that this request does not use. None if only content is left."""
     unwanted = (set() if thought else THOUGHT_FIELDS) | (set() if calls else {CALLS_FIELD})
     fields = {name: one for name, one in (template or {}).get("fields", {}).items() if name not in unwanted}
     return {**template, "fields": fields} if template and fields.keys() - {"content"} else None
@@ -35,7 +32,8 @@ def with_fields(template: Mapping[str, Any] | None, thought: bool, calls: bool) 
 
 class ResponseReader:
     def __init__(self, form: ResponseForm) -> None:
-        self._parser, self._specials, self._fed = form.parser(), form.specials, 0
+        self._parser: Any = ResponseParser(dict(form.template), prefix=form.prompt, tools=list(form.tools))
+        self._specials, self._fed = form.specials, 0
         self.thought = self.content = ""
         self.is_thinking = self.has_failed = self._has_called = False
 

@@ -97,9 +97,8 @@ class ResponseOutput:
         item = self._items[-1]
         if "content" in item:
             item["content"] = [self._part()]
-            events = self._of_text("done", text=self._text) + self._of_item(
-                "content_part.done", part=self._part()
-            )
+            events = self._of_text("done", text=self._text)
+            events += self._of_item("content_part.done", part=self._part())
         else:
             item["arguments"] = self._text
             events = self._of_text("done", name=item["name"], arguments=self._text)
@@ -108,15 +107,13 @@ class ResponseOutput:
 
     def _part(self) -> dict[str, Any]:
         kind = self._items[-1]["type"]
-        return {"type": _ITEMS[kind][1], "text": self._text} | (
-            {"annotations": [], "logprobs": []} if kind == "message" else {}
-        )
+        extras: dict[str, Any] = {"annotations": [], "logprobs": []} if kind == "message" else {}
+        return {"type": _ITEMS[kind][1], "text": self._text, **extras}
 
     def _of_text(self, change: str, **fields: Any) -> bytes:
         kind = self._items[-1]["type"]
-        return self._of_item(
-            f"{_ITEMS[kind][1]}.{change}", **fields, **({"logprobs": []} if kind == "message" else {})
-        )
+        extras: dict[str, Any] = {"logprobs": []} if kind == "message" else {}
+        return self._of_item(f"{_ITEMS[kind][1]}.{change}", **fields, **extras)
 
     def _of_item(self, name: str, /, **fields: Any) -> bytes:
         item = self._items[-1]

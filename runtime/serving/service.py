@@ -121,7 +121,7 @@ class Service:
 
 
 def _sampling_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A bad one would be blamed on every client."""
+    """The model's sampling defaults, without invalid ones, which would make every request a 400."""
     defaults = {}
     for name in MODELS_OWN:
         if config.get(name) is not None and (name, config[name]) != ("top_k", 0):

@@ -27,12 +27,12 @@ from sglang_repro.runtime.worker.threads import default_threads
 
 @dataclass(frozen=True)
 class Placement:
-    """What came of it, as plain data."""
+    """The outcome of `place`, as plain data that another process can be sent."""
 
     kv_tokens: int
     dtype: str
     weight_bytes: float
-    """Of each number, as the kernels read it."""
+    """The bytes of one weight, as the kernels read it."""
     kernels: str | None
     details: dict[str, Any]
     warnings: tuple[str, ...] = ()
@@ -115,7 +115,7 @@ def place(
 
 
 def can_free_windows(caches: Sequence[LayerCache], options: EngineOptions, kernels: str) -> bool:
-    """Window layers then lie in the full layers' tensors, which the host tier and FlashInfer do not know."""
+    """Freeing them puts window layers in the full layers' tensors. The host tier and FlashInfer cannot."""
     shapes = {cache.pool_shape(1) for cache in caches if isinstance(cache, FullCache)}
     return len(shapes) <= 1 and not options.host_kv_tokens and kernels != "flashinfer"
 

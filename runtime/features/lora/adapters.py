@@ -73,7 +73,7 @@ class Adapters:
             self._ops.workspace.adapt(None if numbers is None else numbers.numpy())
 
     def _share(self, name: str, part: Projection) -> Factors:
-        """Of rank 0 if the adapter leaves this projection alone."""
+        """The adapter's factors for this rank's part of a projection. They are empty if it has none."""
         module, (outputs, inputs) = plain_name(part.name), part.stored.shape
         self._used.add(module)
         down, up = self._factors[name].get(module) or (torch.empty(0, inputs), torch.empty(outputs, 0))

@@ -40,7 +40,7 @@ class Factors(NamedTuple):
 
 
 def read_adapter(name: str, path: str) -> dict[str, Factors]:
-    """By the plain name of each module."""
+    """The adapter's factors, by the `plain_name` of each module that it changes."""
     if not isinstance(name, str):
         raise ValueError(f"an adapter's name must be a string, not {name!r}")
     adapter, factors = _Adapter(path), {}
@@ -83,10 +83,8 @@ class _Adapter(Repository):
 
     def rank_and_scale(self, module: str) -> tuple[int, float]:
         try:
-            rank, alpha = (
-                self._of(module, "r", "rank_pattern"),
-                self._of(module, "lora_alpha", "alpha_pattern"),
-            )
+            rank = self._of(module, "r", "rank_pattern")
+            alpha = self._of(module, "lora_alpha", "alpha_pattern")
             return rank, float(alpha / (rank**0.5 if self._settings.get("use_rslora") else rank))
         except (TypeError, AttributeError, ZeroDivisionError, re.error) as error:
             raise ValueError(f"adapter {self.name!r} has no usable r and lora_alpha: {error}") from None

@@ -28,7 +28,7 @@ class Operand:
     width: int
     size: int
     norm: tuple[Norm, bool] | None = None
-    """And whether it subtracts the mean."""
+    """The norm, and whether it subtracts the mean."""
     rope: Rope | None = None
     scale: float = 1
 

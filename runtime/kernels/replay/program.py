@@ -28,7 +28,7 @@ class Replay:
 
         last_reader = {value: one for one in self.instructions for value in one.inputs}
         self._parts: list[tuple[Part, list[Value]]] = []
-        """Each with those of the tensors that it is given which nothing later reads."""
+        """Each part, with those of its inputs that can be freed after it."""
         for is_torch, group in groupby(self.instructions, lambda one: one.kernel == "torch"):
             for own in ([one] for one in group) if is_torch else [list(group)]:
                 spent = {value for one in own for value in one.inputs if last_reader[value] is one}

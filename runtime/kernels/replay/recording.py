@@ -70,7 +70,7 @@ class Recording(NamedTuple):
 
 
 def record(forward: Forward, ops: CpuKernels, width: int) -> Recording:
-    """Twice, to catch random numbers, and sizes that equal the batch's only by chance."""
+    """Records at two batch sizes, to catch random numbers, and sizes that equal the batch's by chance."""
     first, second = (_Recorder(rows).record(forward, ops, width) for rows in (3, 100_003))
     if first != second:
         raise Unrecordable("two passes did not do the same")

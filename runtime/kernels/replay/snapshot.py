@@ -35,7 +35,7 @@ class Snapshot:
         self._globals: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
         self._undo: list[Callable[[], None]] = []
         self._names = {method, "__call__", "__getattr__", "__getitem__"}
-        """That the code found so far mentions. Of a class or a module, only these lead on."""
+        """The names that the code found so far mentions. Only these attributes of a class are followed."""
         seen: dict[int, Any] = {}
         found = [root]
         while found:
@@ -63,7 +63,7 @@ class Snapshot:
                 space[name] = value
 
     def _note(self, thing: Any) -> list[Any]:
-        """Returns what it leads to."""
+        """Watch this object, and return the objects that it refers to."""
         if isinstance(thing, FunctionType):
             return list(self._note_function(thing)) if _is_own(thing.__module__) else []
         if isinstance(thing, type) and _is_own(thing.__module__):

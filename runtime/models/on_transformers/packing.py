@@ -62,7 +62,7 @@ class Packer:
 
 
 def _as_norm(module: Any, device: torch.device) -> tuple[str, Norm] | None:
-    """By what it computes, since each family has its own class. Gemma's gain is 1 plus the weight."""
+    """Recognises a norm by its output, since each family has its own class. Gemma adds 1 to the weight."""
     epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
     weight, bias = getattr(module, "weight", None), getattr(module, "bias", None)
     is_plain = isinstance(weight, Tensor) and weight.ndim == 1 and isinstance(bias, Tensor | None)

@@ -39,7 +39,7 @@ def matrix_of(module: nn.Module) -> Tensor | None:
 
 
 def are_experts(module: nn.Module) -> bool:
-    """Those that describe themselves, for Transformers' `ExpertsInterface`."""
+    """Whether this is a mixture of experts that follows Transformers' `ExpertsInterface`."""
     return hasattr(module, "is_transposed") and hasattr(module, "has_gate")
 
 

@@ -22,7 +22,7 @@ BLOCKS_IN_POOL, REMEMBERED_POOLS, RANKINGS_PER_POOL, SEGMENTS_PER_FIT = 4096, 32
 
 @dataclass(eq=False, slots=True)
 class _Segment:
-    """Consecutive blocks of one request, which as many requests have had."""
+    """Consecutive blocks of one request that have all been used equally often."""
 
     kind: Kind
     hashes: list[int]

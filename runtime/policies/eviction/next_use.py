@@ -34,9 +34,8 @@ class NextUse(EvictionPolicy):
         origin, self._calls = sequence.origin, self._calls + 1
         if origin.program is not None:
             before = self._programs.get(origin.program)
-            self._programs[origin.program] = _Pace(
-                self._calls, self._calls - before.last_call if before else 0
-            )
+            gap = self._calls - before.last_call if before else 0
+            self._programs[origin.program] = _Pace(self._calls, gap)
             self.rerank()
 
     def on_finish(self, sequence: TokenSequence) -> None:

@@ -64,7 +64,7 @@ class Backlogs:
         queue.calls[call], queue.left = (work, queue.since, queue.done), queue.left.plus(work)
 
     def remove(self, call: RoutedCall) -> None:
-        """At its first token, or else at its end. The time since it came is held against all done since."""
+        """At a call's first token, or else its end. The work done while it waited is a sample for the fit."""
         queue = self._queues[call.replica]
         if call not in queue.calls:
             return

@@ -29,7 +29,7 @@ class ReplicaState(NamedTuple):
     number: int
     """Unlike its place in the list, this stays the same if another replica dies."""
     calls: int
-    """In flight."""
+    """The calls that it has in flight."""
     queued_tokens: int
     """The uncached prompt tokens of the calls that have no first token yet."""
     active_tokens: int
@@ -77,7 +77,7 @@ class RouterPolicy:
         return self._clock.now()
 
     def pool_tokens(self) -> int:
-        """Of each replica."""
+        """The size of each replica's pool."""
         return self._kv_tokens
 
 

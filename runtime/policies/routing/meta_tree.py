@@ -11,7 +11,7 @@ from sglang_repro.protocol import common_prefix_length
 
 
 class Hold(NamedTuple):
-    """One replica's, on one node."""
+    """What the router knows of one replica's copy of one node."""
 
     pins: int = 0
     """Its calls in flight whose prompt passes through the node."""
@@ -29,10 +29,10 @@ class _Node:
 class Match(NamedTuple):
     length: int = 0
     used_at: float = -math.inf
-    """Of its end."""
+    """When the end of the match was last used."""
     pinned_length: int = 0
     pins: int = 0
-    """On the end of the pinned part."""
+    """How many calls use all of the pinned part."""
 
 
 class MetaTree:

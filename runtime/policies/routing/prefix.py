@@ -57,12 +57,11 @@ class PrefixRouter(RouterPolicy):
         if replica.eviction_age_s == math.inf:
             return 0.0
         limit = _age_class(replica.eviction_age_s)
-        return sum(hits for age, hits in self._hits_by_age.items() if age >= limit) / (
-            self._prompt_tokens or 1
-        )
+        lost = sum(hits for age, hits in self._hits_by_age.items() if age >= limit)
+        return lost / (self._prompt_tokens or 1)
 
     def _wait_for_room_s(self, replica: ReplicaState, length: int, outputs: float) -> float:
-        """Its own, and what it adds to later calls'. A pool turns over in the time that a call decodes."""
+        """This call's wait for room, plus what it adds to later calls'. A pool turns over once a decoding."""
         before = (replica.active_tokens + replica.calls * outputs) / self.pool_tokens()
         after = before + (length - replica.shared_tokens + outputs) / self.pool_tokens()
         # If it does not fit, it waits for one call to end, and then for as many more as it takes.
