@@ -60,7 +60,7 @@ def sent_to_a_server(engine, monkeypatch):
             return finished(Generation("", "stop", Usage()))
 
         monkeypatch.setattr(engine, "submit_generate", record)
-        monkeypatch.setattr(engine, "info", lambda: type("Info", (), {"details": {}}))
+        monkeypatch.setattr(engine, "is_simulated", False)
         run_repeat(workload.tasks, engine, 1, "replay")
         return requests
 
