@@ -182,4 +182,5 @@ def _measurement(cell: Cell) -> str:
     """What must be equal along a line, besides the system. Each of an experiment's sweeps stands apart."""
     load = [cell.config[key] for key in ("model", "mode", "rate", "concurrency", "device")]
     machine = cell.result["environment"]["hardware"].get("cpu")
-    return str([cell.result["workload"]["fingerprint"], load, machine, cell.config.get("time_cap")])
+    programs = cell.workload, cell.result["workload"]["fingerprint"]
+    return str([programs, load, machine, cell.config.get("time_cap")])
