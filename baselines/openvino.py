@@ -21,7 +21,8 @@ class OpenVino(PipedBaseline):
     honours = ("repetition_penalty", "min_p", "min_new_tokens")  # Its other penalties raise a negative logit.
     choices: ClassVar[Mapping[str, str]] = {
         "order": "It looks a prompt up only as it is added, so a call is held back while another computes "
-        "its prefix. It also gets our prefix hints.",
+        "its prefix, or fills the same partly filled block, which the two would corrupt. It also gets our "
+        "prefix hints.",
         "select": "Echoed log-probabilities, without the prefix cache, with which they are wrong.",
         "regex": "Its structured outputs, by XGrammar.",
         "flush": "The pipeline is made anew and warmed up, since nothing else clears its cache.",

@@ -42,12 +42,12 @@ class Call:
     token_times: list[float] = field(default_factory=list)
 
     @cached_property
-    def prefixes(self) -> set[int]:
-        """A hash for each whole block, of all that leads up to its end."""
-        blocks = (tuple(self.prompt[end - BLOCK : end]) for end in range(BLOCK, len(self.prompt) + 1, BLOCK))
-        return set(
-            itertools.islice(itertools.accumulate(blocks, lambda *both: hash(both), initial=0), 1, None)
-        )
+    def prefixes(self) -> list[int]:
+        return _prefix_hashes(self.prompt)
+
+    @cached_property
+    def blocks(self) -> set[int]:
+        return set(self.prefixes[BLOCK - 1 :: BLOCK])
 
 
 def serve(
@@ -78,6 +78,7 @@ class Worker:
         self._names = itertools.count()
         self._calls: dict[int, Call] = {}
         self._computed: set[int] = set()
+        self._ends: set[int] = set()  # Of finished calls, whose last blocks are partly filled.
         self._pipeline = self._open(caches=True)
 
     def run(self) -> None:
@@ -106,7 +107,10 @@ class Worker:
             if (call := self._calls.pop(number, None)) and call.handle is not None:
                 call.handle.cancel()
         elif isinstance(content, tuple):
-            self._calls[number] = Call(content[1], SamplingParams(1, 0), is_hint=True)
+            if whole_blocks := content[1][: len(content[1]) // BLOCK * BLOCK]:
+                self._calls[number] = Call(whole_blocks, SamplingParams(1, 0), is_hint=True)
+            else:
+                self._link.reply(number, None)
         elif isinstance(content, ScoreRequest):
             self._link.reply(number, self._score(content))
         elif reads_prompt(content):
@@ -119,7 +123,7 @@ class Worker:
         """A new pipeline builds its kernels in its first steps, which must not fall in a timed repeat."""
         if self._computed:
             del self._pipeline
-            self._pipeline, self._computed = self._open(caches=True), set()
+            self._pipeline, self._computed, self._ends = self._open(caches=True), set(), set()
             noise = [random.choices(range(len(self._tokenizer)), k=8 * count) for count in range(1, 9)]
             patterns = [
                 SamplingParams(count, 0, regex="[0-9]*" if count == 1 else None) for count in range(1, 9)
@@ -128,9 +132,9 @@ class Worker:
 
     def _admit(self) -> None:
         started = [call for call in self._calls.values() if call.handle is not None]
-        coming = set().union(*(call.prefixes for call in started if not call.output)) - self._computed
+        coming = set().union(*(self._written_by(call) for call in started if len(call.output) < 2))
         for number, call in list(self._calls.items()):
-            if call.handle is None and not call.prefixes & coming:
+            if call.handle is None and coming.isdisjoint(written := self._written_by(call)):
                 with self._link.failing(number):
                     del self._calls[number]
                     settings = self._settings(call.sampling)
@@ -138,7 +142,11 @@ class Worker:
                         next(self._names), _tensor(call.prompt), settings
                     )
                     self._calls[number] = call
-                    coming |= call.prefixes - self._computed
+                    coming |= written
+
+    def _written_by(self, call: Call) -> set[int]:
+        """Calls that go on from a partly filled block all write into it, and would read each other's keys."""
+        return (call.blocks - self._computed) | self._ends.intersection(call.prefixes)
 
     def _settings(self, sampling: SamplingParams) -> Any:
         settings = genai.GenerationConfig()  # The pipeline's has the checkpoint's own settings.
@@ -164,7 +172,9 @@ class Worker:
         if len(call.output) > known:
             call.token_times.append(time.perf_counter())
         if call.output and not known:
-            self._computed |= call.prefixes | {0}
+            self._computed |= call.blocks | {0}
+        if known < 2 <= len(call.output):  # Only its second step takes the block off offer.
+            self._ends.difference_update(call.prefixes)
         status, sampling = call.handle.get_status(), call.sampling
         if status == genai.GenerationStatus.IGNORED:
             del self._calls[number]
@@ -181,6 +191,8 @@ class Worker:
             kept, reason = cut_at_stop(text, sampling.stop, len(shown) >= sampling.max_new_tokens)
             if has_ended or kept != text:
                 self._calls.pop(number).handle.stop()
+                if len(cached := call.prompt + call.output[:-1]) % BLOCK:
+                    self._ends.add(_prefix_hashes(cached)[-1])
                 usage = Usage(len(call.prompt), None, len(call.output))
                 first = next(iter(call.token_times), None)
                 reply = Generation(kept, reason, usage, first_token_at=first, token_times=call.token_times)
@@ -217,6 +229,11 @@ class Worker:
         }
         (logits,) = self._bare_model.create_infer_request().infer(inputs)["logits"]
         return prompt_reading(request, likeliest_of(torch.from_numpy(logits), request.alternatives))
+
+
+def _prefix_hashes(tokens: list[int]) -> list[int]:
+    """For each token, a hash of it and all before it."""
+    return list(itertools.accumulate(tokens, lambda *both: hash(both), initial=0))[1:]
 
 
 def _tensor(tokens: list[int]) -> Any:

@@ -78,6 +78,31 @@ def test_the_contract(name, smollm2):
         backend.shutdown()
 
 
+@sgl.function
+def branch(s, opening, aside):
+    s += STORY + "So it went on, for year after year after year, and so it goes on today. Nobody knows why."
+    if opening:
+        s += "He" + sgl.gen("opening", opening, temperature=0)
+    forks = s.fork(3)
+    for fork, country in zip(forks, ("France", "Italy", "Spain"), strict=True):
+        fork += f" {country} was his home. {aside}His home was in" + sgl.gen("home", 2, temperature=0)
+    forks.join()
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_branches_do_not_see_one_another(name, smollm2):
+    backend = start(name, "system.dtype=float32")
+    try:
+        # The fork follows text or an answer, and its branches end within that block of KV or beyond it.
+        for case in itertools.product((0, 3), ("", STORY)):
+            backend.flush_cache()
+            theirs, ours = (branch.run(*case, backend=one)["home"] for one in (backend, smollm2))
+            assert theirs == ours
+            assert len(set(ours)) > 1
+    finally:
+        backend.shutdown()
+
+
 @pytest.fixture(scope="module")
 def reference():
     return Reference(SMOLLM2)
