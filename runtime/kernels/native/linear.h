@@ -120,7 +120,7 @@ class PackedLinear final : public Linear {
   void apply(const float* x, int64_t rows, Norm norm, Into into, Buffer& scratch, AdaptedRows* adapted, const Linear* next) const override {
     if (rows == 0) return;
     if (adapted && !adapted->turn_to(adapters_)) adapted = nullptr;
-    const int64_t level = ceil_div(rows, ceil_div(rows, kTileRows));  // 16 rows are 8 + 8, not 12 + 4
+    const int64_t level = ceil_div(rows, ceil_div(rows, kTileRows));  // 16 rows are 8 + 8, not a full tile and a few
     const int64_t height = kOnAmx ? 2 * kAmxRows : level, tiles = ceil_div(rows, height);
     const int64_t blocks = ceil_div(tiles, std::max<int64_t>(kBlockBytes / (height * depth_ * sizeof(Input)), 8));
     const auto rows_in = [&](int64_t tile) { return int(std::min(height, rows - tile * height)); };
@@ -202,9 +202,16 @@ class PackedLinear final : public Linear {
   }
 
   // Several tiles each fetch a share of the next panel: otherwise memory would work only during the first.
-  Ahead ahead_of(const Run* panel, const void* following, int64_t tile, int64_t tiles, bool is_read) const {
-    if (tiles == 1 && !is_read) return {reinterpret_cast<const char*>(panel) + kPrefetchBytes, sizeof(Run)};
-    return {static_cast<const char*>(following) + runs_ * sizeof(Run) * tile / tiles, ceil_div(sizeof(Run), tiles)};
+  // A single tile is bound by memory, which an older Xeon reads a fifth faster in several streams, one for each group.
+  Ahead ahead_of(const Run* panel, const void* following, int64_t tile, int64_t tiles, bool is_unpacked) const {
+    constexpr int64_t kGroupBytes = sizeof(Run) / Product::kGroups;
+    const char* const next = static_cast<const char*>(following);
+    if (tiles == 1 && !is_unpacked) {
+      if (kIsOlderXeon) return {next, kGroupBytes, runs_ * kGroupBytes, true};
+      return {reinterpret_cast<const char*>(panel) + kPrefetchBytes, sizeof(Run), kGroupBytes};
+    }
+    const int64_t stride = ceil_div(sizeof(Run), tiles);
+    return {next + runs_ * sizeof(Run) * tile / tiles, stride, ceil_div(stride, is_unpacked ? Int8Product::kGroups : Product::kGroups)};
   }
 
   Quantised pack_row(const float* x, Norm norm, Input* to, int tile_rows, float* floats) const {

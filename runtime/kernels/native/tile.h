@@ -8,16 +8,23 @@
 
 namespace INSTRUCTIONS {
 
-constexpr int kTileRows = kRegisters * 3 / 8;  // two accumulators a row leave a quarter of the registers
+// A build's instructions tell which CPUs mostly take it, and so what it is tuned for.
+constexpr bool kIsOlderXeon = kLanes == 16 && !kHasBFloat16, kIsZen = kHasBFloat16 && !kHasAmx;
+// A row has two accumulators. An older Xeon gains from the highest tile that fits; the others leave a quarter of the registers.
+constexpr int kTileRows = kIsOlderXeon ? 14 : kRegisters * 3 / 8;
 constexpr int kCacheLine = 64;
-// Weights are fetched into L2, but into L1 in the build that AMD's newer CPUs take, where that is quicker.
-constexpr int kLocality = kHasBFloat16 && !kHasAmx ? 3 : 2;
 
-// Which weights a tile fetches while it computes, and how many bytes of them a run.
+// Which weights a tile fetches while it computes: the bytes from one run's to the next, and from one group's to the next.
 struct Ahead {
   const char* at;
-  int64_t stride;
+  int64_t stride, gap;
+  bool into_l1 = false;  // or else into L2; a Zen is always quicker with L1
 };
+
+template <size_t Bytes, bool IntoL1>
+ALWAYS_INLINE void fetch_lines(const char* at) {
+  UNROLL for (size_t line = 0; line < Bytes; line += kCacheLine) __builtin_prefetch(at + line, 0, IntoL1 ? 3 : 2);
+}
 
 // Gives two vectors of sums a row. Vector registers need the row count as a template argument.
 template <class Product, int Rows = kTileRows>
@@ -26,13 +33,16 @@ __attribute__((noinline)) void multiply_tile(const typename Product::Input* tile
   if constexpr (Rows > 1)
     if (rows < Rows) return multiply_tile<Product, Rows - 1>(tile, rows, run, runs, ahead, sums);
   constexpr int kRun = Product::kRun, kSteps = Product::kSteps, kWord = kRun / Product::kGroups / kSteps;
-  const int64_t stride = ceil_div(ahead.stride, Product::kGroups);
+  constexpr size_t kGroupBytes = sizeof *run / Product::kGroups;
   typename Product::Sums left[Rows], right[Rows];
   UNROLL for (int row = 0; row < Rows; row++) left[row] = right[row] = typename Product::Sums{};
-  for (const auto* const end = run + runs; run < end; run++, tile += Rows * kRun) {
+  for (const auto* const end = run + runs; run < end; run++, tile += Rows * kRun, ahead.at += ahead.stride) {
+    const char* at = ahead.at;
 #pragma GCC unroll 1
-    for (int group = 0; group < Product::kGroups; group++, ahead.at += stride) {
-      UNROLL for (size_t line = 0; line < sizeof *run / Product::kGroups; line += kCacheLine) __builtin_prefetch(ahead.at + line, 0, kLocality);
+    for (int group = 0; group < Product::kGroups; group++, at += ahead.gap) {
+      kIsZen || (kIsOlderXeon && ahead.into_l1) ? fetch_lines<kGroupBytes, true>(at) : fetch_lines<kGroupBytes, false>(at);
+      // A tile of middling height would else wait for L2.
+      if (kIsOlderXeon && Rows > 4 && Rows < 12) fetch_lines<kGroupBytes, true>(reinterpret_cast<const char*>(run + 1) + group * kGroupBytes);
       UNROLL for (int step = 0; step < kSteps; step++) {
         const auto w_left = Product::weights(*run, group, step, 0), w_right = Product::weights(*run, group, step, 1);
         UNROLL for (int row = 0; row < Rows; row++) {

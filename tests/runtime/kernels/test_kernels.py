@@ -35,7 +35,7 @@ def test_the_extension_is_built_where_there_is_a_compiler():
 
 @every_build
 @given(
-    rows=st.sampled_from([0, 1, 2, 5, 6, 7, 12, 13, 25, 200]),
+    rows=st.sampled_from([0, 1, 2, 5, 6, 7, 12, 13, 14, 15, 25, 200]),
     inputs=st.sampled_from([1, 15, 16, 17, 100]),
     outputs=st.sampled_from([1, 7, 16, 31, 33, 130]),
     dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),
