@@ -30,7 +30,7 @@ harness.md:
   constant: [95% interval, over 70% busy, 0.1 s late]
   tested: [within 5% of AIPerf's]
 models.md:
-  constant: [85 times the KV, off by 0.1%, within 3% of the reference's]
+  constant: [85 times the KV, by over 0.1% of their spread, under 3% of a product's input]
 paper.py:
   quoted: [the paper has 6.4x]
   constant: [within 3 points]
