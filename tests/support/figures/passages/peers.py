@@ -16,6 +16,10 @@ def against_today(results):
     yield from _compared(_contests(results.sweep("peers")))
 
 
+def at_8_bits(results):
+    yield from _compared(_contests(results.sweep("int8")))
+
+
 def on_images(results):
     yield from _compared(_contests(results.sweep("table2")))
 
@@ -37,7 +41,7 @@ def larger_model(results):
 
 
 def quality(results):
-    cells = results.sweep("peers", "shapes*", "larger*", where=lambda cell: "quality" in cell.result)
+    cells = results.sweep("peers", "int8", "shapes*", "larger*", where=lambda cell: "quality" in cell.result)
     rows = []
     for model, alike in grouped(cells, _model).items():
         for bits, own in sorted(grouped(alike, bits_of).items(), key=lambda item: -int(item[0])):
@@ -69,22 +73,31 @@ def transformers_class(results):
 
 
 def leads_in_brief(results):
-    usual, eight, large = map(_contests, results.each("peers", "shapes_int8", "larger*"))
+    usual, eight, large = map(_contests, results.each("peers", "int8", "larger*"))
     (bits,) = _precisions(usual)
-    streams = [contest for contest in large if _is_stream(contest)]
-    eight, batches = ([contest for contest in own if not _is_stream(contest)] for own in (eight, large))
-    yield f"""**Today's engines cache prefixes too.** Of {_peers_of(usual)}, take the faster on each of
-        {number(len(usual))} workloads. With no flags we are {bold(_span(usual) + " as fast")}, with a
-        geometric mean of {_mean(usual)}, on a CPU where all compute at {bits} bits. On plain batches at
-        8 bits it is {_span(eight)}. An earlier commit on {_model(large[0][0].ours)} had {_span(batches)} for
-        batches, and {_span(streams)} for one stream. Our vLLM is a third party's CPU build.
+    streams, batches = ([one for one in large if _is_stream(one) == wanted] for wanted in (True, False))
+    yield f"""**Today's engines cache prefixes too.** We ran {_peers_of(usual)} on {number(len(usual))}
+        workloads, and compare with the fastest on each. With no flags we are
+        {bold(_span(usual) + " as fast")}, with a geometric mean of {_mean(usual)}, on a CPU where all compute
+        at {bits} bits. At 8 bits the mean is {_mean(eight)}. On {_model(large[0][0].ours)} at
+        {listed(sorted(_precisions(large), key=int))} bits, over the fastest of {_peers_of(large)}, it is
+        {_span(batches)} for plain batches and {_span(streams)} for one stream. Our vLLM is a third party's
+        CPU build.
         [Performance](docs/performance.md) has the CPUs, the intervals and the cost in quality."""
 
 
 def _contests(cells):
-    """For each load and precision, our gains over the peers that ran it, the fastest peer first."""
+    """For each load and precision, our gains over the peers that ran it, the fastest peer first.
+
+    llama.cpp starts in float16 where the others start in float32, and that counts against us.
+    """
     gains = [Gain(one.reference, one.cell) for one in speed_ups(cells) if one.cell.system in PEERS]
-    alike = [one for one in gains if one.ours.is_own_engine and bits_of(one.ours) == bits_of(one.baseline)]
+    alike = [
+        one
+        for one in gains
+        if one.ours.is_own_engine
+        and bits_of(one.ours) in (bits_of(one.baseline), bits_of(one.baseline).replace("16", "32"))
+    ]
     if not alike:
         raise Missing(f"{cells[0].sweep} has no cell of {listed(PEERS, 'or')} beside ours")
     contests = grouped(alike, lambda one: (_load(one.ours), bits_of(one.ours))).values()
