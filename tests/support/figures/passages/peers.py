@@ -37,7 +37,8 @@ def plain_shapes(results):
 
 
 def larger_model(results):
-    yield from _compared(_contests(results.sweep("larger*")), "Shape")
+    by_shape = sorted(results.sweep("larger*"), key=_load)
+    yield from _compared(_contests(by_shape), "Shape")
 
 
 def quality(results):
