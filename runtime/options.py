@@ -9,7 +9,14 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from sglang_repro.inputs.devices import DTYPES, QUANTIZATIONS
 from sglang_repro.inputs.engine_rules import ENGINES, engine_rules
 from sglang_repro.inputs.layer_cache import DENSE, PoolLayout
-from sglang_repro.protocol import REASONING_PARSERS, Clock, Unsupported, require_flag, require_integer
+from sglang_repro.protocol import (
+    REASONING_PARSERS,
+    Clock,
+    Unsupported,
+    require_choice,
+    require_flag,
+    require_integer,
+)
 from sglang_repro.runtime.aliases import in_our_names
 from sglang_repro.runtime.cache.ablations import BlockTable, NoCache, RunningTree, ShallowTree
 from sglang_repro.runtime.cache.index import PrefixIndex
@@ -250,8 +257,7 @@ def _require_type(name: str, value: object, kind: Any) -> None:
         arguments[1](name, value)
     elif origin in (Annotated, Literal):
         known = arguments if origin is Literal else arguments[1]
-        if value not in known:
-            raise ValueError(f"{name}={value} is not known; choose {', '.join(known)}")
+        require_choice(name, value, known)
     elif origin is Mapping and not isinstance(value, Mapping):
         raise ValueError(f"{name} must map names to values, and is {value!r}")
     elif kind is bool:

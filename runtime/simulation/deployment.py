@@ -9,7 +9,7 @@ from sglang_repro.inputs.devices import CPU, choose_dtype, dtype_name
 from sglang_repro.inputs.engine_rules import engine_file
 from sglang_repro.inputs.layer_cache import LayerCache, PoolLayout
 from sglang_repro.inputs.model_config import ModelConfig
-from sglang_repro.protocol import require_integer
+from sglang_repro.protocol import require_choice, require_integer
 from sglang_repro.runtime.options import STEP_TOKENS, EngineOptions
 from sglang_repro.runtime.profiling.roofline import Demand
 from sglang_repro.runtime.simulation.accuracy import Accuracy, Kind, accuracy_of
@@ -130,8 +130,7 @@ def _precisions(config: ModelConfig, options: EngineOptions, quantization: str, 
         ("quantization", quantization, QUANTIZATIONS),
         ("kv_dtype", kv_dtype, ("auto", "fp8")),
     ):
-        if value not in known:
-            raise ValueError(f"{name}={value} is not known; choose {', '.join(known)}")
+        require_choice(name, value, known)
     plain = "float32" if options.dtype == "float32" else "bfloat16"
     weights = _stated_quantization(config.quantization) if quantization == "auto" else quantization
     if weights == "fp8" and config.quantization.get("weight_block_size"):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from sglang_repro.inputs.checkpoint import DEFAULT_MODEL, TOKENIZER_FILES, Checkpoint
+from sglang_repro.inputs.checkpoint import DEFAULT_MODEL, Checkpoint
 from sglang_repro.inputs.model_config import ModelConfig
 from sglang_repro.inputs.tokenizer import Tokenizer
 from sglang_repro.runtime.models.llama import Llama
@@ -22,7 +22,7 @@ class SimulatedModel(OpenedModel):
         self.checkpoint = Checkpoint.of_shape(path, shape) if shape else Checkpoint(path, is_random=True)
         self.cls, self.stated = Llama, ModelConfig.of(self.checkpoint)
         config, lender = self.stated, self.checkpoint
-        self.has_tokenizer = any((lender.folder / name).is_file() for name in TOKENIZER_FILES)
+        self.has_tokenizer = lender.has_tokenizer
         if not self.has_tokenizer:
             lender = Checkpoint(DEFAULT_MODEL, is_random=True)
             vocabulary = max(config.vocabulary, lender.config["vocab_size"])

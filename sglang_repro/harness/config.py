@@ -14,7 +14,7 @@ from omegaconf import MISSING, OmegaConf
 
 from sglang_repro.inputs.engine_rules import engine_rules
 from sglang_repro.lang.settings import Frontend
-from sglang_repro.protocol import System, require_integer
+from sglang_repro.protocol import System, require_choice, require_integer
 from sglang_repro.results.secrets import without_secrets
 
 MODES = ("throughput", "latency", "arrivals", "search")
@@ -160,9 +160,8 @@ class RunConfig:
             self.model.shape = None
 
     def check(self) -> None:
-        for name, value, known in (("mode", self.mode, MODES), ("scale", self.scale, SCALES)):
-            if value not in known:
-                raise ValueError(f"{name}={value} is not known; choose {', '.join(known)}")
+        require_choice("mode", self.mode, MODES)
+        require_choice("scale", self.scale, SCALES)
         if (self.mode == "arrivals") != (self.rate is not None):
             raise ValueError("mode=arrivals and rate=PROGRAMS_PER_SECOND go together")
         for name, amount in (

@@ -113,10 +113,3 @@ def the(cells, **settings):
         sweeps = listed(sorted({cell.sweep for cell in cells})) or "the sweep"
         raise Missing(f"{sweeps} should have one measured cell with {wanted}, and has {len(found)}")
     return found[0]
-
-
-def grouped(items, key):
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)

@@ -17,7 +17,8 @@ from sglang_repro.analysis.paper.optimisations import CACHE, FRONTEND, is_plain
 from sglang_repro.analysis.paper.reported_values import BARS, FIG8C, FIG8C_WORKLOADS
 from sglang_repro.analysis.paper.rules import ablation, at_the_papers_sizes
 from sglang_repro.analysis.statistics.engines import PAPERS_RULES
-from tests.support.figures.published import Missing, grouped, the
+from sglang_repro.results.cells import grouped
+from tests.support.figures.published import Missing, the
 from tests.support.figures.wording import bold, code, listed, number, span, table, times
 
 FIGURES = {

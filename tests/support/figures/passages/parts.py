@@ -2,8 +2,8 @@
 
 import re
 
+from sglang_repro.results.cells import grouped
 from tests.support.figures.benchmarks import COMMANDS, rows_of
-from tests.support.figures.published import grouped
 from tests.support.figures.wording import code, listed, per_cent, span, table
 
 PLANNING_TARGET_MS = 2

@@ -5,7 +5,8 @@ from statistics import geometric_mean
 
 from sglang_repro.analysis.paper.evidence import Gain
 from sglang_repro.analysis.statistics.pairing import bits_of, speed_ups, unequal_work
-from tests.support.figures.published import Missing, grouped, having, the
+from sglang_repro.results.cells import grouped
+from tests.support.figures.published import Missing, having, the
 from tests.support.figures.wording import bold, code, listed, number, span, table, times
 
 PEERS = {"vllm": "vLLM", "openvino": "OpenVINO", "llama_cpp": "llama.cpp"}

@@ -3,7 +3,8 @@
 import re
 from statistics import geometric_mean
 
-from tests.support.figures.published import grouped, having, the
+from sglang_repro.results.cells import grouped
+from tests.support.figures.published import having, the
 from tests.support.figures.wording import bold, code, per_cent, span, table
 
 TRACES = {"tau_bench": "tau-bench", "weka": "WEKA", "lmcache": "LMCache", "mooncake": "Mooncake"}
