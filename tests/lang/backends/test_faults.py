@@ -13,6 +13,8 @@ ABOUT = {
     "system": {"version": "0", "dtype": "float32", "kernels": "cpu", "model": {}},
     "chat_template": {"source": None, "special_tokens": {}},
 }
+# The other requests of a back end. A program's end may or may not be told before the back end is shut down.
+NOT_CALLS = {"/get_model_info": ABOUT, "/end_program": {}}
 META = {"prompt_tokens": 1, "cached_tokens": 0, "completion_tokens": 1, "finish_reason": {"type": "stop"}}
 # It fits both protocols.
 REPLY = {
@@ -28,7 +30,7 @@ UNFINISHED = REPLY | {"meta_info": META | {"finish_reason": None}, "choices": [{
 def run_against(request):
     def run(respond, program, settings=None, **options):
         def routed(path, body):
-            return (200, ABOUT) if path == "/get_model_info" else respond(body)
+            return (200, NOT_CALLS[path]) if path in NOT_CALLS else respond(body)
 
         with scripted_server(routed) as url:
             is_ours = request.param == "endpoint"
