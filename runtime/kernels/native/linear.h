@@ -5,10 +5,10 @@
 // number of rows, so a row's result does not depend on its batch.
 #pragma once
 
+#include "broad_tile.h"
 #include "low_rank.h"
 #include "rowwise.h"
 #include "threads.h"
-#include "tile.h"
 
 namespace INSTRUCTIONS {
 
@@ -61,6 +61,8 @@ class PackedLinear final : public Linear {
   static constexpr bool kMayUnpack = kIsInt4 && kHasByteDot;
   static constexpr int kRun = Product::kRun, kVecs = kRun / kLanes;
   static constexpr int kUnpackedFrom = kOnAmx ? kTileRows / 2 : kTileRows * 3 / 2;  // rows
+  static constexpr bool kMayBeBroad = kIsOlderXeon && (kHasByteDot || !kIsQuantised);
+  using Unpacked = std::conditional_t<kIsQuantised, Int8Product, FloatProduct<float>>;
 
  public:
   template <class Stored>
@@ -120,14 +122,18 @@ class PackedLinear final : public Linear {
   void apply(const float* x, int64_t rows, Norm norm, Into into, Buffer& scratch, AdaptedRows* adapted, const Linear* next) const override {
     if (rows == 0) return;
     if (adapted && !adapted->turn_to(adapters_)) adapted = nullptr;
-    const int64_t level = ceil_div(rows, ceil_div(rows, kTileRows));  // 16 rows are 8 + 8, not a full tile and a few
+    // Broad tiles make fewer items of work, and each thread needs several, so that all end together.
+    const int64_t pairs = ceil_div(panels_, 2), broad_blocks = ceil_div(rows, kBroadTiles * kBroadRows);
+    const bool is_broad = kMayBeBroad && rows >= kBroadFrom && broad_blocks * pairs >= 4 * omp_get_max_threads();
+    const int64_t level = ceil_div(rows, ceil_div(rows, is_broad ? kBroadRows : kTileRows));  // 16 rows are 8 + 8, not a full tile and a few
     const int64_t height = kOnAmx ? 2 * kAmxRows : level, tiles = ceil_div(rows, height);
-    const int64_t blocks = ceil_div(tiles, std::max<int64_t>(kBlockBytes / (height * depth_ * sizeof(Input)), 8));
+    const int64_t blocks = is_broad ? broad_blocks : ceil_div(tiles, std::max<int64_t>(kBlockBytes / (height * depth_ * sizeof(Input)), 8));
     const auto rows_in = [&](int64_t tile) { return int(std::min(height, rows - tile * height)); };
 
-    // A thread's own room holds a row of floats, and later an unpacked panel.
+    // A thread's own room holds a row of floats, and later unpacked weights.
     const bool unpacks = kMayUnpack && rows >= kUnpackedFrom;
-    const int64_t own_floats = unpacks ? depth_ * kPanel / sizeof(float) : depth_, all_own = omp_get_max_threads() * own_floats;
+    const int64_t own_bytes = is_broad ? 2 * kSliceBytes + kBroadTiles * sizeof(BroadSums) : unpacks ? depth_ * kPanel : 0;
+    const int64_t own_floats = std::max<int64_t>(depth_, own_bytes / sizeof(float)), all_own = omp_get_max_threads() * own_floats;
     const int64_t overhang = kAmxRows * kCacheLine;  // AMX loads 16 rows even where a tile has fewer
     const int64_t normed_floats = adapted && norm.gain ? rows * depth_ : 0;  // adapters take their input in float32
     float* const floats =
@@ -140,8 +146,13 @@ class PackedLinear final : public Linear {
       Input* const to = packed + row / height * height * depth_ + row % height * kRun;
       quantised[row] = pack_row(x + row * inputs, norm, to, rows_in(row / height), own);
     };
+    const auto tile_at = [&](int64_t at) {
+      const int64_t top = at * height;
+      return Tile{packed + top * depth_, quantised + top, adapted ? &adapted->updates[top] : nullptr, top, rows_in(at)};
+    };
 
-    Stretches work{blocks * panels_};
+    const int64_t span = 1 + is_broad, each_block = is_broad ? pairs : panels_;  // an item is a block of tiles times `span` panels
+    Stretches work{blocks * each_block};
     if (rows == 1) pack(0, floats);  // which saves one stream a barrier
 #pragma omp parallel
     {
@@ -153,17 +164,19 @@ class PackedLinear final : public Linear {
       }
       if (adapted) adapted->project(normed_floats ? normed : x, inputs);
       work.share([&](int64_t item, bool is_last) {
-        const int64_t block = item / panels_, panel = item % panels_;
+        const int64_t block = item / each_block, panel = item % each_block * span;
+        const int64_t first = block * tiles / blocks, stop = (block + 1) * tiles / blocks;
         const Run* const weights = weights_ + panel * runs_;
-        const void* const following = !is_last ? weights_ + (panel + 1) % panels_ * runs_ : next ? next->first_panel() : weights;
+        const void* const following = !is_last ? weights_ + (item + 1) % each_block * span * runs_ : next ? next->first_panel() : weights;
+        if constexpr (kMayBeBroad)
+          if (is_broad) return multiply_broadly(tile_at, first, stop, panel, following, own, into);
         for (int half = 0; half < 2; half++) __builtin_prefetch(affine_[panel].bias + half), __builtin_prefetch(affine_[panel].scale + half);
         if constexpr (kMayUnpack)
           if (unpacks) unpack<Product>(weights, runs_, reinterpret_cast<BitVec*>(own));
         if (adapted)
           for (const LowRank* adapter : adapted->active) adapter->prefetch(panel);
-        for (int64_t first = block * tiles / blocks, stop = (block + 1) * tiles / blocks, at = first; at < stop; at++) {
-          const int64_t top = at * height;
-          const Tile tile{packed + top * depth_, quantised + top, adapted ? &adapted->updates[top] : nullptr, top, rows_in(at)};
+        for (int64_t at = first; at < stop; at++) {
+          const Tile tile = tile_at(at);
           const Ahead ahead = ahead_of(weights, following, at - first, stop - first, unpacks);
           if (!unpacks) multiply<Product>(tile, weights, panel, ahead, into);
           else if constexpr (kMayUnpack) multiply<Int8Product>(tile, reinterpret_cast<Int8Product::Run*>(own), panel, ahead, into);
@@ -261,6 +274,34 @@ class PackedLinear final : public Linear {
       multiply_tile<By>(tile.x, tile.rows, weights, runs_, ahead, sums);
     }
     finish(sums, tile, panel, y, (gated ? outputs / 2 : outputs) - column, into);
+  }
+
+  // The tiles from `first` up to `stop`, by this panel and the next. A last panel that has no next is paired with itself.
+  template <class TileAt>
+  void multiply_broadly(TileAt tile_at, int64_t first, int64_t stop, int64_t panel, const void* following, float* own, const Into& into) const {
+    using UnpackedRun = typename Unpacked::Run;
+    UnpackedRun* const unpacked = reinterpret_cast<UnpackedRun*>(own);
+    BroadSums* const partial = reinterpret_cast<BroadSums*>(own + 2 * kSliceBytes / sizeof(float));
+    const int64_t panels[2] = {panel, std::min(panel + 1, panels_ - 1)}, slices = ceil_div(runs_, kSliceBytes / sizeof(UnpackedRun));
+    const int64_t width = into.width(outputs), each = gated ? kLanes : kPanel, share = ceil_div(sizeof(Run), stop - first);
+    for (int64_t number = 0; number < slices; number++) {
+      const int64_t begin = number * runs_ / slices, runs = (number + 1) * runs_ / slices - begin;
+      const bool is_last = number + 1 == slices;
+      Slice<UnpackedRun> slice{{unpacked, unpacked + runs}, runs, number == 0};
+      for (int i = 0; i < 2; i++)
+        if constexpr (std::is_same_v<Product, Unpacked>) slice.panels[i] = weights_ + panels[i] * runs_ + begin;
+        else unpack<Product>(weights_ + panels[i] * runs_ + begin, runs, reinterpret_cast<BitVec*>(unpacked + i * runs));
+      const char* next = static_cast<const char*>(is_last ? following : weights_ + panel * runs_ + begin + runs);
+      for (int64_t at = first; at < stop; at++, next += runs * share) {
+        const Tile tile = tile_at(at);
+        float* const y = into.y + tile.top * width + panel * each;
+        const BroadAhead ahead{next, int64_t(runs_ * sizeof(Run)), share, y, width, is_last ? tile.rows : 0, 2 * each};
+        BroadSums& sums = partial[slices > 1 ? at - first : 0];
+        multiply_broad_tile<Unpacked>(tile.x + begin * kRun * tile.rows, tile.rows, slice, ahead, sums);
+        for (int i = 0; is_last && panel + i <= panels[1]; i++)
+          finish(sums[i], tile, panel + i, y + i * each, (gated ? outputs / 2 : outputs) - (panel + i) * each, into);
+      }
+    }
   }
 
   // Writes two vectors a row. Not inlined, so that every path rounds alike.

@@ -70,14 +70,12 @@ ALWAYS_INLINE void multiply_tile_on_amx(const typename Product::Input* tile, int
   else multiply_on_amx<1, 2, kIntegers>(a, b, runs, sums, 2, fetch);
 }
 
-// Where many tiles share a panel of int4, it is unpacked once for them all.
+// Where many tiles share a panel, it is unpacked once for them all.
 template <class Product>
-void unpack(const typename Product::Run* from, int64_t runs, BitVec* to) {
-  for (int64_t at = 0; at < runs; at++) {
-    const typename Product::Run run = from[at];
+void unpack(const typename Product::Run* __restrict from, int64_t runs, BitVec* __restrict to) {
+  for (int64_t run = 0; run < runs; run++)
     UNROLL for (int group = 0; group < Product::kGroups; group++)
-      UNROLL for (int i = 0; i < 2 * Product::kSteps; i++) *to++ = Product::weights(run, group, i / 2, i % 2);
-  }
+      UNROLL for (int i = 0; i < 2 * Product::kSteps; i++) *to++ = (BitVec)Product::weights(from[run], group, i / 2, i % 2);
 }
 
 }  // namespace INSTRUCTIONS

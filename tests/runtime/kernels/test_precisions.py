@@ -125,12 +125,13 @@ def check_int4(build):
 
 
 def check_a_row_has_the_same_bits_in_any_batch(build):
-    """The counts lie either side of a tile, of AMX's registers, and of where int4 is unpacked."""
+    """The counts lie either side of a tile, of AMX's registers, of unpacking, and of broad tiles."""
     torch.manual_seed(0)
-    x, weight, bias = torch.randn(70, 130), torch.randn(70, 130).bfloat16(), torch.randn(70)
+    x, weight, bias = torch.randn(70, 130), torch.randn(200, 130).bfloat16(), torch.randn(200)
     for dtype, quantization in [(torch.float32, "none"), *((torch.bfloat16, one) for one in QUANTIZATIONS)]:
         kernels = CpuKernels(build, dtype, quantization)
-        whole = product(kernels, x, weight, bias)
+        with on_threads(1):
+            whole = product(kernels, x, weight, bias)
         for rows, threads in [(1, 1), (2, 3), (5, 1), (7, 2), (13, 1), (24, 3), (25, 2), (33, 3)]:
             with on_threads(threads):
                 assert torch.equal(product(kernels, x[-rows:], weight, bias), whole[-rows:])
@@ -143,6 +144,27 @@ CHECKS = [check_float32, check_bfloat16, check_int8, check_int4, check_a_row_has
 @pytest.mark.parametrize("build", runnable_builds())
 def test_natively(build, check):
     check(build)
+
+
+@pytest.mark.parametrize("quantization", QUANTIZATIONS)
+@pytest.mark.parametrize("build", [build for build in runnable_builds() if build.startswith("avx512")])
+def test_broad_tiles_give_the_bits_of_the_others(build, quantization):
+    """With several slices and blocks, a low last tile, an odd panel, and adapters."""
+    torch.manual_seed(0)
+    kernels = CpuKernels(build, quantization=quantization)
+    shapes = [(64, 4200, 250, False), (67, 1100, 290, True), (269, 70, 225, False), (530, 17, 514, True)]
+    for (rows, inputs, outputs, gated), stored in zip(shapes, itertools.cycle(STORED)):
+        x, adapters = torch.randn(rows, inputs), torch.randint(3, (rows,), dtype=torch.int32)
+        layer = kernels.pack(torch.randn(outputs, inputs).to(stored), torch.randn(outputs), gated=gated)
+        factors = torch.randn(4, inputs).numpy(), torch.randn(outputs, 4).numpy()
+        kernels.workspace.attach(layer.native, 1, *factors)
+        results = []
+        for each in rows, 50:
+            for part, numbers in zip(x.split(each), adapters.split(each), strict=True):
+                kernels.workspace.adapt(numbers.numpy())
+                with on_threads(1 + rows // 200):
+                    results.append(kernels.linear(part, layer))
+        assert torch.equal(results[0], torch.cat(results[1:]))
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="no compiler")
