@@ -4,7 +4,7 @@ import itertools
 import random
 import time
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -191,8 +191,8 @@ class Worker:
             kept, reason = cut_at_stop(text, sampling.stop, len(shown) >= sampling.max_new_tokens)
             if has_ended or kept != text:
                 self._calls.pop(number).handle.stop()
-                if len(cached := call.prompt + call.output[:-1]) % BLOCK:
-                    self._ends.add(_prefix_hashes(cached)[-1])
+                if (len(call.prompt) + len(cached := call.output[:-1])) % BLOCK:
+                    self._ends.add(reduce(_chained, cached, call.prefixes[-1]))
                 usage = Usage(len(call.prompt), None, len(call.output))
                 first = next(iter(call.token_times), None)
                 reply = Generation(kept, reason, usage, first_token_at=first, token_times=call.token_times)
@@ -233,7 +233,11 @@ class Worker:
 
 def _prefix_hashes(tokens: list[int]) -> list[int]:
     """For each token, a hash of it and all before it."""
-    return list(itertools.accumulate(tokens, lambda *both: hash(both), initial=0))[1:]
+    return list(itertools.accumulate(tokens, _chained, initial=0))[1:]
+
+
+def _chained(earlier: int, token: int) -> int:
+    return hash((earlier, token))
 
 
 def _tensor(tokens: list[int]) -> Any:
