@@ -17,6 +17,7 @@ from sglang_repro.protocol import (
     SystemInfo,
     Unsupported,
     refuse_extras,
+    require_choice,
 )
 
 STOPS_EARLY = {"min_new_tokens and stop": "this system would let a stop end the output before min_new_tokens"}
@@ -170,11 +171,6 @@ class Baseline(System):
             raise ValueError("the prompt is empty")
         if len(prompt.encode()) >= limit and len(self.model.tokenizer.encode(prompt)) >= limit:
             raise ContextLengthExceeded(f"the prompt is too long for the model's context of {limit}")
-
-
-def require_choice(setting: str, value: str, known: Sequence[str]) -> None:
-    if value not in known:
-        raise ValueError(f"{setting}={value} is not known; choose {' or '.join(known)}")
 
 
 def own_program(path: str | None, setting: str) -> Path | None:

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from sglang_repro.baselines import recipes
-from sglang_repro.baselines.base import STOPS_EARLY, Model, own_program, require_choice
+from sglang_repro.baselines.base import STOPS_EARLY, Model, own_program
 from sglang_repro.baselines.piped import PipedBaseline
-from sglang_repro.protocol import Unsupported, require_integer
+from sglang_repro.protocol import Unsupported, require_choice, require_integer
 
 
 class TextBaseline(PipedBaseline):
@@ -42,7 +42,7 @@ class Guidance(TextBaseline):
         dtype: str = "auto",
         quantization: str = "none",
     ) -> None:
-        require_choice("system.version", version, list(recipes.GUIDANCE))
+        require_choice("system.version", version, recipes.GUIDANCE)
         own, weights = own_program(python, "python"), _unquantised(model, dtype, quantization)
         self.honours = () if version == "0.1.8" else ("repetition_penalty", "min_p")
         self.start("guidance", own or recipes.guidance(version), weights, timeout, weights.worker_settings())

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from sglang_repro.baselines import recipes
-from sglang_repro.baselines.base import Model, own_program, require_choice
+from sglang_repro.baselines.base import Model, own_program
 from sglang_repro.baselines.piped import PipedBaseline
 from sglang_repro.inputs.machine import usable_cores
-from sglang_repro.protocol import Unsupported
+from sglang_repro.protocol import Unsupported, require_choice
 
 
 class Vllm(PipedBaseline):
