@@ -8,14 +8,15 @@ rules:
   admission: prompt  # The whole prompt must fit, and no blocks are kept free.
   prefill_first: false
   overtake_prefill: false
-  step_tokens: 8192  # As engine/arg_utils.py has for an H100 or H200. For a B200, 0.32 takes 16384.
+  step_tokens: 8192  # As engine/arg_utils.py has for an H100 or H200.
   max_running: 1024
   tree_attention: false  # 0.32 has no cascade attention.
   jump_forward: false
-by_card:  # As engine/arg_utils.py has for an A100, and for any card under 70 GiB.
+by_card:  # As engine/arg_utils.py has for an A100, for any card under 70 GiB, and for any of 160 GiB or more.
   a10g: &smaller {step_tokens: 2048, max_running: 256}
   a100: *smaller
   l40s: *smaller
+  b200: {step_tokens: 16384}
 # gpu_memory_utilization, less the peak of a trial step, which samples for max_running sequences.
 # 0.32 differs: its share is 0.92, and it takes its CUDA graphs' memory out of that too.
 # logit_bytes is not in its source. A test holds the pools against those that real servers reported.

@@ -91,11 +91,11 @@ def test_the_configs_own_quantization_is_the_default(config_of):
 
 def test_an_engine_chooses_by_the_card_unless_it_is_told(config_of):
     config = config_of(LLAMA_8B)
-    cases = ("h100", None), ("a100", None), ("a100", 8192)
+    cases = ("h100", None), ("a100", None), ("a100", 8192), ("b200", None)
     budgets = [
         deploy(config, card, engine="vllm", step_tokens=told).options.step_tokens for card, told in cases
     ]
-    assert budgets == [8192, 2048, 8192]
+    assert budgets == [8192, 2048, 8192, 16384]
     assert len({step_seconds(deploy(config, "h100", engine=engine)) for engine in ENGINES}) >= 4
 
 
