@@ -29,6 +29,7 @@ from sglang_repro.protocol import GenerateRequest, Generation, SamplingParams, S
 BLOCK = 32  # Tokens in a block of its KV cache, on a CPU.
 STEP_TOKENS = 1024  # Faster than its default of 256.
 DTYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
+CAPABILITIES = {"float32": "FP32", "bfloat16": "BF16", "float16": "FP16"}
 
 
 @dataclass
@@ -53,8 +54,12 @@ class Call:
 def serve(
     link: Link, model: str, exported: str, eos_ids: list[int], kv_tokens: int, options: dict[str, Any]
 ) -> None:
+    dtype = DTYPES[options["INFERENCE_PRECISION_HINT"]]
+    # Without the instructions it would fail obscurely, or compute in float32 under another name.
+    if CAPABILITIES[dtype] not in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        raise ValueError(f"OpenVINO cannot compute in {dtype} on this CPU; set system.dtype=float32")
     worker = Worker(link, model, exported, eos_ids, kv_tokens, options)
-    link.ready(genai.__version__, DTYPES[options["INFERENCE_PRECISION_HINT"]])
+    link.ready(genai.__version__, dtype)
     worker.run()
 
 

@@ -15,6 +15,7 @@ import sglang_repro as sgl
 import sglang_repro.run  # registers the schema
 from sglang_repro.harness.config import system_factory
 from sglang_repro.harness.systems.quality import Reference
+from sglang_repro.inputs.devices import cpu_has_bfloat16
 from sglang_repro.protocol import (
     EXTRA_SAMPLING,
     GenerateRequest,
@@ -117,10 +118,17 @@ def reference():
     ],
 )
 def test_a_lower_precision_is_named_and_stays_near_float32(name, quantization, reference):
-    backend = start(name, "system.dtype=bfloat16", f"system.quantization={quantization}")
+    dtype = "bfloat16"
+    if name == "openvino" and not cpu_has_bfloat16():
+        with pytest.raises(sgl.BackendError, match="cannot compute in bfloat16 on this CPU"):
+            start(name, "system.dtype=bfloat16")
+        if quantization == "none":
+            return
+        dtype = "float32"
+    backend = start(name, f"system.dtype={dtype}", f"system.quantization={quantization}")
     try:
         info, quality = backend.info(), reference.compare(backend)
-        assert (info.dtype, info.details["quantization"]) == ("bfloat16", quantization)
+        assert (info.dtype, info.details["quantization"]) == (dtype, quantization)
         least, most = {"none": (1e-5, 5e-3), "int8": (1e-3, 0.3), "int4": (1e-2, 0.5)}[quantization]
         assert least < quality["kl_divergence"] < most
         days = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday"]
