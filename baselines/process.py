@@ -71,8 +71,10 @@ class Child:
         return os.pread(self._log.fileno(), 2**20, max(0, size - 2**20)).decode(errors="replace")
 
     def last_words(self) -> str:
-        lines = self.log().strip().splitlines() or ["it wrote nothing"]
-        return next((line for line in reversed(lines[-30:]) if re.search("(?i)error", line)), lines[-1])[:300]
+        """From its last line about an error on, since the cause may come lines later."""
+        lines = self.log().strip().splitlines()[-30:] or ["it wrote nothing"]
+        start = max((at for at, line in enumerate(lines) if re.search("(?i)error", line)), default=-1)
+        return " ".join(" ".join(lines[start:]).split())[:500]
 
     def peak_memory_mb(self) -> float | None:
         """Summed over its processes, on Linux."""

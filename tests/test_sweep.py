@@ -66,7 +66,7 @@ def test_cells_take_turns_and_a_slow_system_is_compared_on_the_same_programs(tin
 
 
 def test_a_crash_or_a_hang_fails_its_own_cell_with_its_log(tiny, tmp_path):
-    crash = script(tmp_path / "crash", "echo 'ImportError: no such kernel' >&2; exit 3")
+    crash = script(tmp_path / "crash", "printf 'up\\nImportError:\\n no such kernel\\n' >&2; exit 3")
     hang = script(tmp_path / "hang", f"sleep 600 & echo $! > {tmp_path}/pid; wait")
     sweep = [*tiny, "system=lmql", f"system.python={crash},{hang}", "system.timeout=2"]
     done = call("run", *sweep, cwd=tmp_path)
