@@ -126,41 +126,42 @@ constexpr bool kHasBFloat16 = false;
 Vec dot_bfloat16(Vec sums, BitVec a, BitVec b);  // named only in code that these builds discard
 #endif
 
-// Four bytes of `a` by four signed ones of `b`, or else two int16 by two. Only NEON takes bytes of `a` with a sign,
-// so elsewhere `a` holds its numbers plus an offset.
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
-constexpr bool kHasByteDot = true, kNeedsOffset = true;
-#elif defined(__ARM_FEATURE_DOTPROD)
-constexpr bool kHasByteDot = true, kNeedsOffset = false;
-#else
-constexpr bool kHasByteDot = false, kNeedsOffset = true;
-#endif
-constexpr uint16_t kWeightOffset = kNeedsOffset ? 128 : 0;
-
 // GCC would else regroup an unrolled loop's additions, and hold all their terms on the stack.
-ALWAYS_INLINE IntVec add_now(IntVec sums, BitVec terms) {
-  terms += (BitVec)sums;
+template <class V>
+ALWAYS_INLINE V add_now(V sums, V terms) {
+  terms += sums;
 #if defined(__FMA__)
   asm("" : "+v"(terms));
 #endif
-  return (IntVec)terms;
+  return terms;
 }
 
-ALWAYS_INLINE IntVec dot_integers(IntVec sums, BitVec a, BitVec b) {
-#if defined(__AVX512VNNI__)
-  return (IntVec)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
-#elif defined(__AVXVNNI__)
-  return (IntVec)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
-#elif defined(__AVX512F__)
-  return add_now(sums, (BitVec)_mm512_madd_epi16((__m512i)a, (__m512i)b));
+// Two int16 by two.
+ALWAYS_INLINE IntVec dot_shorts(IntVec sums, Shorts a, Shorts b) {
+#if defined(__AVX512F__)
+  return (IntVec)add_now((BitVec)sums, (BitVec)_mm512_madd_epi16((__m512i)a, (__m512i)b));
 #elif defined(__AVX2__)
-  return add_now(sums, (BitVec)_mm256_madd_epi16((__m256i)a, (__m256i)b));
-#elif defined(__ARM_FEATURE_DOTPROD)
-  return (IntVec)vdotq_s32((int32x4_t)sums, (int8x16_t)a, (int8x16_t)b);
+  return (IntVec)add_now((BitVec)sums, (BitVec)_mm256_madd_epi16((__m256i)a, (__m256i)b));
 #else
   const auto high = [](BitVec v) { return (BitVec)((IntVec)v >> 16); };
-  return (IntVec)((BitVec)sums + high(a) * high(b) + high(a << 16) * high(b << 16));
+  return (IntVec)((BitVec)sums + high((BitVec)a) * high((BitVec)b) + high((BitVec)a << 16) * high((BitVec)b << 16));
 #endif
 }
+
+// Four bytes of `a` by four signed ones of `b`. Only NEON takes bytes of `a` with a sign, so elsewhere `a` holds its
+// numbers plus an offset. Without an instruction for this, the limit of `dot_byte_pairs` holds.
+#if defined(__AVX512VNNI__)
+constexpr bool kHasByteDot = true, kNeedsOffset = true;
+ALWAYS_INLINE IntVec dot_bytes(IntVec sums, BitVec a, BitVec b) { return (IntVec)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)a, (__m512i)b); }
+#elif defined(__AVXVNNI__)
+constexpr bool kHasByteDot = true, kNeedsOffset = true;
+ALWAYS_INLINE IntVec dot_bytes(IntVec sums, BitVec a, BitVec b) { return (IntVec)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b); }
+#elif defined(__ARM_FEATURE_DOTPROD)
+constexpr bool kHasByteDot = true, kNeedsOffset = false;
+ALWAYS_INLINE IntVec dot_bytes(IntVec sums, BitVec a, BitVec b) { return (IntVec)vdotq_s32((int32x4_t)sums, (int8x16_t)a, (int8x16_t)b); }
+#else
+constexpr bool kHasByteDot = false, kNeedsOffset = true;
+ALWAYS_INLINE IntVec dot_bytes(IntVec sums, BitVec a, BitVec b) { return dot_shorts(sums, dot_byte_pairs(a, b), Shorts{} + 1); }
+#endif
 
 }  // namespace INSTRUCTIONS

@@ -1,4 +1,4 @@
-// y = x W^T + b, by any of the products in products.h.
+// y = x W^T + b, by any of the products in products.h and integer_products.h.
 //
 // W is packed once into panels of two vectors of outputs, each panel one stream along the inputs. A tile
 // of rows times a panel then lives in registers. Every output is summed in the same order whatever the
@@ -13,7 +13,7 @@
 namespace INSTRUCTIONS {
 
 constexpr int kBlockBytes = 256 << 10;  // of the tiles that share a panel, and are to stay in L2
-constexpr int kPrefetchBytes = 4096;
+constexpr int kPrefetchBytes = kIsOlderZen ? 1536 : 4096;
 
 // A gated layer holds the gate's rows, then as many of the up projection's. A panel has a vector of each.
 class Linear {
@@ -58,8 +58,11 @@ class PackedLinear final : public Linear {
   using Input = typename Product::Input;
   static constexpr bool kIsQuantised = std::is_base_of_v<IntegerProduct, Product>, kIsInt4 = std::is_same_v<Product, Int4Product>;
   static constexpr bool kOnAmx = kHasAmx && !std::is_same_v<Input, float>;
-  static constexpr bool kMayUnpack = kIsInt4 && kHasByteDot;
+  static constexpr bool kMayUnpack = kIsInt4 && kHasByteDot, kIsCoded = kIsInt4 && !kHasByteDot;
+  static constexpr bool kSetsAside = std::is_same_v<Product, Int8Product> && !kHasByteDot;
   static constexpr int kRun = Product::kRun, kVecs = kRun / kLanes;
+  // Of a tile. Without an instruction of its own, `dot_bytes` takes the registers of a row.
+  static constexpr int kRows = kIsCoded ? kCodedTileRows : kTileRows - kSetsAside;
   static constexpr int kUnpackedFrom = kOnAmx ? kTileRows / 2 : kTileRows * 3 / 2;  // rows
   static constexpr bool kMayBeBroad = kIsOlderXeon && (kHasByteDot || !kIsQuantised);
   using Unpacked = std::conditional_t<kIsQuantised, Int8Product, FloatProduct<float>>;
@@ -105,14 +108,12 @@ class PackedLinear final : public Linear {
 
   // What is left of a row of int8 weights: an embedding needs no copy of its own.
   void dequantise(int64_t output, float* to, Buffer& scratch) const {
-    float *const row = scratch.floats(depth_), *next = row;
+    float* const row = scratch.floats(depth_);
     const int64_t column = column_of(output), half = column / kLanes % 2, lane = column % kLanes;
     const Run* const panel = weights_ + column / kPanel * runs_;
-    for (const Run* run = panel; run < panel + runs_; run++)
-      for (int step = 0; step < kRun / Product::kWord; step++) {
-        const uint32_t word = Product::weights(*run, 0, step, half)[lane];
-        for (int bit = 0; bit < 32; bit += Product::kInputBits) *next++ = int8_t((word >> bit) - kWeightOffset) * affine_[column / kPanel].scale[half][lane];
-      }
+    const float scale = affine_[column / kPanel].scale[half][lane];
+    for (int64_t run = 0; run < runs_; run++)
+      UNROLL for (int k = 0; k < kRun; k++) row[run * kRun + k] = Product::weight(panel[run], k, half, lane) * scale;
     for (int64_t k = 0; k < depth_; k += kRotated) rotate(reinterpret_cast<Vec*>(row + k));
     std::copy_n(row, inputs, to);
   }
@@ -125,7 +126,7 @@ class PackedLinear final : public Linear {
     // Broad tiles make fewer items of work, and each thread needs several, so that all end together.
     const int64_t pairs = ceil_div(panels_, 2), broad_blocks = ceil_div(rows, kBroadTiles * kBroadRows);
     const bool is_broad = kMayBeBroad && rows >= kBroadFrom && broad_blocks * pairs >= 4 * omp_get_max_threads();
-    const int64_t level = ceil_div(rows, ceil_div(rows, is_broad ? kBroadRows : kTileRows));  // 16 rows are 8 + 8, not a full tile and a few
+    const int64_t level = ceil_div(rows, ceil_div(rows, is_broad ? kBroadRows : kRows));  // 16 rows are 8 + 8, not a full tile and a few
     const int64_t height = kOnAmx ? 2 * kAmxRows : level, tiles = ceil_div(rows, height);
     const int64_t blocks = is_broad ? broad_blocks : ceil_div(tiles, std::max<int64_t>(kBlockBytes / (height * depth_ * sizeof(Input)), 8));
     const auto rows_in = [&](int64_t tile) { return int(std::min(height, rows - tile * height)); };
@@ -136,19 +137,21 @@ class PackedLinear final : public Linear {
     const int64_t own_floats = std::max<int64_t>(depth_, own_bytes / sizeof(float)), all_own = omp_get_max_threads() * own_floats;
     const int64_t overhang = kAmxRows * kCacheLine;  // AMX loads 16 rows even where a tile has fewer
     const int64_t normed_floats = adapted && norm.gain ? rows * depth_ : 0;  // adapters take their input in float32
-    float* const floats =
-        scratch.floats(all_own + normed_floats + (rows * (depth_ * sizeof(Input) + sizeof(Quantised)) + overhang) / sizeof(float));
+    const int64_t row_bytes = depth_ * sizeof(Input) + sizeof(Quantised) + aside_room() * sizeof(SetAside);
+    float* const floats = scratch.floats(all_own + normed_floats + (rows * row_bytes + overhang) / sizeof(float));
     float* const normed = floats + all_own;
     Input* const packed = reinterpret_cast<Input*>(normed + normed_floats);
     Quantised* const quantised = reinterpret_cast<Quantised*>(packed + rows * depth_);
+    SetAside* const aside = reinterpret_cast<SetAside*>(quantised + rows);
     const auto pack = [&](int64_t row, float* own) {
       if (normed_floats) normalise(x + row * inputs, inputs, norm, normed + row * inputs);
       Input* const to = packed + row / height * height * depth_ + row % height * kRun;
       quantised[row] = pack_row(x + row * inputs, norm, to, rows_in(row / height), own);
+      if constexpr (kSetsAside) SetAside::take(to, runs_, rows_in(row / height) * kRun, aside + row * aside_room());
     };
     const auto tile_at = [&](int64_t at) {
       const int64_t top = at * height;
-      return Tile{packed + top * depth_, quantised + top, adapted ? &adapted->updates[top] : nullptr, top, rows_in(at)};
+      return Tile{packed + top * depth_, quantised + top, aside + top * aside_room(), adapted ? &adapted->updates[top] : nullptr, top, rows_in(at)};
     };
 
     const int64_t span = 1 + is_broad, each_block = is_broad ? pairs : panels_;  // an item is a block of tiles times `span` panels
@@ -193,10 +196,13 @@ class PackedLinear final : public Linear {
   struct Tile {
     const Input* x;
     const Quantised* quantised;
+    const SetAside* aside;
     const Update* updates;
     int64_t top;
     int rows;
   };
+
+  int64_t aside_room() const { return kSetsAside ? SetAside::room(runs_) : 0; }
 
   // A row as `Product::pack` takes it, a lane for each weight. Returns its scale.
   template <class Stored>
@@ -241,16 +247,12 @@ class PackedLinear final : public Linear {
     const auto read = [=, size = inputs](int64_t k, Vec* v) __attribute__((always_inline)) {
       k + kRun <= size ? read_part(k, v, kRun) : read_part(k, v, size - k);  // the first has no edge to look for
     };
-    const auto put = [=](int64_t k, const auto* v) __attribute__((always_inline)) {
-      UNROLL for (int i = 0; i < kRun; i += kLanes) {
-        if constexpr (!std::is_same_v<Product, Int4AsCodes>) store(to + k * tile_rows + i, v[i / kLanes]);
-        else if (i % kGroup == 0) Product::put_group(to + k * tile_rows + i, v + i / kLanes);
-      }
-    };
-    if constexpr (kIsQuantised) return quantise(depth_, floats, read, put);
+    if constexpr (kIsQuantised)
+      return quantise(depth_, floats, read, [=](int64_t k, const BitVec* v) __attribute__((always_inline)) { Product::put(to + k * tile_rows, v); });
     else for (int64_t k = 0, depth = depth_; k < depth; k += kRun) {
       Vec v[kVecs];
-      read(k, v), put(k, v);
+      read(k, v);
+      UNROLL for (int i = 0; i < kVecs; i++) store(to + k * tile_rows + i * kLanes, v[i]);
     }
     return {};
   }
@@ -265,13 +267,16 @@ class PackedLinear final : public Linear {
         if (!gated) __builtin_prefetch(y + row * width + kLanes, 1);
       }
     };
-    Vec sums[kOnAmx ? 4 * kAmxRows : 2 * kTileRows];
+    Vec sums[kOnAmx ? 4 * kAmxRows : 2 * kRows];
     if constexpr (kOnAmx && !std::is_same_v<By, Int4Product>) {
       const int each = ceil_div(tile.rows, runs_);
       multiply_tile_on_amx<By>(tile.x, tile.rows, weights, runs_, ahead, sums, [&](int run) { fetch_results(run * each, each); });
     } else {
       fetch_results(0, tile.rows);
-      multiply_tile<By>(tile.x, tile.rows, weights, runs_, ahead, sums);
+      if constexpr (kIsCoded) multiply_coded_tile(tile.x, tile.rows, weights, runs_, ahead, sums);
+      else multiply_tile<By, kRows>(tile.x, tile.rows, weights, runs_, ahead, sums);
+      if constexpr (kSetsAside)
+        for (int row = 0; row < tile.rows; row++) SetAside::add(tile.aside + row * aside_room(), weights, sums + 2 * row);
     }
     finish(sums, tile, panel, y, (gated ? outputs / 2 : outputs) - column, into);
   }
@@ -308,14 +313,18 @@ class PackedLinear final : public Linear {
   __attribute__((noinline)) void finish(const Vec* sums, const Tile tile, int64_t panel, float* to, int64_t room, const Into& shared) const {
     const Into into = shared;  // or else each store would make the compiler read it again
     const int64_t width = into.width(outputs), second = gated ? outputs / 2 : kLanes;
-    const Affine affine = affine_[panel];
+    // Copied as one struct, they would go in halves on AVX2, and their loads would stall.
+    const Vec scale[2] = {affine_[panel].scale[0], affine_[panel].scale[1]}, bias[2] = {affine_[panel].bias[0], affine_[panel].bias[1]};
     const auto write = [&](Activation activation, int64_t room) __attribute__((always_inline)) {
       for (int row = 0; row < tile.rows; row++, to += width) {
         Vec v[2];
         UNROLL for (int half = 0; half < 2; half++) {
-          const IntVec integers = (IntVec)((BitVec)sums[2 * row + half] - kWeightOffset * uint32_t(tile.quantised[row].sum));
-          if constexpr (!kIsQuantised) v[half] = sums[2 * row + half] + affine.bias[half];
-          else v[half] = multiply_add(__builtin_convertvector(integers, Vec) * tile.quantised[row].scale, affine.scale[half], affine.bias[half]);
+          if constexpr (kIsQuantised) {
+            const IntVec integers = (IntVec)((BitVec)sums[2 * row + half] - Product::kOffset * uint32_t(tile.quantised[row].sum));
+            v[half] = multiply_add(__builtin_convertvector(integers, Vec) * tile.quantised[row].scale, scale[half], bias[half]);
+          } else {
+            v[half] = sums[2 * row + half] + bias[half];
+          }
         }
         if (__builtin_expect(tile.updates && tile.updates[row].adapter, 0))
           UNROLL for (int half = 0; half < 2; half++) v[half] += tile.updates[row].adapter->expand(2 * panel + half, tile.updates[row].low);

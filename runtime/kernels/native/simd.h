@@ -27,7 +27,10 @@ ALWAYS_INLINE void store_bits(void* to, V v) { std::memcpy(to, &v, sizeof v); }
 // The integers are taken from the low bits of each lane.
 ALWAYS_INLINE void store(float* to, Vec v) { store_bits(to, v); }
 ALWAYS_INLINE void store(int16_t* to, BitVec v) { store_bits(to, __builtin_convertvector(v, HalfVec)); }
-ALWAYS_INLINE void store(int8_t* to, BitVec v) { store_bits(to, __builtin_convertvector(v, ByteVec)); }
+ALWAYS_INLINE void store(int8_t* to, BitVec v) {
+  if constexpr (kLanes == 16) store_bits(to, __builtin_convertvector(v, ByteVec));
+  else store_bits(to, __builtin_convertvector(__builtin_convertvector(v, HalfVec), ByteVec));  // in one step, GCC goes lane by lane
+}
 
 // To the nearest, ties to even.
 ALWAYS_INLINE void store(BFloat16* to, Vec v) {

@@ -4,14 +4,16 @@
 #pragma once
 
 #include "amx.h"
-#include "products.h"
+#include "integer_products.h"
 
 namespace INSTRUCTIONS {
 
 // A build's instructions tell which CPUs mostly take it, and so what it is tuned for.
-constexpr bool kIsOlderXeon = kLanes == 16 && !kHasBFloat16, kIsZen = kHasBFloat16 && !kHasAmx;
+constexpr bool kIsOlderXeon = kLanes == 16 && !kHasBFloat16;
+constexpr bool kIsOlderZen = kLanes == 8 && !kHasByteDot, kIsZen = kIsOlderZen || (kHasBFloat16 && !kHasAmx);
 // A row has two accumulators. An older Xeon gains from the highest tile that fits; the others leave a quarter of the registers.
 constexpr int kTileRows = kIsOlderXeon ? 14 : kRegisters * 3 / 8;
+constexpr int kCodedTileRows = 16;
 constexpr int kCacheLine = 64;
 
 // Which weights a tile fetches while it computes: the bytes from one run's to the next, and from one group's to the next.
@@ -27,7 +29,7 @@ ALWAYS_INLINE void fetch_lines(const char* at) {
 }
 
 // Gives two vectors of sums a row. Vector registers need the row count as a template argument.
-template <class Product, int Rows = kTileRows>
+template <class Product, int Rows>
 __attribute__((noinline)) void multiply_tile(const typename Product::Input* tile, int rows, const typename Product::Run* run,
                                              int64_t runs, Ahead ahead, Vec* sums) {
   if constexpr (Rows > 1)
@@ -53,6 +55,21 @@ __attribute__((noinline)) void multiply_tile(const typename Product::Input* tile
     }
   }
   UNROLL for (int row = 0; row < Rows; row++) sums[2 * row] = (Vec)left[row], sums[2 * row + 1] = (Vec)right[row];
+}
+
+// Int4AsCodes' weights for one half fill the registers, so its sums stay in memory.
+__attribute__((noinline)) inline void multiply_coded_tile(const int16_t* tile, int rows, const Int4Run* run, int64_t runs, Ahead ahead, Vec* sums) {
+  constexpr int kRun = Int4AsCodes::kRun, kGroups = Int4AsCodes::kGroups;
+  std::fill_n(sums, 2 * rows, Vec{});
+  for (const auto* const end = run + runs; run < end; run++, tile += rows * kRun, ahead.at += ahead.stride)
+    UNROLL for (int group = 0; group < kGroups; group++) {
+      fetch_lines<sizeof *run / kGroups, kIsZen>(ahead.at + group * ahead.gap);
+      UNROLL for (int half = 0; half < 2; half++) {
+        const auto w = Int4AsCodes::weights(*run, group, half);
+        for (int row = 0; row < rows; row++)
+          sums[2 * row + half] = (Vec)Int4AsCodes::add((IntVec)sums[2 * row + half], w, tile + row * kRun + group * kRun / kGroups);
+      }
+    }
 }
 
 // The same layouts serve AMX: a run of 16 rows is one register, and so is a run of a panel's half.

@@ -64,7 +64,10 @@ struct VectorProducts {
   ALWAYS_INLINE const float* as_floats(const Kv* head, int place) const {
     if constexpr (std::is_same_v<Kv, float>) return head;
     Vec* const floats = room + place * keys.vectors();
-    for (int d = 0; d < keys.size; d += kLanes) floats[d / kLanes] = widen(head + d, keys.size - d);
+    const size_t whole = size_t(keys.size) / kLanes, rest = size_t(keys.size) % kLanes;
+#pragma GCC unroll 8
+    for (size_t v = 0; v < whole; v++) floats[v] = widen(head + v * kLanes);
+    if (rest) floats[whole] = widen(head + whole * kLanes, rest);
     return reinterpret_cast<const float*>(floats);
   }
 };

@@ -14,6 +14,7 @@ from sglang_repro.inputs.devices import CPU, QUANTIZATIONS, choose_dtype
 from sglang_repro.runtime.kernels import choose_kernels, cpu
 from sglang_repro.runtime.kernels.agreement import require_agreement
 from sglang_repro.runtime.kernels.cpu import CpuKernels, runnable_builds
+from sglang_repro.runtime.kernels.formats.int8 import rotate
 from sglang_repro.runtime.kernels.operands import Heads
 from sglang_repro.runtime.kernels.reference import Kernels
 from sglang_repro.runtime.models.vision_layers import replace_layers
@@ -103,6 +104,15 @@ def check_int8(build):
     torch.testing.assert_close(product(kernels, signed, signed, None), signed @ signed.T)
     odd = torch.tensor([[0.0, 0.0], [torch.nan, 1.0]])
     assert product(kernels, odd, odd, None).isnan().tolist() == [[False, True], [True, True]]
+
+    # Pairs of inputs either side of what 16 bits can sum. A first integer of 127 makes each scale 1.
+    x, weight = (
+        torch.tensor(values)[torch.randint(len(values), (19, 192))]
+        for values in ([-127.0, -65, -64, -1, 0, 1, 2, 64, 65, 127], [-127.0, 0, 126, 127])
+    )
+    x[:, 0] = weight[:, 0] = 127
+    x[3, 1:] = 0
+    assert torch.equal(product(kernels, rotate(x), rotate(weight), None), x @ weight.T)
 
 
 def check_int4(build):
