@@ -65,7 +65,7 @@ struct VectorProducts {
     if constexpr (std::is_same_v<Kv, float>) return head;
     Vec* const floats = room + place * keys.vectors();
     const size_t whole = size_t(keys.size) / kLanes, rest = size_t(keys.size) % kLanes;
-#pragma GCC unroll 8
+#pragma GCC unroll 2
     for (size_t v = 0; v < whole; v++) floats[v] = widen(head + v * kLanes);
     if (rest) floats[whole] = widen(head + whole * kLanes, rest);
     return reinterpret_cast<const float*>(floats);
