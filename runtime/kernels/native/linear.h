@@ -202,6 +202,7 @@ class PackedLinear final : public Linear {
     int rows;
   };
 
+  int64_t panel_width() const { return gated ? kLanes : kPanel; }  // in the result
   int64_t aside_room() const { return kSetsAside ? SetAside::room(runs_) : 0; }
 
   // A row as `Product::pack` takes it, a lane for each weight. Returns its scale.
@@ -259,8 +260,8 @@ class PackedLinear final : public Linear {
 
   template <class By>
   ALWAYS_INLINE void multiply(const Tile& tile, const typename By::Run* weights, int64_t panel, Ahead ahead, const Into& into) const {
-    const int64_t column = panel * (gated ? kLanes : kPanel), width = into.width(outputs);
-    float* const y = into.y + tile.top * width + column;
+    const int64_t width = into.width(outputs);
+    float* const y = into.y + tile.top * width + panel * panel_width();
     const auto fetch_results = [&](int first, int count) __attribute__((always_inline)) {
       for (int row = first; row < std::min(tile.rows, first + count); row++) {
         __builtin_prefetch(y + row * width, 1);
@@ -278,7 +279,7 @@ class PackedLinear final : public Linear {
       if constexpr (kSetsAside)
         for (int row = 0; row < tile.rows; row++) SetAside::add(tile.aside + row * aside_room(), weights, sums + 2 * row);
     }
-    finish(sums, tile, panel, y, (gated ? outputs / 2 : outputs) - column, into);
+    finish(sums, tile, panel, y, into);
   }
 
   // The tiles from `first` up to `stop`, by this panel and the next. A last panel that has no next is paired with itself.
@@ -288,7 +289,7 @@ class PackedLinear final : public Linear {
     UnpackedRun* const unpacked = reinterpret_cast<UnpackedRun*>(own);
     BroadSums* const partial = reinterpret_cast<BroadSums*>(own + 2 * kSliceBytes / sizeof(float));
     const int64_t panels[2] = {panel, std::min(panel + 1, panels_ - 1)}, slices = ceil_div(runs_, kSliceBytes / sizeof(UnpackedRun));
-    const int64_t width = into.width(outputs), each = gated ? kLanes : kPanel, share = ceil_div(sizeof(Run), stop - first);
+    const int64_t width = into.width(outputs), each = panel_width(), share = ceil_div(sizeof(Run), stop - first);
     for (int64_t number = 0; number < slices; number++) {
       const int64_t begin = number * runs_ / slices, runs = (number + 1) * runs_ / slices - begin;
       const bool is_last = number + 1 == slices;
@@ -303,16 +304,16 @@ class PackedLinear final : public Linear {
         const BroadAhead ahead{next, int64_t(runs_ * sizeof(Run)), share, y, width, is_last ? tile.rows : 0, 2 * each};
         BroadSums& sums = partial[slices > 1 ? at - first : 0];
         multiply_broad_tile<Unpacked>(tile.x + begin * kRun * tile.rows, tile.rows, slice, ahead, sums);
-        for (int i = 0; is_last && panel + i <= panels[1]; i++)
-          finish(sums[i], tile, panel + i, y + i * each, (gated ? outputs / 2 : outputs) - (panel + i) * each, into);
+        for (int i = 0; is_last && panel + i <= panels[1]; i++) finish(sums[i], tile, panel + i, y + i * each, into);
       }
     }
   }
 
   // Writes two vectors a row. Not inlined, so that every path rounds alike.
-  __attribute__((noinline)) void finish(const Vec* sums, const Tile tile, int64_t panel, float* to, int64_t room, const Into& shared) const {
+  __attribute__((noinline)) void finish(const Vec* sums, const Tile tile, int64_t panel, float* to, const Into& shared) const {
     const Into into = shared;  // or else each store would make the compiler read it again
     const int64_t width = into.width(outputs), second = gated ? outputs / 2 : kLanes;
+    const int64_t room = (gated ? outputs / 2 : outputs) - panel * panel_width();
     // Copied as one struct, they would go in halves on AVX2, and their loads would stall.
     const Vec scale[2] = {affine_[panel].scale[0], affine_[panel].scale[1]}, bias[2] = {affine_[panel].bias[0], affine_[panel].bias[1]};
     const auto write = [&](Activation activation, int64_t room) __attribute__((always_inline)) {
