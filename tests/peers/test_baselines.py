@@ -120,9 +120,9 @@ def reference():
 def test_a_lower_precision_is_named_and_stays_near_float32(name, quantization, reference):
     dtype = "bfloat16"
     if name == "openvino" and not cpu_has_bfloat16():
-        with pytest.raises(sgl.BackendError, match="cannot compute in bfloat16 on this CPU"):
-            start(name, "system.dtype=bfloat16")
         if quantization == "none":
+            with pytest.raises(sgl.BackendError, match="cannot compute in bfloat16 on this CPU"):
+                start(name, "system.dtype=bfloat16")
             return
         dtype = "float32"
     backend = start(name, f"system.dtype={dtype}", f"system.quantization={quantization}")
