@@ -42,6 +42,13 @@ def larger_model(results):
     yield from _compared(_contests(by_shape), "Shape")
 
 
+def on_avx2(results):
+    contests = _contests(results.sweep("avx2_peers"))
+    yield from _compared(contests)
+    most = geometric_mean(contest[0].estimate.value / _share(contest[0].ours) for contest in contests)
+    yield f"If we ran at the limit, the mean would be {most:.2f}x."
+
+
 def quality(results):
     cells = results.sweep("peers", "int8", "shapes*", "larger*", where=lambda cell: "quality" in cell.result)
     rows = []
@@ -75,7 +82,7 @@ def transformers_class(results):
 
 
 def leads_in_brief(results):
-    usual, eight, large = map(_contests, results.each("peers", "int8", "larger*"))
+    usual, avx2, eight, large = map(_contests, results.each("peers", "avx2_peers", "int8", "larger*"))
     (bits,) = _precisions(usual)
     streams, batches = ([one for one in large if _is_stream(one) == wanted] for wanted in (True, False))
     yield f"""**Today's engines cache prefixes too.** We ran {_peers_of(usual)} on {number(len(usual))}
@@ -83,8 +90,8 @@ def leads_in_brief(results):
         {bold(_span(usual) + " as fast")}, with a geometric mean of {_mean(usual)}, on a CPU where all compute
         at {bits} bits. At 8 bits the mean is {_mean(eight)}. On {_model(large[0][0].ours)} at
         {listed(sorted(_precisions(large), key=int))} bits, over the fastest of {_peers_of(large)}, it is
-        {_span(batches)} for plain batches and {_span(streams)} for one stream. Our vLLM is a third party's
-        CPU build.
+        {_span(batches)} for plain batches and {_span(streams)} for one stream. On another CPU, with only
+        AVX2, the mean with no flags is {_mean(avx2)}. Our vLLM is a third party's CPU build.
         [Performance](docs/performance.md) has the CPUs, the intervals and the cost in quality."""
 
 
@@ -118,15 +125,18 @@ def _table(contests, title):
     rows = []
     for contest in contests:
         ours, over = contest[0].ours, {one.baseline.system: one for one in contest}
-        limit = min(ours.by_round("roofline.limit_s").values()) / ours.metrics["duration_s"]
         leads = {name: bold(one.estimate.spelled(), one is contest[0]) for name, one in over.items()}
         rows.append(
             {title: _load(ours), "Bits": bits_of(ours)}
             | {"Our seconds": f"{geometric_mean(ours.by_round('duration_s').values()):.2f}"}
             | {f"Over {peer}": leads.get(name, "") for name, peer in PEERS.items()}
-            | {"Share of the limit": f"{limit:.0%}"}
+            | {"Share of the limit": f"{_share(ours):.0%}"}
         )
     return table(rows)
+
+
+def _share(cell):
+    return min(cell.by_round("roofline.limit_s").values()) / cell.metrics["duration_s"]
 
 
 def _standing(contests):
