@@ -49,6 +49,10 @@ def on_avx2(results):
     yield f"If we ran at the limit, the mean would be {most:.2f}x."
 
 
+def larger_on_avx2(results):
+    yield from _compared(_contests(results.sweep("avx2_larger*")), "Shape")
+
+
 def quality(results):
     cells = results.sweep("peers", "int8", "shapes*", "larger*", where=lambda cell: "quality" in cell.result)
     rows = []
