@@ -38,8 +38,7 @@ def plain_shapes(results):
 
 
 def larger_model(results):
-    by_shape = sorted(results.sweep("larger*"), key=_load)
-    yield from _compared(_contests(by_shape), "Shape")
+    yield from _by_shape(results.sweep("larger*"))
 
 
 def on_avx2(results):
@@ -50,7 +49,7 @@ def on_avx2(results):
 
 
 def larger_on_avx2(results):
-    yield from _compared(_contests(results.sweep("avx2_larger*")), "Shape")
+    yield from _by_shape(results.sweep("avx2_larger*"))
 
 
 def quality(results):
@@ -123,6 +122,10 @@ def _compared(contests, title="Workload"):
     mean = f"Over the fastest peer, the geometric mean is {bold(_mean(contests))}. "
     yield mean * (title == "Workload") + _standing(contests)
     yield from _caveats(contests)
+
+
+def _by_shape(cells):
+    yield from _compared(_contests(sorted(cells, key=_load)), "Shape")
 
 
 def _table(contests, title):
