@@ -90,7 +90,7 @@ def _figures(cell: Cell, group: list[Cell]) -> dict[str, str]:
         return paced | {LEAD: ratio, "Notes": "; ".join(notes)}
     shown = ["n/a" if count is None else f"{count:,.0f}" for count in tokens_of(result).values()]
     # Another system's limit is that of the same programs on our engine.
-    limit = (_limit(cell) or _limit(reference or cell)) if result["status"] == "ok" else None
+    limit = (least_limit(cell) or least_limit(reference or cell)) if result["status"] == "ok" else None
     if limit and limit > PAST_THE_LIMIT * result["metrics"]["duration_s"]:
         notes.append("PAST THE LIMIT: it did less work, or on other hardware")
     share = f"{limit / result['metrics']['duration_s']:.0%}" if limit else "n/a"
@@ -133,7 +133,7 @@ def _pairing(cell: Cell, reference: Cell, group: list[Cell]) -> Iterator[str]:
             yield f"the ratio pairs {ratio.rounds} of their {paired}s, so it is not the figures' quotient"
 
 
-def _limit(cell: Cell) -> float | None:
+def least_limit(cell: Cell) -> float | None:
     """The shortest roofline time of its rounds: ceilings measured in a slow spell would flatter."""
     return min(filter(None, cell.by_round("roofline.limit_s").values()), default=None)
 

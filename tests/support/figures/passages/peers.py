@@ -4,6 +4,7 @@ from decimal import Decimal
 from statistics import geometric_mean
 
 from sglang_repro.analysis.paper.evidence import Gain
+from sglang_repro.analysis.statistics.comparison import least_limit
 from sglang_repro.analysis.statistics.pairing import bits_of, speed_ups, unequal_work
 from sglang_repro.results.cells import grouped
 from tests.support.figures.published import Missing, having, the
@@ -143,7 +144,7 @@ def _table(contests, title):
 
 
 def _share(cell):
-    return min(cell.by_round("roofline.limit_s").values()) / cell.metrics["duration_s"]
+    return least_limit(cell) / cell.metrics["duration_s"]
 
 
 def _standing(contests):
