@@ -1,6 +1,6 @@
-"""Puts the layers of a CLIP or SigLIP encoder on the CPU kernels."""
+"""Puts a CLIP or SigLIP encoder, and the products around it, on the CPU kernels."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,23 @@ def replace_layers(model: nn.Module, ops: CpuKernels) -> None:
         if layer.mlp.config.hidden_act in ACTIVATIONS:
             layer.forward = EncoderLayer(layer, ops, shared_pool)
             del layer.self_attn, layer.mlp
+    # PyTorch may split the sums of these by the number of threads, which would change an image's bits.
+    for part in model.modules():
+        if isinstance(part, nn.Linear):
+            part.forward = partial(_project, _packed(ops, part))  # type: ignore[method-assign]
+            del part.weight
+        elif isinstance(part, nn.Conv2d):
+            part.forward = partial(_embed_patches, _packed(ops, part), part.stride[0])  # type: ignore[method-assign]
+
+
+def _project(matrix: Matrix, x: Tensor) -> Tensor:
+    return matrix.multiply(x.flatten(end_dim=-2)).view(*x.shape[:-1], -1)
+
+
+def _embed_patches(matrix: Matrix, side: int, pixels: Tensor) -> Tensor:
+    """From and to [tile, channel, y, x]. Patches do not overlap, so the convolution is one product."""
+    patches = pixels.unfold(2, side, side).unfold(3, side, side).movedim(1, 3)
+    return _project(matrix, patches.flatten(3)).movedim(3, 1)
 
 
 class EncoderLayer:
@@ -72,8 +89,10 @@ def _all_seeing(rows: np.ndarray, seen: np.ndarray) -> Batch:
     return Batch(rows.astype(np.int64), last, rows, torch.from_numpy(seen), [0], whole)
 
 
-def _packed(ops: CpuKernels, *stacked: nn.Linear) -> Matrix:
-    return ops.pack(*(torch.cat([getattr(one, n).detach() for one in stacked]) for n in ("weight", "bias")))
+def _packed(ops: CpuKernels, *stacked: nn.Linear | nn.Conv2d) -> Matrix:
+    weight = torch.cat([one.weight.detach().flatten(1) for one in stacked])
+    biases = [one.bias.detach() for one in stacked if one.bias is not None]
+    return ops.pack(weight, torch.cat(biases) if biases else None)
 
 
 def _norm(theirs: nn.LayerNorm) -> Norm:
