@@ -24,6 +24,8 @@ class Processed(NamedTuple):
     """What stands for it in a prompt. An embedding replaces each image token."""
     encode: Callable[[], Tensor]
     pixel_bytes: int
+    operations: int
+    """Of the encoder's products and attention."""
 
 
 class Tower(ABC):
@@ -66,7 +68,17 @@ class Tower(ABC):
             with self._one_at_a_time, torch.inference_mode():
                 return torch.cat(list(features(**moved).pooler_output))
 
-        return Processed(tokens, encode, sum(tensor.nbytes for tensor in inputs.values()))
+        pixel_bytes = sum(tensor.nbytes for tensor in inputs.values())
+        (pixels,) = (tensor for name, tensor in inputs.items() if name.startswith("pixel_values"))
+        return Processed(tokens, encode, pixel_bytes, self._operations(pixels))
+
+    def _operations(self, pixels: Tensor) -> int:
+        vision = self.config.vision_config
+        tiles, patches = pixels.shape[:-3].numel(), (vision.image_size // vision.patch_size) ** 2
+        each_patch = vision.hidden_size * (
+            4 * vision.hidden_size + 2 * vision.intermediate_size + 2 * patches
+        )
+        return int(2 * tiles * vision.num_hidden_layers * patches * each_patch)
 
 
 class Llava(Tower):

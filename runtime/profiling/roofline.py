@@ -26,8 +26,8 @@ Work = tuple[int, int]
 
 
 class Demand:
-    """Counts the products and attention, each weight once and each cached key once. A vision tower, norms
-    and sampling are left out, so the limit is if anything too strict.
+    """Counts the products and attention, each weight once and each cached key once. Norms and sampling are
+    left out, so the limit is if anything too strict. The recorder adds what a vision tower does.
     """
 
     def __init__(

@@ -35,6 +35,7 @@ class PromptImage:
         keys = iter(range(self._first_key, self._first_key - self._count, -1))
         self.keys = [next(keys) if token == image_token else token for token in processed.tokens]
         self.size = max(processed.pixel_bytes, 4 * width * self._count)
+        self.operations = processed.operations
         self._embeddings: Tensor | Callable[[], Tensor] = processed.encode
         self._on_encode = on_encode
 
@@ -46,6 +47,10 @@ class PromptImage:
         """Where among these keys it stands, and with which of its embeddings."""
         rows = enumerate(self._first_key - key for key in keys)
         return {place: row for place, row in rows if 0 <= row < self._count}
+
+    @property
+    def is_encoded(self) -> bool:
+        return isinstance(self._embeddings, Tensor)
 
     def embeddings(self) -> Tensor:
         if not isinstance(self._embeddings, Tensor):
