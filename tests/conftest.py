@@ -50,6 +50,10 @@ def pytest_collection_finish():
     gc.freeze()  # Each full collection would otherwise walk all that torch and Transformers import.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # nanobind would report what is frozen as leaked.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("peers") and not item.config.getoption("--peers"):
         pytest.skip("builds another project's environment: pass --peers")
