@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Any, Literal
 
 from sglang_repro.inputs.reply_layout import Render
-from sglang_repro.lang.ir import Gen, KeepMeta, Pause, RoleBegin, RoleEnd, ScopeEnd, Select, Text
+from sglang_repro.lang.ir import Pause, RoleBegin, RoleEnd, Text, variable_name
 from sglang_repro.lang.transcript import Template, Transcript
 
 Kind = Literal[
@@ -48,16 +48,9 @@ class Node:
                 return f"pause {seconds:g} s"
             case RoleBegin(role) | RoleEnd(role):
                 return f"{role} {'begins' if isinstance(self.content, RoleBegin) else 'ends'}"
-            case (
-                Gen(name)
-                | Select(name)
-                | ScopeEnd(name)
-                | KeepMeta(name)
-                | (str() as name)
-                | (str() as name, _)
-            ):
-                return f"{self.kind} {name or ''}".strip()
-        return self.kind
+            case (str() as name) | (str() as name, _):
+                return f"{self.kind} {name}"
+        return f"{self.kind} {variable_name(self.content) or ''}".strip()
 
 
 @dataclass(frozen=True)

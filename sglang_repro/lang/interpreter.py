@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 from sglang_repro.inputs.pattern import with_optional_space
 from sglang_repro.lang import choices
-from sglang_repro.lang.ir import Expression, Gen, OutputFilter, Pause, ScopeBegin, ScopeEnd, Select, Text
+from sglang_repro.lang.ir import Expression, Gen, Pause, ScopeBegin, ScopeEnd, Select, Text
+from sglang_repro.lang.reasoning import THINK_TAGS, THOUGHT, thought_and_answer
 from sglang_repro.lang.settings import Frontend, request_with
 from sglang_repro.lang.stream import Steps, settled
 from sglang_repro.lang.transcript import Edit, Generated, Template, Transcript
@@ -172,7 +173,7 @@ class Interpreter:
 
     def _gen(self, gen: Gen, origin: Origin, watcher: Watcher | None) -> Steps[Variable]:
         environment, transcript, request = self.environment, self.transcript, request_with(gen.settings)
-        is_answer = transcript.is_at_reply and text_of(gen) is Text and gen.filter is None
+        is_answer = transcript.is_at_reply and text_of(gen) is Text and not gen.thinks_apart
         prompt = transcript.answer_prompt() if is_answer else transcript.text()
         request = replace(
             request,
@@ -185,9 +186,10 @@ class Interpreter:
             origin=origin,
             splices=transcript.splices(),
         )
-        if gen.filter is not None:
-            request = gen.filter.prepare(request, self._backend)
-        generate = partial(self._generate, output_filter=gen.filter, watcher=watcher)
+        if gen.thinks_apart:
+            parser = gen.reasoning_parser or getattr(self._backend, "reasoning_parser", None) or THINK_TAGS
+            request = replace(request, reasoning_parser=parser)
+        generate = partial(self._generate, watcher=watcher)
         if request.alternatives and not request.sampling.max_new_tokens and _lists_only_output(request):
             # As in SGLang, this asks what would come next.
             one_token = replace(request, sampling=replace(request.sampling, max_new_tokens=1))
@@ -202,22 +204,16 @@ class Interpreter:
             request = replace(request, prompt=prompt, sampling=sampling)
         return (yield from generate(request, space))
 
-    def _generate(
-        self,
-        request: GenerateRequest,
-        repeated: str,
-        output_filter: OutputFilter | None,
-        watcher: Watcher | None,
-    ) -> Steps[Variable]:
+    def _generate(self, request: GenerateRequest, repeated: str, watcher: Watcher | None) -> Steps[Variable]:
         """The output may start with `repeated`, which the state's text has already, and the prompt lacks."""
-        is_filtered_reply = output_filter is not None and self.transcript.role == "assistant"
-        header = self.environment.template.layout.header if is_filtered_reply else ""
+        is_parted_reply = request.reasoning_parser and self.transcript.role == "assistant"
+        header = self.environment.template.layout.header if is_parted_reply else ""
 
         def output(generation: Generation) -> Variable:
-            text, more = (
-                output_filter.apply(request, header, generation) if output_filter else (generation.text, {})
-            )
-            return Variable(text.removeprefix(repeated), generation_meta(request, generation) | more)
+            text, meta_info = generation.text, generation_meta(request, generation)
+            if request.reasoning_parser:
+                meta_info[THOUGHT], text = thought_and_answer(request, header, generation)
+            return Variable(text.removeprefix(repeated), meta_info)
 
         on_progress = None
         if watcher is not None:
@@ -274,8 +270,8 @@ def _lists_only_output(request: GenerateRequest) -> bool:
 
 
 def text_of(gen: Gen) -> type[Text]:
-    """A filtered or constrained output cannot hold a thought, so it is appended as plain text."""
-    return Text if gen.filter or gen.settings.keys() & {"regex", "json_schema"} else Generated
+    """An answer or a constrained output cannot hold a thought, so it is appended as plain text."""
+    return Text if gen.thinks_apart or gen.settings.keys() & {"regex", "json_schema"} else Generated
 
 
 def _healed(request: GenerateRequest, prompt: str, dtype: str) -> GenerateRequest:

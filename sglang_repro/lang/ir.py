@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
-from sglang_repro.protocol import Backend, GenerateRequest, Generation, Visual
+from sglang_repro.protocol import Visual
 
 # Patterns for plain values, under the names that SGLang's programs import from here.
 REGEX_INT = "-?(0|[1-9][0-9]*)"
@@ -38,30 +38,22 @@ class Show(Expression):
     visual: Visual
 
 
-class OutputFilter(Protocol):
-    """Takes a part out of a call's output, so that only the rest is appended."""
-
-    def prepare(self, request: GenerateRequest, backend: Backend) -> GenerateRequest: ...
-
-    def apply(self, request: GenerateRequest, header: str, reply: Generation) -> tuple[str, dict[str, Any]]:
-        """The rest, and entries for `meta_info`. In a chat, `header` is what opens the reply's turn."""
-
-
 @dataclass(frozen=True)
 class Gen(Expression):
     name: str | None
     settings: Mapping[str, Any]
     """The settings given to this call. The run supplies the rest."""
     dtype: str | None = None
-    filter: OutputFilter | None = None
+    thinks_apart: bool = False
+    """Only its answer is appended, and its thinking goes into its `meta_info`."""
+    reasoning_parser: str | None = None
 
 
 @dataclass(frozen=True)
-class KeepMeta(Expression):
-    """Keeps an entry of the `meta_info` of the `Gen` before it as a variable."""
+class KeepThought(Expression):
+    """Keeps the thinking of the `Gen` before it as a variable."""
 
     name: str
-    key: str
 
 
 @dataclass(frozen=True)
@@ -117,4 +109,4 @@ def statements(value: object) -> tuple[Expression, ...]:
 
 
 def variable_name(statement: Expression) -> str | None:
-    return statement.name if isinstance(statement, Gen | Select | ScopeEnd | KeepMeta) else None
+    return statement.name if isinstance(statement, Gen | Select | ScopeEnd | KeepThought) else None

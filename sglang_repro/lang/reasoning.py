@@ -1,30 +1,21 @@
 """`separate_reasoning`: a `gen` whose thinking is kept out of the text, and in a variable of its own."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
-from sglang_repro.lang.ir import Expression, Gen, KeepMeta, Series, statements
-from sglang_repro.protocol import Backend, GenerateRequest, Generation, reasoning_parser
+from sglang_repro.lang.ir import Expression, Gen, KeepThought, Series, statements
+from sglang_repro.protocol import GenerateRequest, Generation, reasoning_parser
 
-META_KEY = "reasoning_content"
+THOUGHT = "reasoning_content"
 THINK_TAGS = "qwen3"
 
 
-@dataclass(frozen=True)
-class _ThinkingApart:
-    parser: str | None
-
-    def prepare(self, request: GenerateRequest, backend: Backend) -> GenerateRequest:
-        parser = self.parser or getattr(backend, "reasoning_parser", None) or THINK_TAGS
-        return replace(request, reasoning_parser=parser)
-
-    def apply(self, request: GenerateRequest, header: str, reply: Generation) -> tuple[str, dict[str, Any]]:
-        thinking, answer = reply.reasoning, reply.text
-        if thinking is None:  # Not every back end parts them itself.
-            thinking, answer = reasoning_parser(str(request.reasoning_parser)).split(
-                answer, prompt=str(request.prompt), header=header, is_final=reply.finish_reason is not None
-            )
-        return answer, {META_KEY: thinking}
+def thought_and_answer(request: GenerateRequest, header: str, reply: Generation) -> tuple[str, str]:
+    """Not every back end parts them itself. In a chat, `header` is what opens the reply's turn."""
+    if reply.reasoning is not None:
+        return reply.reasoning, reply.text
+    return reasoning_parser(str(request.reasoning_parser)).split(
+        reply.text, prompt=str(request.prompt), header=header, is_final=reply.finish_reason is not None
+    )
 
 
 def separate_reasoning(expr: Expression, model_type: str | None = None) -> Expression:
@@ -36,7 +27,9 @@ def separate_reasoning(expr: Expression, model_type: str | None = None) -> Expre
         reasoning_parser(model_type)
     parts: list[Expression] = []
     for part in statements(expr):
-        parts.append(replace(part, filter=_ThinkingApart(model_type)) if isinstance(part, Gen) else part)
+        if isinstance(part, Gen):
+            part = replace(part, thinks_apart=True, reasoning_parser=model_type)
+        parts.append(part)
         if isinstance(part, Gen) and part.name is not None:
-            parts.append(KeepMeta(f"{part.name}_{META_KEY}", META_KEY))
+            parts.append(KeepThought(f"{part.name}_{THOUGHT}"))
     return Series(tuple(parts))

@@ -12,11 +12,11 @@ from typing import Any, Self, TypeVar
 
 from sglang_repro.lang.base_state import GATHER, SPLICE, State, variables_of
 from sglang_repro.lang.interpreter import Environment, Interpreter, Variable, text_of
-from sglang_repro.lang.ir import Expression, Gen, KeepMeta, Select, variable_name
+from sglang_repro.lang.ir import Expression, Gen, KeepThought, Select, variable_name
 from sglang_repro.lang.seeds import Seeds
 from sglang_repro.lang.settings import origin_with
 from sglang_repro.lang.stream import Steps, Stream, all_or_first_failure
-from sglang_repro.lang.streaming import LiveText, Slot, follow, meta_entry
+from sglang_repro.lang.streaming import LiveText, Slot, follow, thought_in
 from sglang_repro.lang.transcript import spoken
 from sglang_repro.protocol import Backend, GenerateRequest, Generation, Origin, finished
 
@@ -134,9 +134,8 @@ class ProgramState(State):
                 yield (item.value, meta_info) if return_meta_data else item.value
 
     def _append(self, statement: Expression) -> None:
-        if isinstance(statement, KeepMeta):
-            call, key = self._last_slot, statement.key
-            slot = Slot(self._push(_meta_entry(call.result, key)), meta_of=(call, key))
+        if isinstance(statement, KeepThought):
+            slot = Slot(self._push(_thought(self._last_slot.result)), thought_of=self._last_slot)
         elif isinstance(statement, Gen) and statement.settings.get("n", 1) > 1:
             slot = self._sample(statement)
         else:
@@ -249,8 +248,8 @@ class ProgramState(State):
         yield from follow(self._live, slot.result, slot.current, slot.result.result)
 
 
-def _meta_entry(call: Future[Variable], key: str) -> Steps[Variable]:
-    return meta_entry((yield call), key)
+def _thought(call: Future[Variable]) -> Steps[Variable]:
+    return thought_in((yield call))
 
 
 def _gather(parts: Sequence[Future[Variable]]) -> Steps[Variable]:

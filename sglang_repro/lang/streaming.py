@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sglang_repro.lang.interpreter import Variable
+from sglang_repro.lang.reasoning import THOUGHT
 from sglang_repro.lang.transcript import added_text
 
 
@@ -16,18 +17,18 @@ class Slot:
 
     result: Future[Any] = field(default_factory=Future)
     so_far: Variable = field(default=Variable(""))
-    meta_of: "tuple[Slot, str] | None" = None
-    """If the variable is an entry of a call's `meta_info`: that call, and the key."""
+    thought_of: "Slot | None" = None
+    """If the variable is a call's thinking: that call."""
 
     def current(self) -> Variable:
-        return self.so_far if self.meta_of is None else meta_entry(self.meta_of[0].so_far, self.meta_of[1])
+        return self.so_far if self.thought_of is None else thought_in(self.thought_of.so_far)
 
 
-def meta_entry(output: Variable, key: str) -> Variable:
-    """An entry of a call's `meta_info`, or a list with each sample's."""
+def thought_in(output: Variable) -> Variable:
+    """A call's thinking, or a list with each sample's."""
     if isinstance(metas := output.meta_info, list):
-        return Variable([meta[key] for meta in metas], metas)
-    return Variable(metas.get(key, ""), metas)
+        return Variable([meta[THOUGHT] for meta in metas], metas)
+    return Variable(metas.get(THOUGHT, ""), metas)
 
 
 class LiveText:
