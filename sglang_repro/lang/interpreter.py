@@ -1,6 +1,7 @@
 """What each statement does to a state's text and variables."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -31,6 +32,8 @@ from sglang_repro.protocol import (
 )
 
 Reply = TypeVar("Reply", Generation, Scores)
+
+_NUMBERS = {"int": r"-?[0-9]+", "float": r"-?[0-9]+(\.[0-9]+)?"}
 
 
 @dataclass(frozen=True)
@@ -189,7 +192,7 @@ class Interpreter:
         if gen.thinks_apart:
             parser = gen.reasoning_parser or getattr(self._backend, "reasoning_parser", None) or THINK_TAGS
             request = replace(request, reasoning_parser=parser)
-        generate = partial(self._generate, watcher=watcher)
+        generate = partial(self._generate, number=_NUMBERS.get(gen.dtype or ""), watcher=watcher)
         if request.alternatives and not request.sampling.max_new_tokens and _lists_only_output(request):
             # As in SGLang, this asks what would come next.
             one_token = replace(request, sampling=replace(request.sampling, max_new_tokens=1))
@@ -204,8 +207,12 @@ class Interpreter:
             request = replace(request, prompt=prompt, sampling=sampling)
         return (yield from generate(request, space))
 
-    def _generate(self, request: GenerateRequest, repeated: str, watcher: Watcher | None) -> Steps[Variable]:
-        """The output may start with `repeated`, which the state's text has already, and the prompt lacks."""
+    def _generate(
+        self, request: GenerateRequest, repeated: str, number: str | None, watcher: Watcher | None
+    ) -> Steps[Variable]:
+        """The output may start with `repeated`, which the state's text has already, and the prompt lacks.
+        What follows a match of `number` is dropped.
+        """
         is_parted_reply = request.reasoning_parser and self.transcript.role == "assistant"
         header = self.environment.template.layout.header if is_parted_reply else ""
 
@@ -213,7 +220,8 @@ class Interpreter:
             text, meta_info = generation.text, generation_meta(request, generation)
             if request.reasoning_parser:
                 meta_info[THOUGHT], text = thought_and_answer(request, header, generation)
-            return Variable(text.removeprefix(repeated), meta_info)
+            text = text.removeprefix(repeated)
+            return Variable(found[0] if number and (found := re.match(number, text)) else text, meta_info)
 
         on_progress = None
         if watcher is not None:
@@ -281,7 +289,7 @@ def _healed(request: GenerateRequest, prompt: str, dtype: str) -> GenerateReques
     number gets one more token.
     """
     sampling, turns = request.sampling, request.messages
-    limit = sampling.max_new_tokens + (dtype in ("int", "float"))
+    limit = sampling.max_new_tokens + (dtype in _NUMBERS)
     return replace(
         request,
         prompt=prompt[:-1],

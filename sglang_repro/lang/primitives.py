@@ -16,10 +16,12 @@ token_length_normalized = MEAN
 unconditional_likelihood_normalized = UNCONDITIONAL
 greedy_token_selection = GREEDY
 
-# A model seldom ends its whole text after a number, so the pattern lets it write on to a stop.
+# A model that may not write the `%` or the full stop after a number writes more digits instead. So it writes
+# on freely to a stop, and the interpreter keeps the number.
+_STARTS_AS_NUMBER = r"-?[0-9][\s\S]*"
 _DTYPES: dict[str, dict[str, Any]] = {
-    "int": {"regex": r"-?[0-9]+([ \n,.][\s\S]*)?", "stop": (" ", "\n", ",", ".")},
-    "float": {"regex": r"-?[0-9]+(\.[0-9]+)?([ \n,][\s\S]*)?", "stop": (" ", "\n", ",")},
+    "int": {"regex": _STARTS_AS_NUMBER, "stop": (" ", "\n", ",", ".")},
+    "float": {"regex": _STARTS_AS_NUMBER, "stop": (" ", "\n", ",")},
     "bool": {"regex": "True|False"},
     "str": {"regex": REGEX_STR},
 }

@@ -1,4 +1,4 @@
-"""Typed calls after a space, which belongs to the token that follows it."""
+"""Typed calls, whose value shares its tokens with the text around it."""
 
 import pytest
 
@@ -18,11 +18,12 @@ def typed(s, text, dtype, limit=8):
         ('{"country": "Japan", "capital":', str, 8, '"Tokyo"'),
         ("Counting down: 1, 0, -1, -2, ", int, 8, "-3"),
         ("-1.5, -1.5, -1.5, ", float, 8, "-1.5"),
+        ("1+1 is 2.\n1+2 is 3.\n2+2 is ", float, 3, "4"),
         ("Counting: 3, 4, 5, ", int, 1, "6"),
         ("import os\nDEBUG = ", bool, 8, "False"),
     ],
 )
-def test_a_space_before_a_value_does_not_spoil_it(smollm2, text, dtype, limit, value):
+def test_neither_a_space_before_a_value_nor_a_sign_after_it_spoils_it(smollm2, text, dtype, limit, value):
     state = typed.run(text, dtype, limit, backend=smollm2, stream=True)
     assert "".join(state.text_iter()) == state.text() == text + value
     assert state["value"] == value
