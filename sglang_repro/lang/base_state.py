@@ -20,9 +20,6 @@ SPLICE = "splice"
 
 
 class State(ABC):
-    ret_value: Any = None
-    """What the program's function returned."""
-
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings = settings
         """The defaults of its calls."""
@@ -58,9 +55,9 @@ class State(ABC):
     def set_var(self, name: str, value: Any) -> None:
         self[name] = value
 
-    def set_defaults(self, *, max_tokens: int | None = None, **settings: Any) -> None:
+    def set_defaults(self, **settings: Any) -> None:
         """For this state's later calls and forks: `tenant`, `priority`, `hints`, or any setting of `gen`."""
-        self._settings = {**self._settings, **given_to_call({"max_new_tokens": max_tokens, **settings})}
+        self._settings = {**self._settings, **given_to_call(settings)}
 
     def system(self, content: str | Expression | None = None) -> Any:
         """Append a turn; or without content, open one for the length of a `with` block."""

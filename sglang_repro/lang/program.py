@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, cast, overload
@@ -44,11 +45,12 @@ class Program:
     graph: Graph | None = None
     """What it runs, if it is compiled."""
 
-    def __init__(
-        self, body: Callable[..., Any], lookahead: int = 0, bound: Mapping[str, Any] | None = None
-    ) -> None:
-        self.func, self._lookahead, self._bound = body, lookahead, dict(bound or {})
+    def __init__(self, body: Callable[..., Any], lookahead: int = 0) -> None:
+        self.func, self._lookahead, self._bound = body, lookahead, dict[str, Any]()
         self._signature = inspect.signature(body)
+        self._run_keywords = (CALL_SETTINGS | {"stream", "frontend"}) - set(self._signature.parameters)
+        if any(one.kind is one.VAR_KEYWORD for one in self._signature.parameters.values()):
+            self._run_keywords -= {"tenant", "hints", "max_tokens"}  # Likely names for arguments of its own.
         self.__name__, self.__doc__ = getattr(body, "__name__", "program"), body.__doc__
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -60,17 +62,16 @@ class Program:
     def bind(self, **arguments: Any) -> Program:
         """The same program, with defaults for these arguments."""
         self._signature.bind_partial(None, **arguments)
-        return Program(self.func, self._lookahead, self._bound | arguments)
+        program = copy(self)
+        program._bound = self._bound | arguments
+        return program
 
     def run(self, *args: Any, backend: Backend | None = None, **kwargs: Any) -> ProgramState:
         """Run the program to its end, and raise its error if it fails. With `stream=True`, return at once.
 
         A keyword that the program does not take, such as `temperature`, is a default for its `gen` calls.
         """
-        ours = (CALL_SETTINGS | {"stream", "frontend"}) - set(self._signature.parameters)
-        if any(one.kind is one.VAR_KEYWORD for one in self._signature.parameters.values()):
-            ours -= {"tenant", "hints"}  # Likely names for arguments of its own.
-        settings = {name: kwargs.pop(name) for name in ours & set(kwargs)}
+        settings = {name: kwargs.pop(name) for name in self._run_keywords & set(kwargs)}
         streams, frontend = bool(settings.pop("stream", False)), settings.pop("frontend", None)
         if (tracer := current_trace.get()) is not None:
             if backend is not None:
@@ -157,7 +158,8 @@ class Program:
 
         body.__name__, body.__signature__ = self.__name__, signature  # type: ignore[attr-defined]
         program = Program(body, self._lookahead)
-        program.graph = graph
+        # An argument that has become a constant, such as `n`, must not turn into a setting.
+        program.graph, program._run_keywords = graph, self._run_keywords
         return program
 
     def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any], environment: Environment) -> ProgramRun:

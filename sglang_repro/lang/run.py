@@ -78,7 +78,7 @@ class ProgramRun:
             if (reason := self._caller._family.cancelled_by) is not None:
                 self.cancel(reason)
         try:
-            self.state.ret_value = self._body(self.state)
+            self.state._returned = self._body(self.state)
             self._wait_for_branches()
             if global_config.verbosity >= 2:
                 print(self.state.text())

@@ -22,14 +22,13 @@ _OF_A_RUN = ("cache_salt", "chat_template_kwargs")
 _OF_AN_ORIGIN = ("tenant", "hints", *ORIGIN_TERMS)
 _BESIDE_SAMPLING = frozenset([*_REPORTING, *_OF_A_RUN, *_OF_AN_ORIGIN, "n"])
 _SAMPLING = frozenset(setting.name for setting in fields(SamplingParams))
-CALL_SETTINGS = frozenset([*_SAMPLING, "min_tokens", *NEUTRAL_SAMPLING, *_BESIDE_SAMPLING])
+_ALIASES = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
+CALL_SETTINGS = frozenset([*_SAMPLING, *_ALIASES, *NEUTRAL_SAMPLING, *_BESIDE_SAMPLING])
 
 
 def given(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that are not None. They are checked here, so that an error points at the user's line."""
-    settings = {name: value for name, value in settings.items() if value is not None}
-    if "min_tokens" in settings:
-        settings["min_new_tokens"] = settings.pop("min_tokens")
+    settings = {_ALIASES.get(name, name): value for name, value in settings.items() if value is not None}
     origin_with(settings)
     for name in settings.keys() & {"hints", "chat_template_kwargs"}:
         if not isinstance(settings[name], Mapping):

@@ -40,6 +40,7 @@ class ProgramState(State):
     """`+=` returns at once. Reading waits, and raises the error of a statement that failed."""
 
     _variables: dict[str, Slot]
+    _returned: Any = None
 
     def __init__(self, environment: Environment, family: Family) -> None:
         super().__init__(environment.settings)
@@ -71,6 +72,12 @@ class ProgramState(State):
 
     def get_meta_info(self, name: str) -> Any:
         return self._variable(name).meta_info
+
+    @property
+    def ret_value(self) -> Any:
+        """What the program's function returned."""
+        self._wait_for_program()
+        return self._returned
 
     @property
     def backend(self) -> Backend:

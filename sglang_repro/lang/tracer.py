@@ -67,6 +67,7 @@ class Tracer:
         self._name, self._render, self._prefix_only = name, render, prefix_only
         self._nodes: list[Node] = []
         self._placeholders: list[Placeholder] = []
+        self._caller: TracedState | None = None
         self.state_numbers = count()
 
     def trace(self, body: Callable[[TracedState], Any]) -> Graph:
@@ -85,8 +86,12 @@ class Tracer:
         return Graph(self._name, tuple(self._nodes), self._render, returned)
 
     def call(self, body: Callable[[TracedState], Any], settings: Mapping[str, Any]) -> TracedState:
-        state = TracedState(self, settings, "start", ())
+        """As in a run, a program has the defaults of the one that runs it."""
+        caller = self._caller
+        defaults = caller._settings if caller else {}
+        self._caller = state = TracedState(self, {**defaults, **settings}, "start", ())
         state.ret_value = body(state)
+        self._caller = caller
         return state
 
     def placeholder(self, name: str, source: Node | None = None) -> Placeholder:
@@ -124,6 +129,8 @@ def constant(value: Any, what: str) -> Any:
 
 
 class TracedState(State):
+    ret_value: Any = None
+
     def __init__(
         self, tracer: Tracer, settings: Mapping[str, Any], kind: Kind, sources: tuple[Node, ...]
     ) -> None:

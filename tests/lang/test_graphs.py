@@ -39,6 +39,21 @@ def test_a_compiled_graph_gives_the_interpreters_results(tiny_engine):
         compiled.run("a", width=3, backend=tiny_engine)
 
 
+def test_a_compiled_program_has_the_settings_that_its_function_has():
+    @sgl.function
+    def outer(s, n=1):
+        s.set_defaults(tenant="a")
+        expand.run("first", priority=n)
+        expand.run("second")
+
+    backend = ScriptedBackend(lambda _: generation(""))
+    for program in (outer, outer.compile()):
+        program.run(backend=backend)
+    assert [(one.origin.tenant, one.origin.priority) for one in backend.requests] == [("a", 1), ("a", 0)] * 2
+    with pytest.raises(TypeError, match="'n'"):
+        outer.compile(n=2).run(n=2, backend=backend)
+
+
 def test_a_graph_does_not_wait_where_its_function_would():
     @sgl.function
     def chain(s):

@@ -58,13 +58,13 @@ def test_appending_does_not_wait_and_reading_does():
 def test_a_calls_settings_beat_the_runs_and_a_programs_parameter_beats_both():
     @sgl.function
     def program(s, stop):
-        s += stop + sgl.gen(temperature=0.5) + sgl.gen()
+        s += stop + sgl.gen(max_tokens=5) + sgl.gen()
 
     backend = ScriptedBackend(lambda _: generation(""))
-    program.run(stop="Bus stop", temperature=0.1, backend=backend)
-    assert [(r.prompt, r.sampling.temperature, r.sampling.stop) for r in backend.requests] == [
-        ("Bus stop", 0.5, ()),
-        ("Bus stop", 0.1, ()),
+    program.run(stop="Bus stop", max_tokens=1, backend=backend)
+    assert [(r.prompt, r.sampling.max_new_tokens, r.sampling.stop) for r in backend.requests] == [
+        ("Bus stop", 5, ()),
+        ("Bus stop", 1, ()),
     ]
 
 

@@ -48,6 +48,15 @@ def test_a_piece_arrives_before_its_call_ends(name, first):
     assert list(pieces) == ["2"]
 
 
+def test_a_streams_return_value_is_waited_for():
+    @sgl.function
+    def program(s):
+        s += sgl.pause(0.01) + sgl.gen("x")
+        return s["x"]
+
+    assert program.run(backend=ScriptedBackend(lambda _: generation("a")), stream=True).ret_value == "a"
+
+
 @pytest.mark.parametrize("name", [None, "x"])
 def test_a_streams_reader_gets_the_programs_error(name):
     state = sgl.function(lambda s: 1 / 0).run(backend=ScriptedBackend(), stream=True)
