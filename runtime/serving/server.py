@@ -53,6 +53,9 @@ def build_app(engine: Engine, options: ServerOptions) -> Gate:
     app.include_router(openai_routes(service))
 
     async def respond(request: Request, error: Exception) -> Response:
+        if "route" not in request.scope:
+            advice = "" if "/v1/" in request.url.path else "; for OpenAI's API, end the base URL with /v1"
+            error = HTTPException(404, f"there is no route {request.url.path}{advice}")
         return error_response(error, is_checking=request.state.is_checking)
 
     for kind in (HTTPException, ValueError, Busy, BackendError, Exception):

@@ -7,12 +7,13 @@ from concurrent.futures import Future
 from typing import Any, Protocol
 
 from sglang_repro.protocol.clock import Clock, finished
+from sglang_repro.protocol.errors import Unsupported
 from sglang_repro.protocol.replies import Generation, OnProgress, Scores
 from sglang_repro.protocol.requests import GenerateRequest, Message, ScoreRequest, Visual
 
 
 class Backend(Protocol):
-    """Bad input raises ValueError, and cancelling a future cancels its call. Two methods are optional."""
+    """Bad input raises ValueError, and cancelling a future cancels its call. Three methods are optional."""
 
     clock: Clock = Clock()
 
@@ -23,6 +24,7 @@ class Backend(Protocol):
 
     def render_chat(self, messages: Sequence[Message], *, add_generation_prompt: bool) -> str:
         """A conversation in the model's chat template. Some take `tools` and `chat_template_kwargs` too."""
+        raise Unsupported(f"{type(self).__name__} does not define render_chat, which roles need")
 
     def submit_hint(self, prefix: str, visuals: Sequence[Visual] = ()) -> Future[Any]:
         """Say that calls will start with this text. What that computes is charged to the first of them.

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+from sglang_repro.protocol import GenerateRequest, SamplingParams
 from sglang_repro.runtime.serving.server import ServerOptions, make_server
 
 DEFAULTS = {"api_key": None, "served_model": None, "max_body_bytes": 2**20, "max_queue": 1024}
@@ -28,6 +29,20 @@ def serving(engine, **options):
         finally:
             server.should_exit = True
             thread.join()
+
+
+@contextmanager
+def paused(engine):
+    """Holds the engine's thread between two tokens."""
+    reached, resume = threading.Event(), threading.Event()
+    request = GenerateRequest("a", SamplingParams(2, ignore_eos=True))
+    engine.submit_generate(request, lambda _: reached.set() or resume.wait(60))
+    del engine
+    reached.wait(60)
+    try:
+        yield
+    finally:
+        resume.set()
 
 
 @contextmanager

@@ -21,8 +21,10 @@ def require_honoured(reply: Generation, sampling: SamplingParams) -> None:
     wrote = f"and wrote {reply.text[:200]!r}"
     if breaks_constraint(reply, sampling):
         raise IgnoredConstraint(f"{IGNORED_CONSTRAINT}, {wrote}")
+    if sampling.is_constrained:  # A match may end early, or hold a stop.
+        return
     least, count = min(sampling.min_new_tokens, sampling.max_new_tokens), reply.usage.output_tokens
-    if reply.finish_reason == "stop" and not sampling.is_constrained and count is not None and count < least:
+    if reply.finish_reason == "stop" and count is not None and count < least:
         raise Unsupported(f"the API ignored min_tokens, {wrote}")
     with suppress(regex.error, TimeoutError):  # Before `min_tokens`, a match may stay.
         if not least and any(regex.search(stop, reply.text, timeout=1) for stop in sampling.stop_regex):

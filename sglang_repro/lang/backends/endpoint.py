@@ -37,6 +37,7 @@ class RuntimeEndpoint(HttpBackend):
         self, base_url: str, api_key: str | None = None, *, timeout: float = 600, max_retries: int = 3
     ) -> None:
         super().__init__(Http(base_url, bearer(api_key), timeout, max_retries))
+        self._http.waits_for_own_calls = True  # So a batch may be wider than the server's queue.
         about = self._submit(self._http.json("/get_model_info")).result()
         if "system" not in about:
             raise BackendError(

@@ -57,6 +57,9 @@ class _Connector(aiohttp.TCPConnector):
 class Http:
     """For one event loop. A call may go `timeout` seconds without getting further, whatever else is sent."""
 
+    waits_for_own_calls = False
+    """Whether a 429 is retried for as long as other calls of ours are at the server, and fill its queue."""
+
     def __init__(self, base_url: str, headers: Mapping[str, str], timeout: float, max_retries: int) -> None:
         require_url("base_url", base_url)
         require_integer("max_retries", max_retries, 0)
@@ -68,6 +71,7 @@ class Http:
         self._headers = {"Content-Type": "application/json", **headers, **login}
         self._proxy = _proxy(self._url)
         self._session: aiohttp.ClientSession | None = None
+        self._at_server: set[asyncio.Timeout] = set()
         self.retries, self.retries_s = 0, 0.0
 
     async def text(self, path: str, body: object = None) -> str:
@@ -131,6 +135,8 @@ class Http:
         except (aiohttp.ClientError, TimeoutError) as error:
             cause = f"no progress for {self._timeout:g} s (timeout)" if deadline.expired() else ""
             raise _no_answer(self.base_url, error, cause) from None
+        finally:
+            self._at_server.discard(deadline)
 
     async def _accepted(self, path: str, body: object, deadline: asyncio.Timeout) -> aiohttp.ClientResponse:
         self._session = self._session or aiohttp.ClientSession(
@@ -141,8 +147,9 @@ class Http:
         method, content = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
         url, attempt = self.url(path), 0
         while True:
-            asked, started_at = None, time.perf_counter()
+            asked, is_in_line, started_at = None, False, time.perf_counter()
             deadline.reschedule(self._deadline())
+            self._at_server.add(deadline)
             try:
                 response = await self._session.request(method, url, data=content, proxy=self._proxy)
             except aiohttp.ClientConnectionError as error:
@@ -160,15 +167,17 @@ class Http:
                     reason = refusal(
                         response.status, await response.text(errors="replace"), self.base_url + path
                     )
-                if response.status not in WORTH_RETRYING or attempt == self._max_retries:
+                is_in_line = self.waits_for_own_calls and response.status == 429 and len(self._at_server) > 1
+                if response.status not in WORTH_RETRYING or (attempt == self._max_retries and not is_in_line):
                     raise _answered(_error_type(response.status, reason)(reason), response.status)
                 asked = _seconds(response.headers.get("Retry-After", ""))
             wait_s = min(0.25 * 2**attempt if asked is None else asked, LONGEST_WAIT_S)
             self.retries += 1
             self.retries_s += time.perf_counter() - started_at + wait_s
             deadline.reschedule(None)
+            self._at_server.discard(deadline)
             await asyncio.sleep(wait_s)
-            attempt += 1
+            attempt += not is_in_line
 
 
 def status_of(error: Exception) -> int | None:

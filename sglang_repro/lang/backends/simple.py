@@ -1,14 +1,12 @@
 """The least that it takes to measure a system of one's own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from functools import cached_property
 
 from sglang_repro.protocol import (
     GenerateRequest,
     Generation,
-    Message,
     OnProgress,
     ScoreRequest,
     Scores,
@@ -24,23 +22,16 @@ THREADS = 2**20
 class SimpleBackend(System, ABC):
     """Define `generate`, which is called on many threads at once. The rest has defaults to override."""
 
-    def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(THREADS, "backend")
+    @cached_property
+    def _threads(self) -> ThreadPoolExecutor:
+        """Not made in `__init__`, which a subclass need not call."""
+        return ThreadPoolExecutor(THREADS, "backend")
 
     @abstractmethod
     def generate(self, request: GenerateRequest) -> Generation: ...
 
     def score(self, request: ScoreRequest) -> Scores:
         raise Unsupported(f"{type(self).__name__} does not define score, which select needs")
-
-    def render_chat(
-        self,
-        messages: Sequence[Message],
-        *,
-        add_generation_prompt: bool,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> str:
-        raise Unsupported(f"{type(self).__name__} does not define render_chat, which roles need")
 
     def flush_cache(self) -> None:
         """Called before each repeat. Without an override, results are labelled warm."""

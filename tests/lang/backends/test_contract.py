@@ -3,9 +3,10 @@
 import pytest
 
 import sglang_repro as sgl
+from tests.support.backends import generation
 from tests.support.checkpoints import SMOLLM2
 from tests.support.engines import assert_nothing_held
-from tests.support.servers import serving, wait_until
+from tests.support.servers import paused, serving, wait_until
 
 REMOTES = {
     "endpoint": lambda url, model: sgl.RuntimeEndpoint(url),
@@ -89,3 +90,29 @@ def test_the_endpoint_has_the_servers_key_cache_and_counts(tiny_engine):
             backend.flush_cache()
             assert backend.info().kernels == tiny_engine.info().kernels
     assert tiny_engine.stats()["evictable_tokens"] == 0
+
+
+def test_a_batch_may_be_wider_than_the_servers_queue(tiny_engine, monkeypatch):
+    monkeypatch.setattr("sglang_repro.lang.backends.http.LONGEST_WAIT_S", 0.01)
+    request = sgl.GenerateRequest("a", sgl.SamplingParams(2))
+    with serving(tiny_engine, max_queue=1) as url, sgl.RuntimeEndpoint(url, max_retries=3) as backend:
+        with paused(tiny_engine):
+            calls = [backend.submit_generate(request) for _ in range(2)]
+            wait_until(lambda: backend.count_retries() > 3 or any(call.done() for call in calls))
+        assert all(call.result().finish_reason for call in calls)
+
+
+def test_a_back_end_of_ones_own_needs_only_its_own_methods():
+    class Mine(sgl.SimpleBackend):
+        def __init__(self, text):
+            self.text = text
+
+        def generate(self, request):
+            return generation(self.text)
+
+    class Queued(sgl.Backend):
+        submit_generate = submit_score = None
+
+    assert sgl.function(lambda s: s.__iadd__(sgl.gen("x"))).run(backend=Mine("a"))["x"] == "a"
+    with pytest.raises(sgl.Unsupported, match="Queued does not define render_chat"):
+        interview.run("France", backend=Queued())

@@ -93,6 +93,11 @@ def test_an_output_that_its_length_cut_must_be_the_start_of_a_match(constraint, 
             ask.run(backend=api, **constraint)
 
 
+def test_a_match_of_a_regex_may_hold_a_stop():
+    with scripted_api(lambda _: chunk("Paris.", "stop")) as (url, _), sgl.OpenAI("m", base_url=url) as api:
+        assert ask.run(backend=api, regex=r"\w+\.", stop_regex="[.]")["x"] == "Paris."
+
+
 async def open_after_the_end(_):
     yield wire(words(4))
     await forever()

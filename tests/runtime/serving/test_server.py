@@ -3,10 +3,9 @@ import gc
 import re
 import socket
 import sys
-import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 import httpx2
@@ -17,27 +16,13 @@ import sglang_repro as sgl
 from sglang_repro.protocol import GenerateRequest, Origin, SamplingParams
 from tests.support.commands import call
 from tests.support.engines import assert_nothing_held, greedy
-from tests.support.servers import events, posted, server_process, serving, wait_until
+from tests.support.servers import events, paused, posted, server_process, serving, wait_until
 
 
 @pytest.fixture
 def http(tiny_engine):
     with serving(tiny_engine, max_queue=4, max_body_bytes=2000) as url, httpx2.Client(base_url=url) as client:
         yield client
-
-
-@contextmanager
-def paused(engine):
-    """Holds the engine's thread between two tokens."""
-    reached, resume = threading.Event(), threading.Event()
-    request = GenerateRequest("a", SamplingParams(2, ignore_eos=True))
-    engine.submit_generate(request, lambda _: reached.set() or resume.wait(60))
-    del engine
-    reached.wait(60)
-    try:
-        yield
-    finally:
-        resume.set()
 
 
 def test_generate_is_the_engines_own(http, tiny_engine):
@@ -101,7 +86,7 @@ def test_a_higher_priority_is_admitted_first(tiny_model):
         ("/v1/completions", b'{"prompt": [99999]}', 400, "vocabulary"),
         ("/v1/completions", b'{"prompt": "a", "n": 5}', 413, "max_queue"),
         ("/generate", b" " * 2001, 413, "limit of 2000 bytes"),
-        ("/nowhere", b"{}", 404, "Not Found"),
+        ("/chat/completions", b"{}", 404, "no route /chat/completions"),
     ],
 )
 def test_bad_requests(http, path, content, status, cause):
