@@ -79,7 +79,8 @@ def test_video_frames_as_in_transformers(tmp_path):
     assert_greedy(model, inputs, state.get_meta_info("answer"))
 
 
-def test_smolvlms_answers_on_photographs_are_transformers(request, data_dir):
+@pytest.mark.parametrize("splits", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_smolvlms_answers_on_photographs_are_transformers(splits, request, data_dir):
     model = transformers.AutoModelForImageTextToText.from_pretrained(
         SMOLVLM, dtype=torch.float32, use_kernels=False
     ).eval()
@@ -90,12 +91,12 @@ def test_smolvlms_answers_on_photographs_are_transformers(request, data_dir):
     paths = sorted(paths, key=lambda path: path.stem != "chelsea")[
         : request.config.getoption("--photographs")
     ]
-    with sgl.Engine(SMOLVLM, split_images=False, dtype="float32") as engine:
+    with sgl.Engine(SMOLVLM, split_images=splits, dtype="float32") as engine:
         states = ask.run_batch([[sgl.image(path)] for path in paths], backend=engine)
     for path, state in zip(paths, states, strict=True):
         text = prompt_for(processor, "image")
         inputs = processor(
-            images=[Image.open(path)], text=text, do_image_splitting=False, return_tensors="pt"
+            images=[Image.open(path)], text=text, do_image_splitting=splits, return_tensors="pt"
         )
         assert_greedy(model, inputs, state.get_meta_info("answer"))
     assert "cat" in states[0]["answer"].lower()
