@@ -44,9 +44,8 @@ class TextRequest(Request[Generation]):
         self._prompt, self._limit = tuple(prompt), sampling.max_new_tokens
         self._marks = tokenizer.marks(request.tool_calls.marks) if request.tool_calls else {}
         """Special tokens that the text keeps."""
-        self._end_tokens = frozenset(() if sampling.ignore_eos else decoding.eos_ids).union(
-            sampling.stop_token_ids
-        )
+        stop_ids = frozenset(map(int, sampling.stop_token_ids))  # NumPy's would overflow as bits of a mask.
+        self._end_tokens = stop_ids if sampling.ignore_eos else stop_ids | decoding.eos_ids
         self._sequence.sampler_state.end_tokens = tuple(self._end_tokens)
         self._decode = decode = tokenizer.decode
         self._detokenizer: Detokenizer | ByteDetokenizer = Detokenizer(decode, text_tokens(prompt))
@@ -130,9 +129,7 @@ class TextRequest(Request[Generation]):
         return text
 
     def _finish_if_due(self, token: int, *, is_end: bool) -> None:
-        if self._stops.matched is not None:
-            self._finish("stop", self._stops.matched)
-        elif is_end:
+        if is_end or self._stops.matched:
             self._finish("stop", token)
         elif len(self._output) == self._limit:
             self._finish("stop" if self._is_complete() else "length")
@@ -148,7 +145,8 @@ class TextRequest(Request[Generation]):
 
     def _finish(self, reason: Literal["stop", "length"], matched: str | int | None = None) -> None:
         self._stops.finish()
-        self._finish_reason, self._matched = reason, matched
+        stop = self._stops.matched
+        self._finish_reason, self._matched = ("stop", stop) if stop else (reason, matched)
 
     def reply(self) -> Generation:
         return Generation(

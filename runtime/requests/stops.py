@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import regex
 from regex import _regex_core
@@ -17,23 +17,32 @@ from sglang_repro.protocol import Unsupported
 SEARCH_S, SEARCH_S_PER_TOKEN = 0.25, 0.001
 # The library unrolls what a repeat requires, at about a microsecond and 400 bytes for each part.
 MAX_PARTS = 10_000
+# A boundary or a negative lookahead, either of which the end of a text may satisfy; or any escape or class.
+_LOOKS_AHEAD = regex.compile(r"(\\[bBM]|\(\?!)|\\.|\[\^?]?(?:\\.|[^]\\])*]", regex.DOTALL)
 
 
-def compile_stops(patterns: Sequence[str]) -> list[regex.Pattern[str]]:
+class StopPattern(NamedTuple):
+    ended: regex.Pattern[str]
+    growing: regex.Pattern[str]
+    """For a text that may go on: wherever it looks ahead, it waits for the next character."""
+
+
+def compile_stops(patterns: Sequence[str]) -> list[StopPattern]:
     return [compile_stop(pattern, MAX_PARTS // len(patterns)) for pattern in patterns]
 
 
 @lru_cache(128)  # Each sample of a prompt asks again.
-def compile_stop(pattern: str, most_parts: int = MAX_PARTS) -> regex.Pattern[str]:
+def compile_stop(pattern: str, most_parts: int = MAX_PARTS) -> StopPattern:
     try:
         if _parts(_parse(pattern)) > most_parts + 2 * len(pattern):
             raise ValueError(f"the repeats of stop_regex {pattern!r} multiply to over {most_parts:,} parts")
-        compiled = regex.compile(pattern, cache_pattern=False)
+        patient = _LOOKS_AHEAD.sub(lambda part: r"(?=[\s\S])" * bool(part[1]) + part[0], pattern)
+        compiled = {one: regex.compile(one, cache_pattern=False) for one in {pattern, patient}}
     except (regex.error, RecursionError, OverflowError) as error:
         raise ValueError(f"stop_regex {pattern!r} is not a regular expression: {error}") from None
-    if _search(compiled, "", 0, SEARCH_S) is not None:
+    if _search(compiled[pattern], "", 0, SEARCH_S) is not None:
         raise ValueError(f"stop_regex {pattern!r} matches the empty text, so nothing could be written")
-    return compiled
+    return StopPattern(compiled[pattern], compiled[patient])
 
 
 def _parse(pattern: str, flags: int = 0) -> Any:
@@ -59,7 +68,7 @@ def _parts(tree: Any) -> int:
 
 
 class StopScanner:
-    def __init__(self, stops: Sequence[str], patterns: Sequence[regex.Pattern[str]] = ()) -> None:
+    def __init__(self, stops: Sequence[str], patterns: Sequence[StopPattern] = ()) -> None:
         self._stops, self._patterns = stops, patterns
         self.may_end: Callable[[str], bool] | None = None
         """If set, a stop counts only if the text before it passes this test."""
@@ -84,26 +93,32 @@ class StopScanner:
             self._release(len(window))
             return
         found = [(at, one) for one in self._stops for at in _places(one, window)]
-        for start, stop in sorted([*found, *self._matches()]):
-            if self.may_end is None or self.may_end(self.text + window[:start]):
-                self._release(start)
-                self._held, self.matched = "", stop
-                return
+        if self._stop_at_first([*found, *self._matches()]):
+            return
         may_start = (
             at for at in range(len(window)) if any(one.startswith(window[at:]) for one in self._stops)
         )
         self._release(min([next(may_start, len(window)), *(at for at, _ in self._matches(partial=True))]))
 
     def finish(self) -> None:
-        """No more will come, so what looked like the start of a stop was not one."""
-        self._release(len(self._held))
+        """No more will come: what is held is a stop now, or never."""
+        if self._held and not self._stop_at_first(list(self._matches(has_ended=True))):
+            self._release(len(self._held))
 
-    def _matches(self, *, partial: bool = False) -> Iterator[tuple[int, str]]:
+    def _stop_at_first(self, found: list[tuple[int, str]]) -> bool:
+        for start, stop in sorted(found):
+            if self.may_end is None or self.may_end(self.text + self._held[:start]):
+                self._release(start)
+                self._held, self.matched = "", stop
+                return True
+        return False
+
+    def _matches(self, *, partial: bool = False, has_ended: bool = False) -> Iterator[tuple[int, str]]:
         """Where in the held text each pattern matches, or with `partial` may yet. It sees all before too."""
-        for pattern in self._patterns:
-            whole, at = self.text + self._held, len(self.text)
+        for ended, growing in self._patterns:
+            whole, at, pattern = self.text + self._held, len(self.text), ended if has_ended else growing
             while at <= len(whole) and (start := self._search(pattern, whole, at, partial)) is not None:
-                yield start - len(self.text), pattern.pattern
+                yield start - len(self.text), ended.pattern
                 at = start + 1
                 if partial:
                     break

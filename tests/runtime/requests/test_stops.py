@@ -3,6 +3,7 @@
 import re
 from itertools import count
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -30,11 +31,29 @@ def test_a_pattern_stops_as_soon_as_the_text_so_far_has_it(pieces, pattern):
     assert scanner.text == text
 
 
+@given(
+    st.lists(st.text("ab1 ", max_size=3), max_size=10),
+    st.sampled_from([r"\bab\b", r"a(?!\d)", r"a\B", r"[(?!a]1\b"]),
+)
+def test_a_pattern_that_looks_past_its_match_stops_where_it_would_in_the_whole_text(pieces, pattern):
+    scanner, text = StopScanner((), patterns=[compile_stop(pattern)]), "".join(pieces)
+    for piece in pieces:
+        if scanner.matched is None:
+            scanner.add(piece)
+    scanner.finish()
+    found = re.search(pattern, text)
+    assert (scanner.text, scanner.matched) == ((text[: found.start()], pattern) if found else (text, None))
+
+
 def test_stop_regex_and_min_new_tokens_on_real_weights(smollm2):
     counting = "1, 2, 3, 4, 5, 6, 7,"
     result = smollm2.generate(counting, greedy(20, stop_regex=r", \d\d"))
     assert (result["text"], result["meta_info"]["finish_reason"]["matched"]) == (" 8, 9", r", \d\d")
     assert smollm2.generate(counting, greedy(20, stop=",", min_tokens=3))["text"] == " 8, 9"
+    ones = [greedy(limit, stop_regex=r" 1\b") for limit in (8, 9)]  # The 1 of 10 is the eighth token.
+    ended, going_on = smollm2.generate([counting] * 2, ones)
+    assert (ended["text"], ended["meta_info"]["finish_reason"]["matched"]) == (" 8, 9,", r" 1\b")
+    assert going_on["text"] == " 8, 9, 10"
 
 
 def test_a_stop_token_ends_the_output_but_not_before_min_new_tokens(tiny_engine):
@@ -47,6 +66,13 @@ def test_a_stop_token_ends_the_output_but_not_before_min_new_tokens(tiny_engine)
     assert token not in tiny_engine.generate(PROMPT, stopping | {"min_new_tokens": 8})["output_ids"]
     eager = {"temperature": 0, "logit_bias": {EOS: 100}, "min_new_tokens": 5}
     assert tiny_engine.generate(PROMPT, eager)["output_ids"].index(EOS) == 5
+
+
+@pytest.mark.parametrize("regex", [None, "[a-z]+"])
+def test_numpys_integers_are_stop_tokens_like_any(tiny_engine, regex):
+    stops = [greedy(6, stop_token_ids=[kind(300)], min_tokens=2, regex=regex) for kind in (int, np.int64)]
+    plain, ours = tiny_engine.generate([PROMPT] * 2, stops)
+    assert ours["output_ids"] == plain["output_ids"]
 
 
 @pytest.mark.parametrize("jump_forward", [True, False])
