@@ -27,6 +27,7 @@ from sglang_repro.protocol import (
     SessionTurn,
     Unsupported,
     Visual,
+    reasoning_parser,
     without_neutral,
 )
 from sglang_repro.runtime.requests.generate import text_tokens
@@ -176,7 +177,7 @@ class Sessions:
             raise Unsupported("a turn of a session cannot splice KV")
 
         def remember(generation: Generation) -> None:
-            history = asked.plus(self._written(whole.prompt, generation))
+            history = asked.plus(self._written(whole, generation))
             with self._lock:
                 session.add(str(generation.id), history)
 
@@ -249,14 +250,17 @@ class Sessions:
             lora_path=before.lora_path if request.origin.lora_path is None else request.origin.lora_path,
         )
 
-    def _written(self, prompt: Prompt, reply: Generation) -> Prompt:
-        output = reply.output_ids or ()
-        if not isinstance(prompt, str):
+    def _written(self, request: GenerateRequest, reply: Generation) -> Prompt:
+        output, text = reply.output_ids or (), reply.text
+        if not isinstance(request.prompt, str):
             return output
-        if not reply.reasoning:
-            return reply.text
+        if request.reasoning_parser is None:
+            return text
         # The thinking and its tags stay, as they were written. Decoded alone, they could lose a first space.
         end = text_tokens(list(reply.prompt_ids or ()))
         lead, led = (self._tokenizer.decode(ids, specials=True) for ids in (end, [*end, *output]))
-        last = reply.text or reply.reasoning
-        return led[len(lead) :].rpartition(last)[0] + last
+        written, thinking = led[len(lead) :], reply.reasoning
+        thought, tag, rest = written.partition(reasoning_parser(request.reasoning_parser).end)
+        if tag and not reply.is_thinking and (thinking or not text or not written.startswith(text)):
+            return thought + tag + rest.removesuffix(rest.lstrip()) + text.lstrip()
+        return thought.rpartition(thinking)[0] + thinking + text if thinking else text

@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -6,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sglang_repro as sgl
-from sglang_repro.protocol import REASONING_PARSERS, GenerateRequest, SamplingParams
+from sglang_repro.protocol import REASONING_PARSERS, GenerateRequest, SamplingParams, SessionTurn
+from sglang_repro.runtime.features.sessions import Sessions
 from tests.support.checkpoints import byte_level_tokenizer, write_checkpoint
 from tests.support.engines import assert_same_results, greedy
 
@@ -95,6 +97,30 @@ def test_thinking_that_never_ends_runs_out_of_tokens(thinker):
     result = engine.generate("<think>", sampling)
     assert (result["text"], result["meta_info"]["finish_reason"]["type"]) == ("", "length")
     assert "reasoning_content" not in engine.generate("<think>", greedy(2), reasoning_parser=None)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "written", "ending"),
+    [
+        ("Q<think>\n", "\n</think>\n\nYes", "</s>"),
+        ("Q", "<think></think>", "</s>"),
+        ("Q", "<think>Hm.</think>s", "</s>"),
+        ("Q", "<think>Hm.</think> A", "\nAnswer:"),
+        ("Q", "<think>Hm", "</s>"),
+        ("Q", "<think>Hm", "</think>"),
+        ("Q", "No </think> here", "</s>"),
+    ],
+)
+def test_a_session_keeps_a_thought_as_it_was_written(thinker, prompt, written, ending):
+    engine, sessions = thinker[0], Sessions(thinker[0].tokenizer, lambda: 0)
+    turn = GenerateRequest(prompt, session=SessionTurn(sessions.open(None)), reasoning_parser="qwen3")
+    turn = replace(turn, sampling=SamplingParams(stop=(ending,)))
+    whole, reply = sessions.continued(turn, turn.session)
+    request = engine.inputs.generate(whole)
+    for token in engine.tokenizer.encode_piece(written + ending):
+        request._append(token, None)
+    reply.set_result(request.reply())
+    assert sessions.continued(turn, turn.session)[0].prompt == prompt + written + prompt
 
 
 def test_real_weights_that_spell_the_tags_in_several_tokens(smollm2):
