@@ -149,6 +149,9 @@ class EngineCore:
             return self._fail(request, error)
         if has_ended:
             self._retire(sequence)
+        if sequence.policy_error:
+            self.abort(request)
+            return RequestOutput(request, True, error=as_fault(sequence.policy_error))
         return output
 
     def _try_again(self, sequence: TokenSequence, chunk: Chunk) -> bool:

@@ -1,5 +1,6 @@
 """Stands between a scheduler and its two policies: tells them what happens, and checks what they answer."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,12 +27,19 @@ class PolicyHooks:
         self._is_fresh = True
 
     def tell(self, hook: Hook, subject: TokenSequence | str) -> None:
+        """An error about one sequence is left with it, for the core to fail its call alone."""
         if self._is_fresh:
             for policy in self._listeners:
                 policy.on_reset()
             self._is_fresh = False
         for policy in self._listeners:
-            getattr(policy, hook)(subject)
+            try:
+                getattr(policy, hook)(subject)
+            except (Exception, SystemExit) as error:
+                if isinstance(subject, str):
+                    raise
+                logging.getLogger(__name__).exception("A policy's %s failed, and with it one call.", hook)
+                subject.policy_error = subject.policy_error or error
 
     def victim(self, running: Sequence[TokenSequence]) -> TokenSequence:
         if (victim := self._preempter.victim(running)) not in running:

@@ -15,7 +15,6 @@ import itertools
 import math
 from array import array
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, Protocol
@@ -111,12 +110,11 @@ class Scheduler:
         sequence.arrival, sequence.arrival_time = next(self._arrivals), self.clock.now()
         sequence.arrival_step = self.counts.forward_passes
         sequence.use = Use(sequence.origin)
+        self.policies.tell("on_arrival", sequence)
         try:
-            self.policies.tell("on_arrival", sequence)
             self.waiting.add(sequence)
         except BaseException:  # It is not taken in, and a policy that has heard of it must forget it.
-            with suppress(Exception):
-                self.policies.tell("on_finish", sequence)
+            self.policies.tell("on_finish", sequence)
             raise
 
     def remove(self, sequence: TokenSequence) -> None:

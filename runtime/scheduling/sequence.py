@@ -64,6 +64,7 @@ class TokenSequence:
         """How often it was preempted, and how much of it was computed the last time."""
         self.changes: list[float] = []
         """When it was admitted, and then by turns when it was preempted and admitted again."""
+        self.policy_error: BaseException | None = None
 
         # Its KV.
         self.slots: array[int] = slot_array()

@@ -138,7 +138,7 @@ def test_a_broken_policy_fails_its_run_with_its_own_traceback(tiny_model, caplog
         engine.end_program("earlier")
         with pytest.raises(RuntimeError if error is SystemExit else error):  # Which would end the caller.
             engine.submit_generate(sgl.GenerateRequest("Hi", sgl.SamplingParams(2))).result(timeout=60)
-        assert engine.stats()["free_tokens"] == 512
+        assert (stats := engine.stats())["free_tokens"] + stats["evictable_tokens"] == 512
     assert "my_mistake" in caplog.text
 
 

@@ -51,6 +51,7 @@ class Simulation:
 
     def cancel(self, sequence):
         self.scheduler.remove(sequence)
+        assert sequence.policy_error is None
         if sequence in self.live:
             self.live.remove(sequence)
 

@@ -104,6 +104,17 @@ def test_a_bug_on_one_request_fails_it_alone_and_is_no_value_error(tiny_model, m
         assert_nothing_held(engine)
 
 
+@pytest.mark.parametrize("hook", ["on_arrival", "on_admit", "on_finish"])
+def test_a_policy_that_fails_on_one_call_fails_no_other(tiny_model, hook):
+    policy = type("Nosy", (sgl.SchedulePolicy,), {hook: lambda _, sequence: sequence.origin.hints["rank"]})
+    ranked = Origin(hints={"rank": 1})
+    with sgl.Engine(tiny_model, schedule=policy, eviction="adaptive") as engine:
+        healthy, odd = together(engine, [request(WARM, 30, origin=ranked), request(SHARED, 2)])
+        assert (type(odd.exception()), healthy.result().usage.output_tokens) == (KeyError, 30)
+        assert engine.submit_generate(request(WARM, origin=ranked)).result().usage.cached_tokens > 0
+        assert_nothing_held(engine)
+
+
 def test_tenants_share_no_compiled_pattern(tiny_engine):
     def machine(salt):
         asked = GenerateRequest("a", SamplingParams(regex="[ab]"), origin=Origin(cache_salt=salt))
