@@ -41,11 +41,10 @@ def main() -> None:
     listener.start()
     try:
         _serve(pipe, inbox, *inbox.get())
+    except ValueError as error:
+        pipe.send(ValueError(str(error)))
     except Exception as error:
-        is_bad_input = isinstance(error, ValueError)
-        pipe.send(
-            ValueError(str(error)) if is_bad_input else RuntimeError(f"{type(error).__name__}: {error}")
-        )
+        pipe.send(RuntimeError(f"{type(error).__name__}: {error}"))
     listener.join()
 
 

@@ -132,9 +132,9 @@ class Ranks:
 
     def _gather(self) -> list[Any]:
         """Each rank's answer. Read as they come, since a failed rank may leave the others hanging."""
-        return [answer for _, answer in sorted(self._receive() for _ in self._pipes)]
+        return [answer for _, answer in sorted(self._receive(is_starting=True) for _ in self._pipes)]
 
-    def _receive(self) -> tuple[int, Any]:
+    def _receive(self, *, is_starting: bool = False) -> tuple[int, Any]:
         """Who spoke, and what. During steps the other ranks speak only to report a failure, or by dying."""
         while not (ready := wait(self._pipes, timeout=1)):
             for number, process in enumerate(self._processes):
@@ -145,9 +145,9 @@ class Ranks:
             message = self._pipes[speaker].recv()
         except (EOFError, OSError):
             self._fail(speaker)
-        if isinstance(message, ValueError):
+        if is_starting and isinstance(message, ValueError):  # A setting is refused.
             raise message
-        if isinstance(message, Exception):
+        if isinstance(message, Exception):  # That rank answers no more.
             self._fail(speaker, message)
         return speaker, message
 

@@ -125,3 +125,12 @@ def test_a_rank_that_fails_at_start_up_is_heard_while_an_earlier_one_hangs():
     theirs[1].send(ValueError("no room for graphs"))
     with pytest.raises(ValueError, match="no room for graphs"):
         ranks._gather()
+
+
+def test_a_rank_that_raises_in_a_step_is_never_waited_for_again():
+    ranks, (ours, theirs) = Ranks.__new__(Ranks), Pipe()
+    vars(ranks).update(_pipes=[ours], _processes=[], _failure=None, stop=ours.close)
+    theirs.send(ValueError("a bug in the model"))
+    for _ in range(2):
+        with pytest.raises(sgl.BackendError, match="a bug in the model"):
+            ranks.launch([])()
