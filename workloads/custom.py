@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import re
 import runpy
 import sys
 import traceback
@@ -67,7 +68,14 @@ def build(data: DataSource, /, path: str, size: int | None, **parameters: Any) -
         is_sampled=bool(names.get("is_sampled")),
         needs=frozenset(needs),
         source=hashlib.sha256(file.read_bytes()).hexdigest()[:16],
+        constants=_hash_of_constants(names),
     )
+
+
+def _hash_of_constants(names: Mapping[str, Any]) -> str:
+    public = {name: value for name, value in names.items() if not name.startswith("__")}
+    texts = [value for value in public.values() if isinstance(value, str | list | tuple | dict)]
+    return hashlib.sha256(re.sub(r" at 0x\w+", "", ascii(texts)).encode()).hexdigest()[:16]
 
 
 @contextmanager

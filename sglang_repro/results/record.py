@@ -161,6 +161,8 @@ class Setup(TypedDict):
     """One for each warning. Code reads these, and the text is for people."""
     inputs: NotRequired[dict[str, str]]
     """For each setting that names local files, their hash."""
+    modules: NotRequired[list[list[str]]]
+    """The name and hash of each module of the user's own. As a key, a name such as `auth` would hide it."""
     quality: NotRequired[Quality]
     causes: NotRequired[list[Cause]]
     workload: WorkloadRecord

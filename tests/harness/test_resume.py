@@ -8,9 +8,12 @@ from tests.support.commands import call
 PROGRAM = """
 import pathlib, sglang_repro as sgl
 
+RULES = pathlib.Path("rules.txt").read_text()
+
 @sgl.function
 def ask(s, text):
-    s += text + sgl.gen("answer", max_tokens=1)
+    import auth
+    s += auth.OPENING + RULES + text + sgl.gen("answer", max_tokens=1)
 
 inputs = [{"text": text} for text in pathlib.Path("data.txt").read_text().split()]
 """
@@ -21,6 +24,8 @@ def test_each_changed_input_is_refused(tiny_model, tmp_path):
     shutil.copytree(tiny_model, tmp_path / "model")
     (tmp_path / "ask.py").write_text(PROGRAM)
     (tmp_path / "data.txt").write_text("a b")
+    (tmp_path / "rules.txt").write_text("Be kind.")
+    (tmp_path / "auth.py").write_text("OPENING = 'Hello.'")
     (tmp_path / "own_policy.py").write_text(
         "from sglang_repro.runtime.policies.eviction.slru import SegmentedLru as Mine\n"
     )
@@ -30,6 +35,8 @@ def test_each_changed_input_is_refused(tiny_model, tmp_path):
     for file, added, named in [
         ("data.txt", " c", "the workload's data"),
         ("ask.py", "# Edited.", "the workload's file"),
+        ("auth.py", "# Edited.", "the module auth"),
+        ("rules.txt", " Be brief.", "what workload.path names"),
         ("model/config.json", " ", "what model.path names"),
         ("own_policy.py", "# Edited.", "what system.eviction names"),
     ]:

@@ -54,6 +54,8 @@ class Workload:
     """Its results hold hashes in place of text."""
     source: str | None = None
     """A hash of a user's own code."""
+    constants: str | None = None
+    """A hash of the texts that it defines, which it may have read from other files."""
 
     def __post_init__(self) -> None:
         if not self.tasks:

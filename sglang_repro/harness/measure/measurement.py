@@ -23,7 +23,7 @@ from sglang_repro.harness.load.reply_checks import RunWarning
 from sglang_repro.harness.measure.breakdowns import add_groups
 from sglang_repro.harness.measure.cache_misses import causes_of_misses
 from sglang_repro.harness.measure.call_lines import call_lines
-from sglang_repro.harness.measure.input_hashes import local_inputs
+from sglang_repro.harness.measure.input_hashes import local_inputs, own_modules
 from sglang_repro.harness.measure.interrupts import interrupts_deferred
 from sglang_repro.harness.measure.metrics import add_costs, measure, roofline
 from sglang_repro.harness.measure.records import build_result, program_line, without_text
@@ -31,10 +31,10 @@ from sglang_repro.harness.measure.server_metrics import watch_server
 from sglang_repro.harness.measure.summary import summary_table
 from sglang_repro.harness.measure.trace_events import Event, Timeline
 from sglang_repro.harness.measure.warnings import warnings_of
-from sglang_repro.harness.systems.ceilings import BestCeilings
+from sglang_repro.harness.systems.ceilings import best_of, variation_in
 from sglang_repro.harness.systems.environment import allow_connections, describe_environment, peak_memory_mb
 from sglang_repro.harness.systems.running import Systems, require_able, warn
-from sglang_repro.protocol import Span, System, Unsupported
+from sglang_repro.protocol import Ceilings, Span, System, Unsupported
 from sglang_repro.results.folder import ResultFolder
 from sglang_repro.results.record import CallLine, ProgramLine, RepeatRecord, Result, Setup, Step
 
@@ -92,7 +92,7 @@ class Measurement:
         self.programs: list[ProgramLine] = []
         self._events: list[Event] = []
         self._calls: list[CallLine] = []
-        self._ceilings = BestCeilings()
+        self._probes: list[Ceilings] = []
         self._spans: list[Sequence[Span]] = []
         self._warnings: dict[object, RunWarning] = {}
         self._planned, self._spent_s = config.repeats, 0.0
@@ -120,7 +120,7 @@ class Measurement:
             text = "time_cap cut the warm-up short, so this may include the system's start."
             self._warn([("warm-up", RunWarning("time cap", text))])
         if found := systems.ceilings(config.system):
-            self._ceilings.add(found)
+            self._probes.append(found)
         timeout_s = config.time_cap and CUT_AT * config.time_cap - self._spent_s
         started_at = time.monotonic()
         with watch_server(backend, config.system.get("metrics_url")) as samples:
@@ -187,7 +187,7 @@ class Measurement:
         setup = self._setup.copy()
         found = [RunWarning("other", text) for text in setup["warnings"]]
         found += self._warnings.values()
-        found += [RunWarning("ceilings", text) for text in self._ceilings.warnings()]
+        found += [RunWarning("ceilings", text) for text in variation_in(self._probes)]
         setup["warnings"], setup["warning_kinds"] = [one.text for one in found], [one.kind for one in found]
         return build_result(setup, self._repeats, self._planned)
 
@@ -217,6 +217,8 @@ class Measurement:
             is_own_text = self._workload.source and "images" not in self._workload.needs
             if is_own_text and backend.is_own_engine and not (number or steps):
                 self._setup["causes"] = causes_of_misses(repeat, backend)
+            if not number:  # Only now, since a program may import as it runs.
+                self._setup["modules"] = list(own_modules())
             self.programs += [program_line(one, number, repeat.started_at) for one in repeat.outcomes]
             self._calls += call_lines(repeat, number)
             judge = self._workload.is_correct if is_real else None
@@ -227,7 +229,7 @@ class Measurement:
             # A better probe holds for the earlier repeats too.
             for record, spans in zip(self._repeats, self._spans, strict=True):
                 metrics = record["metrics"]
-                metrics["roofline"] = roofline(spans, self._ceilings.best, metrics["duration_s"])
+                metrics["roofline"] = roofline(spans, best_of(self._probes), metrics["duration_s"])
             key = self._workload.key if self._workload.is_private else None
             lines = [without_text(line, key) for line in self.programs] if key else self.programs
             self._folder.write(self._result(), lines, self._calls)
@@ -248,7 +250,7 @@ class Measurement:
             "created": datetime.now(UTC).isoformat(timespec="seconds"),
             **cast(Setup, self._labels),
             "warnings": [*self._data.warnings, *info.warnings],
-            "inputs": local_inputs(config),
+            "inputs": local_inputs(config, workload),
             "workload": {
                 "name": workload.name,
                 "size": len(workload.tasks),

@@ -6,7 +6,7 @@ from typing import Any
 
 from sglang_repro.harness.config import RunConfig
 from sglang_repro.harness.data.workload import Workload
-from sglang_repro.harness.measure.input_hashes import local_inputs
+from sglang_repro.harness.measure.input_hashes import local_inputs, module_hash
 from sglang_repro.inputs.checkpoint import Repository
 
 
@@ -25,9 +25,12 @@ def _changes(stored: Mapping[str, Any], config: RunConfig, workload: Workload) -
     first = replace(workload, tasks=workload.tasks[: before["size"]])
     if (before["fingerprint"], before["full_size"]) != (first.fingerprint(), len(workload.tasks)):
         yield "the workload's data"
-    now = local_inputs(config)
+    now = local_inputs(config, workload)
     yield from (
         f"what {name} names" for name, was in stored.get("inputs", {}).items() if now.get(name) != was
     )
+    for name, was in stored.get("modules", ()):
+        if module_hash(name) not in (was, None):  # What cannot be found is no longer in use.
+            yield f"the module {name}"
     if (revision := stored["model"].get("revision")) and revision != Repository(config.model.path).revision:
         yield "the model's revision"
