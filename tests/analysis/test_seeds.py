@@ -29,6 +29,19 @@ def test_seeds_give_a_mean_with_its_interval_and_pair_two_systems(tmp_path):
     assert list(by_seed.axes[0].lines[0].get_ydata()) == [1, 2, 3]
 
 
+def test_seeds_stay_pooled_and_paired_after_a_failure_and_a_resumption():
+    cells = [seeded(seed, 1 + seed, **ARRIVALS) for seed in range(4)]
+    cells += [seeded(seed, 2 + 2 * seed, "session", **ARRIVALS) for seed in range(4)]
+    for resumed in (cells[3], cells[7]):
+        resumed.result["sweep"], resumed.config["resume"] = "later", True
+    assert [row["Notes"].partition(",")[0] for row in comparison_rows(cells)] == ["mean of 4 seeds"] * 2
+    assert "not in alternating rounds" not in str(comparison_rows(cells))
+    cells[5].result["reason"], cells[5].metrics["programs_per_s"] = "it crashed", None
+    _, theirs, failed = comparison_rows(cells)
+    assert theirs["Ours is faster by"] == "2.00x (2.00 to 2.00) in mean latency"
+    assert ("router=session" in failed["System"], failed["Notes"]) == (True, "failed: it crashed")
+
+
 def test_a_seed_that_changed_nothing_is_called_so():
     [row] = comparison_rows([seeded(seed, 1 + seed) for seed in (0, 1)])
     assert "SEED CHANGED NOTHING" in row["Notes"]

@@ -4,26 +4,35 @@ Every table and figure then shows their mean and its interval, and pairs two sys
 """
 
 from collections.abc import Sequence
-from copy import deepcopy
+from dataclasses import replace
 from statistics import fmean
 from typing import Any, cast
 
+from sglang_repro.analysis.statistics.pairing import OWN_SETTINGS
 from sglang_repro.results.averages import averaged
 from sglang_repro.results.cells import Cell, flattened, grouped, tokens_of
 from sglang_repro.results.record import Result
 
 # `seed` itself, and the settings that follow it or stand in for it.
 SEEDS = ("seed", "system.seed", "workload.seed", "system.sampling_seed")
+NOT_RUN: dict[str, Any] = {"metrics": {"programs_per_s": None}, "counts": {}}
 
 
 def over_seeds(cells: Sequence[Cell]) -> list[Cell]:
-    def unseeded(cell: Cell) -> object:
-        return (cell.settings_but(*SEEDS, "out"), cell.result.get("sweep")) if cell.is_measured else cell.path
-
+    """A seed has one round's number for all systems, even if some lack it, so that they stay paired."""
+    loads = grouped(cells, lambda cell: cell.settings_but(*SEEDS, *OWN_SETTINGS))
     pooled = []
-    for group in grouped(cells, unseeded).values():
-        seeds = set(map(_seeds_of, group))
-        pooled += [_pooled(sorted(group, key=_seeds_of))] if len(seeds) == len(group) > 1 else group
+    for group in grouped(cells, lambda cell: cell.settings_but(*SEEDS, "out", "resume")).values():
+        if len(set(map(_seeds_of, group))) == len(group) > 1:
+            load = sorted(loads[group[0].settings_but(*SEEDS, *OWN_SETTINGS)], key=_seeds_of)
+            measured = {_seeds_of(cell): cell for cell in group if cell.is_measured}
+            rounds = [measured.get(seeds) for seeds in dict.fromkeys(map(_seeds_of, load))]
+            group = [*([_pooled(rounds)] if measured else []), *(one for one in group if not one.is_measured)]
+            seed = ",".join(dict.fromkeys(str(cell.config["seed"]) for cell in load))
+            group = [
+                replace(one, result={**one.result, "config": one.config | {"seed": seed}}) for one in group
+            ]
+        pooled += group
     return pooled
 
 
@@ -34,20 +43,19 @@ def seed_note(cell: Cell) -> str | None:
 
 
 def _seeds_of(cell: Cell) -> str:
+    """Those that a system lacks follow `seed`."""
     settings = dict(flattened(cell.config))
-    return str([settings.get(name) for name in SEEDS])
+    return str([settings["seed"] if settings.get(name) is None else settings[name] for name in SEEDS])
 
 
-def _pooled(cells: list[Cell]) -> Cell:
-    rounds = [{"metrics": cell.metrics, "counts": cell.result["counts"]} for cell in cells]
-    result: dict[str, Any] = {
-        **cells[0].result,
-        **averaged(rounds, fmean),
-        "config": deepcopy(cells[0].config),
-    }
-    result["repeats"] = [{**one, "complete": True} for one in rounds]
+def _pooled(by_round: list[Cell | None]) -> Cell:
+    cells = [cell for cell in by_round if cell]
+    rounds = [cell and {"metrics": cell.metrics, "counts": cell.result["counts"]} for cell in by_round]
+    result: dict[str, Any] = {**cells[0].result, **averaged([one for one in rounds if one], fmean)}
+    result["repeats"] = [{**(one or NOT_RUN), "complete": bool(one)} for one in rounds]
     result["status"] = "ok" if all(cell.result["status"] == "ok" for cell in cells) else "partial"
-    result["config"]["seed"] = ",".join(dict.fromkeys(str(cell.config["seed"]) for cell in cells))
+    if len(set(sweeps := [cell.result.get("sweep") for cell in cells])) > 1:  # It was resumed.
+        result["sweep"] = str(sweeps)
     drawn = list(map(_what_a_seed_moves, cells))
     return Cell(cells[0].path, cast(Result, result), len(cells), drawn.count(drawn[0]) < len(drawn))
 
