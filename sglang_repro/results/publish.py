@@ -6,10 +6,11 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sglang_repro.results.cells import PUBLISHED_ANSWERS, Cell
+from sglang_repro.results.cells import PUBLISHED_ANSWERS, Cell, flattened
 from sglang_repro.results.record import NO_TENANT, OTHER_TENANTS, Answer, Counts, Metrics
 
 FILES = ("result.json", "gap.json", PUBLISHED_ANSWERS)
@@ -77,10 +78,9 @@ def _remove(folder: Path) -> None:
 
 
 def _copy(cell: Cell) -> dict[str, Any]:
-    result: dict[str, Any] = _mapped(_without_path, cell.result)
+    result: dict[str, Any] = _mapped(partial(_without_paths, _own_paths(cell)), cell.result)
     result["config"]["out"], result["published_from"] = "", _hashed(str(cell.path.resolve().parent))
-    if isinstance(path := (workload := result["config"]["workload"]).get("path"), str | list):
-        workload["path"] = _mapped(lambda one: re.sub(r".*/(?=.)", "…/", str(one)), path)  # If relative too.
+    result.pop("modules", None)
     for repeat in result.get("repeats", ()):  # Their medians stay.
         repeat.pop("by_turn", None)
         repeat.pop("by_tenant", None)
@@ -132,7 +132,17 @@ def _hashed(value: Any) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:8]
 
 
-def _without_path(value: Any) -> Any:
-    if isinstance(value, float):
-        return float(f"{value:.6g}")
-    return re.sub(r"(?<![\w.:/])~?(?:/[\w.@+-]+)+/", "…/", value) if isinstance(value, str) else value
+def _own_paths(cell: Cell) -> list[str]:
+    """The settings that name a user's files. They may be relative or have spaces, which no pattern finds."""
+    settings = dict(flattened(cell.config))
+    named = map(settings.get, ["workload.path", "data.dir", *cell.result.get("inputs", ())])
+    paths = [str(one) for value in named for one in (value if isinstance(value, list) else [value])]
+    return sorted({path for path in paths if "/" in path.rstrip("/")}, key=len, reverse=True)
+
+
+def _without_paths(own: list[str], value: Any) -> Any:
+    if not isinstance(value, str):
+        return float(f"{value:.6g}") if isinstance(value, float) else value
+    for path in own:
+        value = value.replace(path, re.sub(r".*/(?=.)", "…/", path))
+    return re.sub(r"(?<![\w.:/…])~?(?:/[\w.@+-]+)+/", "…/", value)

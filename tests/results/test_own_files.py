@@ -52,12 +52,15 @@ def test_a_publication_names_no_tenant_and_no_folder_of_a_log(tmp_path):
     def change(result):
         result["by_tenant"] = {"(others)": {"programs": 1}, "ann@example.com": {"programs": 2}}
         result["config"]["workload"]["path"] = "customers/log.jsonl"
+        result["config"]["data"]["dir"] = "/home/Ann Lee/data"
+        result["warnings"], result["modules"] = ["customers/log.jsonl is cut"], [["customers.ann", "0"]]
 
     copy_of_fixture(tmp_path / "runs" / "a", change)
     published(tmp_path / "runs", tmp_path / "public")
     result = json.loads((tmp_path / "public" / "runs" / "a" / "result.json").read_text())
     assert result["by_tenant"] == {"tenant-1": {"programs": 2}, "(others)": {"programs": 1}}
     assert result["config"]["workload"]["path"] == "…/log.jsonl"
+    assert [word for word in ("customers", "Ann") if word in str(result)] == []
 
 
 def test_a_report_replaces_only_its_own_files(tmp_path):
