@@ -1,7 +1,5 @@
 """A whole JSON object under one regex, from a short Wikipedia biography. The keys and layout are forced."""
 
-import json
-
 import sglang_repro as sgl
 from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.harness.data.workload import Task, Workload, take
@@ -38,7 +36,7 @@ def build(data: DataSource, scale: str, size: int | None) -> Workload:
     return Workload(
         "json_object",
         tasks,
-        lambda task, variables: str(json.loads(variables["person"])["birth_year"]) == task.answer,
+        lambda task, variables: f'"birth_year": {task.answer},' in variables["person"],
         needs=frozenset(["regex"]),
         stand_in="HotpotQA's biographies, for the paper's fictional characters",
     )

@@ -16,6 +16,7 @@ from sglang_repro.harness.data import files
 from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.harness.load.driver import run_repeat
 from sglang_repro.harness.measure.metrics import measure
+from sglang_repro.workloads import self_consistency, tree_of_thought
 from tests.support.checkpoints import SMOLLM2
 from tests.support.vision import noise, write_video
 
@@ -69,7 +70,9 @@ def data(request):
 
 
 @pytest.mark.parametrize("name", SHAPES)
-def test_it_runs_in_its_shape_near_the_optimum(name, data, engines):
+def test_it_runs_in_its_shape_near_the_optimum(name, data, engines, monkeypatch):
+    for module in (tree_of_thought, self_consistency):  # Their many branches would take seconds to write.
+        monkeypatch.setitem(module.LENGTHS, "small", 12)
     workload = build(name, data, "workload.size=2")
     repeat = run_repeat(workload.tasks, engines[name.startswith("llava")], 64, name)
     assert [outcome.error for outcome in repeat.outcomes] == [None, None]
@@ -97,6 +100,13 @@ def test_votes(name, right, wrong, data_dir):
         True,
         False,
     ]
+
+
+def test_an_object_that_is_no_json_is_a_wrong_answer():
+    workload = build("json_object", DataSource(None, is_sample=True))
+    task = workload.tasks[0]
+    assert workload.is_correct(task, {"person": json.dumps({"birth_year": int(task.answer), "field": ""})})
+    assert not workload.is_correct(task, {"person": "A painter."})
 
 
 def test_retrieval_keeps_jax_off_the_gpu():
