@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import shutil
 import subprocess
 from functools import partial
@@ -11,6 +12,7 @@ import pytest
 
 from sglang_repro.analysis.statistics.comparison import comparison_rows
 from sglang_repro.harness.measure.metrics import medians
+from sglang_repro.harness.sweep import alternating
 from sglang_repro.protocol import BackendError
 from sglang_repro.results.cells import load_cells
 from sglang_repro.results.folder import ResultFolder
@@ -241,6 +243,23 @@ def test_a_round_that_could_not_be_measured_fails(tmp_path):
     ResultFolder(cell.path).write_gap("mmlu", cell.config, BackendError("it crashed"))
     (cell.path / "result.json").unlink()
     assert worse_checks(tmp_path) == ["status"]
+
+
+def test_cells_are_told_apart_by_their_load_and_another_target_is_refused(tmp_path):
+    def at(share):
+        target = {"ttft": 1, "tpot": None, "seconds": None, "share": share}
+        return lambda result: result["config"].update(target=target)
+
+    for place, share in (("old/0", 0.9), ("old/1", 0.5), ("new", 0.5)):
+        copy_of_fixture(tmp_path / place, at(share))
+    assert "| mmlu target.share=0.5 on " in call("compare", "old", "old", cwd=tmp_path).stdout
+    assert "differ in their target" in call("compare", "old/0", "new", cwd=tmp_path).stderr
+
+
+def test_a_revision_imports_its_own_copy_of_what_is_installed_from_the_working_tree(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path / "src")
+    path = alternating._env(Path("/checkout"), tmp_path)["PYTHONPATH"]
+    assert path.split(os.pathsep)[0] == "/checkout/src"
 
 
 NEARLY_GREEDY = {"workload": {"is_nearly_greedy": True}}

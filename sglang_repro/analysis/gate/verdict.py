@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from sglang_repro.analysis.gate.counts import Row, Side, count_checks
 from sglang_repro.analysis.gate.times import TIMES, time_checks
-from sglang_repro.analysis.statistics.labels import of_workload, system_name
+from sglang_repro.analysis.statistics.labels import of_workload, system_name, workload_name
 from sglang_repro.results.cells import Cell
 
 # Outside lockstep, threads race for a step, which moves a few tokens from one count to the other.
@@ -38,20 +38,21 @@ def paired(old: list[Cell], new: list[Cell]) -> list[tuple[Side, Side]]:
     olds, news = _by_name(old), _by_name(new)
     if missing := [name for name, side in olds.items() if name not in news and side[0].is_measured]:
         raise ValueError(f"the new run has no result for {missing[0][0]} on {missing[0][1]}")
-    return [(side, news[name]) for name, side in olds.items() if side[0].is_measured]
+    pairs: list[tuple[Side, Side]] = [(one, news[name]) for name, one in olds.items() if one[0].is_measured]
+    return pairs or [(old, new)]  # Of which `judge` says why it has no result.
 
 
 def judge(
     pairs: Sequence[tuple[Side, Side]], tolerances: Mapping[str, float], *, alternated: bool = False
 ) -> list[Check]:
     """Makes the checks that have a tolerance. Raises ValueError if the runs cannot be compared."""
-    if not pairs or not all(cell.is_measured for old, _ in pairs for cell in old):
-        raise ValueError("there is nothing to compare: the old run has no measured result")
-    checks = []
+    if unmeasured := [cell for old, _ in pairs for cell in old if not cell.is_measured]:
+        raise ValueError(f"there is nothing to compare: the old run has no measured result{_why(unmeasured)}")
+    checks, olds = [], [side[0] for side, _ in pairs]
     for old, new in pairs:
-        name = f"{old[0].workload} on {system_name(old[0], [side[0] for side, _ in pairs])}"
+        name = f"{workload_name(old[0], olds)} on {system_name(old[0], olds)}"
         if broken := [cell for cell in new if not cell.is_measured]:
-            checks.append(Check(name, Row("status", "ok", broken[0].result["status"], "WORSE")))
+            checks.append(Check(name, Row("status", "ok", broken[0].result["status"], "WORSE", _why(broken))))
             continue
         for cell in new:
             _require_alike(old[0], cell)
@@ -63,6 +64,10 @@ def judge(
     if all(check.row.outcome == "not judged" for check in checks):
         raise ValueError(f"no check could be judged; {checks[0].row.measure} was not{checks[0].row.remark}")
     return checks
+
+
+def _why(unmeasured: list[Cell]) -> str:
+    return f": {(unmeasured[0].reason or 'no program ended')[:200]}"
 
 
 def _by_name(cells: list[Cell]) -> dict[tuple[str, ...], list[Cell]]:
@@ -86,7 +91,7 @@ def _settings(cell: Cell) -> str:
 
 def _inputs(cell: Cell) -> dict[str, Any]:
     workload, model = cell.result["workload"], cell.result.get("model", {})
-    target = cell.config.get("target") or {}
+    target = {"share": 0.9, "metric": "latency_s.p95"} | (cell.config.get("target") or {})
     load = {"shuffle": False, "burstiness": 1, "batches": False} | cell.config
     # Two servers may each have a name of their own for one model.
     path = cell.config["system"].get("served_model") if cell.system == "openai" else model.get("path")
@@ -95,7 +100,7 @@ def _inputs(cell: Cell) -> dict[str, Any]:
         "data": [workload.get("fingerprint"), workload.get("data_source")],
         "model": [path, model.get("revision"), model.get("random_weights")],
         "load": [load[key] for key in ("mode", "rate", "concurrency", "shuffle", "burstiness", "batches")],
-        "target": [target.get(key) for key in ("seconds", "ttft", "tpot")],
+        "target": [target.get(key) for key in ("seconds", "ttft", "tpot", "share", "metric")],
         "simulation": cell.is_simulated,
     }
 

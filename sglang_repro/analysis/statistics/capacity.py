@@ -6,7 +6,7 @@ from itertools import takewhile
 from statistics import median, median_low
 from typing import NamedTuple
 
-from sglang_repro.analysis.statistics.labels import differences, of_workload, system_name
+from sglang_repro.analysis.statistics.labels import differences, of_workload, run_settings, system_name
 from sglang_repro.results.cells import Cell, grouped, simulation_error_of
 from sglang_repro.results.migrations import steps_of
 from sglang_repro.results.record import Metrics, RepeatRecord, Settings, Step, deciding
@@ -191,4 +191,5 @@ def _is_aimed(cell: Cell) -> bool:
 
 
 def _load_settings(config: Settings) -> Settings:
-    return {"burstiness": config.get("burstiness"), "model": config["model"]["path"], **config["workload"]}
+    """Without those that have columns of their own."""
+    return {key: one for key, one in run_settings(config).items() if not key.startswith(("rate", "target."))}

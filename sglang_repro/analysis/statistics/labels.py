@@ -3,12 +3,16 @@
 from collections.abc import Callable, Sequence
 
 from sglang_repro.analysis.statistics.engines import engine_of, is_papers_control, usual_settings
-from sglang_repro.results.cells import Cell, precision_of, simulation_error_of
+from sglang_repro.results.cells import Cell, flattened, precision_of, simulation_error_of
 from sglang_repro.results.record import Settings
 
 # So that nobody takes our engine for the authors' own.
 OUR_NAMES = {"sglang": "sglang-repro", "sglang_plain": "sglang-repro, plain"}
 LABELS = ("_target_", "name", "label", "program_share")
+OF_THE_RUN = (
+    *("mode", "rate", "burstiness", "scale", "passes", "shuffle", "batches", "concurrency", "seed"),
+    *("device", "repeats", "data", "target", "steady", "price_per_hour"),
+)
 
 
 def system_name(cell: Cell, group: list[Cell]) -> str:
@@ -88,20 +92,8 @@ def _system_settings(config: Settings) -> Settings:
 
 
 def run_settings(config: Settings) -> Settings:
-    keys = (
-        "mode",
-        "rate",
-        "burstiness",
-        "scale",
-        "passes",
-        "shuffle",
-        "batches",
-        "concurrency",
-        "seed",
-        "device",
-        "repeats",
-    )
-    return {**{key: config.get(key) for key in keys}, **config["workload"], "model": config["model"]["path"]}
+    own = flattened({key: config.get(key) for key in OF_THE_RUN})
+    return {**dict(own), **config["workload"], "model": config["model"]["path"]}
 
 
 def of_workload(cell: Cell, cells: Sequence[Cell]) -> list[Cell]:

@@ -1,22 +1,27 @@
 """Runs two git revisions, or two servers, in alternating rounds."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from sglang_repro.harness.systems.environment import git
 
 RUN = [sys.executable, "-m", "sglang_repro.run"]
 SIDES = ("old", "new")
+_run = partial(subprocess.run, capture_output=True, text=True)
 
 
 def run_servers(urls: Sequence[str], overrides: Sequence[str], rounds: int, out: Path) -> None:
     listed = ",".join(map(json.dumps, urls))
     own = ["system=openai", f"system.base_url={listed}", f"repeats={rounds}", f"out={json.dumps(str(out))}"]
-    for line in _run([*RUN, "-m", *own, *overrides], Path.cwd(), out).splitlines():
+    done = _run([*RUN, "-m", *own, *overrides])
+    _require_files(done, out, "result.json")
+    for line in done.stderr.splitlines():
         if line.startswith("warning: "):
             print(line, file=sys.stderr)
 
@@ -41,12 +46,21 @@ def run_revisions(revisions: Sequence[str], overrides: Sequence[str], rounds: in
                 folder = out.resolve() / checkout.name / str(number)
                 print(f"{checkout.name}, round {number + 1} of {rounds}", file=sys.stderr)
                 own = ["repeats=1", f"out={json.dumps(str(folder))}"]
-                _run([*command, "-m", *overrides, *own], checkout / inner, folder)
+                done = _run(
+                    [*command, "-m", *overrides, *own], cwd=checkout / inner, env=_env(checkout, root)
+                )
+                _require_files(done, folder, "result.json" if checkout.name == "old" else "*.json")
 
 
-def _run(command: list[str], cwd: Path, out: Path) -> str:
-    """Returns its stderr. A failed run that left results is no error here, since the gate judges those."""
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
-    if done.returncode and not any(out.glob("*/*.json")):
-        raise ValueError(f"a run failed: {(done.stderr.strip().splitlines() or ['it said nothing'])[-1]}")
-    return done.stderr
+def _env(checkout: Path, root: Path) -> dict[str, str]:
+    """An editable install, or PYTHONPATH, would have both sides import the working tree's packages."""
+    inside = [path for one in sys.path if one and (path := Path(one).resolve()).is_relative_to(root)]
+    paths = [*(str(checkout / path.relative_to(root)) for path in inside), os.environ.get("PYTHONPATH")]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+def _require_files(done: subprocess.CompletedProcess[str], out: Path, pattern: str) -> None:
+    """A failed run is no error here if it left these, since the gate judges them."""
+    if done.returncode and not any(out.rglob(pattern)):
+        last = done.stderr.strip().rpartition("\n")[2] or "it said nothing"
+        raise ValueError(f"a run failed: {last.removeprefix('error: ')}")
