@@ -72,7 +72,8 @@ def _one_line(error: BaseException) -> str:
     if isinstance(error, HydraException) and error.__cause__:
         return f"{first_line}: {_one_line(error.__cause__)}"
     if isinstance(error, OverrideParseException):
-        return f"cannot read the overrides, which have the form key=value: {first_line}"
+        quoted = "key=\"'a value with ~, =, brackets or accents'\""
+        return f"cannot read {error.override}; an override is key=value, or {quoted}"
     if isinstance(error, OmegaConfBaseException):
         return first_line
     return " ".join(str(error).split())

@@ -30,7 +30,7 @@ from sglang_repro.harness.sweep.ray_launcher import (
 )
 from sglang_repro.harness.sweep.runner import Cell, Sweep
 from sglang_repro.results.cells import load_cells
-from sglang_repro.results.folder import locked, require_resumable, require_unused
+from sglang_repro.results.folder import locked, require_open_to_sweep, require_unused
 from sglang_repro.results.own_files import write_own
 from sglang_repro.results.secrets import without_secrets
 
@@ -45,7 +45,7 @@ class PrepareSweep(Callback):
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         with exit_on_bad_input(), ExitStack() as lock:  # Hydra would turn the error itself into a warning.
             _require_no_secret_in_names(config.hydra)
-            (require_resumable if config.resume else require_unused)(Path(config.hydra.sweep.dir))
+            require_open_to_sweep(Path(config.hydra.sweep.dir), config.resume)
             lock.enter_context(locked(Path(config.hydra.sweep.dir)))  # Before Hydra writes anything there.
             if uses_ray(config.hydra):
                 from sglang_repro.runtime.parallel.cluster import connect
@@ -68,31 +68,25 @@ def main() -> None:
     @hydra.main(config_path="pkg://sglang_repro.configs", config_name="run", version_base="1.3")
     def measure(raw: DictConfig) -> None:
         config, settings = cast(RunConfig, OmegaConf.to_object(raw)), HydraConfig.get()
-        if (config.sweeps or config.study) and settings.mode == RunMode.MULTIRUN:
+        is_sweep, out = settings.mode == RunMode.MULTIRUN, Path(config.out).expanduser()
+        if is_sweep and not (config.sweeps or config.study):
+            if uses_ray(settings):
+                run_remote_cell(config, settings.sweep.subdir)
+            else:  # Hydra only lists the cells, since they are to take turns.
+                cells.append(Cell(config, Path(settings.sweep.dir, settings.sweep.subdir)))
+            return
+        if is_sweep:
             with suppress(OSError):
                 Path(settings.runtime.output_dir).rmdir()  # Hydra's job writes nothing of its own.
-        if config.study:
-            with exit_on_bad_input():
-                out = Path(config.out).expanduser()
-                if settings.mode != RunMode.MULTIRUN:  # A sweep's folder has been checked.
+        with exit_on_bad_input():  # Hydra would add a line to the error.
+            if config.study:
+                if not is_sweep:  # A sweep's folder has been checked.
                     require_unused(out)
                 factory(config.study)(out=out, data_dir=config.data.dir)
-        elif config.sweeps:
-            with exit_on_bad_input():
+            elif config.sweeps:
                 experiment[:] = experiment or _plan(config, settings)
-        elif settings.mode == RunMode.MULTIRUN and uses_ray(settings):
-            run_remote_cell(config, settings.sweep.subdir)
-        elif settings.mode == RunMode.MULTIRUN:  # Hydra only lists the cells, since they are to take turns.
-            cells.append(Cell(config, Path(settings.sweep.dir, settings.sweep.subdir)))
-        else:
-            with exit_on_bad_input():
-                if config.resume:
-                    raise ValueError("resume=true is for a sweep, which -m starts")
-                out = Path(config.out).expanduser()
-                run_experiment(config, out)
-                if config.measures_capacity:
-                    for row in capacity_rows(load_cells(out)[0]):
-                        print_table([{"Capacity": name, "": value} for name, value in list(row.items())[2:]])
+            else:
+                _measure_one(config, out)
 
     measure()
     by_folder = {listed[0].path.parent: listed for listed in [*experiment, cells] if listed}
@@ -107,6 +101,14 @@ def main() -> None:
             finally:
                 _show_comparison(folder)
     _require_no_failure([failure for sweep in sweeps.values() for failure in sweep.failures])
+
+
+def _measure_one(config: RunConfig, out: Path) -> None:
+    if config.resume:
+        raise ValueError("resume=true is for a sweep, which -m starts")
+    run_experiment(config, out)
+    for row in capacity_rows(load_cells(out)[0]) if config.measures_capacity else ():
+        print_table([{"Capacity": name, "": value} for name, value in list(row.items())[2:]])
 
 
 def _require_no_secret_in_names(settings: DictConfig) -> None:

@@ -76,6 +76,11 @@ def test_workloads_select_an_experiments_cells_and_leave_no_other_folder(tmp_pat
     assert folders == ["gate", "0_mmlu_simulated"]
 
 
+def test_an_experiment_refuses_a_list_that_selects_no_cells(tmp_path):
+    done = call("run", "-m", "+experiment=gate", "seed=0,1", "out=out", cwd=tmp_path)
+    assert done.stderr.startswith("error: seed=0,1: in an experiment, only workload=")
+
+
 def test_damaged_and_newer_files_are_named_and_the_rest_is_drawn_with_text_as_text(tmp_path):
     label = "=<script>$x^$|"
 
@@ -134,6 +139,8 @@ def test_a_cell_that_unlike_sweeps_share_is_no_history_unless_one_is_asked_for()
     cells = [made_up([1], workload) for workload in ("mmlu", "mmlu", "rag", "react", "hellaswag")]
     cells[0].result["environment"]["commit"] = "bbbbbbb"
     assert draw_history(cells, None) is None
+    with pytest.raises(ValueError, match="no metric 'hitrate'"):
+        draw_history(cells, "hitrate")
     assert [len(draw_history(*one).axes[0].lines) for one in ((cells[:3], None), (cells, "hit_rate"))] == [
         1,
         1,

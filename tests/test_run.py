@@ -96,6 +96,7 @@ def test_a_sweep_of_caches_in_latency_mode_gives_the_same_answers(tiny, tmp_path
         ("system.cash=none", "unknown override 'system.cash'"),
         ("workload=mmmlu", "choose api_extraction, custom, dspy_rag"),
         ("repeats", "key=value"),
+        ("data.dir=~/data", "cannot read data.dir=~/data"),
         ("repeats=many", "repeats"),
         ("repeats=-1", "repeats must be at least 1"),
         ("mode=arrivals", "rate=PROGRAMS_PER_SECOND"),

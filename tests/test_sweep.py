@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -79,7 +80,7 @@ def test_a_crash_or_a_hang_fails_its_own_cell_with_its_log(tiny, tmp_path):
 
 
 def test_resuming_keeps_finished_cells_and_refuses_another_sweep(tiny, tmp_path):
-    sweep = [*tiny, "system.cache=radix,none"]
+    sweep = [*tiny, "workload.size=2", "system.cache=radix,none"]
     assert call("run", *sweep, cwd=tmp_path).returncode == 0
     kept, cut = (tmp_path / "out" / f"{number}_mmlu_sglang" / "result.json" for number in range(2))
     before = kept.read_bytes()
@@ -145,11 +146,22 @@ def test_an_unsupported_pairing_is_a_labelled_gap(tmp_path):
     assert "unsupported: LMQL stops at the end of text" in done.stdout
 
 
-def test_a_baseline_does_not_outlive_a_harness_that_is_killed(tiny, tmp_path):
+def test_a_refused_sweep_may_be_tried_again_and_bad_data_leaves_a_gap_that_compare_names(tmp_path):
+    sweep = ["-m", "workload=mmlu", "system=lmql", f"data.dir={tmp_path}", "out=out"]
+    assert "go together" in call("run", *sweep, "mode=arrivals", cwd=tmp_path).stderr
+    assert call("run", *sweep, cwd=tmp_path).returncode == 1
+    (row,) = rows(tmp_path / "out")
+    assert (row["Workload"], row["Notes"][:29]) == ("mmlu", "failed: data.dir has no MMLU ")
+    done = call("compare", "out", "out", cwd=tmp_path)
+    assert (done.returncode, "data.dir has no MMLU" in done.stderr) == (2, True)
+
+
+def test_a_baseline_does_not_outlive_a_harness_that_is_killed(tmp_path):
     hang = script(
         tmp_path / "hang", f"sleep 600 & echo $! > {tmp_path}/new; mv {tmp_path}/new {tmp_path}/pid; wait"
     )
-    with subprocess.Popen([*RUN, *tiny, "system=lmql", f"system.python={hang}"], cwd=tmp_path) as harness:
+    code = f"from sglang_repro.baselines.process import Child; Child([{str(hang)!r}]).wait(600)"
+    with subprocess.Popen([sys.executable, "-c", code]) as harness:
         wait_until((tmp_path / "pid").exists)
         harness.send_signal(signal.SIGKILL)
     wait_until(lambda: is_gone(int((tmp_path / "pid").read_text())))

@@ -227,6 +227,11 @@ class RunConfig:
         return without_secrets(str(self.system.get("label") or self.system["name"]))
 
     @property
+    def workload_module(self) -> str:
+        """Names a workload whose data could not be loaded."""
+        return str(self.workload["_target_"]).split(".")[-2]
+
+    @property
     def programs_in_flight(self) -> int:
         return MAX_OPEN_LOOP if self.has_arrivals else 1 if self.mode == "latency" else self.concurrency
 

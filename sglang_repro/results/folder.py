@@ -20,12 +20,17 @@ def require_unused(folder: Path) -> None:
         raise ValueError(f"out={folder} exists and is not an empty folder; results are never overwritten")
 
 
-def require_resumable(folder: Path) -> None:
-    """Hydra's record of a sweep names this project's configs. Any other folder's files are a user's."""
+def require_open_to_sweep(folder: Path, resume: bool) -> None:
+    """Hydra's record of a sweep names this project's configs. Any other folder's files are a user's.
+
+    A sweep that was refused for its settings has left only that record, and may be tried again.
+    """
     record = folder / "multirun.yaml"
     is_sweep = record.is_file() and b"sglang_repro.configs" in record.read_bytes()
-    if not is_sweep and _is_used(folder):
+    if resume and not is_sweep and _is_used(folder):
         raise ValueError(f"out={folder} holds no sweep to resume, and is not an empty folder")
+    if not (resume or (is_sweep and all(path.is_dir() or path == record for path in folder.rglob("*")))):
+        require_unused(folder)
 
 
 def _is_used(folder: Path) -> bool:
@@ -122,6 +127,7 @@ class ResultFolder:
             "workload": {"name": workload},
             "config": config,
         }
+        self.path.mkdir(parents=True, exist_ok=True)
         self._replace("gap.json", json.dumps(without_secrets(gap), indent=2) + "\n")
         if has_failed:
             self.write_log(error.log if isinstance(error, BackendError) else traceback.format_exc())

@@ -28,7 +28,7 @@ from sglang_repro.analysis.statistics.engines import PAPERS_CONTROL, is_papers_c
 from sglang_repro.analysis.statistics.labels import display_name, system_name, workload_name
 from sglang_repro.analysis.statistics.pairing import SpeedUp, speed_ups
 from sglang_repro.analysis.statistics.ratio import LEAST_ROUNDS, Estimate
-from sglang_repro.results.cells import Cell, precision_of, tokens_of
+from sglang_repro.results.cells import Cell, precision_of
 
 BAR_INCHES, FRAME_INCHES, PALE = 0.085, 1.15, 0.5
 GREY, LEGEND_CHARACTERS = "#BBBBBB", 60
@@ -75,16 +75,6 @@ def hit_rates(cells: list[Cell]) -> Figure:
     figure, axes = _draw(sorted(unique.values(), key=lambda bar: bar.name == "optimal"))
     axes.set(xlabel="Hit rate", xlim=(0, 1))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
-    return figure
-
-
-def tokens(cells: list[Cell]) -> Figure:
-    bars = []
-    for cell, kind in product(cells, ("prompt", "output")):
-        name, count = system_name(cell, cells), tokens_of(cell.result)[kind] or 0
-        bars.append(Bar(f"{workload_name(cell, cells)}\n{kind}", name, Estimate(count), name))
-    figure, axes = _draw(bars)
-    axes.set_xlabel("Tokens")
     return figure
 
 

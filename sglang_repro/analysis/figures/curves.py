@@ -22,7 +22,7 @@ from sglang_repro.analysis.figures.style import (
 from sglang_repro.analysis.statistics.frame import column_named, tidy
 from sglang_repro.analysis.statistics.labels import LABELS, OUR_NAMES, commit_of, system_name
 from sglang_repro.analysis.statistics.ratio import Estimate
-from sglang_repro.results.cells import Cell, grouped, known
+from sglang_repro.results.cells import Cell, figures_of, grouped, known
 
 # Figure 8a and b of the paper, at hit rates of 0 and 99%.
 HIT_RATE_PANELS = {
@@ -152,6 +152,10 @@ def draw_history(cells: list[Cell], metric: str | None) -> Figure | None:
 
     Unless a metric is asked for, most cells must be such. Unlike sweeps that share a cell are no history.
     """
+    if metric and cells and not any(metric in figures_of(cell.result) for cell in cells):
+        raise ValueError(
+            f"the results have no metric {metric!r}; choose one such as hit_rate or latency_s.p95"
+        )
     is_asked, metric = bool(metric), metric or "programs_per_s"
     oldest_first = sorted(cells, key=lambda cell: cell.result.get("created", ""))
     alike = grouped((cell for cell in oldest_first if cell.figure(metric) is not None), _measurement)

@@ -57,7 +57,7 @@ def _by_what_varies(cells: list[Cell]) -> Figure:
         policy = "checkpoints" if "checkpoints" in varied else "eviction"
         return curves.against(cells, "system.kv_tokens", "hit_rate", f"system.{policy}")
     if varied == {"speculate"}:
-        return bars.tokens(cells)
+        return bars.metrics(cells, {"prompt_tokens": "prompt", "output_tokens": "output"}, "Tokens")
     if are_ours and all(cell.is_paced for cell in cells) and varied != {"eviction"}:
         if all(cell.by_round("goodput") for cell in cells):
             return bars.metrics(cells, {"goodput": ""}, "Goodput, calls a second")

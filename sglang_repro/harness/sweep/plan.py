@@ -20,6 +20,8 @@ def plan_experiment(experiment: RunConfig, given: Sequence[str], folder: Path) -
     """The user's own overrides go last, and win. But a workload or a system of theirs selects cells."""
     chosen = {key: value.split(",") for key, value in _by_key(given).items() if key in SELECTORS}
     rest = [one for one in given if one.partition("=")[0] not in SELECTORS]
+    if listed := [one for one in rest if len(_expand([one])) > 1]:
+        raise ValueError(f"{listed[0]}: in an experiment, only workload= and system= take several values")
     sweeps = []
     for name, lines in experiment.sweeps.items():
         cells = []

@@ -63,7 +63,7 @@ def run_remote_cell(config: RunConfig, name: str) -> None:
             run_experiment(config, folder)
         except Exception as error:
             if not (folder / "result.json").exists():
-                ResultFolder(folder).write_gap(name.partition("_")[2], asdict(config), error)
+                ResultFolder(folder).write_gap(config.workload_module, asdict(config), error)
         store.save.remote(name, {file.name: file.read_bytes() for file in folder.iterdir()}).future().result()
 
 

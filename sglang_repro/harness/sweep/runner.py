@@ -44,15 +44,17 @@ class Sweep:
         with closing(Systems()) as systems:
             for number, group in enumerate(self._groups):
                 systems.keep_only(cell.config.system for later in self._groups[number:] for cell in later)
-                try:
-                    self._run_group(group, systems)
-                except (ValueError, OSError) as error:  # The workload's data could not be loaded.
-                    self.failures.append(f"{group[0].path.name}: {error}")
-                    for cell in group:
-                        self._countdown.close(cell.path)
+                self._run_group(group, systems)
 
     def _run_group(self, group: list[Cell], systems: Systems) -> None:
-        workload, data = load_workload(group[0].config)
+        try:
+            workload, data = load_workload(group[0].config)
+        except (ValueError, OSError) as error:
+            for cell in group:
+                if not finished_result(cell.path):
+                    set_aside(cell.path)
+                    self._leave_gap(cell, cell.config.workload_module, error)
+            return
         with ExitStack() as folders:
             running = []
             for cell in [*group, *_companions(group, workload)]:
@@ -82,11 +84,15 @@ class Sweep:
         try:
             yield
         except Exception as error:
-            self._countdown.close(cell.path)
-            ResultFolder(cell.path).write_gap(workload.name, asdict(cell.config), error)
+            self._leave_gap(cell, workload.name, error)
             if not isinstance(error, Unsupported):
-                self.failures.append(f"{cell.path.name}: {' '.join(str(error).split())}")
                 systems.stop(cell.config.system)
+
+    def _leave_gap(self, cell: Cell, workload: str, error: Exception) -> None:
+        self._countdown.close(cell.path)
+        ResultFolder(cell.path).write_gap(workload, asdict(cell.config), error)
+        if not isinstance(error, Unsupported):
+            self.failures.append(f"{cell.path.name}: {' '.join(str(error).split())}")
 
 
 def _require_unchanged(group: list[Cell]) -> None:
