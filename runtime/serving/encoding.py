@@ -1,12 +1,10 @@
 """Replies as bytes, made a part at a time."""
 
 import json
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 from fastapi.responses import Response, StreamingResponse
-
-from sglang_repro.runtime.serving.errors import describe
 
 EVENT_STREAM = "text/event-stream"
 DONE = b"data: [DONE]\n\n"
@@ -32,21 +30,10 @@ def event(content: Any) -> bytes:
     return f"data: {json.dumps(content)}\n\n".encode()
 
 
-def error_events(error: Exception) -> bytes:
-    """For when the status has gone out already."""
-    return event(describe(error)[1]) + DONE
-
-
-def event_stream(
-    events: AsyncIterator[bytes], end: bytes = DONE, failed: Callable[[Exception], bytes] = error_events
-) -> StreamingResponse:
+def event_stream(events: AsyncIterator[bytes]) -> StreamingResponse:
     async def ended() -> AsyncIterator[bytes]:
-        try:
-            async for one in events:
-                yield one
-        except Exception as error:
-            yield failed(error)
-        else:
-            yield end
+        async for one in events:
+            yield one
+        yield DONE
 
     return StreamingResponse(ended(), media_type=EVENT_STREAM)

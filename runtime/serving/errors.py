@@ -8,6 +8,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from sglang_repro.protocol import Busy, ContextLengthExceeded, Unsupported
+from sglang_repro.runtime.serving.encoding import DONE, event
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
@@ -39,7 +40,12 @@ def describe(error: Exception, *, is_checking: bool = False) -> tuple[int, dict[
     }
 
 
-def error_response(error: Exception, *, is_checking: bool = False) -> JSONResponse:
+def error_response(error: Exception, *, is_checking: bool) -> JSONResponse:
     status, body = describe(error, is_checking=is_checking)
     headers = error.headers if isinstance(error, HTTPException) else None
     return JSONResponse(body, status, {"Retry-After": "1"} if status == 429 else headers)
+
+
+def error_events(error: Exception) -> bytes:
+    """For when the status has gone out already."""
+    return event(describe(error)[1]) + DONE

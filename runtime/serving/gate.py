@@ -5,6 +5,7 @@ import hmac
 from collections.abc import Awaitable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -12,8 +13,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sglang_repro.protocol import Busy
 from sglang_repro.runtime.serving import limits
-from sglang_repro.runtime.serving.encoding import EVENT_STREAM, error_events
-from sglang_repro.runtime.serving.errors import error_response
+from sglang_repro.runtime.serving.encoding import EVENT_STREAM
+from sglang_repro.runtime.serving.errors import error_events, error_response
 
 OPEN_PATHS = ("/health",)
 
@@ -21,7 +22,7 @@ OPEN_PATHS = ("/health",)
 @dataclass
 class Gate:
     """In `request.state`, routes find `cleanup`, an ExitStack that unwinds however the request ends. They may
-    set `is_checking`, and the `error_events` that end their stream.
+    set `is_checking`, and the `error_events` that end their stream. Every error is answered here.
     """
 
     app: ASGIApp
@@ -41,16 +42,16 @@ class Gate:
             await send(message)
             sent_headers = Headers(raw=message["headers"]) if "headers" in message else sent_headers
 
+        state: dict[str, Any] = {"is_checking": False, "error_events": error_events}
         try:
             with ExitStack() as cleanup:
-                scope["state"] = {**scope.get("state", {}), "cleanup": cleanup, "is_checking": False}
-                scope["state"]["error_events"] = error_events
+                scope["state"], state["cleanup"] = state, cleanup
                 await _first([self._handle(scope, receive, send_and_note, cleanup), self._close()], cleanup)
-        except Exception as error:  # Else uvicorn would close the connection under its next request.
+        except Exception as error:
             if sent_headers is None:
-                await error_response(error)(scope, receive, send)
+                await error_response(error, is_checking=state["is_checking"])(scope, receive, send)
             elif sent_headers.get("content-type", "").startswith(EVENT_STREAM):
-                await send({"type": "http.response.body", "body": scope["state"]["error_events"](error)})
+                await send({"type": "http.response.body", "body": state["error_events"](error)})
         return None
 
     async def _close(self) -> None:

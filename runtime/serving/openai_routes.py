@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, StreamingResponse
 
 from sglang_repro.protocol import GenerateRequest, Generation, Origin
 from sglang_repro.runtime.core.output_stream import Update, collect
@@ -91,7 +91,7 @@ def openai_routes(service: Service) -> APIRouter:
         chunks = events()
         if body.stream:
             http.state.error_events = output.fail
-            return event_stream(chunks, end=b"", failed=output.fail)
+            return StreamingResponse(chunks, media_type="text/event-stream")
         async for _ in chunks:
             pass
         return json_response(encode(output.response))

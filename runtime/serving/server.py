@@ -12,10 +12,9 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from sglang_repro.protocol import BackendError, Busy, require_integer
+from sglang_repro.protocol import require_integer
 from sglang_repro.runtime.engine import Engine
 from sglang_repro.runtime.serving.connection import Connection
-from sglang_repro.runtime.serving.errors import error_response
 from sglang_repro.runtime.serving.gate import Gate
 from sglang_repro.runtime.serving.native_routes import native_routes
 from sglang_repro.runtime.serving.openai_routes import openai_routes
@@ -48,19 +47,18 @@ class ServerOptions:
 
 def build_app(engine: Engine, options: ServerOptions) -> Gate:
     service = Service(engine, options.served_model or engine.info().model["path"], options.max_queue)
-    app = FastAPI(openapi_url=None)  # Its documentation pages load scripts from other hosts.
+    # FastAPI's documentation pages load scripts from other hosts.
+    app = FastAPI(openapi_url=None, exception_handlers={HTTPException: _to_gate, Exception: _to_gate})
     app.include_router(native_routes(service))
     app.include_router(openai_routes(service))
-
-    async def respond(request: Request, error: Exception) -> Response:
-        if "route" not in request.scope:
-            advice = "" if "/v1/" in request.url.path else "; for OpenAI's API, end the base URL with /v1"
-            error = HTTPException(404, f"there is no route {request.url.path}{advice}")
-        return error_response(error, is_checking=request.state.is_checking)
-
-    for kind in (HTTPException, ValueError, Busy, BackendError, Exception):
-        app.add_exception_handler(kind, respond)
     return Gate(app, options.api_key, options.max_body_bytes)
+
+
+async def _to_gate(request: Request, error: Exception) -> Response:
+    if "route" in request.scope:
+        raise error
+    advice = "" if "/v1/" in request.url.path else "; for OpenAI's API, end the base URL with /v1"
+    raise HTTPException(404, f"there is no route {request.url.path}{advice}")
 
 
 class _Server(uvicorn.Server):
