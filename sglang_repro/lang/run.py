@@ -179,8 +179,7 @@ def run_all(
                         ended.set_result(None)
         except BaseException as error:  # Such as SystemExit, which would else end only this thread.
             with lock:
-                if not ended.done():
-                    ended.set_exception(error)
+                resolve(ended, error)
 
     if not runs:
         return

@@ -86,12 +86,11 @@ class RuntimeEndpoint(HttpBackend):
 
     def stats(self) -> dict[str, int]:
         families = text_string_to_metric_families(self._submit(self._http.text("/metrics")).result())
-        counts = {
+        return super().stats() | {
             family.name.removeprefix("sglang_"): int(family.samples[0].value)
             for family in families
             if family.type == "counter" and family.name.startswith("sglang_")
         }
-        return counts | {"retried_calls": counts.get("retried_calls", 0) + self._http.retries}
 
     def flush_cache(self) -> None:
         self._submit(self._http.text("/flush_cache", {})).result()
