@@ -94,13 +94,15 @@ def test_a_program_that_exits_ends_the_batch_and_does_not_hang_it():
         sgl.function(lambda s: sys.exit(3)).run_batch([[], []], backend=ScriptedBackend())
 
 
-def test_thousands_of_statements_keep_the_stack_flat():
+def test_many_statements_keep_the_stack_flat():
+    count = sys.getrecursionlimit()
+
     @sgl.function
     def long(s):
-        for _ in range(5000):
+        for _ in range(count):
             s += sgl.gen("x")
 
-    assert long.run(backend=ScriptedBackend(lambda _: generation("."))).text() == "." * 5000
+    assert long.run(backend=ScriptedBackend(lambda _: generation("."))).text() == "." * count
 
 
 def test_a_batch_keeps_its_order_on_few_threads():

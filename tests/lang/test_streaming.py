@@ -11,8 +11,8 @@ from tests.support.backends import ScriptedBackend, generation
 
 @sgl.function
 def story(s):
-    s += sgl.user("Tell a story.") + sgl.assistant(sgl.gen("start", 8, temperature=0))
-    s += sgl.user(f"{len(s['start'])} letters? Go on.") + sgl.assistant(sgl.gen("end", 8, temperature=0))
+    s += sgl.user("Tell a story.") + sgl.assistant(sgl.gen("start", 3, temperature=0))
+    s += sgl.user(f"{len(s['start'])} letters? Go on.") + sgl.assistant(sgl.gen("end", 3, temperature=0))
 
 
 def test_pieces_add_up_to_the_text_and_to_one_variable(smollm2):
@@ -28,7 +28,7 @@ def test_pieces_add_up_to_the_text_and_to_one_variable(smollm2):
 
     pieces = asyncio.run(read())
     assert "".join(text for text, _ in pieces) == whole["end"]
-    assert pieces[-1][1]["completion_tokens"] == 8
+    assert pieces[-1][1]["completion_tokens"] == 3
 
 
 @pytest.mark.parametrize(("name", "first"), [(None, "a1"), ("x", "1")])

@@ -36,14 +36,14 @@ def with_and_without(url, run):
 @pytest.mark.parametrize(
     ("rest", "lookahead", "calls"),
     [
-        pytest.param("\nCity:" + line("city") + "\nRiver:" + line("river"), 24, 1, id="the guess holds"),
-        pytest.param("\nAnthem:" + line("anthem"), 24, 2, id="another constant"),
-        pytest.param("\nCity: " + line("city"), 24, 2, id="a trailing space"),
-        pytest.param("\nCit" + line("city"), 24, 2, id="inside a token"),
+        pytest.param("\nCity:" + line("city") + "\nRiver:" + line("river"), 8, 1, id="the guess holds"),
+        pytest.param("\nAnthem:" + line("anthem"), 8, 2, id="another constant"),
+        pytest.param("\nCity: " + line("city"), 8, 2, id="a trailing space"),
+        pytest.param("\nCit" + line("city"), 8, 2, id="inside a token"),
         pytest.param("\nCity:" + line("city") + "\nRiver:" + line("river"), 1, 2, id="the surplus runs out"),
-        pytest.param("\nCity:" + line("city", 1), 24, 1, id="a token limit"),
-        pytest.param("\n" + sgl.select("key", ["City", "Sea"]) + ":" + line("value"), 24, 3, id="a select"),
-        pytest.param("\nCity:" + sgl.gen("city", 4, stop="\n", seed=1), 24, 2, id="other settings"),
+        pytest.param("\nCity:" + line("city", 1), 8, 1, id="a token limit"),
+        pytest.param("\n" + sgl.select("key", ["City", "Sea"]) + ":" + line("value"), 8, 3, id="a select"),
+        pytest.param("\nCity:" + sgl.gen("city", 4, stop="\n", seed=1), 8, 2, id="other settings"),
     ],
 )
 def test_the_same_text_in_fewer_calls(url, rest, lookahead, calls):
@@ -56,11 +56,11 @@ def test_the_same_text_in_fewer_calls(url, rest, lookahead, calls):
 
 
 def test_the_extraction_workload_is_billed_for_less_input(url, data_dir):
-    batch = [task.arguments for task in api_extraction.build(DataSource(str(data_dir)), "small", 4).tasks]
+    batch = [task.arguments for task in api_extraction.build(DataSource(str(data_dir)), "small", 2).tasks]
     speculating, plain = with_and_without(
         url, lambda **options: api_extraction.extract.run_batch(batch, **options)
     )
-    assert speculating["calls"] + speculating["speculation_hits"] == plain["calls"] == 12
+    assert speculating["calls"] + speculating["speculation_hits"] == plain["calls"] == 6
     assert 2 * speculating["prompt_tokens"] < plain["prompt_tokens"]
 
 

@@ -25,9 +25,13 @@ def interview(s, country):
     forks.join("concate_and_append")
 
 
+@pytest.fixture(scope="module")
+def expected(shared_smollm2):
+    return interview.run("France", backend=shared_smollm2)
+
+
 @pytest.mark.parametrize("connect", REMOTES.values(), ids=REMOTES)
-def test_the_same_results_as_in_process(smollm2, connect):
-    expected = interview.run("France", backend=smollm2)
+def test_the_same_results_as_in_process(smollm2, expected, connect):
     with serving(smollm2) as url, connect(url, SMOLLM2) as backend:
         state = interview.run("France", backend=backend)
         streamed = "".join(interview.run("France", backend=backend, stream=True).text_iter())

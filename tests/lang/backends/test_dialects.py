@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 
 import pytest
 
@@ -133,12 +134,14 @@ def test_the_time_out_is_for_progress_and_the_call_is_not_sent_again(filler):
 
 
 def test_tokens_keep_a_call_alive_past_its_time_out():
-    async def slow(_):
-        for event in words(24):
-            yield await asyncio.sleep(0.05, wire([event]).removesuffix("data: [DONE]\n\n"))
+    async def one_by_one(_):
+        for event in words(4):
+            yield await asyncio.sleep(0.01, wire([event]).removesuffix("data: [DONE]\n\n"))
 
-    with scripted_api(slow) as (url, _), sgl.OpenAI("m", base_url=url, stream=True, timeout=1) as api:
-        assert ask.run(backend=api)["x"] == " a" * 24
+    tokens = []
+    with scripted_api(one_by_one) as (url, _), sgl.OpenAI("m", base_url=url, timeout=1000) as api:
+        api._loop.time = lambda: time.monotonic() + 600 * len(tokens)
+        assert api.submit_generate(sgl.GenerateRequest("a"), tokens.append).result().text == " a" * 4
 
 
 def test_a_hang_up_is_retried_only_on_a_connection_that_had_been_idle():

@@ -78,7 +78,7 @@ def hold(monkeypatch):
         ),
         (TEXT, lambda: {"prompt": "\\", "stop": [0.5] * 300_000}, "limit of 262,144 values"),
         (TEXT, lambda: {"prompt": '[{"\\' * 300_000}, "characters, far more than fit"),
-        (TEXT, lambda: {"prompt": [None] * (2**22 + 1)}, "limit of 4,194,304 values"),
+        (TEXT, lambda: {"prompt": [0] * (2**22 + 1)}, "limit of 4,194,304 values"),
         (TEXT, lambda: {"prompt": [5] * 5000}, "too long for the model's context"),
         (TEXT, lambda: SHORT | {"stream_options": dict.fromkeys(range(999), 1)}, "limit of 256 fields"),
         (TEXT, lambda: {"prompt": [5] * 2100, "echo": True, "logprobs": 20, "n": 32}, "1,048,576 log-prob"),
