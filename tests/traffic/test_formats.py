@@ -120,6 +120,30 @@ def test_every_api_and_gateway_gives_the_same_request(read, record):
     assert record.__name__ in next(trace.summary.lines()).lower()
 
 
+CLAUDE = {"input_tokens": 5, "cache_creation_input_tokens": 15, "cache_read_input_tokens": 30}
+GPT = {"prompt_tokens": 50, "prompt_tokens_details.cached_tokens": 30, "cache_creation_input_tokens": 15}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"usage": CLAUDE},
+        CLAUDE | {"output_tokens": 7},
+        *({f"usage.{key}": n for key, n in (one | {"output_tokens": 7}).items()} for one in (CLAUDE, GPT)),
+        *({f"gen_ai.usage.{key}": n for key, n in (CLAUDE | {"input_tokens": n}).items()} for n in (5, 50)),
+    ],
+)
+def test_the_caches_reads_and_writes_are_counted_however_usage_is_saved(read, record):
+    (request,) = trace = read([record])
+    assert (request.input_tokens, request.cached_tokens, request.written_tokens) == (50, 30, 15)
+    assert not trace.summary.ignored_fields
+
+
+def test_a_request_without_a_time_has_its_replys(read):
+    records = [{"request": {"prompt": "Hi"}, "response": {"created": EPOCH + at}} for at in (0, 30)]
+    assert read(records).summary.span_s == 30
+
+
 def test_what_is_no_request_or_is_not_read_is_named(read):
     others = [{"call_type": "aembedding"}, {"status": "failure"}, {"cache_hit": True}]
     summary = read([litellm(0) | {"colour": "red"}, *(litellm(1) | other for other in others)]).summary

@@ -12,7 +12,7 @@ from typing import Any
 from sglang_repro.protocol import Message
 from sglang_repro.traffic.layout.synthetic_text import token_estimate
 from sglang_repro.traffic.read.formats import FORMATS, LAST_RESORTS
-from sglang_repro.traffic.read.formats.apis import OPENAI, SETTINGS
+from sglang_repro.traffic.read.formats.apis import INPUT_PARTS, OPENAI, SETTINGS
 from sglang_repro.traffic.read.formats.format import Entry, Format, Record, Skipped, parsed, value_at
 from sglang_repro.traffic.read.log_files import records_in
 from sglang_repro.traffic.read.messages import as_json, content_of, marked_at_end, text_of, tools_of, turns_of
@@ -140,9 +140,12 @@ class Reader:
     def _found(self, entry: Entry, format: Format) -> Record:
         """The user's paths come first, then what the format has worked out, then its paths."""
         found = {name: v for name, v in entry.known.items() if v is not None and name not in self._fields}
+        entered: Record = {}
         for name, key, inner in self._lookups(format, tuple(entry.values)):
             if name not in found:
-                value = entry.values[key] if inner is None else value_at(entry.values[key], inner)
+                if inner and key not in entered:
+                    entered[key] = parsed(entry.values[key])
+                value = value_at(entered[key], inner) if inner else entry.values[key]
                 if not _is_gap(value, name):
                     found[name] = value
                     if name in ("time", "think_time"):
@@ -166,8 +169,13 @@ class Reader:
         request = Request(line, file=file, agent=found.get("agent", 0), next_tool=found.get("next_tool"))
         for name in found.keys() & _COUNTS:
             setattr(request, name, parse_count(found[name], name))
-        if request.input_tokens and request.input_tokens < (cached := request.cached_tokens or 0):
-            request.input_tokens += cached + (request.written_tokens or 0)  # As Anthropic counts.
+        if request.input_tokens is None and "input_part" in found and "input_tokens" not in self._fields:
+            request.input_tokens = sum(
+                parse_count(found.get(part), "input_tokens") or 0 for part in INPUT_PARTS
+            )
+        apart = (request.cached_tokens or 0) + (request.written_tokens or 0)
+        if request.input_tokens and request.input_tokens < apart:  # So the count leaves them out.
+            request.input_tokens += apart
         for name in found.keys() & _NAMES:
             setattr(request, name, identifier(found[name]))
         request.settings = {name: found[name] for name in SETTINGS if name in found} or None
@@ -273,6 +281,7 @@ def _is_gap(value: Any, name: str) -> bool:
     return value is None or value != value
 
 
+@lru_cache(MOST_SHAPES)
 def _plain(name: str) -> str:
     """Alike for `output_tokens`, `outputTokens` and `Output Tokens`."""
     return re.sub(r"(?<=.)[\s_()-]", "", name.lower())

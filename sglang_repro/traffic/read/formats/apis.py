@@ -1,6 +1,5 @@
 """Requests to OpenAI's and Anthropic's APIs, with their replies where those are logged."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from sglang_repro.traffic.read.formats.format import (
@@ -26,78 +25,80 @@ SETTINGS = (
     *("tool_choice", "thinking", "output_config.effort"),
 )
 
-PATHS = {
+
+def _usage(*names: str) -> str:
+    """The paths of a count: in a reply's usage, or else in a column of its own."""
+    return "|".join([*(f"{place}.{name}" for place in USAGE for name in names), *names])
+
+
+# Anthropic counts reads and writes apart. Where `prompt_tokens` or its like is not logged, it is their sum.
+INPUT_PARTS = {
+    "input_part": _usage("input_tokens"),
+    "read_part": _usage("cache_read_input_tokens"),
+    "written_part": _usage("cache_creation_input_tokens"),
+}
+_DETAILS = ("prompt_tokens_details", "input_tokens_details")
+COUNTS = INPUT_PARTS | {
+    "input_tokens": _usage("prompt_tokens") + "|input_length|prompt_tokens_count|input_tokens_count",
+    "output_tokens": _usage("completion_tokens", "output_tokens")
+    + "|output_length|output_tokens_count|completion_tokens_count",
+    "cached_tokens": _usage(*(f"{at}.cached_tokens" for at in _DETAILS), "cache_read_input_tokens")
+    + "|cached_tokens|response.timings.cache_n",
+    "written_tokens": _usage("cache_creation_input_tokens", *(f"{at}.cache_write_tokens" for at in _DETAILS)),
+    "long_written_tokens": _usage("cache_creation.ephemeral_1h_input_tokens"),
+}
+PATHS = COUNTS | {
     **{name: f"{name}|extra_body.{name}" for name in SETTINGS},
     "messages": "messages",
     "prompt": "prompt",
     "system": "system|system_prompt|prefix",
     "tools": "tools|functions",
-    "time": "timestamp|time|created|created_at|start_time|timestamp_ms|timestamp_us|timestamp_ns",
+    "time": "timestamp|time|created|created_at|start_time|timestamp_ms|timestamp_us|timestamp_ns|"
+    "response.created|response.created_at",
     "end_time": "end_time",
     "conversation": "conversation_id|session_id",
-    "input_tokens": "input_length|input_tokens|prompt_tokens|prompt_tokens_count|input_tokens_count|"
-    "usage.prompt_tokens|usage.input_tokens",
-    "output_tokens": "output_length|output_tokens|completion_tokens|"
-    "output_tokens_count|completion_tokens_count|usage.completion_tokens|usage.output_tokens",
-    "cached_tokens": "cached_tokens|response.timings.cache_n",
     "max_tokens": "max_completion_tokens|max_tokens|max_output_tokens",
     "model": "model|response.model",
     "cache_salt": "cache_salt|extra_body.cache_salt",
     "tenant": "tenant|user|metadata.user_id",
     "id": "custom_id",
 }
-_READS = "usage|response|result|url|method|error|status|status_code"
+_INPUTS = set(_usage("input_tokens", "prompt_tokens").split("|"))
+_OUTPUTS = set(_usage("output_tokens", "completion_tokens").split("|"))
+_READS = "response|result|url|method|error|status|status_code"
 
 
-def usage_in(record: Record) -> dict[str, Any]:
-    found = (parsed(value_at(record, path)) for path in USAGE if path.partition(".")[0] in record)
-    if (usage := next((one for one in found if isinstance(one, dict)), None)) is None:
-        return {}
-    read, written = usage.get("cache_read_input_tokens"), usage.get("cache_creation_input_tokens")
-    if isinstance(inputs := usage.get("input_tokens"), int):  # Anthropic counts reads and writes apart.
-        inputs += sum(n for n in (read, written) if isinstance(n, int))
-    details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
-    cached = value_at(details, "cached_tokens")
-    return {
-        "input_tokens": usage.get("prompt_tokens", inputs),
-        "output_tokens": usage.get("completion_tokens", usage.get("output_tokens")),
-        "cached_tokens": read if cached is None else cached,
-        "written_tokens": value_at(details, "cache_write_tokens") if written is None else written,
-        "long_written_tokens": value_at(usage, "cache_creation.ephemeral_1h_input_tokens"),
-    }
-
-
-def _with_usage(record: Record, **known: Any) -> list[Entry | Skipped]:
+def _answered(record: Record, **known: Any) -> list[Entry | Skipped]:
     if str(record.get("url")).endswith(("embeddings", "moderations", "count_tokens", "input_tokens")):
         return [NOT_TEXT]
-    return [FAILED if has_failed(record) else Entry(record, usage_in(record) | known)]
+    return [FAILED if has_failed(record) else Entry(record, known)]
 
 
 def _bare(record: Record) -> list[Entry | Skipped]:
     limit = parse_count(record.get("max_completion_tokens") or record.get("max_tokens"), "max_tokens")
-    return _with_usage(record, else_output=limit if limit is not None and limit <= LONGEST_MEANT else None)
+    return _answered(record, else_output=limit if limit is not None and limit <= LONGEST_MEANT else None)
 
 
 def _responses(record: Record) -> list[Entry | Skipped]:
     text = record.get("input")
     is_text = text and isinstance(text, str) and not isinstance(parsed(text), list)
-    return _with_usage(
+    return _answered(
         record,
         messages=[{"role": "user", "content": text}] if is_text else None,
         adds_turns=bool(record.get("conversation")),
     )
 
 
-def _batch_output(record: Record) -> Iterator[Entry | Skipped]:
-    usage = usage_in(record)
-    failed = FAILED._replace(id=identifier(record.get("custom_id")))
-    yield Entry(record, usage | {"is_reply": True}) if usage else failed
+def _batch_output(record: Record) -> list[Entry | Skipped]:
+    if any(value_at(record, place) for place in USAGE):
+        return [Entry(record, {"is_reply": True})]
+    return [FAILED._replace(id=identifier(record.get("custom_id")))]
 
 
 BATCH_OUTPUT = Format(
     "Batch API output",
     lambda keys: "custom_id" in keys and keys & {"response", "result"} and not keys & {"body", "params"},
-    {"id": "custom_id"},
+    COUNTS | {"id": "custom_id"},
     _batch_output,
     also_reads=_READS,
     may_lack_prompts=True,
@@ -114,7 +115,6 @@ RESPONSES = Format(
     | {
         "messages": "input",
         "system": "instructions",
-        "time": PATHS["time"] + "|response.created_at",
         "conversation": PATHS["conversation"] + "|conversation.id|conversation",
         "id": "custom_id|response.id|id",
         "parent": "previous_response_id",
@@ -124,22 +124,17 @@ RESPONSES = Format(
     also_reads=_READS,
 )
 ANTHROPIC = Format(
-    "Anthropic Messages", lambda keys: {"messages", "system"} <= keys, PATHS, _with_usage, also_reads=_READS
+    "Anthropic Messages", lambda keys: {"messages", "system"} <= keys, PATHS, _answered, also_reads=_READS
 )
-BATCH_INPUT = Format(
-    "Batch API input", lambda keys: "custom_id" in keys, PATHS, _with_usage, also_reads=_READS
-)
+BATCH_INPUT = Format("Batch API input", lambda keys: "custom_id" in keys, PATHS, _answered, also_reads=_READS)
 OPENAI = Format(
     "OpenAI requests", lambda keys: keys & {"messages", "prompt"}, PATHS, _bare, also_reads=_READS
 )
 LENGTHS = Format(
     "Lengths",
-    lambda keys: (
-        keys & {"input_tokens", "prompt_tokens", "usage.input_tokens", "usage.prompt_tokens"}
-        and keys & {"output_tokens", "completion_tokens", "usage.output_tokens", "usage.completion_tokens"}
-    ),
+    lambda keys: "usage" in keys or (keys & _INPUTS and keys & _OUTPUTS),
     PATHS,
-    _with_usage,
+    _answered,
     also_reads=_READS,
     may_lack_prompts=True,
 )

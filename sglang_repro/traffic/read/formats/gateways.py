@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import dropwhile
 from typing import Any
 
-from sglang_repro.traffic.read.formats.apis import SETTINGS, usage_in
+from sglang_repro.traffic.read.formats.apis import COUNTS, SETTINGS
 from sglang_repro.traffic.read.formats.format import (
     FAILED,
     NOT_TEXT,
@@ -72,7 +72,7 @@ def _litellm(record: Record) -> Iterator[Entry | Skipped]:
         fields |= {"conversation": value_at(conversation, "id") or conversation, "adds_turns": True}
     own = value_at(record, "response.id") or record.get("id") or record.get("request_id")
     parent = fields.get("parent") or setting("previous_response_id")
-    yield Entry(record, usage_in(record) | fields | {"id": _response_id(own), "parent": _response_id(parent)})
+    yield Entry(record, fields | {"id": _response_id(own), "parent": _response_id(parent)})
 
 
 def _response_id(name: Any) -> Any:
@@ -205,8 +205,7 @@ LITELLM = Format(
         "end_time": "endTime",
         "conversation": "session_id|conversation_id",
         "trace_id": "trace_id",
-        "input_tokens": "prompt_tokens",
-        "output_tokens": "completion_tokens",
+        **COUNTS,
         "max_tokens": "model_parameters.max_completion_tokens|model_parameters.max_tokens",
         "model": "model",
         "cache_salt": "model_parameters.cache_salt|model_parameters.extra_body.cache_salt",
@@ -266,6 +265,7 @@ OPENTELEMETRY = Format(
         "input_tokens": "gen_ai.usage.input_tokens|gen_ai.usage.prompt_tokens",
         "output_tokens": "gen_ai.usage.output_tokens|gen_ai.usage.completion_tokens",
         "cached_tokens": "gen_ai.usage.cache_read.input_tokens|gen_ai.usage.cache_read_input_tokens",
+        "written_tokens": "gen_ai.usage.cache_creation.input_tokens|gen_ai.usage.cache_creation_input_tokens",
         "max_tokens": "gen_ai.request.max_tokens",
         "model": "gen_ai.request.model",
         "tenant": "user.id",
