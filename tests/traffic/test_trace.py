@@ -148,6 +148,13 @@ def test_parquet_reads_like_json(tmp_path):
     assert requests(tmp_path) == requests(write_log(tmp_path / "clean", records))
 
 
+def test_the_copies_in_a_hidden_folder_are_not_read(tmp_path):
+    (copies := tmp_path / ".logs" / ".ipynb_checkpoints").mkdir(parents=True)
+    for folder in (copies, copies.parent):
+        write_log(folder / "log.jsonl", RECORDS)
+    assert Trace(copies.parent).summary.requests == len(RECORDS)
+
+
 def test_tenants_are_numbered_and_their_names_go_no_further(tmp_path):
     records = [{"prompt": "Hi", "user": f"{name}@example.com"} for name in ("zoe", "ann", "zoe")]
     assert [one.tenant for one in requests(write_log(tmp_path / "log", records))] == ["1", "2", "1"]

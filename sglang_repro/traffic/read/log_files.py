@@ -11,7 +11,7 @@ from sglang_repro.traffic.read.json_values import iter_json_values
 from sglang_repro.traffic.read.text_files import BrokenRecord, read_pieces
 
 PARQUET_BATCH = 256
-_LOG_NAME = re.compile(r"[^.].*\.(jsonl?|ndjson|log|csv|tsv|parquet)(\.\d+)?(\.gz)?", re.IGNORECASE)
+_LOG_NAME = re.compile(r".+\.(jsonl?|ndjson|log|csv|tsv|parquet)(\.\d+)?(\.gz)?", re.IGNORECASE)
 
 
 def is_log_name(path: Path) -> bool:
@@ -26,8 +26,11 @@ def files_in(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
         found = [path]
         if path.is_dir():
             inside = sorted(one for one in path.rglob("*") if one.is_file())
-            others += [one for one in inside if not is_log_name(one)]
-            if not (found := list(filter(is_log_name, inside))):
+            # A hidden folder holds a tool's copies, such as Jupyter's checkpoints of the logs.
+            shown = (one for one in inside if "/." not in f"/{one.relative_to(path).as_posix()}")
+            found = list(filter(is_log_name, shown))
+            others += set(inside).difference(found)
+            if not found:
                 raise ValueError(
                     f"{path} has no file that ends in .json, .jsonl, .ndjson, .log, .csv, .tsv or .parquet"
                 )
