@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import yaml
@@ -48,8 +49,9 @@ def test_a_model_without_a_sound_price_is_refused(explain, entry, named):
     assert model in str(error.value)
 
 
-def test_a_write_whose_price_is_0_costs_what_other_input_does(explain):
-    records = vendor_log(1, own=1100, cache_control={"type": "ephemeral"})
+@pytest.mark.parametrize("ttl", ["5m", "1h"])
+def test_a_write_whose_price_is_0_costs_what_other_input_does(explain, ttl):
+    records = vendor_log(1, own=1100, cache_control={"type": "ephemeral", "ttl": ttl})
     result = explain(records, prices=Prices({INPUT: 1, READ: 0.1, WRITE: 0}))
     assert result["cost"] == result["cost_without_cache"]
 
@@ -99,6 +101,13 @@ def test_the_gate_judges_cost_and_values_that_will_change(explain, tmp_path, old
     baseline = read_baseline(tmp_path / "old")
     failures = list(regressions(explain(new, baseline["steady_values"]), baseline, 0.01))
     assert [cause in failure for failure in failures] == [True] * bool(cause)
+
+
+def test_a_prompt_full_of_timestamps_is_not_decoded_for_each(explain, tokenizer):
+    times = [f"10:{n // 60:02}:{n % 60:02}" for n in range(100)]
+    with mock.patch.object(tokenizer, "decode", wraps=tokenizer.decode) as decode:
+        result = explain(prompts(" ".join(times) + " ", rules=20))
+    assert (result["steady_values"], decode.call_count < len(times)) == (times, True)
 
 
 def test_a_baseline_without_a_cost_is_judged_by_its_attainable_rate(explain):

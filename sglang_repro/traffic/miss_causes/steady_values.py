@@ -4,9 +4,10 @@ import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from sglang_repro.traffic.layout.prefix_tree import PrefixTree, Tokens
+from sglang_repro.traffic.layout.prefix_tree import Branch, PrefixTree, Tokens
 from sglang_repro.traffic.miss_causes.cause import Example, excerpt
 
 # The share of conversations that must have the text, and the shared tokens that must follow a value.
@@ -26,15 +27,24 @@ _PATTERNS = {
 class SteadyValue(NamedTuple):
     kind: str
     value: str
-    example: Example
-    tokens_at_risk: int
-    """The hits after it, which are lost if it differs in each request."""
+    locate: Callable[[], tuple[Example, int]]
+    """Gives its place, and the hits after it, which are lost if it differs in each request. It is slow."""
 
 
 def steady_values(
     tree: PrefixTree, firsts: Sequence[int], decode: Callable[[Tokens], str]
 ) -> Iterator[SteadyValue]:
     """Searches the text that conversations share. `firsts` has each conversation's first request."""
+
+    def locate(request: int, path: list[Branch], span: tuple[int, int]) -> tuple[Example, int]:
+        tokens = tree[request][: path[-1].end]
+        begin, end = (
+            bisect_right(range(len(tokens)), character, key=lambda at: len(decode(tokens[: at + 1])))
+            for character in span
+        )
+        hidden = sum((one.requests - 1) * min(len(one.tokens), max(0, one.end - end)) for one in path)
+        return Example(request, begin, excerpt(tokens, begin, end, decode)), hidden
+
     users = Counter(branch for request in firsts for branch in tree.path(request))
     least = max(min(2, len(firsts)), LEAST_SHARE * len(firsts))
     shared = {branch for branch, count in users.items() if count >= least and branch.requests > 1}
@@ -45,17 +55,8 @@ def steady_values(
             continue
         leaves.remove(path[-1])
         text = decode(tokens := tree[request][: path[-1].end])
+        limit = len(decode(tokens[: 1 - LEAST_AFTER]))
         for kind, pattern in _PATTERNS.items():
             for found in re.finditer(pattern, text, re.IGNORECASE | re.MULTILINE):
-                group = found.lastindex or 0
-                begin, end = (_token_at(at, tokens, decode) for at in found.span(group))
-                if len(tokens) - end >= LEAST_AFTER:
-                    hidden = [
-                        (one.requests - 1) * min(len(one.tokens), max(0, one.end - end)) for one in path
-                    ]
-                    example = Example(request, begin, excerpt(tokens, begin, end, decode))
-                    yield SteadyValue(kind, found[group], example, sum(hidden))
-
-
-def _token_at(character: int, tokens: Tokens, decode: Callable[[Tokens], str]) -> int:
-    return bisect_right(range(len(tokens)), character, key=lambda at: len(decode(tokens[: at + 1])))
+                if found.end(group := found.lastindex or 0) < limit:
+                    yield SteadyValue(kind, found[group], partial(locate, request, path, found.span(group)))

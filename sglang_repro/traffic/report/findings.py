@@ -87,13 +87,14 @@ class Findings:
 
     def note_steady(self, values: Sequence[SteadyValue], constants: Container[str]) -> None:
         firsts = {one.kind: one for one in reversed(values) if one.value not in constants}
-        for kind, one in sorted(firsts.items(), key=lambda item: item[1].example.position):
+        places = {kind: one.locate() for kind, one in firsts.items()}
+        for kind, (example, at_risk) in sorted(places.items(), key=lambda item: item[1][0].position):
             summary = (
-                f"{WHAT_VARIES[kind]} at token {one.example.position} is the same throughout this log, "
-                f"and would hide {one.tokens_at_risk:,} shared tokens if it changed in each request"
+                f"{WHAT_VARIES[kind]} at token {example.position} is the same throughout this log, "
+                f"and would hide {at_risk:,} shared tokens if it changed in each request"
             )
             advice = "move it to the end of the prompt, unless it is a constant"
-            self._take(Step(kind, summary, advice, self.setup), self.served, one.example)
+            self._take(Step(kind, summary, advice, self.setup), self.served, example)
 
     def _step_of(self, fix: AppliedFix, tree: PrefixTree) -> Step:
         """Text that has become shared saves nothing until a breakpoint follows it."""

@@ -48,5 +48,6 @@ def _row(model: str | None, entry: Mapping[str, Any], rules: Rules) -> list[floa
             raise ValueError(f"the {key} of {model!r:.200} must be a number of at least 0")
     base, (_, _, long, write) = entry[INPUT], rules.relative_prices
     # A write's price of 0 means that it costs no more than other input.
-    writes = entry.get(LONG_WRITE, base * long) or base, entry.get(WRITE, base * write) or base
+    short = entry.get(WRITE, base * write)
+    writes = entry.get(LONG_WRITE, short and base * long) or base, short or base
     return [base, entry.get(READ, base), *writes, entry.get(OUTPUT, 0)]
