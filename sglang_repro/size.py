@@ -6,6 +6,7 @@ import json
 import math
 import sys
 import zlib
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 
 # So many that two made-up prompts never agree by chance.
 VOCABULARY = 2**31
+NO_PROMPTS = "Requests that were logged without a prompt are taken to share nothing."
 
 
 def positive(text: str) -> float:
@@ -82,26 +84,39 @@ def traffic_of(
     trace: Trace, tokenizer: Callable[[], "Tokenizer"], rate: float, output_tokens: int
 ) -> Traffic:
     """The calls that `workload=trace` would make, with the log's pauses."""
-    is_salted = len({cache[:2] for cache in trace.summary.caches}) > 1
-    planner = Planner(output_tokens, think=not trace.summary.unitless, is_salted=is_salted)
+    summary, refused = trace.summary, set[int]()
+    planner = Planner(output_tokens, think=not summary.unitless, is_salted=summary.has_several_caches)
+    logged = [requests for _, requests in sorted(conversations_in(trace, None), key=lambda one: one[0])]
+    texts = [one for requests in logged for one in requests if one.prompt or one.messages]
+
+    def count_odd(_: int, request: Request, cause: str) -> None:
+        refused.add(id(request))
+        summary.count_odd(cause, request.place)
+
+    prompts = PromptEncoder(tokenizer()).prompts(texts, count_odd) if texts else ()
+    encoded = deque(one.tokens for one in with_progress(prompts, "Tokenising", len(texts)))
+    summary.require_few_odd(len(refused), summary.requests)
     calls: list[Call] = []
-    texts: list[tuple[Call, Turn]] = []
+
+    def call_of(turn: Turn) -> Call:
+        if isinstance(turn.prompt, SyntheticPrompt):
+            prompt, length = partial(_made_up, turn.prompt), turn.prompt.blocks.tokens
+        else:
+            prompt, length = partial(_salted, encoded[0], turn.cache_salt), len(encoded.popleft())
+        return Call(prompt, length, turn.output_tokens, turn.think_s)
 
     def chain(turns: Sequence[Turn]) -> list[Call]:
-        own = [Call(list, 0, turn.output_tokens, turn.think_s) for turn in turns]
-        for call, turn in zip(own, turns, strict=True):
-            if isinstance(made_up := turn.prompt, SyntheticPrompt):
-                call.prompt, call.prompt_tokens = partial(_made_up, made_up), made_up.blocks.tokens
-            else:
-                texts.append((call, turn))
+        own = list(map(call_of, turns))
         for (call, turn), (follower, later) in pairwise(zip(own, turns, strict=True)):
             follower.gap_s = later.due_s - turn.due_s
             call.followers.append(follower)
         calls.extend(own)
         return own
 
-    conversations, blocks, origin_s = [], [], next(iter(trace)).time or 0
-    for number, requests in sorted(conversations_in(trace, None), key=lambda one: one[0]):
+    conversations, blocks, origin_s = [], [], logged[0][0].time or 0
+    for number, requests in enumerate(logged):
+        if not (requests := [one for one in requests if id(one) not in refused]):
+            continue
         arguments = planner.task(requests).arguments
         own = chain(arguments["turns"])
         for agent in arguments.get("sub_agents", ()):
@@ -111,19 +126,9 @@ def traffic_of(
     if len(blocks) == len(calls) == len(conversations):
         guessed = zip(conversations, guess_by_blocks(blocks), strict=True)
         conversations = [one._replace(group=first) for one, first in guessed]
-    encoded = PromptEncoder(tokenizer()).prompts(_request(turn) for _, turn in texts) if texts else ()
-    for (call, turn), prompt in zip(texts, with_progress(encoded, "Tokenising", len(texts)), strict=True):
-        call.prompt, call.prompt_tokens = partial(_salted, prompt.tokens, turn.cache_salt), len(prompt.tokens)
     # Recordings that all start at 0 say nothing of when conversations arrive.
     is_spread = len({one.start_s for one in conversations}) > 1
-    return Traffic(conversations, calls, trace.summary.span_s if is_spread else None, rate)
-
-
-def _request(turn: Turn) -> Request:
-    if isinstance(turn.prompt, str):
-        return Request(0, turn.prompt)
-    assert not isinstance(turn.prompt, SyntheticPrompt)
-    return Request(0, messages=turn.prompt, tools=turn.tools)
+    return Traffic(conversations, calls, summary.span_s if is_spread else None, rate)
 
 
 def _made_up(prompt: SyntheticPrompt) -> list[int]:
@@ -140,7 +145,7 @@ def sized(options: argparse.Namespace) -> dict[str, Any]:
     for card in options.hardware:
         load_card(card)
     summary = (trace := trace_of(options.log, options)).summary
-    print("\n".join(summary.lines()), file=sys.stderr)
+    print(*(shown := list(summary.lines())), sep="\n", file=sys.stderr)
     own_rate = summary.span_s and summary.conversations / options.sample / summary.span_s
     if not (rate := options.rate or own_rate):
         summary.require_unit("the log's own rate", "time")
@@ -158,9 +163,7 @@ def sized(options: argparse.Namespace) -> dict[str, Any]:
     # It widens quantised weights, and on Transformers' classes has neither these costs nor this pool.
     if options.engine == "sglang" and (config.quantization or not native_class(checkpoint)):
         raise ValueError("--engine sglang needs a checkpoint that is not quantised, and that runs natively")
-    warnings = summary.warnings()
-    if summary.without_prompt:
-        warnings.append("Requests that were logged without a prompt are taken to share nothing.")
+    warnings = [NO_PROMPTS] * bool(summary.without_prompt)
 
     def tokenizer() -> "Tokenizer":
         lender = SimulatedModel(str(checkpoint.folder))
@@ -169,6 +172,7 @@ def sized(options: argparse.Namespace) -> dict[str, Any]:
         return lender.tokenizer
 
     traffic = traffic_of(trace, tokenizer, rate, options.output_tokens)
+    sys.stderr.writelines(f"{line}\n" for line in summary.lines() if line not in shown)
     longest = max(one.prompt_tokens + one.output_tokens for one in traffic.calls)
     if longest > (context := config.context_length):
         raise ValueError(f"the longest call has {longest:,} tokens, and the model's context is {context:,}")
@@ -190,7 +194,7 @@ def sized(options: argparse.Namespace) -> dict[str, Any]:
         "targets": targets._asdict(),
         "options": [described(one, checkpoint.name, context, longest, bool(options.price)) for one in best],
         "binds": [] if best else sorted(binds, key=_name),
-        "warnings": warnings,
+        "warnings": [*summary.warnings(), *warnings],
     }
 
 

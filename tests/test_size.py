@@ -1,13 +1,18 @@
 """`sglang-repro size`, on small synthetic logs."""
 
 import json
+import shutil
 from itertools import islice
 
 import pytest
 
+from sglang_repro.inputs.model_config import ModelConfig
+from sglang_repro.inputs.presets import checkpoint_named
 from sglang_repro.runtime.simulation import replica_load
+from sglang_repro.runtime.simulation.deployment import deploy
 from sglang_repro.runtime.simulation.offered_traffic import Call, Conversation, Traffic
 from tests.support.commands import call
+from tests.support.logs import write_log
 
 CONFIG = {"model_type": "llama", "vocab_size": 32000, "hidden_size": 8192, "intermediate_size": 28672}
 CONFIG |= {"num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8}
@@ -15,11 +20,15 @@ CONFIG |= {"max_position_embeddings": 8192}
 TARGETS = ["--ttft", "0.5", "--tpot", "0.2"]
 
 
-@pytest.fixture
-def size(tmp_path, monkeypatch):
-    """A request a second, of 1,024 tokens, of which so many blocks of 64 are the same in all."""
+@pytest.fixture(autouse=True)
+def _short_runs(monkeypatch):
     monkeypatch.setattr(replica_load, "FIRST_CALLS", 60)
     monkeypatch.setattr(replica_load, "ENOUGH_CALLS", 60)
+
+
+@pytest.fixture
+def size(tmp_path):
+    """A request a second, of 1,024 tokens, of which so many blocks of 64 are the same in all."""
     (model := tmp_path / "my model").mkdir()
 
     def size(*arguments, shared=0, length=1024, **config):
@@ -99,6 +108,39 @@ def test_if_nothing_fits_it_says_what_binds(size):
 def test_bad_input_is_refused_before_the_search(size, arguments, length, cause):
     done = size(*TARGETS, *arguments, length=length)
     assert (bool(done.returncode), cause in done.stderr) == (True, True), done.stderr
+
+
+def test_a_request_that_the_template_refuses_is_passed_over(tmp_path, tiny_model):
+    shutil.copytree(tiny_model, tmp_path / "model")
+    (tmp_path / "model" / "chat_template.jinja").write_text(
+        "{{ messages[0].content if messages[0].role == 'user' else raise_exception('a user goes first') }}"
+    )
+    roles = ["assistant", *["user"] * 9]
+    write_log(tmp_path / "log", [{"messages": [{"role": one, "content": "Hi"}]} for one in roles])
+    search = ["--rate", 1, "--hardware", "a10g", "--tp", 1, "--top", 1, "--output-tokens", 1, "--json"]
+    done = call("size", "log", "--model", "model", *TARGETS, *search, cwd=tmp_path)
+    assert answer(done)["warnings"] == ["1 record passed over as unreadable"]
+    assert "first at log, line 1" in done.stderr
+
+
+@pytest.mark.parametrize(("wait_s", "hit_rate"), [(1, 0.6), (3600, 0.4)])
+def test_a_wait_that_outlasts_the_cache_costs_the_history_and_does_not_lengthen_the_run(wait_s, hit_rate):
+    sent = []
+
+    def turn(number, length, **rest):
+        def prompt():
+            sent.append(number)
+            assert len(sent) < 1000
+            return [1] * 100 + [2 + number] * (length - 100)
+
+        return Call(prompt, length, 1, **rest)
+
+    firsts = [turn(n, 200, followers=[turn(n, 300, think_s=wait_s)]) for n in range(500)]
+    conversations = [Conversation(n, one, n) for n, one in enumerate(firsts)]
+    traffic = Traffic(conversations, [*firsts, *(one.followers[0] for one in firsts)], None, 1)
+    deployment = deploy(ModelConfig.of(checkpoint_named("llama-3.1-8b")), "h100", kv_tokens=4000)
+    outcome = replica_load.play(deployment, traffic, 1, replica_load.Targets(9, 9, 0.9))
+    assert outcome.hit_rate == pytest.approx(hit_rate, abs=0.01)
 
 
 def test_new_conversations_go_past_a_replica_that_has_had_a_long_prompt():

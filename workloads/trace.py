@@ -62,8 +62,7 @@ def build(
     if timed or think:
         trace.summary.require_unit("a replay at the log's pace", "time", "think_time")
 
-    is_salted = len({(model, salt) for model, salt, _ in trace.summary.caches}) > 1
-    planner = Planner(output_tokens, shrink, speed, think, timed, is_salted)
+    planner = Planner(output_tokens, shrink, speed, think, timed, trace.summary.has_several_caches)
     planned = [(number, one[0].time, planner.task(one)) for number, one in conversations_in(trace, size)]
     planned = take(sorted(planned, key=lambda one: one[0]), size, None)
     print(f"  The longest call has about {planner.longest // shrink:,} tokens.", file=sys.stderr)

@@ -48,17 +48,28 @@ class Outcome(NamedTuple):
         return self.margin >= 0 and not self.is_falling_behind
 
 
+class _Thread(NamedTuple):
+    """Keeps a conversation's prompts from hitting on what would have left the cache."""
+
+    lap: int
+    shared: int | None = None
+    """The tokens that its first call found in the cache. None in that call."""
+    returns: int = 0
+    """How often it has come back after its own tokens were evicted."""
+
+
 class _Sent(TimedRequest):
-    def __init__(self, call: Call, lap: int, sent_at: float, is_first: bool) -> None:
+    def __init__(self, call: Call, thread: _Thread, sent_at: float) -> None:
         prompt = call.prompt()
-        prompt[0] += lap << 40  # Laps share nothing, or a short log would soon be all hits.
+        prompt[0] += thread.lap << 40  # Laps share nothing, or a short log would soon be all hits.
+        prompt[min(thread.shared or 0, len(prompt) - 1)] += thread.returns % 2**7 << 33
         super().__init__(prompt, call.output_tokens, sent_at)
-        self.call, self.lap, self.is_first = call, lap, is_first
+        self.call, self.thread = call, thread
 
     def row(self, now: float) -> tuple[float, ...]:
         first, last = (self.token_times or [now])[0], (self.token_times or [now])[-1]
         counts = self.call.prompt_tokens, self.sequence.cached_tokens, self.call.output_tokens
-        return self.sent_at, first - self.sent_at, last - first, *counts, self.is_first
+        return self.sent_at, first - self.sent_at, last - first, *counts, self.thread.shared is None
 
 
 def play(deployment: Deployment, traffic: Traffic, replicas: int, targets: Targets) -> Outcome:
@@ -66,40 +77,50 @@ def play(deployment: Deployment, traffic: Traffic, replicas: int, targets: Targe
     core = SimulatedCore(deployment, TimedRunner(deployment, clock), clock)
     pending: dict[object, _Sent] = {}
     rows: list[tuple[float, ...]] = []
-    next_start, judged_at = 0.0, FIRST_CALLS
+    next_start, judged_at, written = 0.0, FIRST_CALLS, 0
 
-    def send(call: Call, lap: int, at: float, is_first: bool) -> None:
-        core.add_request(request := _Sent(call, lap, at, is_first), at)
+    def send(call: Call, thread: _Thread, at: float) -> None:
+        core.add_request(request := _Sent(call, thread, at), at)
         pending[request] = request
 
     while True:
         while next_start <= clock.now():  # A run of steps ends at an arrival that the core knows of.
             next_start, call, lap = next(arrivals)
-            send(call, lap, next_start, is_first=True)
+            send(call, _Thread(lap), next_start)
         for output in core.step():
             if output.error:
                 raise output.error
             done, now = pending.pop(output.request), clock.now()
             rows.append(done.row(now))
+            lap, shared, returns = done.thread
+            shared = done.sequence.cached_tokens if shared is None else shared
+            written += done.call.prompt_tokens - done.sequence.cached_tokens + done.call.output_tokens
+            turnover_s = deployment.kv_tokens * now / written
             for call in done.call.followers:
-                send(call, done.lap, max(now + call.think_s, done.sent_at + call.gap_s), is_first=False)
+                # A wait that outlasts the cache is left out, or a run on a log of days would take days.
+                due = max(now + call.think_s, done.sent_at + call.gap_s)
+                is_evicted = due - now > turnover_s
+                send(call, _Thread(lap, shared, returns + is_evicted), now if is_evicted else due)
         if len(rows) >= judged_at:
             now, judged_at = clock.now(), judged_at * 5 // 4
             waiting = (one for one in pending.values() if not one.token_times)
             overdue = [one.row(now) for one in waiting if now - one.sent_at > targets.ttft]
             outcome = _judged(table := np.array(rows + overdue), now, targets)
-            if _is_decided(outcome, table, now, traffic, targets):
+            if _is_decided(outcome, table, now, turnover_s, traffic, targets):
                 return outcome
 
 
-def _is_decided(outcome: Outcome, table: Any, now: float, traffic: Traffic, targets: Targets) -> bool:
+def _is_decided(
+    outcome: Outcome, table: Any, now: float, turnover_s: float, traffic: Traffic, targets: Targets
+) -> bool:
     calls, is_enough = len(table), len(table) >= ENOUGH_CALLS
     chance = (CLEAR_MISS_IF_TIMED if traffic.span_s else CLEAR_MISS) / math.sqrt(calls)
     # The load only grows as it settles, so a miss need not wait for that.
     if outcome.attainment < targets.share - (0 if is_enough else chance):
         return True
     latency_s = float(np.mean(table[:, 1] + table[:, 2]))
-    busy_s = sum(max(latency_s + one.think_s, one.gap_s) for one in traffic.calls)
+    waits = (max(one.think_s, one.gap_s - latency_s) for one in traffic.calls)
+    busy_s = sum(latency_s + wait * (wait <= turnover_s) for wait in waits)
     if now < LIFETIMES * busy_s / len(traffic.conversations):
         return outcome.is_falling_behind and calls > MOST_CALLS
     is_clear = outcome.is_kept and outcome.margin > CLEAR_MARGIN / math.sqrt(calls)

@@ -38,6 +38,11 @@ class ReadSummary:
     caveats: Counter[str] = field(default_factory=Counter)
     """For each caveat, the number of requests that it applies to."""
 
+    @property
+    def has_several_caches(self) -> bool:
+        """By models or salts."""
+        return len({cache[:2] for cache in self.caches}) > 1
+
     def count_odd(self, cause: str, place: str) -> None:
         self.odd[cause] += 1
         self.first_odd.setdefault(cause, place)
