@@ -34,6 +34,11 @@ current_trace: ContextVar[Tracer | None] = ContextVar("current_trace", default=N
 class TraceError(ValueError):
     """The program's shape depends on values that only a run has."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        if tracer := current_trace.get():  # The program may catch it, as around an `int(...)`.
+            tracer.refusal = self
+
 
 class Placeholder(Expression):
     """An argument or a model's output. It can be appended, added to text and put in an f-string."""
@@ -69,6 +74,7 @@ class Tracer:
         self._placeholders: list[Placeholder] = []
         self._caller: TracedState | None = None
         self.state_numbers = count()
+        self.refusal: TraceError | None = None
 
     def trace(self, body: Callable[[TracedState], Any]) -> Graph:
         """With `prefix_only`, the function is abandoned at its first call or failure."""
@@ -76,6 +82,8 @@ class Tracer:
         try:
             with suppress(_PrefixEnded):
                 returned = self.parsed(self.call(body, {}).ret_value)
+            if self.refusal:
+                raise self.refusal
         except Exception as error:
             if not self._prefix_only:
                 if isinstance(error, TraceError):

@@ -1,5 +1,6 @@
 import json
 import re
+from contextlib import suppress
 
 import pytest
 
@@ -86,9 +87,15 @@ def test_the_drawing_keeps_text_as_text():
     assert dot.count(" -> ") == 2
 
 
+def number_or_none(s, _):
+    with suppress(ValueError):
+        return int(s["y"])
+
+
 @pytest.mark.parametrize(
     "use",
     [
+        number_or_none,
         lambda s, x: x == "a",
         lambda s, x: len(s["y"]),
         lambda s, x: x.upper(),
