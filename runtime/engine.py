@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, Self
 
@@ -147,7 +147,13 @@ class Engine(MeasuredEngine):
     ) -> Any:
         """As `generate`, with an async iterator if streaming. Cancelling the task cancels the requests."""
         arguments = await asyncio.to_thread(self._parse, prompt, sampling_params, options)
-        outputs = await asyncio.to_thread(self.prepare, arguments.requests, stream=stream)
+        preparing = asyncio.create_task(asyncio.to_thread(self.prepare, arguments.requests, stream=stream))
+        try:
+            outputs = await asyncio.shield(preparing)
+        except asyncio.CancelledError:  # Its thread goes on, and would leave a session's turn running.
+            with suppress(Exception):
+                (await preparing).cancel()
+            raise
         await outputs.async_check()
         if stream:
             return outputs.async_updates(arguments.update)

@@ -156,10 +156,9 @@ class EngineLoop:
                     self._booking = None if is_idle else self._clock.book_engine_turn()
 
     def _add(self, calls: Sequence[Call]) -> None:
-        wanted = {call.request: call for call in calls if not call.future.cancelled()}
-        self._calls |= wanted
-        for request in wanted:
-            self._core.add_request(request)
+        self._calls |= {call.request: call for call in calls}
+        for call in calls:
+            (self._abort if call.future.cancelled() else self._core.add_request)(call.request)
 
     def _step(self) -> None:
         for request, is_finished, reply, error in self._core.step():

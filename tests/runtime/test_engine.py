@@ -1,7 +1,8 @@
+import asyncio
 import gc
 import shutil
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -114,6 +115,34 @@ def test_cancelling_running_and_queued_requests_twice_leaves_nothing_pinned(
         gate.release()
         assert engine.stats()["evictable_tokens"] == computed
         assert_nothing_held(engine)
+
+
+def test_a_call_that_is_cancelled_before_it_starts_wakes_those_who_wait(tiny_engine):
+    def submit_and_cancel(_):
+        (future := tiny_engine.submit_generate(GenerateRequest("The fox", ENDLESS))).cancel()
+        return future
+
+    assert wait([tiny_engine._loop.ask(submit_and_cancel)], timeout=10).done
+
+
+def test_a_turn_that_is_cancelled_while_it_is_tokenised_frees_its_session(tiny_engine, monkeypatch):
+    turn, prepare, prepared = {"session_params": {"id": tiny_engine.open_session()}}, tiny_engine.prepare, []
+
+    async def cancelled():
+        task, loop = asyncio.current_task(), asyncio.get_running_loop()
+
+        def interrupted(*arguments, **options):
+            prepared.append(prepare(*arguments, **options))
+            loop.call_soon_threadsafe(task.cancel)
+            return prepared[0]
+
+        monkeypatch.setattr(tiny_engine, "prepare", interrupted)
+        with pytest.raises(asyncio.CancelledError):
+            await tiny_engine.async_generate("The fox", greedy(2), stream=True, **turn)
+
+    asyncio.run(cancelled())
+    monkeypatch.undo()
+    assert len(tiny_engine.generate("A dog", greedy(2), **turn)["output_ids"]) == 2
 
 
 def test_closing_a_stream_cancels_it(tiny_engine):
