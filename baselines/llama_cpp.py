@@ -16,7 +16,7 @@ import httpx2
 from sglang_repro.baselines import recipes
 from sglang_repro.baselines.base import Baseline, Model, own_program
 from sglang_repro.baselines.process import Child
-from sglang_repro.baselines.workers.link import option_score, option_tokens, prompt_reading, reads_prompt
+from sglang_repro.baselines.workers.link import option_tokens, prompt_reading, reads_prompt, scores_of
 from sglang_repro.inputs.machine import usable_cores
 from sglang_repro.inputs.pattern import translate
 from sglang_repro.lang.backends.http import refusal
@@ -158,14 +158,10 @@ class LlamaCpp(Baseline, RemoteBackend):
 
     async def _score(self, request: ScoreRequest) -> Scores:
         """One option after another, so that they stay on the slot that has their context."""
-        options, scores, cached = option_tokens(request, self.model.tokenizer.encode), [], 0
-        for whole, start in options:
-            reply = await self._force(whole, start, 1)
-            scores.append(
-                option_score(whole, start, [one["logprob"] for one in reply["completion_probabilities"]])
-            )
-            cached += reply["timings"]["cache_n"]
-        return Scores(tuple(scores), Usage(sum(len(whole) for whole, _ in options), cached, 0))
+        options = option_tokens(request, self.model.tokenizer.encode)
+        replies = [await self._force(whole, start, 1) for whole, start in options]
+        logprobs = ([one["logprob"] for one in reply["completion_probabilities"]] for reply in replies)
+        return scores_of(options, logprobs, sum(reply["timings"]["cache_n"] for reply in replies))
 
     async def _read(self, request: GenerateRequest) -> Generation:
         reply = await self._force(list(map(int, request.prompt)), 1, request.alternatives)

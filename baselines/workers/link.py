@@ -17,6 +17,7 @@ from sglang_repro.protocol import (
     Generation,
     OptionScore,
     ScoreRequest,
+    Scores,
     TokenLogprob,
     Usage,
     common_prefix_length,
@@ -36,9 +37,6 @@ class Link:
         self._in, self._out = Connection(reading, writable=False), Connection(writing, readable=False)
         self._lock = threading.Lock()
         self.settings: dict[str, Any] = self._in.recv()
-
-    def fileno(self) -> int:
-        return self._in.fileno()
 
     def ready(self, version: str, dtype: str, **details: Any) -> None:
         self.reply(READY, (version, dtype, details))
@@ -114,10 +112,21 @@ def option_tokens(request: ScoreRequest, encode: Callable[..., list[int]]) -> li
     return [(whole, max(1, common_prefix_length(context, whole))) for whole in wholes]
 
 
-def option_score(whole: Sequence[int], start: int, logprobs: Sequence[float]) -> OptionScore:
-    return OptionScore(
-        start, tuple(TokenLogprob(*pair) for pair in zip(whole[start:], logprobs, strict=True))
+def scores_of(
+    options: Sequence[tuple[list[int], int]], logprobs: Iterable[Sequence[float]], cached: int | None = None
+) -> Scores:
+    """`logprobs` has those of each option's own tokens."""
+    scores = (
+        OptionScore(start, tuple(TokenLogprob(*pair) for pair in zip(whole[start:], own, strict=True)))
+        for (whole, start), own in zip(options, logprobs, strict=True)
     )
+    return Scores(tuple(scores), Usage(sum(len(whole) for whole, _ in options), cached, 0))
+
+
+def continuation(tokenizer: Any, prompt_end: list[int], output: list[int]) -> str:
+    """Decoded behind the prompt's end, or SentencePiece would drop a leading space."""
+    whole, known = tokenizer.batch_decode([prompt_end + output, prompt_end], skip_special_tokens=True)
+    return str(whole[len(known) :])
 
 
 def reads_prompt(request: Request) -> bool:

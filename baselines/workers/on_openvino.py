@@ -16,13 +16,14 @@ from sglang_repro.baselines.workers.link import (
     CANCEL,
     FLUSH,
     Link,
+    continuation,
     cut_at_stop,
     likeliest_of,
     load_tokenizer,
-    option_score,
     option_tokens,
     prompt_reading,
     reads_prompt,
+    scores_of,
 )
 from sglang_repro.protocol import GenerateRequest, Generation, SamplingParams, ScoreRequest, Scores, Usage
 
@@ -188,11 +189,7 @@ class Worker:
         if has_ended or (sampling.stop and call.output):
             at_end = not sampling.ignore_eos and not self._eos_ids.isdisjoint(call.output[-1:])
             shown = call.output[:-1] if at_end else call.output
-            # Behind the prompt's end, or SentencePiece would drop a leading space.
-            whole, known = self._tokenizer.batch_decode(
-                [call.prompt[-4:] + shown, call.prompt[-4:]], skip_special_tokens=True
-            )
-            text = whole[len(known) :]
+            text = continuation(self._tokenizer, call.prompt[-4:], shown)
             kept, reason = cut_at_stop(text, sampling.stop, len(shown) >= sampling.max_new_tokens)
             if has_ended or kept != text:
                 self._calls.pop(number).handle.stop()
@@ -213,11 +210,8 @@ class Worker:
         handles = [pipeline.add_request(next(self._names), _tensor(whole), echo) for whole, _ in options]
         while pipeline.has_non_finished_requests():
             pipeline.step()
-        scores = [
-            option_score(whole, start, handle.read_all()[0].generated_log_probs[start:])
-            for (whole, start), handle in zip(options, handles, strict=True)
-        ]
-        return Scores(tuple(scores), Usage(sum(len(whole) for whole, _ in options), None, 0))
+        echoed = (handle.read_all()[0].generated_log_probs for handle in handles)
+        return scores_of(options, (own[start:] for own, (_, start) in zip(echoed, options, strict=True)))
 
     @cached_property
     def _bare_model(self) -> Any:

@@ -13,10 +13,10 @@ from sglang_repro.baselines.workers.link import (
     Link,
     as_images,
     load_tokenizer,
-    option_score,
     option_tokens,
     prompt_reading,
     reads_prompt,
+    scores_of,
 )
 from sglang_repro.protocol import GenerateRequest, Generation, ScoreRequest, Scores, Usage
 
@@ -91,13 +91,10 @@ class Worker:
                 for whole, start in options
             )
         )
-        scores = [
-            option_score(whole, start, [logprob for logprob, *_ in meta["input_token_logprobs"][1:]])
-            for (whole, start), meta in zip(options, metas, strict=True)
-        ]
+        logprobs = ([logprob for logprob, *_ in meta["input_token_logprobs"][1:]] for meta in metas)
         # What the context had to compute is charged to the options, which then found it cached.
         cached = sum(meta["cached_tokens"] for meta in [context, *metas]) - context["prompt_tokens"]
-        return Scores(tuple(scores), Usage(sum(len(whole) for whole, _ in options), max(cached, 0), 0))
+        return scores_of(options, logprobs, max(cached, 0))
 
 
 def sampling_params(request: GenerateRequest) -> dict[str, Any]:

@@ -15,13 +15,14 @@ from sglang_repro.baselines.workers.link import (
     Link,
     Request,
     as_images,
+    continuation,
     cut_at_stop,
     likeliest_of,
     load_tokenizer,
-    option_score,
     option_tokens,
     prompt_reading,
     reads_prompt,
+    scores_of,
 )
 from sglang_repro.protocol import GenerateRequest, Generation, SamplingParams, ScoreRequest, Scores, Usage
 
@@ -104,7 +105,7 @@ class Worker:
                 at_end, at_limit = output[-1] in ends, len(output) >= own.max_new_tokens
                 if row not in replies and (at_end or at_limit or own.stop):
                     shown = output[:-1] if at_end else output
-                    text = self._continuation(ids[row, max(0, start - 4) : start].tolist(), shown)
+                    text = continuation(self._tokenizer, ids[row, max(0, start - 4) : start].tolist(), shown)
                     kept, reason = cut_at_stop(text, own.stop, at_limit and not at_end)
                     if at_end or at_limit or kept != text:
                         usage = Usage(int(inputs["attention_mask"][row].sum()), None, len(output))
@@ -146,13 +147,11 @@ class Worker:
             [torch.tensor(whole[shared:-1]) for whole, _ in options], True
         )
         logprobs = self._model(tails.to(device), past_key_values=cache).logits.float().log_softmax(-1)
-        scores = [
-            option_score(
-                whole, start, [rows[at - 1 - shared, whole[at]].item() for at in range(start, len(whole))]
-            )
+        own = (
+            [rows[at - 1 - shared, whole[at]].item() for at in range(start, len(whole))]
             for rows, (whole, start) in zip(logprobs, options, strict=True)
-        ]
-        return Scores(tuple(scores), Usage(sum(len(whole) for whole, _ in options), None, 0))
+        )
+        return scores_of(options, own)
 
     def read(self, request: GenerateRequest) -> Generation:
         (logits,) = self._model(torch.tensor([request.prompt], device=self._model.device)).logits
@@ -169,11 +168,6 @@ class Worker:
             return self._tokenizer(texts, **settings)
         images = [[Image.open(io.BytesIO(file)) for file in own] for own in files]
         return self._processor(text=texts, images=images, **settings)
-
-    def _continuation(self, before: list[int], output: list[int]) -> str:
-        """Behind the prompt's end, or SentencePiece would drop a leading space."""
-        whole, known = self._tokenizer.batch_decode([before + output, before], skip_special_tokens=True)
-        return str(whole[len(known) :])
 
     def _masker(self, requests: list[GenerateRequest], start: int, finished: dict[int, Generation]) -> Any:
         """Transformers has no constraints of its own; this is llguidance's way to add them."""

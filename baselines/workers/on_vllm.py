@@ -17,12 +17,12 @@ from sglang_repro.baselines.workers.link import (
     Request,
     as_images,
     load_tokenizer,
-    option_score,
     option_tokens,
     prompt_reading,
     reads_prompt,
+    scores_of,
 )
-from sglang_repro.protocol import GenerateRequest, Generation, ScoreRequest, Scores, Usage
+from sglang_repro.protocol import GenerateRequest, Generation, ScoreRequest, Usage
 
 Job = Generator[list[tuple[Any, Any]], list[Any], Any]
 """Yields prompts with their settings, is sent their outputs, and returns the reply."""
@@ -147,16 +147,11 @@ class Worker:
         if cut := [at for at, (_, start) in enumerate(options) if outputs[at].num_cached_tokens >= start]:
             for at, again in zip(cut, (yield [scoring(options[at][0], False) for at in cut]), strict=True):
                 outputs[at] = again
-        scores = [
-            option_score(
-                whole,
-                start,
-                [output.prompt_logprobs[at][whole[at]].logprob for at in range(start - len(whole), 0)],
-            )
+        logprobs = (
+            [output.prompt_logprobs[at][whole[at]].logprob for at in range(start - len(whole), 0)]
             for (whole, start), output in zip(options, outputs, strict=True)
-        ]
-        cached = sum(output.num_cached_tokens for output in outputs)
-        return Scores(tuple(scores), Usage(sum(len(whole) for whole, _ in options), cached, 0))
+        )
+        return scores_of(options, logprobs, sum(output.num_cached_tokens for output in outputs))
 
 
 def _salt(request: Request) -> dict[str, Any]:
