@@ -13,6 +13,7 @@ from typing import Any
 
 from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.harness.data.workload import Task, Workload, take
+from sglang_repro.harness.measure.input_hashes import own_modules
 from sglang_repro.lang.program import Program
 
 NEEDS = ("regex", "images", "ignore_eos")
@@ -24,7 +25,7 @@ def build(data: DataSource, /, path: str, size: int | None, **parameters: Any) -
     if not file.is_file():
         raise ValueError(f"workload.path={path} is not a file")
     data.origin = "local"
-    sys.path.insert(0, str(file.resolve().parent))  # As when Python runs it: its neighbours can be imported.
+    _import_first_from(file.resolve().parent)
     with _blamed_on(file):
         names = runpy.run_path(str(file), run_name=file.stem)
         inputs: Any = names.get("inputs")
@@ -70,6 +71,19 @@ def build(data: DataSource, /, path: str, size: int | None, **parameters: Any) -
         source=hashlib.sha256(file.read_bytes()).hexdigest()[:16],
         constants=_hash_of_constants(names),
     )
+
+
+def _import_first_from(folder: Path) -> None:
+    """As when Python runs a file. Another program of a sweep may have had neighbours of the same names."""
+    sys.path.insert(0, str(folder))
+    stale = set()
+    for name, _ in own_modules():
+        neighbour = folder / name.partition(".")[0]
+        is_theirs = not str(Path(str(sys.modules[name].__file__)).resolve()).startswith(str(neighbour))
+        if is_theirs and (neighbour.is_dir() or neighbour.with_suffix(".py").is_file()):
+            stale.add(neighbour.name)
+    for name in [name for name in sys.modules if name.partition(".")[0] in stale]:
+        del sys.modules[name]
 
 
 def _hash_of_constants(names: Mapping[str, Any]) -> str:

@@ -1,8 +1,12 @@
-"""A sweep is not resumed on other inputs."""
+"""A sweep mixes no inputs: not on resuming, and not between two programs."""
 
 import json
 import shutil
+import sys
+from unittest import mock
 
+from sglang_repro.harness.data.sources import DataSource
+from sglang_repro.workloads import custom
 from tests.support.commands import call
 
 PROGRAM = """
@@ -56,3 +60,16 @@ def test_a_log_with_other_requests_or_other_times_is_refused(tiny_model, tmp_pat
     assert [replayed([0, 1, 2]).returncode for _ in range(2)] == [0, 0]
     for times in ([0, 1], [0, 1, 5]):
         assert "the workload's data has changed" in replayed(times).stderr
+
+
+def test_two_programs_of_a_sweep_each_import_their_own_neighbours(tmp_path):
+    for version in "ab":
+        (tmp_path / version).mkdir()
+        (tmp_path / version / "its_prompts.py").write_text(f"TEXT = {version!r}")
+        (tmp_path / version / "ask.py").write_text(
+            "import its_prompts, sglang_repro as sgl\n"
+            "program, inputs = sgl.function(lambda s, text: None), [{'text': its_prompts.TEXT}]"
+        )
+    with mock.patch.dict(sys.modules), mock.patch.object(sys, "path", [*sys.path]):
+        built = [custom.build(DataSource(None), str(tmp_path / one / "ask.py"), None) for one in "aba"]
+    assert [workload.tasks[0].arguments["text"] for workload in built] == ["a", "b", "a"]
