@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partialmethod
 from typing import Any, Generic, Self, TypeVar
 
 from sglang_repro.lang.defaults import global_config
@@ -59,15 +60,16 @@ class State(ABC):
         """For this state's later calls and forks: `tenant`, `priority`, `hints`, or any setting of `gen`."""
         self._settings = {**self._settings, **given_to_call(settings)}
 
-    def system(self, content: str | Expression | None = None) -> Any:
+    def _turn(self, role: str, content: str | Expression | None = None) -> Any:
         """Append a turn; or without content, open one for the length of a `with` block."""
-        return self._turn("system", content)
+        if content is None:
+            return self._between(RoleBegin(role), RoleEnd(role))
+        self.__iadd__(in_role(role, content))
+        return ""  # So that `s += s.user(...)` appends it once, too.
 
-    def user(self, content: str | Expression | None = None) -> Any:
-        return self._turn("user", content)
-
-    def assistant(self, content: str | Expression | None = None) -> Any:
-        return self._turn("assistant", content)
+    system = partialmethod(_turn, "system")
+    user = partialmethod(_turn, "user")
+    assistant = partialmethod(_turn, "assistant")
 
     def var_scope(self, name: str) -> Any:
         """Keep the text that a `with` block appends as a variable."""
@@ -87,12 +89,6 @@ class State(ABC):
 
     def _define(self, name: str, value: Any) -> None:
         self._variables[name] = self._own_variables[name] = value
-
-    def _turn(self, role: str, content: str | Expression | None) -> Any:
-        if content is None:
-            return self._between(RoleBegin(role), RoleEnd(role))
-        self.__iadd__(in_role(role, content))
-        return ""  # So that `s += s.user(...)` appends it once, too.
 
     @contextmanager
     def _between(self, begin: Expression, end: Expression) -> Iterator[None]:

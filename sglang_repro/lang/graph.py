@@ -10,22 +10,9 @@ from sglang_repro.inputs.reply_layout import Render
 from sglang_repro.lang.ir import Pause, RoleBegin, RoleEnd, Text, variable_name
 from sglang_repro.lang.transcript import Template, Transcript
 
-Kind = Literal[
-    "start",
-    "constant",
-    "argument",
-    "variable",
-    "image",
-    "gen",
-    "select",
-    "pause",
-    "role",
-    "scope",
-    "set",
-    "fork",
-    "branch",
-    "join",
-]
+StatementKind = Literal["constant", "image", "gen", "select", "pause", "role", "scope"]
+"""A node whose content is appended as it is."""
+Kind = StatementKind | Literal["start", "argument", "variable", "set", "fork", "branch", "join"]
 
 LABEL_LENGTH = 48
 

@@ -193,7 +193,8 @@ class Interpreter:
             parser = gen.reasoning_parser or getattr(self._backend, "reasoning_parser", None) or THINK_TAGS
             request = replace(request, reasoning_parser=parser)
         generate = partial(self._generate, number=_NUMBERS.get(gen.dtype or ""), watcher=watcher)
-        if request.alternatives and not request.sampling.max_new_tokens and _lists_only_output(request):
+        lists_only_output = request.logprobs and request.prompt_logprobs_from is None
+        if request.alternatives and not request.sampling.max_new_tokens and lists_only_output:
             # As in SGLang, this asks what would come next.
             one_token = replace(request, sampling=replace(request.sampling, max_new_tokens=1))
             return replace((yield from generate(one_token, "", watcher=None)), value="")
@@ -271,10 +272,6 @@ class Interpreter:
                 CallRecord(reply, started_at, self._backend.clock.now(), request.origin)
             )
         return reply
-
-
-def _lists_only_output(request: GenerateRequest) -> bool:
-    return request.logprobs and request.prompt_logprobs_from is None
 
 
 def text_of(gen: Gen) -> type[Text]:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Self
 
 from sglang_repro.inputs.reply_layout import Render
 from sglang_repro.lang.base_state import State, variables_of
-from sglang_repro.lang.graph import Graph, Kind, Node
+from sglang_repro.lang.graph import Graph, Kind, Node, StatementKind
 from sglang_repro.lang.ir import Expression, Gen, Pause, RoleBegin, RoleEnd, Select, Show, Text, variable_name
 
 # In an f-string a placeholder becomes a mark. Trimming, splitting, escaping or recasing the string damages
@@ -19,7 +19,7 @@ from sglang_repro.lang.ir import Expression, Gen, Pause, RoleBegin, RoleEnd, Sel
 _TAG = "7390458126"
 _MARK = re.compile(rf" \ue000Mark{_TAG}-(\d+)\n")
 
-_KINDS: dict[type, Kind] = {
+_KINDS: dict[type, StatementKind] = {
     Gen: "gen",
     Select: "select",
     Show: "image",
