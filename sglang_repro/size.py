@@ -25,7 +25,6 @@ from sglang_repro.traffic.progress import with_progress
 from sglang_repro.traffic.read.arguments import add_log_arguments, trace_of
 from sglang_repro.traffic.read.conversations import guess_by_blocks
 from sglang_repro.traffic.read.trace import Trace
-from sglang_repro.traffic.requests import Request
 from sglang_repro.workloads.replay import SyntheticPrompt, Turn
 from sglang_repro.workloads.trace import Planner, conversations_in
 
@@ -84,18 +83,15 @@ def traffic_of(
     trace: Trace, tokenizer: Callable[[], "Tokenizer"], rate: float, output_tokens: int
 ) -> Traffic:
     """The calls that `workload=trace` would make, with the log's pauses."""
-    summary, refused = trace.summary, set[int]()
+    summary = trace.summary
     planner = Planner(output_tokens, think=not summary.unitless, is_salted=summary.has_several_caches)
     logged = [requests for _, requests in sorted(conversations_in(trace, None), key=lambda one: one[0])]
     texts = [one for requests in logged for one in requests if one.prompt or one.messages]
-
-    def count_odd(_: int, request: Request, cause: str) -> None:
-        refused.add(id(request))
-        summary.count_odd(cause, request.place)
-
-    prompts = PromptEncoder(tokenizer()).prompts(texts, count_odd) if texts else ()
-    encoded = deque(one.tokens for one in with_progress(prompts, "Tokenising", len(texts)))
-    summary.require_few_odd(len(refused), summary.requests)
+    encoded, refused = deque[Any](), set[int]()
+    if texts:
+        prompts = (encoder := PromptEncoder(tokenizer())).prompts(texts, summary)
+        encoded += (one.tokens for one in with_progress(prompts, "Tokenising", len(texts)))
+        refused = {id(texts[number]) for number in encoder.refused}
     calls: list[Call] = []
 
     def call_of(turn: Turn) -> Call:

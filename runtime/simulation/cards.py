@@ -74,17 +74,12 @@ class Card:
             ]
         cards = [self]
         while lender := cards[-1].borrows.get(operator) or cards[-1].borrows.get("others"):
-            cards.append(shipped_card(lender))
+            cards.append(_shipped_card(lender))
         for card, one in chain(product(cards, alike), product(cards, ["bfloat16"])):
             if curve := card.curves.get(key := f"{operator}.{one}"):
                 stand_in = card.name if card is not self else None if one == variant else key
                 return Kernel(curve, *self.ceilings(operator, variant), stand_in)
         raise ValueError(f"the card {self.name} has no constants for {operator}.{variant}, and borrows none")
-
-
-@cache
-def shipped_card(name: str) -> Card:
-    return load_card(name)
 
 
 def load_card(name: str) -> Card:
@@ -96,6 +91,9 @@ def load_card(name: str) -> Card:
         return card_of(path.stem, yaml.safe_load(path.read_bytes()))
     except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
         raise ValueError(f"cannot read the card {path}: {error}") from error
+
+
+_shipped_card = cache(load_card)
 
 
 def card_of(name: str, content: Any) -> Card:

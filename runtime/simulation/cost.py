@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,15 +27,6 @@ CPU_STEP_S, CPU_SEQUENCE_S = 1e-3, 1e-4
 # for each number of the residual stream in a layer, of a product's output, and of the logits.
 STREAM_BYTES, OUTPUT_BYTES, LOGIT_BYTES = 16, 3, 12
 COPY_SHARE = 0.7
-
-
-class Cost(Protocol):
-    ceilings: Ceilings
-
-    def seconds(self, chunks: Sequence[Chunk]) -> float: ...
-
-    def transfer_seconds(self, tokens: int) -> float:
-        """The time to move KV between the pool and the host."""
 
 
 class Overheads(NamedTuple):
@@ -127,7 +118,7 @@ class GpuCost:
         return mixing + self._rows_seconds(rows) + (self._logits_seconds(read) if read else 0)
 
     def transfer_seconds(self, tokens: int) -> float:
-        """Each rank moves its own heads."""
+        """The time to move KV between the pool and the host. Each rank moves its own heads."""
         numbers = sum(one.on_one_of(self._options.tp).cache.numbers_per_token for one in self._config.mixers)
         size = tokens * numbers * PRECISIONS[self._precisions.kv].bytes
         return size / (COPY_SHARE * self._card.sheet["host_bytes_per_s"])

@@ -12,9 +12,9 @@ from sglang_repro.inputs.model_config import ModelConfig
 from sglang_repro.protocol import require_choice, require_integer
 from sglang_repro.runtime.options import STEP_TOKENS, EngineOptions
 from sglang_repro.runtime.profiling.roofline import Demand
-from sglang_repro.runtime.simulation.accuracy import Accuracy, Kind, accuracy_of
+from sglang_repro.runtime.simulation.accuracy import Kind, accuracy_of
 from sglang_repro.runtime.simulation.cards import CARDS, PRECISIONS, Card, load_card
-from sglang_repro.runtime.simulation.cost import Cost, CpuCost, GpuCost, Overheads, Precisions
+from sglang_repro.runtime.simulation.cost import CpuCost, GpuCost, Overheads, Precisions
 from sglang_repro.runtime.worker.capacity import gpu_pool_tokens
 from sglang_repro.runtime.worker.placement import Placement, can_free_windows
 
@@ -34,11 +34,9 @@ class Deployment:
     options: EngineOptions
     """They include the defaults that the engine would choose on that card."""
     placement: Placement
-    cost: Cost
+    cost: GpuCost | CpuCost
     demand: Demand
     overheads: Overheads
-    accuracy: Accuracy | None = None
-    """None if its kind was never checked."""
     pause_s: float = 0
     """Once a request has finished, the engine waits this long for the calls that follow, before it admits."""
 
@@ -98,7 +96,7 @@ def deploy(config: ModelConfig, hardware: str, **settings: Any) -> Deployment:
         "simulation_error": accuracy and accuracy._asdict(),
     }
     placement = replace(bare, kv_tokens=kv_tokens, details=details, warnings=(notice,), layout=layout)
-    return Deployment(options, placement, cost, demand, overheads, accuracy, engine.get("pause_s", 0))
+    return Deployment(options, placement, cost, demand, overheads, engine.get("pause_s", 0))
 
 
 def _on_this_machine(config: ModelConfig, options: EngineOptions) -> Deployment:

@@ -17,6 +17,8 @@ from sglang_repro.runtime.simulation.deployment import deploy
 from sglang_repro.runtime.simulation.fidelity_runs import ClosedLoop, closed_loop
 
 ENGINES = {"sglang": "sglang_upstream", "vllm": "vllm"}
+SERVER = ("model", "hardware", "engine", "weights", "tp", "ep")
+LOAD = ("input_tokens", "output_tokens", "concurrency")
 FIGURES = ("e2e", "tpot", "ttft")
 # In the fit. Two runs of one server differ far more in the first token than in the others.
 IMPORTANCE = np.array([1, 1, 0.3])
@@ -76,19 +78,9 @@ def write_report(rows: pd.DataFrame, out: Path) -> None:
     rows[list(FIGURES)] = np.abs(rows[left_out].to_numpy() / _measured(rows) - 1)
 
     out.mkdir(parents=True)
-    setup = [
-        "model",
-        "hardware",
-        "engine",
-        "weights",
-        "tp",
-        "ep",
-        "input_tokens",
-        "output_tokens",
-        "concurrency",
-    ]
     measured = [f"{figure}_s" for figure in FIGURES]
-    rows[setup + measured + shipped + left_out].to_csv(out / "points.csv", index=False, float_format="%.4g")
+    points = rows[[*SERVER, *LOAD, *measured, *shipped, *left_out]]
+    points.to_csv(out / "points.csv", index=False, float_format="%.4g")
     _errors_by(rows, *Kind._fields).to_csv(out / "accuracy.csv", index=False, float_format="%.3f")
     groupings = ["runs", "overheads"], ["hardware"], ["engine"], ["model", "hardware", "engine"]
     tables = [_errors_by(rows.assign(runs="all", overheads="left out"), *keys) for keys in groupings]

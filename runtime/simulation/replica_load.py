@@ -48,28 +48,21 @@ class Outcome(NamedTuple):
         return self.margin >= 0 and not self.is_falling_behind
 
 
-class _Thread(NamedTuple):
-    """Keeps a conversation's prompts from hitting on what would have left the cache."""
-
-    lap: int
-    shared: int | None = None
-    """The tokens that its first call found in the cache. None in that call."""
-    returns: int = 0
-    """How often it has come back after its own tokens were evicted."""
-
-
 class _Sent(TimedRequest):
-    def __init__(self, call: Call, thread: _Thread, sent_at: float) -> None:
+    def __init__(self, call: Call, sent_at: float, lap: int, shared: int | None, returns: int) -> None:
+        """`shared` is what its conversation's first call found in the cache, and None in that call. Only that
+        much is left each time that the conversation `returns` from a wait which outlasted the cache.
+        """
         prompt = call.prompt()
-        prompt[0] += thread.lap << 40  # Laps share nothing, or a short log would soon be all hits.
-        prompt[min(thread.shared or 0, len(prompt) - 1)] += thread.returns % 2**7 << 33
+        prompt[0] += lap << 40  # Laps share nothing, or a short log would soon be all hits.
+        prompt[min(shared or 0, len(prompt) - 1)] += returns % 2**7 << 33
         super().__init__(prompt, call.output_tokens, sent_at)
-        self.call, self.thread = call, thread
+        self.call, self.lap, self.shared, self.returns = call, lap, shared, returns
 
     def row(self, now: float) -> tuple[float, ...]:
         first, last = (self.token_times or [now])[0], (self.token_times or [now])[-1]
         counts = self.call.prompt_tokens, self.sequence.cached_tokens, self.call.output_tokens
-        return self.sent_at, first - self.sent_at, last - first, *counts, self.thread.shared is None
+        return self.sent_at, first - self.sent_at, last - first, *counts, self.shared is None
 
 
 def play(deployment: Deployment, traffic: Traffic, replicas: int, targets: Targets) -> Outcome:
@@ -79,28 +72,27 @@ def play(deployment: Deployment, traffic: Traffic, replicas: int, targets: Targe
     rows: list[tuple[float, ...]] = []
     next_start, judged_at, written = 0.0, FIRST_CALLS, 0
 
-    def send(call: Call, thread: _Thread, at: float) -> None:
-        core.add_request(request := _Sent(call, thread, at), at)
+    def send(request: _Sent) -> None:
+        core.add_request(request, request.sent_at)
         pending[request] = request
 
     while True:
         while next_start <= clock.now():  # A run of steps ends at an arrival that the core knows of.
             next_start, call, lap = next(arrivals)
-            send(call, _Thread(lap), next_start)
+            send(_Sent(call, next_start, lap, shared=None, returns=0))
         for output in core.step():
             if output.error:
                 raise output.error
             done, now = pending.pop(output.request), clock.now()
             rows.append(done.row(now))
-            lap, shared, returns = done.thread
-            shared = done.sequence.cached_tokens if shared is None else shared
+            shared = done.sequence.cached_tokens if done.shared is None else done.shared
             written += done.call.prompt_tokens - done.sequence.cached_tokens + done.call.output_tokens
             turnover_s = deployment.kv_tokens * now / written
             for call in done.call.followers:
                 # A wait that outlasts the cache is left out, or a run on a log of days would take days.
                 due = max(now + call.think_s, done.sent_at + call.gap_s)
                 is_evicted = due - now > turnover_s
-                send(call, _Thread(lap, shared, returns + is_evicted), now if is_evicted else due)
+                send(_Sent(call, now if is_evicted else due, done.lap, shared, done.returns + is_evicted))
         if len(rows) >= judged_at:
             now, judged_at = clock.now(), judged_at * 5 // 4
             waiting = (one for one in pending.values() if not one.token_times)

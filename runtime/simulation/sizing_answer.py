@@ -62,7 +62,7 @@ def described(
         **figures,
         "kv_tokens": deployment.kv_tokens,
         "command": command,
-        "simulation_error": deployment.accuracy and deployment.accuracy._asdict(),
+        "simulation_error": deployment.placement.details["simulation_error"],
         "notice": deployment.placement.warnings[0],
     }
 

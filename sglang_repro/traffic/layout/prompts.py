@@ -16,6 +16,7 @@ from sglang_repro.traffic.requests import Blocks, Request, parsed_tool
 
 if TYPE_CHECKING:
     from sglang_repro.inputs.tokenizer import Tokenizer
+    from sglang_repro.traffic.read.summary import ReadSummary
 
 BATCH, KEPT_TOKENS = 64, 2**19
 # A space between two words; and a run of text that ends before one, once it is long enough.
@@ -25,6 +26,7 @@ FIRST = "^"
 
 Piece = str | int
 """A text, or the kind of a vendor's block that ends here."""
+LaidOut = tuple[int, Request, list[Piece]]
 
 
 class Prompt(NamedTuple):
@@ -58,15 +60,15 @@ class PromptEncoder:
         self._words: dict[str, bytes] = {}
         self._kept = 0
         self._block_numbers: dict[int, int] = {}
+        self.refused: set[int] = set()
+        """The indices of the requests that were left out."""
 
-    def prompts(
-        self, requests: Iterable[Request], on_refused: Callable[[int, Request, str], None] | None = None
-    ) -> Iterator[Prompt]:
+    def prompts(self, requests: Iterable[Request], summary: "ReadSummary | None" = None) -> Iterator[Prompt]:
         """The next batch is tokenised, without the GIL, while the caller works on this one.
 
-        `on_refused` is told of each request that the template refuses, with its index, and it is left out.
+        With a `summary`, a request that the template refuses is counted there, and left out.
         """
-        laid_out = self._laid_out(requests, on_refused)
+        laid_out = self._laid_out(requests, summary)
         with ThreadPoolExecutor(1) as pool:
             batches = iter(lambda: list(islice(laid_out, BATCH)), [])
             started = ((b, pool.submit(self._encode, [pieces for _, _, pieces in b])) for b in batches)
@@ -83,16 +85,17 @@ class PromptEncoder:
     def decode(self, tokens: Tokens) -> str:
         return self._tokenizer.decode(np.where(tokens < 0, self._line_end, tokens).tolist(), specials=True)
 
-    def _laid_out(
-        self, requests: Iterable[Request], on_refused: Callable[[int, Request, str], None] | None
-    ) -> Iterator[tuple[int, Request, list[Piece]]]:
+    def _laid_out(self, requests: Iterable[Request], summary: "ReadSummary | None") -> Iterator[LaidOut]:
         for number, request in enumerate(requests):
             try:
                 yield number, request, self._pieces(request)
             except ValueError as error:
-                if on_refused is None:
+                if summary is None:
                     raise ValueError(f"{request.place}: {error}") from None
-                on_refused(number, request, str(error))
+                self.refused.add(number)
+                summary.count_odd(str(error), request.place)
+        if summary:
+            summary.require_few_odd(len(self.refused), summary.requests)
 
     def _block_tokens(self, blocks: Blocks, own: int) -> Tokens:
         """Hashes are numbered, so that they fit in 32 bits. What follows the last block is `own`."""

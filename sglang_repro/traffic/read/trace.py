@@ -102,7 +102,7 @@ class Trace:
     def _read(self) -> tuple[_Spool, ReadSummary, bytearray]:
         summary, kept, lasts = ReadSummary(), _Spool(), bytearray()
         conversations: dict[str | None, int] = {}
-        times = [math.inf, -math.inf]
+        times = array("d")
         for request in with_progress(self._in_order(summary), "Sorting"):
             if self.by == "conversation":
                 request.group = request.group or request.conversation
@@ -113,8 +113,7 @@ class Trace:
                 conversations[request.conversation] = len(kept)
                 kept.append(request)
                 summary.count(request)
-                if request.time is not None:
-                    times = [min(times[0], request.time), request.time]
+                times.extend([] if request.time is None else [request.time])
         if not kept:
             is_narrowed = (self.since, self.until, self.sample) != (None, None, 1)
             causes = [*summary.skipped, *summary.odd, *summary.caveats]
@@ -122,10 +121,9 @@ class Trace:
             why = " in that window or sample" if is_narrowed else skipped
             raise ValueError(f"{', '.join(map(str, self._paths))} has no requests{why}")
         summary.conversations = len(conversations)
-        if times[0] == times[1]:
+        if (span_s := times[-1] - times[0] if times else None) == 0:
             summary.unitless.discard("time")
-        if times[0] <= times[1] and "time" not in summary.unitless:
-            summary.span_s = times[1] - times[0]
+        summary.span_s = None if "time" in summary.unitless else span_s
         return kept, summary, lasts
 
     def _in_order(self, summary: ReadSummary) -> Iterator[Request]:

@@ -1,9 +1,8 @@
 """What a log's prompts get from their cache and cost, what they could, and why not more."""
 
 from array import array
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -49,7 +48,6 @@ class Explanation:
         self._curves = list(map(HitCurve, page_sizes))
         self._detectors = HistoryEdits(), ToolChanges(), PassageOrder(), SettingChanges()
         self._requests: Iterable[Request] = ()
-        self._refused: set[int] = set()
         self._calls: list[Call] = []
         self._without_prompts: list[Call] = []
         self.check = TokenCheck()
@@ -57,20 +55,12 @@ class Explanation:
 
     def read(self, requests: Iterable[Request], summary: ReadSummary | None = None) -> None:
         """`requests` is iterated again for each fix. `summary` counts those that the template refuses."""
-
-        def count_odd(number: int, request: Request, cause: str) -> None:
-            assert summary is not None
-            self._refused.add(number)
-            summary.count_odd(cause, request.place)
-
         self._requests, self._rules = requests, self._engine.rules_by_model(requests)
         measured = self._measured(with_progress(requests, "Counting", summary.requests if summary else None))
-        for prompt in self._encoder.prompts(measured, count_odd if summary else None):
+        for prompt in self._encoder.prompts(measured, summary):
             for detector in self._detectors:
                 detector.observe(prompt.request)
             self.add(prompt)
-        if summary:
-            summary.require_few_odd(len(self._refused), summary.requests)
 
     def add(self, prompt: Prompt) -> None:
         (request, tokens, outputs), number = prompt, len(self._tree)
@@ -87,7 +77,8 @@ class Explanation:
 
     def result(self, constants: Container[str] = (), *, is_split: bool = False) -> dict[str, Any]:
         """`constants` are timestamps and ids that are known not to change."""
-        tree, ledger, findings = self._tree, self._ledger, self.findings()
+        tree, branches = self._tree, MainBranches(self._tree)
+        ledger = (findings := self.findings(branches.row_of)).ledger
         texts = (call for call in reversed(self._calls) if call.unhashed is None)
         firsts = {call.request.conversation: call.number for call in texts}
         steady = list(steady_values(findings.setup.tree, sorted(firsts.values()), self._encoder.decode))
@@ -118,24 +109,17 @@ class Explanation:
                 str(curve.page_tokens): [curve.cached_tokens(size) / tree.prompt_tokens for size in sizes]
                 for curve in (self._curves if tree else ())
             },
-            "tree": self._main_branches.boxes,
+            "tree": branches.boxes,
         }
 
-    def findings(self) -> Findings:
-        findings = Findings(self._ledger, self._encoder.decode, self._main_branches.row_of)
+    def findings(self, row_of: Callable[[int], float | None] = lambda _: None) -> Findings:
+        ledger = Ledger(self._tree, self._calls + self._without_prompts, self._rules, self._prices)
+        findings = Findings(ledger, self._encoder.decode, row_of)
         if self._tree:
             is_text = [call.unhashed is None for call in self._calls]
             diagnosis = Diagnosis(self._tree, is_text, self._with_prompts, self._encoder)
             findings.chain(diagnosis.chain([cause for one in self._detectors for cause in one.causes()]))
         return findings
-
-    @cached_property
-    def _ledger(self) -> Ledger:
-        return Ledger(self._tree, self._calls + self._without_prompts, self._rules, self._prices)
-
-    @cached_property
-    def _main_branches(self) -> MainBranches:
-        return MainBranches(self._tree)
 
     def _in_blocks(self, request: Request) -> list[Block] | None:
         return self._rules[request.model].blocks(request)
@@ -152,7 +136,7 @@ class Explanation:
 
     def _with_prompts(self) -> Iterator[Request]:
         with_prompts = enumerate(request for request in self._requests if request.has_prompt)
-        return (request for number, request in with_prompts if number not in self._refused)
+        return (request for number, request in with_prompts if number not in self._encoder.refused)
 
 
 def causes(requests: Sequence[Request], tokenizer: "Tokenizer") -> list[Finding]:

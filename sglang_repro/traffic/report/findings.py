@@ -67,7 +67,7 @@ class Findings:
     def __init__(
         self, ledger: Ledger, decode: Callable[[Tokens], str], row_of: Callable[[int], float | None]
     ) -> None:
-        self._ledger, self._decode, self._row_of = ledger, decode, row_of
+        self.ledger, self._decode, self._row_of = ledger, decode, row_of
         self.setup, self.served = ledger.today, ledger.served(ledger.today)
         """Both include the fixes so far."""
         self.found: list[Finding] = []
@@ -81,7 +81,7 @@ class Findings:
         fix = next(pending, None)
         while steps := [*([self._step_of(*fix)] if fix else ()), *self._remedies(self.setup)]:
             step = min(steps, key=lambda step: self._cost(step.setup))
-            self._take(step, self._ledger.served(step.setup), step.fix and step.fix.example)
+            self._take(step, self.ledger.served(step.setup), step.fix and step.fix.example)
             fix = next(pending, None) if step.fix else fix
         self._account_for_the_rest()
 
@@ -106,7 +106,7 @@ class Findings:
 
     def _remedies(self, setup: Setup) -> Iterator[Step]:
         most = self._cost(setup) - self._least
-        for at, (rules, calls) in enumerate(zip(setup.rules, self._ledger.groups, strict=True)):
+        for at, (rules, calls) in enumerate(zip(setup.rules, self.ledger.groups, strict=True)):
             for remedy in rules.remedies(setup.tree, calls):
                 changed = setup._replace(rules=(*setup.rules[:at], remedy.rules, *setup.rules[at + 1 :]))
                 if self._cost(changed) < most:
@@ -121,14 +121,14 @@ class Findings:
 
     def _gap(self) -> tuple[float, float]:
         """Today's hit rate by the rules and by the log, over the requests that have both."""
-        ledger = self._ledger
+        ledger = self.ledger
         counted = np.flatnonzero(ledger.is_counted[: ledger.size])
         by_rules, by_log = (how(ledger.today)[counted] for how in (ledger.predicted, ledger.served))
         return (self._hit_rate(by_rules), self._hit_rate(by_log)) if len(counted) else (0, 0)
 
     def _account_for_the_rest(self) -> None:
         """Gives a cause to the misses that are left once no change of settings helps."""
-        ledger, setup, tree = self._ledger, self.setup, self.setup.tree
+        ledger, setup, tree = self.ledger, self.setup, self.setup.tree
         groups = zip(setup.rules, ledger.groups, strict=True)
         lasting = setup._replace(rules=tuple(rules.lasting(tree, calls) for rules, calls in groups))
         kept, by_rules = ledger.served(lasting), ledger.predicted(lasting)
@@ -168,8 +168,8 @@ class Findings:
         return np.minimum(served, served[:, [PROMPT]])
 
     def _limit_at(self, request: int) -> Step:
-        call = self._ledger.calls[request]
-        rules = self.setup.rules[[call in group for group in self._ledger.groups].index(True)]
+        call = self.ledger.calls[request]
+        rules = self.setup.rules[[call in group for group in self.ledger.groups].index(True)]
         if (shared := round(self.setup.tree.hits[request] * call.scale)) < rules.minimum:
             summary = f"Prompts share up to {shared:,} tokens, too short for the minimum of {rules.minimum:,}"
             advice = "make the shared start that long with text of use, or take a model that needs less"
@@ -181,18 +181,18 @@ class Findings:
     def _example(self, request: int, served: Served) -> Example:
         """Shows where the request stops hitting the cache."""
         position = round(served[request, READ])
-        if self._ledger.calls[request].unhashed is not None:
+        if self.ledger.calls[request].unhashed is not None:
             return Example(request, position, self._when(request))
         return Example(request, position, excerpt(self.setup.tree[request], position, position, self._decode))
 
     def _when(self, number: int) -> str:
-        request = self._ledger.calls[number].request
+        request = self.ledger.calls[number].request
         time = "" if request.time is None else f", at {request.time:,.0f} s"
         return f"in {Path(request.file).name}{time}"
 
     def _take(self, step: Step, served: Served, example: Example | None = None) -> int:
         """Makes it a finding, and returns the tokens that it regains."""
-        ledger, gains = self._ledger, (served - self.served)[: self._ledger.size, READ]
+        ledger, gains = self.ledger, (served - self.served)[: self.ledger.size, READ]
         shown = served if step.kind == "breakpoints" else self.served  # A mark goes where a read ends.
         example = example or self._example(int(gains.argmax()), shown)
         missed = [ledger.tokens(one, PROMPT) - ledger.tokens(one, READ) for one in (self.served, served)]
@@ -223,7 +223,7 @@ class Findings:
         return missed[0] - missed[1]
 
     def _cost(self, setup: Setup) -> float:
-        return float(self._ledger.costs(self._ledger.served(setup)).sum())
+        return float(self.ledger.costs(self.ledger.served(setup)).sum())
 
     def _hit_rate(self, served: Served) -> float:
-        return self._ledger.tokens(served, READ) / max(1, self._ledger.tokens(served, PROMPT))
+        return self.ledger.tokens(served, READ) / max(1, self.ledger.tokens(served, PROMPT))
