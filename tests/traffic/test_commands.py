@@ -9,7 +9,7 @@ import pytest
 
 from sglang_repro.traffic.layout.synthetic_text import words
 from tests.support.checkpoints import SMOLLM2
-from tests.support.commands import call, read_result
+from tests.support.commands import call, read_result, stated_ceilings
 from tests.support.logs import FAULTS, chat_log, write_log
 from tests.support.servers import scripted_server
 
@@ -28,7 +28,7 @@ SMALL = [
 def examples(tmp_path):
     """The files that the docs show."""
     page = "".join(
-        (Path(__file__).parents[1] / "docs" / f"{n}.md").read_text() for n in ("traffic", "extending")
+        (Path(__file__).parents[2] / "docs" / f"{n}.md").read_text() for n in ("traffic", "extending")
     )
     for name, source in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", page, re.DOTALL):
         (tmp_path / name).write_text(source)
@@ -136,7 +136,8 @@ def test_the_page_has_no_text_of_the_log_unless_asked_and_then_escapes_it(tmp_pa
 
 
 @pytest.mark.usefixtures("examples")
-def test_a_program_from_outside_is_measured_and_explained(tmp_path):
+def test_a_program_from_outside_is_measured_and_explained(tmp_path, monkeypatch):
+    monkeypatch.setattr("sglang_repro.runtime.simulation.cost.measure_ceilings", stated_ceilings)
     result, programs = measured(tmp_path, "workload=custom", "workload.path=my_agent.py")
     right = [
         line["variables"]["team"] == team
