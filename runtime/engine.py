@@ -174,9 +174,7 @@ class Engine(MeasuredEngine):
     def prepare(self, requests: Sequence[GenerateRequest], *, stream: bool) -> OutputStream:
         return OutputStream(requests, self._call, self._loop, self.clock, stream)
 
-    def submit_generate(
-        self, request: GenerateRequest, on_progress: Callable[[Generation], None] | None = None
-    ) -> Future[Generation]:
+    def submit_generate(self, request: GenerateRequest, on_progress: OnProgress = None) -> Future[Generation]:
         return self._submit(self._call(request, on_progress))
 
     def submit_score(self, request: ScoreRequest) -> Future[Scores]:
@@ -198,10 +196,15 @@ class Engine(MeasuredEngine):
         self._loop.end_program(program)
 
     def _call(self, request: GenerateRequest, on_progress: OnProgress) -> Call:
-        def make_call(whole: GenerateRequest, future: Future[Generation], on_progress: OnProgress) -> Call:
-            return Call(self.inputs.generate(whole, streams=on_progress is not None), future, on_progress)
-
-        return self._sessions.call(request, on_progress, make_call)
+        future: Future[Generation] = Future()
+        if request.session is not None:
+            request, future = self._sessions.continued(request, request.session)
+            on_progress = future.naming(on_progress)
+        try:
+            return Call(self.inputs.generate(request, streams=on_progress is not None), future, on_progress)
+        except BaseException:
+            future.cancel()  # Its session is free again.
+            raise
 
     def _submit(self, call: Call) -> Future[Any]:
         self._loop.submit([call])

@@ -11,9 +11,6 @@ class BlockTable(PrefixIndex):
 
     granularity = 32
 
-    def match_length(self, keys: list[int], limit: int) -> int:
-        return self._locate(self.root, keys, limit).depth
-
     def _locate(self, start: Node, keys: list[int], limit: int) -> Node:
         node = start
         for position in self._piece_starts(start.depth, limit):
@@ -48,9 +45,6 @@ class RunningTree(RadixTree):
 
 class NoCache(PrefixIndex):
     """Keeps nothing: every slot stays its sequence's own, and is freed with it."""
-
-    def match_length(self, keys: list[int], limit: int) -> int:
-        return 0
 
     def _locate(self, start: Node, keys: list[int], limit: int) -> Node:
         return start

@@ -62,9 +62,9 @@ class PrefixIndex(ABC):
     def available_tokens(self) -> int:
         return self.available_slots // self.pool.token_slots
 
-    @abstractmethod
     def match_length(self, keys: list[int], limit: int) -> int:
-        """How much of `keys[:limit]` is cached. Changes nothing."""
+        """How much of `keys[:limit]` is cached. Changes nothing, so a tree that splits overrides it."""
+        return self._locate(self.root, keys, limit).depth
 
     @abstractmethod
     def _locate(self, start: Node, keys: list[int], limit: int) -> Node:

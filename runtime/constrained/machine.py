@@ -1,5 +1,6 @@
 """What the engine asks of a constraint, whichever way it was compiled."""
 
+import codecs
 from typing import Protocol
 
 from sglang_repro.runtime.constrained.vocabulary import Vocabulary
@@ -34,8 +35,4 @@ class Machine(Protocol):
 
 def whole_characters(data: bytes) -> bytes:
     """Without a last character that is not complete."""
-    for length in range(1, min(len(data), 3) + 1):
-        lead = data[-length]
-        if not 0x80 <= lead < 0xC0:
-            return data[:-length] if length <= (lead >= 0xC0) + (lead >= 0xE0) + (lead >= 0xF0) else data
-    return data
+    return data[: codecs.utf_8_decode(data, "replace", False)[1]]

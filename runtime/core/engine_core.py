@@ -54,6 +54,9 @@ class EngineCore:
             self._failure = None
             raise failure
         try:
+            if request.compiling and isinstance(refusal := request.compiling.exception(), ValueError):
+                self._refused.append(RequestOutput(request, True, error=refusal))
+                return
             request.start(self._scheduler)
             for sequence in request.sequences:
                 self._scheduler.add(sequence)
@@ -163,7 +166,7 @@ class EngineCore:
         if isinstance(error, KeyboardInterrupt):
             raise error
         self.abort(request)
-        if isinstance(error, Unsupported) or (isinstance(error, ValueError) and request.is_refusal(error)):
+        if isinstance(error, Unsupported):
             return RequestOutput(request, True, error=error)
         logging.getLogger(__name__).error("A request failed.", exc_info=error)
         return RequestOutput(request, True, error=as_fault(error))

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from cachetools import TTLCache
@@ -36,7 +36,6 @@ IDLE_S = 3600
 MAX_SESSIONS, ALL_BYTES, SESSION_BYTES = 4096, 2**29, 2**25
 MAX_ID_LENGTH = 256
 
-Call = TypeVar("Call")
 Prompt = str | tuple[int, ...]
 
 
@@ -154,22 +153,6 @@ class Sessions:
         with self._lock:
             self._find(name, cache_salt)
             self._open.pop(name, None)
-
-    def call(
-        self,
-        request: GenerateRequest,
-        on_progress: OnProgress,
-        make_call: Callable[[GenerateRequest, Future[Generation], OnProgress], Call],
-    ) -> Call:
-        """The engine's call for a request. That of a turn is for the whole text, and its reply is kept."""
-        if request.session is None:
-            return make_call(request, Future(), on_progress)
-        whole, reply = self.continued(request, request.session)
-        try:
-            return make_call(whole, reply, reply.naming(on_progress))
-        except BaseException:
-            reply.cancel()  # Its session is free again.
-            raise
 
     def continued(self, request: GenerateRequest, turn: SessionTurn) -> tuple[GenerateRequest, Reply]:
         """The request for the whole text, and the future to answer it in. Cancel that if it never runs."""

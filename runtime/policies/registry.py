@@ -78,16 +78,13 @@ def build_policy(setting: str, choice: Any, params: Mapping[str, Any] | None, se
     if choice in ("random", "power_of_two"):
         params = {"seed": seed, **(params or {})}
     try:
-        if is_named := isinstance(choice, str) and choice in built_in:
-            found = built_in[choice]
-        else:
-            found = pkgutil.resolve_name(choice) if isinstance(choice, str) else choice
+        found = (built_in.get(choice) or pkgutil.resolve_name(choice)) if isinstance(choice, str) else choice
     except (ImportError, AttributeError, ValueError) as error:
         raise ValueError(
             f"{setting}={choice} is neither one of {', '.join(built_in)} "
             f"nor a class that can be built: {error}"
         ) from error
-    is_class = is_named or isinstance(found, type)
+    is_class = isinstance(found, type)
     if params and not is_class:
         raise ValueError(f"{setting}_params go with a policy's name or class, and this one is built already")
     try:

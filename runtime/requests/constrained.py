@@ -8,9 +8,8 @@ from sglang_repro.protocol import GenerateRequest, Generation, TokenLogprob, com
 from sglang_repro.runtime.constrained.machine import whole_characters
 from sglang_repro.runtime.requests.detokenizer import ByteDetokenizer
 from sglang_repro.runtime.requests.generate import Decoding, TextRequest
-from sglang_repro.runtime.scheduling.schedule_batch import Chunk, SamplerOutput
 from sglang_repro.runtime.scheduling.scheduler import Scheduler
-from sglang_repro.runtime.scheduling.sequence import NO_OUTPUT, TokenSequence
+from sglang_repro.runtime.scheduling.sequence import NO_OUTPUT
 
 
 class ConstrainedRequest(TextRequest):
@@ -44,14 +43,6 @@ class ConstrainedRequest(TextRequest):
         if self._finish_reason:  # The model has nothing to add, and computes the prompt alone.
             del self._sequence.tokens[len(self._prompt) :]
             self._sequence.sampling = NO_OUTPUT
-
-    def process_output(
-        self, sequence: TokenSequence, chunk: Chunk, outputs: list[SamplerOutput], now: float
-    ) -> bool:
-        finished = super().process_output(sequence, chunk, outputs, now)
-        if finished and self._output and self._first_token_at is None:
-            self._first_token_at = now
-        return finished
 
     def reply(self) -> Generation:
         reply = replace(super().reply(), starts_forced=self._starts_forced)

@@ -85,6 +85,7 @@ class TextRequest(Request[Generation]):
         if sequence.sampling.max_new_tokens > 0:
             return self._finish_reason is not None
         self._finish_reason = self._finish_reason or "length"
+        self._first_token_at = now if self._output else None  # A constraint may have forced all of it.
         return chunk.end == len(sequence.tokens)
 
     @property

@@ -41,13 +41,6 @@ class Request(ABC, Generic[Reply]):
         first = self.sequences[0]
         return Service(first.arrival_time, tuple(first.changes))
 
-    def is_refusal(self, error: BaseException) -> bool:
-        """Whether this error came from compiling the request's constraint."""
-        compiling = self.compiling
-        return bool(
-            compiling and compiling.done() and not compiling.cancelled() and compiling.exception() is error
-        )
-
     @abstractmethod
     def process_output(
         self, sequence: TokenSequence, chunk: Chunk, outputs: list[SamplerOutput], now: float

@@ -69,11 +69,7 @@ class Tokenizer:
 
     def without_bos(self, text: str) -> str:
         """For another system, whose tokenizer would add a second BOS."""
-        return (
-            text.removeprefix(self.decode([self._bos], specials=True))
-            if self.adds_bos and self._bos is not None
-            else text
-        )
+        return text.removeprefix(self.chat_template.special_tokens["bos_token"]) if self.adds_bos else text
 
     def encode_piece(self, text: str) -> list[int]:
         """For text that does not start a prompt, and so lacks the space that SentencePiece puts there."""
