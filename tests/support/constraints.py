@@ -29,8 +29,8 @@ def can_produce(machine, text):
             return False
         tokens = matcher.forced_tokens()
         if not tokens:
-            wanted = [vocabulary.encode(rest[:200])[0], vocabulary.byte_tokens.get(rest[0], 0)]
-            tokens = [token for token in wanted if is_allowed(matcher, token)][:1]
+            wanted = [vocabulary.encode(rest[:32])[0], vocabulary.byte_tokens.get(rest[0], 0)]
+            tokens = next(([token] for token in wanted if is_allowed(matcher, token)), [])
         if not tokens or not rest.startswith(vocabulary.spell(tokens)):
             return False
         matcher.advance(tokens)

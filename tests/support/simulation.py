@@ -14,9 +14,10 @@ def next_token(prefix):
 
 
 def all_nodes(node):
-    for child in node.children.values():
-        yield child
-        yield from all_nodes(child)
+    nodes = list(node.children.values())
+    for one in nodes:
+        nodes += one.children.values()
+    return nodes
 
 
 def trie_size(sequences):
@@ -83,8 +84,8 @@ class Simulation:
 
         for sequence, chunk in step.items():
             assert chunk.tokens == sequence.tokens[chunk.start : chunk.end]
-            for at, slot in enumerate(chunk.slots):
-                assert self.memory[slot] == tuple(sequence.tokens[: at + 1]), "it reads another prefix's KV"
+            tokens, read = tuple(sequence.tokens), [self.memory[slot] for slot in chunk.slots]
+            assert read == [tokens[: at + 1] for at in range(len(read))], "it reads another prefix's KV"
             self.run_other_layers(sequence, chunk)
             for one in chunk.sampler_inputs:
                 assert chunk.start <= one.position < chunk.end
@@ -128,7 +129,7 @@ class Simulation:
     def check_slots(self):
         """Every slot is free, in one node, or one running sequence's own; pins match a recount."""
         index = self.scheduler.index
-        nodes = list(all_nodes(index.root))
+        nodes = all_nodes(index.root)
         running = list(self.scheduler.running)
         taken = [slot for node in nodes for slot in node.slots]
         taken += [slot for sequence in running for slot in sequence.slots[sequence.node.depth :]]
@@ -147,5 +148,5 @@ class Simulation:
             node for node, _ in self.scheduler.timed_pins._held.values()
         ]
         pins = Counter(node for end in ends for node in end.lineage())
-        assert all(node.pins == pins[node] for node in nodes)
-        assert index.evictable_tokens == sum(len(node.keys) for node in nodes if not pins[node])
+        assert {node: node.pins for node in nodes if node.pins} == pins
+        assert index.evictable_tokens == sum([len(node.keys) for node in nodes if not node.pins])

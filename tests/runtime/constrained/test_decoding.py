@@ -36,9 +36,12 @@ def engines(request, either_model):
     """With jumps; without; and with jumps in a pool so small that requests are preempted."""
     variants = ({}, {"jump_forward": False}, {"kv_tokens": 84, "step_tokens": 24})
     with ExitStack() as stack:
-        yield [
+        three = [
             stack.enter_context(sgl.Engine(either_model, jump_tokens=request.param, **v)) for v in variants
         ]
+        for other in three[1:]:  # So that each pattern is compiled once.
+            other.inputs.decoding.compiler.compile = three[0].inputs.decoding.compiler.compile
+        yield three
 
 
 @settings(max_examples=12)
@@ -216,7 +219,8 @@ def test_a_refusal_names_the_cause_and_runs_nothing(tiny_engine, regex, cause):
 
 
 @pytest.mark.parametrize("regex", ["[ab]*a[ab]{24}", r'("[^"]{0,100}",){10}', r"\w{3,40}"])
-def test_patterns_with_huge_automata_are_compiled_lazily(tiny_engine, regex):
+def test_patterns_with_huge_automata_are_compiled_lazily(tiny_engine, regex, monkeypatch):
+    monkeypatch.setattr(compiler.Worker.run, "__defaults__", (0.2,))  # It gives up on the automaton sooner.
     results = tiny_engine.generate(
         ["a"] * 4, [under(regex, 3000, temperature=1, seed=seed) for seed in range(4)]
     )
