@@ -16,7 +16,7 @@ EXACT_INTEGERS = 2**53
 """llguidance holds every number as a float."""
 
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
-_SAFE_DIGITS = Context(prec=14)
+_SAFE_DIGITS = Context(prec=14, Emin=-20)  # What follows 0 must not be 0 as a float.
 
 # llguidance's own formats have a 29th of February in every year, a year 0, and a 61st second in every minute.
 _FOURS = "(0[48]|[2468][048]|[13579][26])"
@@ -58,10 +58,13 @@ def _tighten(schema: Any) -> None:
         is_bound = key.lower().removeprefix("exclusive") in ("minimum", "maximum")
         if key == "const" or (key == "enum" and isinstance(value, list)):
             _require_exact(value)
-        elif is_bound and isinstance(value, int | float):
+        elif is_bound and type(value) in (int, float):
             is_exclusive = key.startswith("exclusive") or schema.get(f"exclusive{key.title()}") is True
-            if not _is_exact(value) or (is_exclusive and abs(value) >= EXACT_INTEGERS):
-                inward = _SAFE_DIGITS.next_plus if key.endswith("inimum") else _SAFE_DIGITS.next_minus
+            is_lower = key.endswith("inimum")
+            # llguidance can write such a bound itself, as it writes 0 between 0 and 0.5.
+            leaks = abs(value) >= EXACT_INTEGERS or (value % 1 == 0 and (value if is_lower else -value) >= 0)
+            if not _is_exact(value) or (is_exclusive and leaks):
+                inward = _SAFE_DIGITS.next_plus if is_lower else _SAFE_DIGITS.next_minus
                 schema[key] = float(inward(_SAFE_DIGITS.create_decimal(value)))
         elif key in _BY_NAME and isinstance(value, dict):
             _tighten(list(value.values()))
