@@ -21,7 +21,7 @@ def is_log_name(path: Path) -> bool:
 def files_in(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
     """The files to read, and the files of a folder whose names are not those of logs."""
     logs: dict[Path, Path] = {}
-    others = []
+    others: list[Path] = []
     for path in (path.expanduser() for path in paths):
         found = [path]
         if path.is_dir():
