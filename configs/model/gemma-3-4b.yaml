@@ -2,6 +2,7 @@ path: google/gemma-3-4b-it
 # Used only with model.random_weights=true, so that no access to the weights is needed.
 shape:
   model_type: gemma3_text
+  dtype: bfloat16
   vocab_size: 262208
   hidden_size: 2560
   intermediate_size: 10240

@@ -2,6 +2,7 @@ path: meta-llama/Llama-3.1-8B-Instruct
 # Used only with model.random_weights=true, so that no access to the weights is needed.
 shape:
   model_type: llama
+  dtype: bfloat16
   vocab_size: 128256
   hidden_size: 4096
   intermediate_size: 14336

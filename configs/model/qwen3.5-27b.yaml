@@ -2,6 +2,7 @@ path: Qwen/Qwen3.5-27B
 # Used only with model.random_weights=true, so that no access to the weights is needed.
 shape:
   model_type: qwen3_5_text
+  dtype: bfloat16
   vocab_size: 248320
   hidden_size: 5120
   intermediate_size: 17408
