@@ -15,6 +15,9 @@ from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.plugins import Plugins
 from omegaconf import grammar_parser
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers.utils import hub
+
+from tests.support.checkpoints import SMOLLM2
 
 
 @contextmanager
@@ -44,6 +47,13 @@ def library_shortcuts():
         """A downloaded snapshot never changes."""
         return (load_once if Path(folder).is_relative_to(downloads) else load)(folder, **options)
 
+    def asked_once(ask):
+        """Of the real Hub, about the default model."""
+        once = cache(ask)
+        return lambda name, *more, **options: (
+            once if (name, constants.HF_HUB_CACHE) == (SMOLLM2, downloads) else ask
+        )(name, *more, **options)
+
     fast = SimpleNamespace(from_pretrained=tokenizer)
     loaders = SimpleNamespace(PreTrainedTokenizerFast=fast, AutoTokenizer=AutoTokenizer)
     quick = SimpleNamespace(**vars(asyncio) | {"sleep": lambda seconds: asyncio.sleep(seconds / 5)})
@@ -53,6 +63,8 @@ def library_shortcuts():
         mock.patch("omegaconf._utils.parse", parse),
         mock.patch("omegaconf.base.parse", parse),
         mock.patch("sglang_repro.inputs.tokenizer.transformers", loaders),
+        mock.patch("transformers.utils.hub.resolve_revision", asked_once(hub.resolve_revision)),
+        mock.patch("transformers.utils.cached_file", asked_once(hub.cached_file)),
         mock.patch("httpx2._transports.default.create_ssl_context", cache(httpx2.create_ssl_context)),
         mock.patch("uvicorn.server.asyncio", quick),  # It polls for its own shutdown.
     ):
