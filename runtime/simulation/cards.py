@@ -86,7 +86,7 @@ def load_card(name: str) -> Card:
     """A shipped card by its name, or the file at this path."""
     path = FOLDER / f"{name}.yaml" if name in CARDS else Path(name).expanduser()
     if not path.is_file():
-        raise ValueError(f"hardware={name} is not known; choose this_machine, {', '.join(CARDS)}, or a file")
+        raise ValueError(f"hardware={name} is not known as a card; choose {', '.join(CARDS)}, or a file")
     try:
         return card_of(path.stem, yaml.safe_load(path.read_bytes()))
     except (OSError, ValueError, TypeError, yaml.YAMLError) as error:
