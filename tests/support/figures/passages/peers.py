@@ -23,7 +23,7 @@ def at_8_bits(results):
 
 
 def on_images(results):
-    yield from _compared(_contests(results.sweep("table2")))
+    yield from _compared(_contests(results.sweep("avx2_images")))
 
 
 def plain_shapes(results):
