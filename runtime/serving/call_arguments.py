@@ -11,7 +11,10 @@ NOT_JSON = object()
 BARE_WORD = r"[^\s<>'\"=:,()\[\]{}]+"
 
 _JSON_MARK = re.compile(r'\\.?|["{}]', re.DOTALL)
-_IN_QUOTES = re.compile(r"""(\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])|\\(')|["\\\x00-\x1f]""")
+_IN_QUOTES = re.compile(
+    r"""(?P<shared>\\u[0-9a-fA-F]{4}|\\["\\/bfnrt])"""
+    r"""|(?P<python>\\'|\\x[0-9a-fA-F]{2}|\\U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4})|["\\\x00-\x1f]"""
+)
 _FROM_PYTHON = {"True": "true", "False": "false", "None": "null", "(": "[", ")": "]", "=": ":"}
 
 
@@ -23,6 +26,11 @@ def json_value(text: str) -> object:
 
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+def _json_escape(found: re.Match[str]) -> str:
+    character = found[0].encode().decode("unicode_escape") if found["python"] else found[0]
+    return found["shared"] or _quoted(character)[1:-1]
 
 
 class JsonArguments:
@@ -55,8 +63,11 @@ class LiteralArguments:
         self.at, self.is_closed, self._depth, self._due = start, False, 1, "{"
         mark = re.escape(quote) or "(?!)"
         self._token = re.compile(
-            rf"""\s*(?:{mark}(?P<raw>.*?){mark}|(?P<quoted>"(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+')"""
-            rf"|(?P<key>{BARE_WORD})(?=\s*[:=])|(?P<word>{BARE_WORD})(?=\s*[,)\]}}])|(?P<sign>[]\[(){{}},:=]))",
+            rf"\s*(?:{mark}(?P<raw>.*?){mark}"
+            # Some templates escape no quotes, so one ends a text only if a sign follows.
+            r"""|(?P<quoted>(["'])(?:\\.|[^\\])*?\3)(?=\s*[,:)\]}])"""
+            rf"|(?P<key>{BARE_WORD}(?: {BARE_WORD})*)(?=\s*[:=])|(?P<word>{BARE_WORD})(?=\s*[,)\]}}])"
+            r"|(?P<sign>[]\[(){},:=]))",
             re.DOTALL,
         )
 
@@ -70,8 +81,7 @@ class LiteralArguments:
                 self.is_closed = True
                 return written + "}"
             if kind == "quoted":
-                inside = _IN_QUOTES.sub(lambda at: at[1] or at[2] or _quoted(at[0])[1:-1], token[kind][1:-1])
-                written += f'"{inside}"'
+                written += f'"{_IN_QUOTES.sub(_json_escape, token[kind][1:-1])}"'
             elif kind in ("raw", "key"):
                 written += _quoted(token[kind])
             else:
@@ -111,16 +121,19 @@ class TaggedArguments:
         """A string, unless it spells a value that the parameter can take, in JSON or in Python."""
         tools = (one.get("properties") for one in alternatives(self._root, self._root))
         schema: Schema = next((one[key] for one in tools if isinstance(one, dict) and key in one), {})
-        others = [one for one in alternatives(schema, self._root) if not is_plain_text(one)]
+        ways = alternatives(schema, self._root)
+        others = [] if {"const": raw} in ways else [one for one in ways if not is_plain_text(one)]
         written = _from_python(raw.strip()) if others else ""
         value = json_value(written)
-        fits = value is not NOT_JSON and any(has_type_of(one, value) for one in others)
+        fits = value is not NOT_JSON and any(has_type_of(one, value, self._root) for one in others)
         return written if fits else _quoted(raw)
 
 
 def _from_python(text: str) -> str:
     if json_value(text) is not NOT_JSON:
         return text
+    if text.startswith(("'", '"')):  # No template quotes a text between tags, so these quotes are its own.
+        return ""
     written = (literal := LiteralArguments(0)).read(text + ")", True)[1:-1]
     return written if literal.is_closed and literal.at == len(text) else ""
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import reduce
+from itertools import islice
 from operator import getitem
 from types import NoneType
 from typing import Any
@@ -39,7 +40,8 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
             case {"type": list(kinds)}:
                 pending += [rules | {"type": kind} for kind in kinds]
             case {"enum": list(values)} if rules.keys() <= {"enum", "type"}:
-                found += [{"const": value} for value in values if has_type_of(rules, value)]
+                kind = {"type": rules.get("type")}
+                found += [{"const": value} for value in values if has_type_of(kind, value, root)]
             case _:
                 found += [rules] if rules else [{"type": "string"}, {}] * (one is not False)
     return found
@@ -51,9 +53,25 @@ def is_plain_text(schema: Schema) -> bool:
     return is_free or isinstance(schema.get("const"), str)
 
 
-def has_type_of(schema: Schema, value: object) -> bool:
-    kinds = (type(schema.get("const", value)),)
-    return type(value) in _TYPES.get(str(schema.get("type")), kinds)
+def has_type_of(schema: Schema, value: object, root: Schema) -> bool:
+    pending: list[Any] = [schema]
+    for one in islice(pending, _MOST_ALTERNATIVES):
+        match one:
+            case {"type": list(kinds)}:
+                pending += [{"type": kind} for kind in kinds]
+            case {"type": str(kind)} if kind in _TYPES:
+                if type(value) in _TYPES[kind]:
+                    return True
+            case {"enum": list()} | {"const": _}:
+                if type(value) in map(type, [one["const"]] if "const" in one else one["enum"]):
+                    return True
+            case {"$ref": str(pointer)}:
+                pending.append(_target(pointer, root))
+            case {"anyOf": list(ways)} | {"oneOf": list(ways)} | {"allOf": list(ways)}:
+                pending += ways
+            case _ if one != {"not": {}}:  # Which is how Zod says that a value may be left out.
+                return True
+    return False
 
 
 def _target(pointer: str, root: Schema) -> Any:

@@ -6,7 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sglang_repro.inputs.call_syntax import Pairs
 from sglang_repro.protocol import Generation, ReasoningParser, Usage
+from sglang_repro.runtime.serving.call_arguments import LiteralArguments, TaggedArguments
 from sglang_repro.runtime.serving.call_reader import CallForm
 from sglang_repro.runtime.serving.message_reader import MessageForm, MessageReader
 
@@ -110,6 +112,47 @@ def test_text_and_arguments_are_passed_on_as_they_come():
 
 def test_without_parallel_calls_only_the_first_counts():
     assert read(TAGGED * 2, is_single=True) == ("", [ADD])
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"oneOf": [{"type": "string"}, {"type": "array"}]}, "7"),
+        ({"oneOf": [{"type": "string"}, {"type": "integer"}]}, 7),
+        ({"allOf": [{"$ref": "#/$defs/Code"}]}, "7"),
+        ({"$ref": "#/$defs/Code", "maxLength": 5}, "7"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}], "maxLength": 5}, "7"),
+        ({"anyOf": [{"not": {}}, {"type": "string"}]}, "7"),
+        ({"enum": ["7", "8"], "nullable": True}, "7"),
+        ({"enum": [1, "7"]}, "7"),
+        ({"minimum": 1}, 7),
+    ],
+)
+def test_between_tags_a_value_has_a_type_that_its_schema_allows(schema, value):
+    parameters = {"properties": {"a": schema}, "$defs": {"Code": {"type": "string"}}}
+    reader = TaggedArguments(0, Pairs("<p=", ">", "</p>", ">", "</p>", ""), "</f>", parameters)
+    assert json.loads(reader.read("<p=a>7</p></f>", True)) == {"a": value}
+
+
+@pytest.mark.parametrize("text", ["'a'", '"a" + "b"'])
+def test_between_tags_a_text_of_no_stated_type_keeps_its_quotes(text):
+    reader = TaggedArguments(0, Pairs("<p=", ">", "</p>", ">", "</p>", ""), "</f>", {})
+    assert json.loads(reader.read(f"<p=a>{text}</p></f>", True)) == {"a": text}
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("a=" + ascii(["é\x1b😀", "\\x41 '\""]), ["é\x1b😀", "\\x41 '\""]),
+        ("a='It's 5 o'clock'", "It's 5 o'clock"),
+        ("a:{first name:<q>Bo<q>}", {"first name": "Bo"}),
+    ],
+)
+def test_literals_are_read_as_templates_write_them(text, value):
+    reader, text = LiteralArguments(0, "<q>"), text + ")"
+    assert json.loads("".join(reader.read(text[: end + 1], False) for end in range(len(text)))) == {
+        "a": value
+    }
 
 
 TRICKY = st.text('{}"\\ a<', max_size=6)
