@@ -28,6 +28,14 @@ _DATE = (
 _CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]+)?([zZ]|[+-]{_CLOCK})"
 _FORMATS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}[tT]{_TIME}"}
+# Pydantic's, which it would check.
+_FORMATS |= {
+    f"uuid{n}": f"H{{8}}-H{{4}}-{n}H{{3}}-[89ab]H{{3}}-H{{12}}".replace("H", "[0-9a-f]") for n in "1345678"
+}
+# Any other format, such as `path` or `int32`, is only a note.
+_STANDARD_FORMATS = re.compile(
+    "duration|(idn-)?(email|hostname)|ipv[46]|[iu]ri(-reference)?|uri-template|uuid|(relative-)?json-pointer|regex"
+)
 
 
 def read_schema(text: str) -> dict[str, Any]:
@@ -80,6 +88,8 @@ def _tighten(schema: Any) -> None:
             schema["allOf"] = [*others, {"pattern": f"^{_FORMATS[schema.pop('format')]}$"}]
         elif name == "hostname":
             schema["allOf"] = [*others, {"maxLength": 253}]
+        elif not _STANDARD_FORMATS.fullmatch(name):
+            del schema["format"]
 
 
 def _require_exact(value: Any) -> None:

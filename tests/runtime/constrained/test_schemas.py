@@ -84,7 +84,7 @@ def test_over_http_and_through_the_remote_back_ends(smollm2):
         ({"type": "text"}, "text"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"not": {"type": "null"}, "x-guidance": {"lenient": True}}, "not"),
-        ({"type": "string", "format": "colour"}, "colour"),
+        ({"type": "string", "format": "json-pointer"}, "json-pointer"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf .* use anyOf"),
         ({"const": 2**53 + 1}, "9007199254740993 .* make it a string"),
         ({"enum": [1, {"a": [-(2**60)]}]}, "written exactly"),
@@ -100,6 +100,15 @@ def test_over_http_and_through_the_remote_back_ends(smollm2):
 def test_a_refusal_names_the_cause(tiny_engine, schema, cause):
     with pytest.raises(ValueError, match=cause):
         tiny_engine.generate("a", under(schema))
+
+
+def test_a_format_outside_the_standard_is_a_note_but_for_a_version_of_uuid(tiny_engine):
+    class Upload(pydantic.BaseModel, extra="forbid"):
+        id: pydantic.UUID4
+        key: pydantic.SecretStr = pydantic.Field(max_length=3)
+        size: str = pydantic.Field(pattern="^[1-9]$", json_schema_extra={"format": "int64"})
+
+    assert Upload.model_validate_json(tiny_engine.generate("a", under(Upload))["text"]).id.version == 4
 
 
 def test_real_schemas(request, data_dir, smollm2, record_property):
