@@ -15,6 +15,7 @@ from sglang_repro.protocol import System
 T = TypeVar("T")
 
 FETCH_TIMEOUT_S = 5
+SHUT_DOWN = "the back end has been shut down"
 
 
 class _TimedSelector(selectors.DefaultSelector):
@@ -47,15 +48,15 @@ class RemoteBackend(System):
         with self._lock:
             if not self._stop.alive:
                 call.close()
-                raise RuntimeError("the back end has been shut down")
-            return asyncio.run_coroutine_threadsafe(call, self._loop)
+                raise RuntimeError(SHUT_DOWN)
+            return asyncio.run_coroutine_threadsafe(_unless_stopped(call, self._stopping), self._loop)
 
     def timings(self) -> dict[str, float]:
         """`client` is how long its thread was busy. While it is, calls and tokens wait for it."""
         return {"client": self._selector.busy_s}
 
     def shutdown(self) -> None:
-        """Cancel the unfinished calls, and close the connections. The server goes on."""
+        """Fail the unfinished calls, and close the connections. The server goes on."""
         with self._lock:
             self._stop()
         if threading.current_thread() is not self._thread:
@@ -86,6 +87,15 @@ class HttpBackend(RemoteBackend):
         """A page, such as the server's metrics. Only the server itself is sent the key."""
         require_url("metrics_url", url)
         return self._submit(self._http.once("GET", url, FETCH_TIMEOUT_S)).result()
+
+
+async def _unless_stopped(call: Awaitable[T], stopping: asyncio.Event) -> T:
+    try:
+        return await call
+    except asyncio.CancelledError:
+        if stopping.is_set():
+            raise RuntimeError(SHUT_DOWN) from None
+        raise
 
 
 def _run(

@@ -99,6 +99,13 @@ def test_a_silent_server_times_out(run_against):
     never.set()
 
 
+def test_a_running_program_is_told_of_a_shutdown():
+    with scripted_server(lambda *_: api.shutdown() or (200, REPLY)) as url:
+        api = sgl.OpenAI("m", base_url=url)
+        with pytest.raises(RuntimeError, match="the back end has been shut down"):
+            ask.run(backend=api).sync()
+
+
 @pytest.mark.parametrize(
     ("ending", "cause"),
     [('data: {"error": {"message": "out of memory"}}\n\n', "out of memory"), ("", "finish")],
