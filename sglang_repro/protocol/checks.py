@@ -40,7 +40,8 @@ def require_flag(name: str, value: object) -> None:
 
 def require_choice(name: str, value: object, known: Iterable[str]) -> None:
     if value not in (known := tuple(known)):
-        raise ValueError(f"{name}={value} is not known; choose {', '.join(known)}")
+        shown = value if isinstance(value, str) else repr(value)  # A torch.device prints as a known name.
+        raise ValueError(f"{name}={shown} is not known; choose {', '.join(known)}")
 
 
 def require_unicode(text: str) -> None:
