@@ -3,7 +3,6 @@
 The tree then shares an image's KV like any text's, and a tower runs only for positions that are computed.
 """
 
-import re
 import threading
 from collections.abc import Callable, Hashable, Sequence
 
@@ -11,12 +10,10 @@ from cachetools import LRUCache, cached
 from torch import Tensor
 
 from sglang_repro.inputs.images import decode
-from sglang_repro.protocol import IMAGE_MARK, VIDEO_MARK, Visual
+from sglang_repro.protocol import Visual, marks_of
 from sglang_repro.runtime.models.vision_towers import Processed, Tower
 
 KEPT_BYTES = 2**29
-
-_MARKS = re.compile(f"{IMAGE_MARK}|{VIDEO_MARK}")
 
 
 class PromptImage:
@@ -85,16 +82,17 @@ class ImageInputs:
         namespace: Hashable = None,
     ) -> tuple[list[int], list[PromptImage]]:
         """Images and videos each fill their own kind of mark, in order: a template may regroup the kinds."""
-        marks = _MARKS.findall(text)
+        pattern = marks_of(visuals)
+        marks = pattern.findall(text)
         queues = {
-            mark: [visual for visual in visuals if visual.mark == mark] for mark in (IMAGE_MARK, VIDEO_MARK)
+            mark: [one for one in visuals if one.mark == mark] for mark in {one.mark for one in visuals}
         }
         for mark, queue in queues.items():
             if marks.count(mark) != len(queue):
                 raise ValueError(
                     f"the prompt has {marks.count(mark)} {mark} marks for {len(queue)} of that kind"
                 )
-        tokens = tokenise(_MARKS.sub(lambda _: self._image_token_text, text))
+        tokens = tokenise(pattern.sub(lambda _: self._image_token_text, text))
         if tokens.count(self.image_token) != len(marks):
             raise ValueError(f"the model's token {self._image_token_text} does not match the prompt's marks")
         prepared |= {

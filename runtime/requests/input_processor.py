@@ -10,6 +10,7 @@ from typing import Any
 
 from sglang_repro.inputs.model_config import ModelConfig
 from sglang_repro.protocol import (
+    MARK_ESCAPE,
     MAX_FRAMES,
     ContextLengthExceeded,
     GenerateRequest,
@@ -133,6 +134,12 @@ class InputProcessor:
     def _with_images(
         self, text: str, request: GenerateRequest | ScoreRequest, prepared: Prepared
     ) -> tuple[list[int], list[PromptImage]]:
+        # Such a text is refused without the cost of tokenising it.
+        if len(text) > self.model.context_length * self.decoding.tokenizer.longest_token:
+            raise ContextLengthExceeded(
+                f"the prompt has {len(text)} characters, far more than fit in the model's context "
+                f"of {self.model.context_length} tokens"
+            )
         encode = partial(self._encode, add_special_tokens=request.add_special_tokens)
         if not (visuals := request.visuals):
             return encode(text), []
@@ -140,15 +147,15 @@ class InputProcessor:
             raise Unsupported("the model takes text only, not images or video")
         if sum(len(visual.frames) for visual in visuals) > MAX_FRAMES:
             raise ValueError(f"a prompt takes at most {MAX_FRAMES} images and frames")
-        return self.vision.encode(text, visuals, encode, prepared, request.origin.namespace)
+
+        def in_pieces(text: str) -> list[int]:
+            """Cut at each escape, so that no text becomes the image's token."""
+            first, *rest = MARK_ESCAPE.split(text)
+            return encode(first) + [key for one in rest for key in self.decoding.tokenizer.encode_piece(one)]
+
+        return self.vision.encode(text, visuals, in_pieces, prepared, request.origin.namespace)
 
     def _encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        # Such a text is refused without the cost of tokenising it.
-        if len(text) > self.model.context_length * self.decoding.tokenizer.longest_token:
-            raise ContextLengthExceeded(
-                f"the prompt has {len(text)} characters, far more than fit in the model's context "
-                f"of {self.model.context_length} tokens"
-            )
         ids = self.decoding.tokenizer.encode(text, add_special_tokens)
         self._require_vocabulary(ids)
         return ids

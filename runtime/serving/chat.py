@@ -3,8 +3,10 @@
 import json
 from dataclasses import replace
 
+from sglang_repro.inputs.tool_layout import results_in_order
 from sglang_repro.protocol import (
     IMAGE_MARK,
+    MARK_ESCAPE,
     VIDEO_MARK,
     ContextLengthExceeded,
     GenerateRequest,
@@ -14,7 +16,7 @@ from sglang_repro.protocol import (
 )
 from sglang_repro.runtime.requests.arguments import samples
 from sglang_repro.runtime.serving.call_reader import CallForm
-from sglang_repro.runtime.serving.chat_body import ChatBody
+from sglang_repro.runtime.serving.chat_body import ChatBody, without_marks
 from sglang_repro.runtime.serving.chat_prompt import chat_prompt
 from sglang_repro.runtime.serving.limits import MAX_LOGPROBS
 from sglang_repro.runtime.serving.message_reader import MessageForm
@@ -27,9 +29,10 @@ from sglang_repro.runtime.serving.tool_choice import ToolChoice
 def chat_requests(service: Service, job: Job, body: ChatBody) -> tuple[list[GenerateRequest], MessageForm]:
     if body.top_logprobs and not body.logprobs:
         raise ValueError("top_logprobs needs logprobs to be true")
-    sources: dict[str, list[str]] = {IMAGE_MARK: [], VIDEO_MARK: []}
-    messages = [message.plain(sources) for message in body.messages]
-    tools = [tool.model_dump(exclude_none=True) for tool in body.tools]
+    # Ordered here already, so that the images in results follow their marks.
+    messages = list(map(dict, results_in_order([message.plain() for message in body.messages])))
+    images, videos = ([url for one in messages for url in one.pop(mark)] for mark in (IMAGE_MARK, VIDEO_MARK))
+    tools = [without_marks(tool.model_dump(exclude_none=True)) for tool in body.tools]
     characters = len(json.dumps(tools)) + sum(len(str(value)) for one in messages for value in one.values())
     most = service.context_length
     if len(messages) > most or characters > service.max_characters:
@@ -54,12 +57,12 @@ def chat_requests(service: Service, job: Job, body: ChatBody) -> tuple[list[Gene
         prompt, sampling, space = template.reply_layout.healed(prompt, sampling)
     specials = special_tokens(service.engine.tokenizer, active, bool(tools), parsed)
     request = GenerateRequest(
-        prompt,
+        prompt if images or videos else MARK_ESCAPE.sub("", prompt),
         sampling,
         logprobs=body.logprobs,
         alternatives=body.top_logprobs,
         as_much_as_fits=body.limit is None,
-        visuals=job.reader.read(sources[IMAGE_MARK], sources[VIDEO_MARK]),
+        visuals=job.reader.read(images, videos),
         origin=service.origin(body),
         reasoning_parser=parted_by,
         add_special_tokens=template.takes_parts,

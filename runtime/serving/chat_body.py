@@ -1,15 +1,20 @@
 """The body of a chat request: messages, and the tools that the model may call."""
 
+import json
 from collections.abc import Mapping, Set
 from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
-from sglang_repro.protocol import IMAGE_MARK, VIDEO_MARK
+from sglang_repro.protocol import IMAGE_MARK, VIDEO_MARK, escape_marks
 from sglang_repro.runtime.serving.bodies import Body, OpenAIBody
 from sglang_repro.runtime.serving.limits import MAX_TOOLS
 
 TOOL_NAME = r"[A-Za-z0-9_.:-]{1,128}"
+
+
+def without_marks(fields: dict[str, Any]) -> dict[str, Any]:
+    return dict(json.loads(escape_marks(json.dumps(fields, ensure_ascii=False))))
 
 
 class Function(Body):
@@ -54,8 +59,8 @@ class ChatMessage(Body):
     tool_calls: list[Call] | None = Field(None, fail_fast=True)
     tool_call_id: str | None = None
 
-    def plain(self, sources: dict[str, list[str]]) -> dict[str, Any]:
-        """With a mark for each image and video, whose data is added to `sources` under that mark."""
+    def plain(self) -> dict[str, Any]:
+        """With a mark for each image and video, whose data is listed under that mark as a key."""
         given = self.model_extra or {}
         extra = {name: value for name, value in given.items() if value and name not in self.ignored}
         if unknown := extra.keys() - {"name"}:
@@ -68,10 +73,11 @@ class ChatMessage(Body):
         content = (self.content or self.refusal or "") if self.role == "assistant" else self.content
         parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
         pieces, after_text = [], False
+        sources: dict[str, list[str]] = {IMAGE_MARK: [], VIDEO_MARK: []}
         for part in parts:
             match part:
                 case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
-                    pieces.append("\n" * after_text + text)
+                    pieces.append("\n" * after_text + escape_marks(text))
                     after_text = True
                 case {"type": "image_url", "image_url": {"url": str(url)}} | {
                     "type": "video_url",
@@ -88,7 +94,7 @@ class ChatMessage(Body):
                         "a message's content must be text, or a list of text, image_url and video_url parts"
                     )
         role = "system" if self.role == "developer" else self.role
-        return extra | {"role": role, "content": "".join(pieces)}
+        return without_marks(extra) | sources | {"role": role, "content": "".join(pieces)}
 
 
 class ChatBody(OpenAIBody):

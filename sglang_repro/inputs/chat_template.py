@@ -26,6 +26,8 @@ class ChatTemplate:
     """A second template, for conversations that offer tools."""
     response_template: dict[str, Any] | None = None
     """Tells Transformers' parser how to read a reply."""
+    text_only: bool = False
+    """It may take parts, but its model is served without a tower, so no text is a mark."""
 
     @classmethod
     def of_tokenizer(cls, tokenizer: Any) -> "ChatTemplate":
@@ -120,6 +122,8 @@ class ChatTemplate:
     def _content(self, text: str | None) -> str | list[dict[str, str]] | None:
         if not self.takes_parts or text is None:
             return text
+        if self.text_only:
+            return [{"type": "text", "text": text}]
         # A template that knows no video would drop one, so its mark stays in the text.
         kinds = {IMAGE_MARK: "image"} | ({VIDEO_MARK: "video"} if "video" in (self.source or "") else {})
         pieces = [piece for piece in re.split(f"({'|'.join(kinds)})", text) if piece] or [""]

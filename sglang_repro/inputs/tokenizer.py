@@ -31,7 +31,9 @@ class Tokenizer:
             own = checkpoint.optional_json("chat_template.json").get("chat_template")
             source = own or self.chat_template.source
             takes_parts = not text_only or "image" in (source or "")  # Such a one may not take plain text.
-            self.chat_template = replace(self.chat_template, source=source, takes_parts=takes_parts)
+            self.chat_template = replace(
+                self.chat_template, source=source, takes_parts=takes_parts, text_only=text_only
+            )
         self._bos: int | None = wrapper.bos_token_id
         self.adds_bos = self._tokenizer.encode("").ids[:1] == [self._bos]
         self._line_break = self.encode("\n", False)

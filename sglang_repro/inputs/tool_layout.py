@@ -45,9 +45,8 @@ class ToolLayout:
     def probe(cls, show: Show, turn: TurnLayout, has_parser: bool) -> "ToolLayout":
         """Renders examples. A template's form of calls is used only if we, or its own parser, can read it."""
         offer = (with_tool := partial(show, tools=[PROBE_TOOL]))(QUESTION)
-        plain = cls(
-            takes_system="probe_rule" in with_tool({"role": "system", "content": "probe_rule"}, QUESTION)
-        )
+        rule = {"role": "system", "content": "probe_rule"}
+        plain = cls(takes_system="probe_rule" in with_tool(rule, QUESTION))
         is_picky = not show(QUESTION, tools=[_BARE_TOOL])
         listing = replace(plain, lists_tools="probe_tool" in offer, needs_descriptions=is_picky)
         function = {"name": NAME, "arguments": json.dumps(EXAMPLE)}
@@ -62,7 +61,8 @@ class ToolLayout:
             example = after_question(with_tool, two) or after_question(with_tool, one)
             if NAME in example and "probe_result" in with_tool(QUESTION, one, answer):
                 if syntax := CallSyntax.of_example(turn.written(example)):
-                    return replace(layout, own_syntax=syntax)
+                    keeps_rule = "probe_rule" in with_tool(rule, QUESTION, one, answer)
+                    return replace(layout, own_syntax=syntax, takes_system=keeps_rule)
                 unread.append(layout)
         if unread and has_parser:
             return unread[0]
@@ -78,10 +78,14 @@ class ToolLayout:
 
     def arrange(self, messages: Sequence[Turn], tools: Sequence[Tool]) -> list[Turn]:
         """OpenAI's messages, as the template needs them."""
-        if self.writes_calls:
-            turns = self._for_template(messages if self.syntax.between else _singly(messages))
-        else:
-            turns = _as_plain_turns(messages)
+        messages = results_in_order(messages, singly=not self.syntax.between)
+        turns = self._for_template(messages) if self.writes_calls else _as_plain_turns(messages)
+        questions = [at for at, turn in enumerate(turns) if turn["role"] == "user"]
+        if questions and turns[0]["role"] == "system" and not self.takes_system:
+            # Mistral Nemo's template puts it here itself, but drops it once a call follows.
+            last = turns[questions[-1]]
+            turns[questions[-1]] = {**last, "content": f"{turns[0]['content']}\n\n{last['content']}"}
+            del turns[0]
         if not tools or self.lists_tools:
             return turns
         lines = "\n".join(_dumps(tool.get("function", tool)) for tool in tools)
@@ -101,7 +105,7 @@ class ToolLayout:
             for call in message.get("tool_calls") or ():
                 given, function = call.get("id", ""), self._called(call)
                 # Mistral's templates refuse an id of any other length than nine.
-                own = given[-9:] if self.syntax.head.startswith("[TOOL_CALLS]") else given
+                own = given[-9:].zfill(9) if self.syntax.head.startswith("[TOOL_CALLS]") else given
                 ids[given] = f"functions.{function['name']}:{len(ids)}" if "named ids" in self.quirks else own
                 made = {"id": ids[given], "type": "function", "function": function}
                 turn.setdefault("tool_calls", []).append(made)
@@ -136,8 +140,8 @@ def _as_plain_turns(messages: Sequence[Turn]) -> list[Turn]:
     return turns
 
 
-def _singly(messages: Sequence[Turn]) -> list[Turn]:
-    """Puts each call in a turn of its own, followed by its result. Results may have come in any order."""
+def results_in_order(messages: Sequence[Turn], *, singly: bool = False) -> list[Turn]:
+    """Results may come in any order, and few templates show their ids. `singly`: one call a turn."""
     turns: list[Turn] = []
     for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
         if not is_result or not turns or len(calls := turns[-1].get("tool_calls") or ()) < 2:
@@ -146,10 +150,11 @@ def _singly(messages: Sequence[Turn]) -> list[Turn]:
         asking, results = turns.pop(), list(group)
         places = {call.get("id"): place for place, call in enumerate(calls)}
         results.sort(key=lambda result: places.get(result.get("tool_call_id"), len(calls)))
-        for place, call in enumerate(calls):
-            turns += [{**asking, "tool_calls": [call]}, *results[place : place + 1]]
+        batches = [[call] for call in calls] if singly else [calls]
+        for place, batch in enumerate(batches):
+            turns += [{**asking, "tool_calls": batch}, *results[place : place + 1]]
             asking = {"role": "assistant"}
-        turns += results[len(calls) :]
+        turns += results[len(batches) :]
     return turns
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import reprlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +24,12 @@ ORIGIN_TERMS = ("priority", "lora_path", "cache_salt")
 MAX_ALTERNATIVES = 20
 MAX_FRAMES = 64
 IMAGE_MARK, VIDEO_MARK = "<image>", "<video>"
+MARK_ESCAPE = re.compile("(?<=<)␛(?=image>|video>)")
+"""It keeps a text, such as HTML, from being taken for a mark. The model does not see it."""
+
+
+def escape_marks(text: str) -> str:
+    return re.sub("<(?=image>|video>)", "<␛", text)
 
 
 def common_prefix_length(a: Sequence[int], b: Sequence[int]) -> int:
@@ -47,6 +54,11 @@ class Visual:
     def digest(self) -> str:
         hashes = b"".join(hashlib.sha256(frame).digest() for frame in self.frames)
         return hashlib.sha256(self.mark.encode() + hashes).hexdigest()
+
+
+def marks_of(visuals: Sequence[Visual]) -> re.Pattern[str]:
+    """In a prompt without a video, `<video>` is text, and likewise for images."""
+    return re.compile("|".join({visual.mark for visual in visuals}))
 
 
 @dataclass(frozen=True)

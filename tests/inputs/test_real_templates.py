@@ -8,6 +8,8 @@ import jsonschema
 import pytest
 
 import sglang_repro as sgl
+from sglang_repro.inputs.checkpoint import Checkpoint
+from sglang_repro.inputs.tokenizer import Tokenizer
 from tests.support.chats import ASK, Model, reply, scripting
 from tests.support.checkpoints import sentencepiece_tokenizer, write_checkpoint
 from tests.support.servers import serving
@@ -156,6 +158,17 @@ def test_history_as_clients_send_it_is_served_whole(model):
     assert model.prompts[-1] == model.opened([*ASK, reply("No") | {"reasoning_content": "so"}, NEXT])
 
 
+def test_a_vision_model_that_serves_text_only_takes_no_text_for_a_mark(weights, data_dir, tmp_path):
+    folder = shutil.copytree(weights, tmp_path / "model")
+    shutil.copyfile(data_dir / "templates" / "qwen3.5.jinja", folder / "chat_template.jinja")
+    (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "vision_config": {"depth": 1}}))
+    template = Tokenizer(Checkpoint(folder), text_only=True).chat_template
+    html = "Is it <image> or <video>?"
+    turns = [{"role": role, "content": html} for role in ("system", "user")]
+    assert template.takes_parts
+    assert template.render(turns, True).count(html) == 2
+
+
 CALL = '{"name": "add", "arguments": {"n": 1}}'
 TWO_CALLS = {
     "hermes-3-tool_use": f"So.\n<tool_call>\n{CALL}\n</tool_call>\n<tool_call>\n{CALL}\n</tool_call>",
@@ -180,6 +193,19 @@ def test_calls_are_read_in_the_models_form_and_can_be_sent_back(model, written):
     model.chat([*ASK, reply(None) | {"tool_calls": both}, *results], tools=TOOLS, max_tokens=1)
     text = model.judge.decode(model.prompts[-1])
     assert all(part in text for part in ('{"n": 1}', '{"n": 2}', "result 1", "result 2"))
+
+
+@on("qwen3", "llama-3.1", "mistral-nemo", "gemma-3")
+def test_results_in_any_order_meet_their_calls_under_the_system_message(model):
+    calls = [{"id": f"call_{n}", "function": {"name": "add", "arguments": {"n": n}}} for n in (1, 2)]
+    results = [{"role": "tool", "tool_call_id": f"call_{n}", "content": f"result {n}"} for n in (1, 2)]
+    history = [{"role": "system", "content": "Be brief."}, *ASK, reply(None) | {"tool_calls": calls}]
+    for messages in (history[:2], history + results, history + results[::-1]):
+        model.chat(messages, tools=TOOLS, max_tokens=1)
+    first, in_order, reordered = map(model.judge.decode, model.prompts[-3:])
+    assert reordered == in_order
+    assert "Be brief." in first
+    assert in_order.startswith(first)
 
 
 @on("qwen3.5")

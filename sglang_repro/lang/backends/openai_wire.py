@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
@@ -10,9 +9,7 @@ from sglang_repro.inputs.images import data_url
 from sglang_repro.lang.backends.openai_dialect import NEUTRAL
 from sglang_repro.lang.backends.streams import TokenTimer
 from sglang_repro.protocol import (
-    IMAGE_MARK,
     NO_ROLE,
-    VIDEO_MARK,
     BackendError,
     GenerateRequest,
     Generation,
@@ -23,6 +20,7 @@ from sglang_repro.protocol import (
     Unsupported,
     Usage,
     Visual,
+    marks_of,
 )
 
 REASONING = ("reasoning_content", "reasoning")
@@ -66,8 +64,8 @@ def conversation(request: GenerateRequest) -> tuple[dict[str, Any], str]:
         raise Unsupported("a chat API takes text only inside roles, and a gen only inside assistant(...)")
     messages: list[dict[str, Any]] = [dict(message) for message in request.messages[:-1]]
     if request.visuals:
-        visuals = iter(request.visuals)
-        messages = [message | {"content": list(_parts(message["content"], visuals))} for message in messages]
+        visuals, marks = iter(request.visuals), marks_of(request.visuals)
+        messages = [one | {"content": list(_parts(marks.split(one["content"]), visuals))} for one in messages]
     body: dict[str, Any] = {"messages": messages}
     if request.tools:
         body["tools"] = list(map(dict, request.tools))
@@ -81,9 +79,9 @@ def plain_chat(messages: Sequence[Message], add_generation_prompt: bool) -> str:
     return turns + "ASSISTANT: " * add_generation_prompt
 
 
-def _parts(text: str, visuals: Iterator[Visual]) -> Iterator[dict[str, Any]]:
+def _parts(texts: list[str], visuals: Iterator[Visual]) -> Iterator[dict[str, Any]]:
     """The API has no part for a video's frames, so they go as images."""
-    for index, piece in enumerate(re.split(f"{IMAGE_MARK}|{VIDEO_MARK}", text)):
+    for index, piece in enumerate(texts):
         if index:
             if (visual := next(visuals, None)) is None:
                 raise ValueError("the prompt has more marks than images and videos")

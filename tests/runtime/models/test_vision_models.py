@@ -1,4 +1,5 @@
 import base64
+from types import SimpleNamespace
 
 import httpx2
 import pytest
@@ -7,6 +8,8 @@ import transformers
 from PIL import Image
 
 import sglang_repro as sgl
+from sglang_repro.inputs.images import data_url
+from tests.support.chats import scripting
 from tests.support.engines import assert_nothing_held
 from tests.support.servers import scripted_server, serving
 from tests.support.vision import (
@@ -170,6 +173,38 @@ def test_the_server_takes_data_and_opens_no_path_or_url(engine, tmp_path):
                 assert response.status_code == 400
                 assert "no path or URL is opened" in response.json()["error"]["message"]
     assert not fetched
+
+
+def test_text_that_spells_a_mark_stays_text(engine, monkeypatch):
+    prompts = scripting(SimpleNamespace(prompts=[]), monkeypatch).prompts
+    html = "Is it <image> or <video>?"
+    picture = {"type": "image_url", "image_url": {"url": data_url(saved(noise(0)))}}
+    tools = [{"type": "function", "function": {"name": "edit", "description": html}}]
+    call = {"function": {"name": "edit", "arguments": {"old": html}}}
+    with serving(engine) as url, sgl.OpenAI("m", base_url=f"{url}/v1") as api:
+        for parts in ([picture], []):
+            question = {"role": "user", "content": [{"type": "text", "text": html}, *parts]}
+            messages = [question, {"role": "assistant", "tool_calls": [call]}]
+            body = {"messages": messages, "tools": tools, "max_tokens": 1}
+            httpx2.post(f"{url}/v1/chat/completions", json=body).raise_for_status()
+            assert (min(prompts[-1]) < 0) == bool(parts)
+            text = engine.tokenizer.decode([key for key in prompts[-1] if key >= 0], specials=True)
+            assert text.replace(" ", "").count(html.replace(" ", "")) == 3
+        for backend in (engine, api):
+            ask.run(sgl.image(noise(0)), "Is it a <video>?", backend=backend)
+            assert min(prompts[-1]) < 0
+
+
+def test_images_stay_with_results_that_come_out_of_order(engine, monkeypatch):
+    prompts = scripting(SimpleNamespace(prompts=[]), monkeypatch).prompts
+    calls = [{"id": str(n), "function": {"name": "look"}} for n in (0, 1)]
+    shots = [{"type": "image_url", "image_url": {"url": data_url(saved(noise(n)))}} for n in (0, 1)]
+    results = [{"role": "tool", "tool_call_id": str(n), "content": [shots[n]]} for n in (0, 1)]
+    with serving(engine) as url:
+        for ordered in (results, results[::-1]):
+            body = {"messages": [{"role": "assistant", "tool_calls": calls}, *ordered], "max_tokens": 1}
+            httpx2.post(f"{url}/v1/chat/completions", json=body).raise_for_status()
+    assert prompts[0] == prompts[1]
 
 
 def test_mistakes_are_named(engine, tiny_engine):
