@@ -49,6 +49,13 @@ def test_a_model_without_a_sound_price_is_refused(explain, entry, named):
     assert model in str(error.value)
 
 
+def test_a_model_has_the_price_that_is_listed_with_its_date(explain):
+    prices = Prices({INPUT: 9}, {"claude-haiku-4-5-20251001": {INPUT: 2}})
+    assert (
+        explain([{"model": "claude-haiku-4-5", "usage": {"input_tokens": 10}}], prices=prices)["cost"] == 20
+    )
+
+
 @pytest.mark.parametrize("ttl", ["5m", "1h"])
 def test_a_write_whose_price_is_0_costs_what_other_input_does(explain, ttl):
     records = vendor_log(1, own=1100, cache_control={"type": "ephemeral", "ttl": ttl})

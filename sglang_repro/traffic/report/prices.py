@@ -10,6 +10,7 @@ from sglang_repro.traffic.engines.rules import Rules
 
 INPUT, READ, OUTPUT = "input_cost_per_token", "cache_read_input_token_cost", "output_cost_per_token"
 WRITE, LONG_WRITE = "cache_creation_input_token_cost", "cache_creation_input_token_cost_above_1hr"
+_DATE = re.compile(r"-(\d{8}|\d{4}-\d\d-\d\d)$")
 _TIER = re.compile(r"(.+)_above_(\d+)k_tokens")
 
 
@@ -32,8 +33,10 @@ class Prices:
     def _entry(self, model: str | None) -> dict[str, Any]:
         """A log or the list may have a provider before a model's name, or a date after it."""
         bare = (model or "").rpartition("/")[2]
-        names = [model or "", bare, re.sub(r"-(\d{8}|\d{4}-\d\d-\d\d)$", "", bare)]
-        if len(alike := [name for name in self.listed if name.rpartition("/")[2] in names[1:]]) == 1:
+        names = [model or "", bare, _DATE.sub("", bare)]
+        listed = {name: name.rpartition("/")[2] for name in self.listed}
+        alike = [name for name, own in listed.items() if own in names[1:]]
+        if len(alike := alike or [name for name, own in listed.items() if _DATE.sub("", own) == bare]) == 1:
             names += alike
         entry = next((self.listed[name] for name in names if name in self.listed), self.others)
         if not isinstance(entry, Mapping) or entry.get(INPUT) is None:
