@@ -2,11 +2,13 @@
 
 import base64
 import json
+from dataclasses import replace
 
+import pandas as pd
 import pytest
 
 from sglang_repro.traffic.read.trace import Trace
-from sglang_repro.traffic.requests import parsed_tool
+from sglang_repro.traffic.requests import blocks_of, parsed_tool
 from tests.support.logs import write_log
 
 RULES, ASKED, FOUND = "Be brief.", "Where is my parcel?", "In Leeds"
@@ -122,12 +124,17 @@ def test_every_api_and_gateway_gives_the_same_request(read, record):
 
 CLAUDE = {"input_tokens": 5, "cache_creation_input_tokens": 15, "cache_read_input_tokens": 30}
 GPT = {"prompt_tokens": 50, "prompt_tokens_details.cached_tokens": 30, "cache_creation_input_tokens": 15}
+EVENTS = [{"message": {"usage": CLAUDE}}, {"usage": {"input_tokens": None, "output_tokens": 7}}]
 
 
 @pytest.mark.parametrize(
     "record",
     [
         {"usage": CLAUDE},
+        {"usage": {"inputTokens": 5, "cacheCreationInputTokens": 15, "cacheReadInputTokens": 30}},
+        {"call_type": "acompletion", "startTime": EPOCH, "metadata": {"usage_object": GPT}},
+        {"prompt": "Hi", "response": [{"usage": None}, {"usage": GPT}]},
+        {"prompt": "Hi", "response": "".join(f"data: {json.dumps(one)}\n\n" for one in EVENTS)},
         CLAUDE | {"output_tokens": 7},
         *({f"usage.{key}": n for key, n in (one | {"output_tokens": 7}).items()} for one in (CLAUDE, GPT)),
         *({f"gen_ai.usage.{key}": n for key, n in (CLAUDE | {"input_tokens": n}).items()} for n in (5, 50)),
@@ -270,6 +277,7 @@ def test_dates_that_a_spreadsheet_has_spoilt_are_refused(read, date, cause):
         "Input Tokens,Output-Tokens",
         "promptTokens,completionTokens",
         "prompt,usage.completion_tokens",
+        "Request.Prompt,Response.Usage.Completion_Tokens",
         "usage.input_tokens,usage.output_tokens",
     ],
 )
@@ -344,11 +352,29 @@ def test_a_call_that_two_exports_both_hold_counts_once(read, record, key):
     assert (summary.requests, summary.skipped.total()) == (3, 2)
 
 
-def test_a_request_of_a_batch_that_failed_is_skipped(read):
-    asked = [{"custom_id": name, "body": {"prompt": name}} for name in "ab"]
-    usage = {"prompt_tokens": 1, "completion_tokens": 2}
-    answered = [{"custom_id": "a", "response": None}, {"custom_id": "b", "response": {"usage": usage}}]
-    assert [one.prompt for one in read(asked, answered)] == ["b"]
+@pytest.mark.parametrize(
+    ("names", "outcomes", "expected"),
+    [
+        ("ab", [("a", None), ("b", 2)], [("1", 2)]),
+        ("aba", [("a", None), ("b", 2), ("a", 3)], [("1", 2), ("2", 3)]),
+        ("ab", [("a", None), ("b", 2), ("a", 3)], [("0", 3), ("1", 2)]),
+        ("aa", [("a", 2), ("a", 3)], [("0", 2), ("1", 3)]),
+    ],
+    ids=["failed", "sent again", "only the second output is given", "ids are used again"],
+)
+def test_each_request_of_several_batches_gets_its_own_outcome(read, names, outcomes, expected):
+    asked = [{"custom_id": name, "body": {"prompt": str(at)}} for at, name in enumerate(names)]
+    answered = [
+        {"custom_id": name, "response": n and {"usage": {"prompt_tokens": 1, "completion_tokens": n}}}
+        for name, n in outcomes
+    ]
+    assert [(one.prompt, one.output_tokens) for one in read(asked, answered)] == expected
+
+
+def test_a_reply_on_a_line_of_its_own_is_no_second_call(read):
+    reply = {"choices": [], "usage": GPT}
+    summary = read([{"prompt": "Hi"}, reply]).summary
+    assert (summary.requests, summary.skipped.total(), read([reply] * 2).summary.requests) == (1, 1, 2)
 
 
 def bare_attributes(at):
@@ -398,6 +424,86 @@ def an_event_for_each_message(at):
 def test_other_exports_of_the_same_tools(read, record):
     (request,) = read([record(0)])
     assert (list(request.messages), list(map(parsed_tool, request.tools))) == (MESSAGES, [TOOL])
+
+
+def in_a_body(at):
+    body = anthropic(at) | {"cache_control": {"type": "ephemeral", "ttl": "1h"}, "cache_prompt": False}
+    return {"response": {"usage": body.pop("usage")}, "request": body}
+
+
+def langfuse_objects(at):
+    return langfuse(at) | {"input": {"messages": MESSAGES, "tools": [TOOL]}}
+
+
+def leaves(value, path=""):
+    if not isinstance(value, dict | list):
+        return {path[:-1]: value}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return {key: leaf for name, inner in items for key, leaf in leaves(inner, f"{path}{name}.").items()}
+
+
+TABLES = {
+    "to_csv": lambda records, path: pd.DataFrame(records).to_csv(path),
+    "json_normalize": lambda records, path: pd.json_normalize(records).to_csv(path),
+    "leaves": lambda records, path: write_log(path, list(map(leaves, records))),
+}
+
+
+@pytest.mark.parametrize("way", TABLES)
+@pytest.mark.parametrize(
+    "records",
+    [
+        *([one(0), one(9)] for one in (in_a_body, litellm, langfuse_objects, opentelemetry, bare_attributes)),
+        [responses(0), anthropic(9), anthropic(10) | {"error": {"type": "overloaded_error"}}],
+        [{"conversations": [{"from": who, "value": "Hi"} for who in ("human", "gpt")]}],
+        [{"input_length": 600, "hash_ids": list(range(2))}],
+    ],
+)
+def test_a_log_that_went_through_a_table_gives_the_same_requests(read, tmp_path, records, way):
+    def seen(trace):
+        marks = [blocks_of(turn["content"])[1] for one in trace for turn in one.messages]
+        return [replace(one, line=0, file="") for one in trace], marks
+
+    TABLES[way](records, tmp_path / "table")
+    assert seen(Trace(tmp_path / "table")) == seen(read(records))
+
+
+def test_a_data_frames_json_by_columns_is_named(read):
+    with pytest.raises(ValueError, match='orient="records"'):
+        list(read([json.loads(pd.DataFrame([litellm(0)]).to_json())]))
+
+
+@pytest.mark.parametrize(
+    ("record", "key"),
+    [(langfuse_objects, "input"), (responses, "input"), (litellm, "messages"), (anthropic, "system")],
+)
+def test_a_cell_that_is_cut_short_does_not_pass_for_text(read, record, key):
+    with pytest.raises(ValueError, match="cut short"):
+        list(read([record(0) | {key: json.dumps(record(0)[key])[:-9]}]))
+
+
+def test_a_span_whose_values_have_every_kinds_key(read):
+    value = {"stringValue": None, "intValue": "50"}
+    (request,) = read([{"attributes": [{"key": "gen_ai.usage.input_tokens", "value": value}]}])
+    assert request.input_tokens == 50
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        spend_row(0) | {"proxy_server_request": in_a_body(0)["request"]},
+        langfuse(0) | {"input": in_a_body(0)["request"]},
+    ],
+)
+def test_a_gateway_keeps_the_settings_of_the_body_that_it_logs(read, record):
+    (request,) = read([record])
+    assert blocks_of(request.messages[-1]["content"])[1] == {0: "1h"}
+
+
+def test_langfuse_counts_writes_by_their_life(read):
+    usage = {"input": 5, "input_ephemeral_5m_input_tokens": 10, "input_ephemeral_1h_input_tokens": 20}
+    (request,) = read([langfuse(0) | {"usage_details": usage}])
+    assert (request.input_tokens, request.written_tokens, request.long_written_tokens) == (35, 30, 20)
 
 
 @pytest.mark.parametrize("is_wrapped", [False, True])
@@ -454,6 +560,8 @@ def test_spans_after_a_banner_are_no_table(tmp_path):
 def test_a_mapped_field_may_have_dots_and_must_match(read):
     (request,) = read([{"a.b": {"c.d": ["Hi"]}}], fields={"prompt": "a.b.c.d.0"})
     assert request.prompt == "Hi"
+    (request,) = read([{"prompt.size": 9}], fields={"input_tokens": "prompt.size"})
+    assert request.input_tokens == 9
     with pytest.raises(ValueError, match="no record has 'when'"):
         list(read([{"prompt": "Hi"}], fields={"time": "when"}))
 

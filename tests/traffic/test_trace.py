@@ -155,6 +155,15 @@ def test_the_copies_in_a_hidden_folder_are_not_read(tmp_path):
     assert Trace(copies.parent).summary.requests == len(RECORDS)
 
 
+@pytest.mark.parametrize(
+    "marks", [(".10.gz", ".2", ".1", ""), (".2026-01-09", ".2026-01-10", ""), ("-20260109", "")]
+)
+def test_rotated_files_are_read_oldest_first(tmp_path, marks):
+    for mark in marks:
+        write_log(tmp_path / f"log.jsonl{mark}", [{"prompt": f"in {mark}"}])
+    assert [one.prompt for one in Trace(tmp_path)] == [f"in {mark}" for mark in marks]
+
+
 def test_tenants_are_numbered_and_their_names_go_no_further(tmp_path):
     records = [{"prompt": "Hi", "user": f"{name}@example.com"} for name in ("zoe", "ann", "zoe")]
     assert [one.tenant for one in requests(write_log(tmp_path / "log", records))] == ["1", "2", "1"]

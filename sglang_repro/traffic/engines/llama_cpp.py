@@ -48,7 +48,7 @@ class Slots(Rules):
                 while sum(one.tokens for one in saved) > self.host_tokens:
                     saved.popleft()
                 match = _load(saved, shared, *((match, match / held.tokens) if held and is_own else (0, -1)))
-            is_off = call.setting("cache_prompt") is False and not self.always_caches
+            is_off = call.setting("cache_prompt") == 0 and not self.always_caches
             yield 0 if is_off else min(match, length - 1)
             slots[slot] = Held(call.number, length + max(0, (call.request.output_tokens or 0) - 1))
 

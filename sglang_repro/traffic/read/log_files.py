@@ -11,11 +11,17 @@ from sglang_repro.traffic.read.json_values import iter_json_values
 from sglang_repro.traffic.read.text_files import BrokenRecord, read_pieces
 
 PARQUET_BATCH = 256
-_LOG_NAME = re.compile(r".+\.(jsonl?|ndjson|log|csv|tsv|parquet)(\.\d+)?(\.gz)?", re.IGNORECASE)
+_LOG_NAME = re.compile(r"(.+\.(?:jsonl?|ndjson|log|csv|tsv|parquet))([.-][\d_-]+)?(?:\.gz)?", re.IGNORECASE)
 
 
 def is_log_name(path: Path) -> bool:
     return _LOG_NAME.fullmatch(path.name) is not None
+
+
+def _oldest_first(path: Path) -> tuple[Path, int, str]:
+    """Rotation gives an older file its date, or a higher number. Without times, only this shows the order."""
+    name, mark = _LOG_NAME.findall(path.name)[0]
+    return path.with_name(name), -int(mark[1:]) if re.fullmatch(r"\.\d{1,4}", mark) else not mark, mark
 
 
 def files_in(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
@@ -28,7 +34,7 @@ def files_in(paths: Sequence[Path]) -> tuple[list[Path], list[Path]]:
             inside = sorted(one for one in path.rglob("*") if one.is_file())
             # A hidden folder holds a tool's copies, such as Jupyter's checkpoints of the logs.
             shown = (one for one in inside if "/." not in f"/{one.relative_to(path).as_posix()}")
-            found = list(filter(is_log_name, shown))
+            found = sorted(filter(is_log_name, shown), key=_oldest_first)
             others += set(inside).difference(found)
             if not found:
                 raise ValueError(

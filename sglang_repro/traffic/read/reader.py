@@ -1,6 +1,8 @@
 """Turns the records of a log's files into requests, in their order, by the description of each format."""
 
+import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
@@ -13,14 +15,26 @@ from sglang_repro.protocol import Message
 from sglang_repro.traffic.layout.synthetic_text import token_estimate
 from sglang_repro.traffic.read.formats import FORMATS, LAST_RESORTS
 from sglang_repro.traffic.read.formats.apis import INPUT_PARTS, OPENAI, SETTINGS
-from sglang_repro.traffic.read.formats.format import Entry, Format, Record, Skipped, parsed, value_at
+from sglang_repro.traffic.read.formats.format import (
+    MOST_SHAPES,
+    Entry,
+    Format,
+    Record,
+    Skipped,
+    parsed,
+    plain,
+    steps,
+    value_at,
+)
 from sglang_repro.traffic.read.log_files import records_in
 from sglang_repro.traffic.read.messages import as_json, content_of, marked_at_end, text_of, tools_of, turns_of
+from sglang_repro.traffic.read.saved_records import BODIES, as_logged
 from sglang_repro.traffic.read.summary import CUT, ReadSummary
 from sglang_repro.traffic.read.text_files import BrokenRecord
 from sglang_repro.traffic.read.values import (
     UNITS,
     identifier,
+    is_gap,
     parse_blocks,
     parse_count,
     parse_duration,
@@ -36,8 +50,8 @@ FIELDS = (
 )
 _COUNTS = {f"{name}_tokens" for name in ("input", "output", "cached", "written", "long_written", "max")}
 _NAMES = {"conversation", "model", "cache_salt", "tenant", "group", "id", "parent", "trace_id"}
-BODIES = ("body", "request", "params")
-MOONCAKE_BLOCK, MOST_SHAPES = 512, 1024
+MOONCAKE_BLOCK = 512
+_OF_ONE_API = {"messages", "prompt", "system", "input"}
 _PROMPTS = ("messages", "prompt", "hash_ids", "input_tokens")
 ABRIDGED = "(litellm_truncated"
 _REDACTED = re.compile(
@@ -45,7 +59,6 @@ _REDACTED = re.compile(
     r"|[\[<][\w ]{0,20}(redacted|masked|filtered|omitted|scrubbed|elided|truncated)[\w ']{0,40}[\]>]",
     re.IGNORECASE,
 )
-_GAPS = {"NA", "N/A", "#N/A", "NaN", "nan", "NaT", "<NA>", "NULL", "null", "None", "\\N"}
 
 Lookups = list[tuple[str, str, str | None]]
 """A field, a key, and the path inside its value if there is one."""
@@ -68,22 +81,24 @@ class Reader:
         self._hashed_file: str | None = None
         self._counts_from_start: set[Format] = set()
         self.unmatched = {name for name, path in self._fields.items() if path}
-        self.replies: dict[str | None, Request] = {}
-        """The replies that were logged apart from their requests, by id."""
-        self.failed: set[str] = set()
-        """The ids of the requests whose replies are failures."""
+        self.replies = defaultdict[str | None, list[Request | None]](list)
+        """The replies that were logged apart from their requests, by id. None stands for a failure."""
         self.tools: dict[str, tuple[str, ...]] = {}
         """The tools of each file that lists only tools."""
 
     def requests_in(self, path: Path) -> Iterator[Request]:
         file = str(path)
-        for line, record in records_in(path, lambda names: self._format(tuple(names)) is not None):
+        for line, record in records_in(path, self._is_header):
             self._records += 1
             if isinstance(record, BrokenRecord):
                 self._summary.count_odd(CUT if record.is_cut else record.cause, f"{file}, line {line}")
                 continue
             with self._counting_odd(file, line):
                 yield from self._requests(record, file, line)
+
+    def _is_header(self, names: list[str]) -> bool:
+        heads = tuple(name.partition(".")[0].lower() for name in names if re.fullmatch(r"[\w.]+", name))
+        return bool(self._format(tuple(names)) or self._format(heads) or set(heads) & set(BODIES))
 
     @contextmanager
     def _counting_odd(self, file: str, line: int) -> Iterator[None]:
@@ -96,10 +111,10 @@ class Reader:
         if record.keys() == {"type", "function"}:
             self.tools[file] = (*self.tools.get(file, ()), *tools_of(record))
             return
-        for name in BODIES:
-            if name in record and isinstance(body := parsed(record[name]), dict):
-                record = body | {key: value for key, value in record.items() if value is not None}
-        if (format := self._format(tuple(record))) is None:
+        record = as_logged(record, self._fields.values())
+        # A table of calls to several APIs gives each row the columns of all.
+        own = tuple(key for key in record if key.lower() not in _OF_ONE_API or not is_gap(record[key]))
+        if (format := self._format(own) or self._format(tuple(record))) is None:
             raise ValueError(
                 "expected messages, prompt, hash_ids or a known format; map a field that has another name"
             )
@@ -107,7 +122,8 @@ class Reader:
         for entry in format.entries({respelt.get(key, key): value for key, value in record.items()}):
             if isinstance(entry, Skipped):
                 self._summary.skipped[entry.what] += 1
-                self.failed.update(filter(None, [entry.id]))
+                if entry.id:
+                    self.replies[entry.id].append(None)
                 continue
             with self._counting_odd(file, line):  # One record may hold many.
                 yield from self._entry_requests(self._found(entry, format), format, file, line)
@@ -126,14 +142,14 @@ class Reader:
         if "caveat" in found:
             self._summary.caveats[found["caveat"]] += 1
         if found.get("is_reply"):
-            self.replies |= {one.id: one for one in requests}
+            self.replies[request.id] += requests
             return []
         return requests
 
     def _find_format(self, keys: tuple[str, ...]) -> Format | None:
         lowered = {re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", key.strip()).lower() for key in keys}
         lowered |= {key.strip().lower() for key in keys}
-        is_mapped = any(_steps(self._fields.get(name, ""), keys) for name in _PROMPTS)
+        is_mapped = any(steps(self._fields.get(name, ""), keys) for name in _PROMPTS)
         known = (f for f in (*FORMATS, *LAST_RESORTS * (not is_mapped)) if f.matches(lowered))
         return next(known, OPENAI if is_mapped else None)
 
@@ -146,7 +162,8 @@ class Reader:
                 if inner and key not in entered:
                     entered[key] = parsed(entry.values[key])
                 value = value_at(entered[key], inner) if inner else entry.values[key]
-                if not _is_gap(value, name):
+                is_text = isinstance(value, str) and name in ("prompt", "output_text")
+                if is_text or not is_gap(value):  # A prompt may really be such a word as NULL.
                     found[name] = value
                     if name in ("time", "think_time"):
                         found[f"unit_of_{name}"] = unit_in(inner or key)
@@ -159,9 +176,11 @@ class Reader:
             (name, *step)
             for name, paths in field_paths.items()
             for path in paths.split("|")
-            for step in _steps(path, keys)
+            for step in steps(path, keys)
         ]
         read = {key for _, key, _ in lookups} | {*format.also_reads.split("|"), *BODIES}
+        heads = {key: key.partition(".")[0] for key in keys if "." in key}
+        read |= {*heads.values(), *(key for key, head in heads.items() if head.lower() in read)}
         self._summary.ignored_fields |= set(keys) - read
         return lookups
 
@@ -178,7 +197,7 @@ class Reader:
             request.input_tokens += apart
         for name in found.keys() & _NAMES:
             setattr(request, name, identifier(found[name]))
-        request.settings = {name: found[name] for name in SETTINGS if name in found} or None
+        request.settings = {name: _setting(found[name]) for name in SETTINGS if name in found} or None
         if found.get("is_own_record"):
             request.conversation = request.conversation or f"\0{self._records}"
         if request.output_tokens is None:
@@ -216,18 +235,18 @@ class Reader:
     def _with_prompts(self, request: Request, found: Record, format: Format) -> Iterator[Request]:
         """A list of prompts is several requests."""
         messages, prompt, system = found.get("messages"), found.get("prompt"), _system(found.get("system"))
-        tools = tuple(tools_of(parsed(found["tools"]))) if found.get("tools") else ()
+        tools = tuple(tools_of(parsed(found["tools"], is_prompt=True))) if found.get("tools") else ()
         if "prompt" in self._fields and prompt is not None:
             messages = None
         if messages is None and prompt is not None and (tools or _are_messages(prompt)):
             messages = prompt if _are_messages(prompt) else [{"role": "user", "content": prompt}]
         if messages is not None:
-            turns = messages if isinstance(messages, tuple) else turns_of(parsed(messages))
-            turns = (*turns[:-1], marked_at_end(turns[-1], found))
+            turns = messages if isinstance(messages, tuple) else turns_of(parsed(messages, is_prompt=True))
+            turns = (*turns[:-1], marked_at_end(turns[-1], request.settings))
             opening: list[Message] = [{"role": "system", "content": system}] if system else []
             request.messages, request.tools = (*opening, *turns), tools
             request.adds_turns = bool(found.get("adds_turns") or request.parent)
-            request.reply = _reply(found.get("reply"))
+            request.reply = _reply(parsed(found.get("reply")))
             yield request
         elif prompt is not None:
             texts = prompt if isinstance(prompt, list) and prompt else [prompt]
@@ -274,33 +293,17 @@ def _checked(request: Request) -> Request:
     return request
 
 
-def _is_gap(value: Any, name: str) -> bool:
-    """Whether it stands for a missing value, as NaN or NULL does. A prompt may really be such a word."""
-    if isinstance(value, str):
-        return value in _GAPS and name not in ("prompt", "output_text")
-    return value is None or value != value
-
-
-@lru_cache(MOST_SHAPES)
-def _plain(name: str) -> str:
-    """Alike for `output_tokens`, `outputTokens` and `Output Tokens`."""
-    return re.sub(r"(?<=.)[\s_()-]", "", name.lower())
+def _setting(value: Any) -> Any:
+    """A table has even a flag or a number as text."""
+    is_scalar = isinstance(value, str) and re.fullmatch(r"true|false|-?\d+(\.0)?", value.lower())
+    return json.loads(value.lower()) if is_scalar else parsed(value)
 
 
 @lru_cache(MOST_SHAPES)
 def _respellings(names: str, keys: tuple[str, ...]) -> dict[str, str]:
     """Maps each key that is one of these names in another spelling to that name."""
-    wanted = {_plain(name): name for name in names.split("|") if name and name not in keys}
-    return {key: wanted[_plain(key)] for key in keys if _plain(key) in wanted}
-
-
-def _steps(path: str, keys: tuple[str, ...]) -> list[tuple[str, str | None]]:
-    """The keys at which a path may start, in any spelling, each with the rest of the path."""
-    return [
-        (key, ".".join(path.split(".")[key.count(".") + 1 :]) or None)
-        for key in keys
-        if _plain(key) and _plain(f"{path}.").startswith(_plain(f"{key}."))
-    ]
+    wanted = {plain(name): name for name in names.split("|") if name and name not in keys}
+    return {key: wanted[plain(key)] for key in keys if plain(key) in wanted}
 
 
 def _are_messages(value: Any) -> bool:
@@ -308,7 +311,7 @@ def _are_messages(value: Any) -> bool:
 
 
 def _system(value: Any) -> str:
-    parts = parsed(value)
+    parts = parsed(value, is_prompt=True)
     has_blocks = isinstance(parts, list) and (
         value_at(parts, "0.type") == "text" or value_at(parts, "0.text")
     )

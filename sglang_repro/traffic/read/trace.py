@@ -5,10 +5,11 @@ import pickle
 import random
 import weakref
 from array import array
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 from numbers import Real
 from operator import attrgetter
 from pathlib import Path
@@ -132,7 +133,7 @@ class Trace:
         files, others = files_in(self._paths)
         summary.files = len(files)
         order: list[tuple[float, int]] = []
-        has_parents, untimed = False, 0
+        has_parents, untimed, asked = False, 0, Counter[str | None]()
         for file in files:
             times = [-math.inf]
             for request in with_progress(reader.requests_in(file), "Reading"):
@@ -140,6 +141,7 @@ class Trace:
                     name = getattr(request, self.by)
                     request.group = name and name.replace("\0", f"{file.name}, record ")
                 logged.append(request)
+                asked[request.id] += 1
                 times.append(times[-1] if request.time is None else request.time)
                 has_parents, untimed = has_parents or bool(request.parent), untimed + (request.time is None)
             numbered = [(time, len(order) + at) for at, time in enumerate(times[1:])]
@@ -155,13 +157,16 @@ class Trace:
             raise ValueError(f"no record has {paths[name]!r}, which was given for the field {name}")
         if 0 < untimed < len(logged):
             summary.caveats[NO_TIME] = untimed
-        if not logged:  # A batch's output alone has the lengths.
-            yield from _placed(iter(reader.replies.values()), Conversations(summary.caveats, False))
-            return
+        for name, replies in reader.replies.items():
+            if len(replies) > asked[name]:  # A request that failed was tried again.
+                replies[:] = filter(None, replies)
         order.sort(key=lambda one: one[0])
-        requests = (logged[index] for _, index in order)
-        joined = (_joined(one, reader, summary) for one in requests if one.id not in reader.failed)
-        yield from _placed(joined, Conversations(summary.caveats, has_parents))
+        requests = filter(None, (_joined(logged[index], reader, summary) for _, index in order))
+        left = (one for replies in reader.replies.values() for one in replies if one)
+        # Replies alone have the lengths. Beside their requests they would count each call twice.
+        alone = [] if logged else sorted(left, key=lambda one: one.time or 0)
+        yield from _placed(chain(requests, alone), Conversations(summary.caveats, has_parents))
+        summary.skipped += Counter("replies that name no request" for _ in left)
 
     def _is_in_window(self, request: Request) -> bool:
         if (self.since, self.until) == (None, None):
@@ -174,13 +179,18 @@ class Trace:
         return self.sample == 1 or random.Random(f"{self.seed} {request.conversation}").random() < self.sample
 
 
-def _joined(request: Request, reader: Reader, summary: ReadSummary) -> Request:
-    """Adds what other files say of the request: a batch's reply, or the tools of a benchmark's domain."""
-    if reader.replies and (reply := reader.replies.get(request.id)):
+def _joined(request: Request, reader: Reader, summary: ReadSummary) -> Request | None:
+    """Adds what other files say of the request: a batch's reply, or the tools of a benchmark's domain.
+
+    None if it failed. Batches may each use the same ids, so their replies are taken in turn.
+    """
+    if request.id and (replies := reader.replies.get(request.id)):
+        if (reply := replies.pop(0)) is None:
+            return None
         request.input_tokens, request.cached_tokens = reply.input_tokens, reply.cached_tokens
         request.written_tokens, request.long_written_tokens = reply.written_tokens, reply.long_written_tokens
         request.output_tokens = reply.output_tokens
-    elif reader.replies:
+    elif any(reader.replies):
         summary.caveats[NO_REPLY] += 1
     if request.messages and not request.tools and (reader.tools or TAU_BENCH.name in summary.formats):
         own = [file for file in reader.tools if Path(file).stem.rpartition("_")[2] in Path(request.file).stem]

@@ -13,6 +13,12 @@ UNITS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 # Since 1970, a number above each of these can only be in that unit.
 _EPOCH_FROM = (("ns", 1e17), ("us", 1e14), ("ms", 1e11), ("s", 1e9))
 MAX_PROMPT_TOKENS = 2**22
+_GAPS = {"NA", "N/A", "#N/A", "NaN", "nan", "NaT", "<NA>", "NULL", "null", "None", "\\N"}
+
+
+def is_gap(value: Any) -> bool:
+    """Whether it stands for a missing value, as NaN or NULL does."""
+    return value in _GAPS if isinstance(value, str) else value is None or value != value
 
 
 def parse_count(value: Any, what: str) -> int | None:

@@ -15,7 +15,7 @@ from sglang_repro.traffic.read.formats.format import (
 )
 from sglang_repro.traffic.read.values import identifier, parse_count
 
-USAGE = ("usage", "response.usage", "response.body.usage", "result.message.usage")
+USAGE = ("usage", "response.usage", "response.body.usage", "result.message.usage", "metadata.usage_object")
 # Up to this, the `max_tokens` of a bare request is taken for the length of its reply.
 LONGEST_MEANT = 256
 
@@ -81,7 +81,7 @@ def _bare(record: Record) -> list[Entry | Skipped]:
 
 def _responses(record: Record) -> list[Entry | Skipped]:
     text = record.get("input")
-    is_text = text and isinstance(text, str) and not isinstance(parsed(text), list)
+    is_text = text and isinstance(text, str) and not isinstance(parsed(text, is_prompt=True), list)
     return _answered(
         record,
         messages=[{"role": "user", "content": text}] if is_text else None,
@@ -134,7 +134,7 @@ LENGTHS = Format(
     "Lengths",
     lambda keys: "usage" in keys or (keys & _INPUTS and keys & _OUTPUTS),
     PATHS,
-    _answered,
+    lambda record: _answered(record, is_reply=bool(record.keys() & {"choices", "stop_reason", "output"})),
     also_reads=_READS,
     may_lack_prompts=True,
 )

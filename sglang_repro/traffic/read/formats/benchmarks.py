@@ -6,7 +6,7 @@ from typing import Any
 
 from sglang_repro.traffic.layout.synthetic_text import token_estimate
 from sglang_repro.traffic.read.formats.apis import PATHS
-from sglang_repro.traffic.read.formats.format import Entry, Format, Record, objects
+from sglang_repro.traffic.read.formats.format import Entry, Format, Record, objects, parsed
 from sglang_repro.traffic.read.messages import turns_of
 
 _TEXT = "prompt|instruction|question|input|context|content|text"
@@ -44,7 +44,7 @@ def _guidellm(record: Record) -> Iterator[Entry]:
 def _replies(record: Record) -> Iterator[Entry]:
     """A request for each reply in a whole conversation."""
     logged = record.get("traj", record.get("conversations"))
-    turns = turns_of(logged) if logged else ()
+    turns = turns_of(parsed(logged, is_prompt=True)) if logged else ()
     for at, turn in enumerate(turns):
         if turn["role"] == "assistant" and at and turns[at - 1]["role"] in ("user", "tool"):
             calls = [call["function"] for call in turn.get("tool_calls", ())]

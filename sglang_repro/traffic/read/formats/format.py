@@ -1,13 +1,19 @@
 """What describes a format: how to know it, where its fields are, and how a record holds requests."""
 
+import ast
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Set
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 Record = dict[str, Any]
 _FAILURE = re.compile(r"fail(ure|ed)|error(ed)?|[45]\d\d(\.0)?")
+_STRUCTURE = re.compile(r"""\[?\s*\{\s*(["'])""")
+_OF_PROMPT = re.compile(r"""["'](role["']\s*:|type["']\s*:\s*["'](text|function)|input_schema)""")
+MOST_SHAPES = 1024
 _TRUE, _FALSE = {"true", "t", "yes", "1", "1.0"}, {"", "false", "f", "no", "0", "none", "null", "nan", "{}"}
 
 
@@ -48,17 +54,29 @@ class Format:
     may_lack_prompts: bool = False
 
 
+@lru_cache(MOST_SHAPES)
+def plain(name: str) -> str:
+    """Alike for `output_tokens`, `outputTokens` and `Output Tokens`."""
+    return re.sub(r"(?<=.)[\s_()-]", "", name.lower())
+
+
+@lru_cache(16 * MOST_SHAPES)
+def steps(path: str, keys: tuple[str, ...]) -> list[tuple[str, str | None]]:
+    """The keys at which a path may start, in any spelling, each with the rest of the path."""
+    return [
+        (key, ".".join(path.split(".")[key.count(".") + 1 :]) or None)
+        for key in sorted(keys, key=lambda key: key != path)
+        if plain(key) and plain(f"{path}.").startswith(plain(f"{key}."))
+    ]
+
+
 def value_at(value: Any, path: str) -> Any:
     """A key may have dots of its own, a number indexes a list, and JSON in a string is entered."""
     value = parsed(value)
     if isinstance(value, dict):
-        if path in value:
-            return value[path]
-        end = path.find(".")
-        while end > 0:
-            if path[:end] in value and (found := value_at(value[path[:end]], path[end + 1 :])) is not None:
+        for key, inner in steps(path, tuple(value)):
+            if (found := value_at(value[key], inner) if inner else value[key]) is not None:
                 return found
-            end = path.find(".", end + 1)
     elif isinstance(value, list):
         index, _, rest = path.partition(".")
         if index.isdecimal() and int(index) < len(value):
@@ -66,14 +84,22 @@ def value_at(value: Any, path: str) -> Any:
     return None
 
 
-def parsed(value: Any) -> Any:
-    """Many exporters write an object or a list as JSON text."""
-    if isinstance(value, str) and value.startswith(("{", "[")):
-        try:
-            return json.loads(value)
-        except ValueError:
-            pass
+def parsed(value: Any, *, is_prompt: bool = False) -> Any:
+    """Many exporters write an object or a list as text. Half of a prompt's must not pass for its words."""
+    if not isinstance(value, str) or not value.startswith(("{", "[")):
+        return value
+    opening = _STRUCTURE.match(value)
+    with suppress(ValueError, SyntaxError, TypeError, MemoryError):
+        return json.loads(_python_as_json(value) if opening and opening[1] == "'" else value)
+    if is_prompt and opening and _OF_PROMPT.search(value):
+        raise ValueError("the prompt's JSON is broken or cut short; a spreadsheet keeps 32,767 characters")
     return value
+
+
+@lru_cache(8)
+def _python_as_json(text: str) -> str:
+    """A data frame's `to_csv` writes objects as Python prints them."""
+    return json.dumps(ast.literal_eval(text))
 
 
 def has_failed(record: Record) -> bool:
@@ -96,6 +122,6 @@ def _flags(record: Record, paths: str) -> set[str]:
 
 
 def objects(value: Any, what: str) -> list[Record]:
-    if not isinstance(value, list) or not all(isinstance(one, dict) for one in value):
+    if not isinstance(value := parsed(value), list) or not all(isinstance(one, dict) for one in value):
         raise ValueError(f"{what} must be a list of objects")
     return value

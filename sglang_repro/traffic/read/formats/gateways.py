@@ -21,7 +21,7 @@ from sglang_repro.traffic.read.formats.format import (
     reached_no_model,
     value_at,
 )
-from sglang_repro.traffic.read.values import parse_count
+from sglang_repro.traffic.read.values import is_gap, parse_count
 
 _GENERATES = re.compile(
     r"(?!a?(get|delete|cancel|list)_).*(completion|responses|messages|generate_content).*"
@@ -33,7 +33,7 @@ _NUMBERED = re.compile(r"(?:gen_ai\.prompt|llm\.request\.functions)\.\d+\..+")
 
 def _prompt_fields(value: Any, text_is_turn: bool = False) -> dict[str, Any]:
     """What a call was given: a text, its messages, or all its arguments."""
-    if not (given := parsed(value)):
+    if not (given := parsed(value, is_prompt=True)):
         return {}
     if isinstance(given, list) and all(isinstance(one, dict) for one in given):
         # LangChain's integration lists the tools on offer among the messages.
@@ -103,7 +103,7 @@ def _langfuse(record: Record) -> Iterator[Entry | Skipped]:
         found = [
             parse_count(n, name) or 0
             for name, n in counts.items()
-            if re.search(pattern, name) and not isinstance(n, dict | None)
+            if re.search(pattern, name) and not isinstance(n, dict) and not is_gap(n)
         ]
         return sum(found) if found else None
 
@@ -119,15 +119,15 @@ def _langfuse(record: Record) -> Iterator[Entry | Skipped]:
         tools = fields.get("tools") or _defined_tools(parsed(record.get("tool_definitions")))
         cache = {
             "cached_tokens": total("cached|cache_read"),
-            "written_tokens": total("cache_(creation|write)"),
+            "written_tokens": total("cache_(creation|write)|ephemeral"),
+            "long_written_tokens": total("_1h"),
         }
         yield Entry(record, fields | lengths | cache | {"tools": tools})
 
 
 def _otlp_value(value: Any) -> Any:
-    if not isinstance(value, dict) or not value:
-        return None
-    kind, inner = next(iter(value.items()))
+    kinds = value.items() if isinstance(value, dict) else ()
+    kind, inner = next((one for one in kinds if one[1] is not None), (None, None))
     if kind == "arrayValue":
         return list(map(_otlp_value, value_at(inner, "values") or ()))
     return _attributes(value_at(inner, "values")) if kind == "kvlistValue" else inner
@@ -191,6 +191,11 @@ def _otel(record: Record) -> Iterator[Entry | Skipped]:
             yield Entry(span | named | {"attributes": attributes}, known)
 
 
+def _settings_in(*places: str) -> dict[str, str]:
+    names = (*SETTINGS, "cache_salt")
+    return {name: "|".join(f"{at}.{name}|{at}.extra_body.{name}" for at in places) for name in names}
+
+
 LITELLM = Format(
     "LiteLLM",
     lambda keys: (
@@ -198,7 +203,7 @@ LITELLM = Format(
         or {"start_time", "call_type"} <= keys
     ),
     {
-        **{name: f"model_parameters.{name}|model_parameters.extra_body.{name}" for name in SETTINGS},
+        **_settings_in("model_parameters", "proxy_server_request"),
         "system": "model_parameters.system|model_parameters.instructions|system",
         "tools": "model_parameters.tools|model_parameters.functions|tools",
         "time": "startTime",
@@ -208,7 +213,6 @@ LITELLM = Format(
         **COUNTS,
         "max_tokens": "model_parameters.max_completion_tokens|model_parameters.max_tokens",
         "model": "model",
-        "cache_salt": "model_parameters.cache_salt|model_parameters.extra_body.cache_salt",
         "tenant": "metadata.user_api_key_team_id|team_id|end_user",
         "reply": "response.output",
     },
@@ -229,6 +233,7 @@ LANGFUSE = Format(
         and not keys & {"messages", "prompt"}
     ),
     {
+        **_settings_in("model_parameters", "input"),
         "tools": "model_parameters.tools",
         "record_id": "id",
         "time": "start_time",

@@ -47,7 +47,7 @@ MOONCAKE = Format(
     "Mooncake",
     lambda keys: keys & {"hash_ids", "input_length"} and not keys & {"messages", "prompt"},
     PATHS | {"hash_ids": "hash_ids", "block_size": "block_size", "think_time": "delay"},
-    lambda record: [Entry(record, {"caveat": WHOLE_PROMPTS if "session_id" in record else None})],
+    lambda row: [Entry(row, {"caveat": None if row.get("session_id") is None else WHOLE_PROMPTS})],
     time_unit="ms",
     may_lack_prompts=True,
 )
