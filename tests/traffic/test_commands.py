@@ -40,6 +40,11 @@ def explained(folder, *arguments):
     return json.loads(done.stdout)
 
 
+def draw_no_more(monkeypatch):
+    """A second page has the same figures, which take most of its time."""
+    monkeypatch.setattr("sglang_repro.analysis.report.traffic_page.as_png", lambda _: None)
+
+
 def measured(folder, *overrides):
     done = call("run", "repeats=1", "out=out", *overrides, cwd=folder)
     assert done.returncode == 0, done.stderr
@@ -106,10 +111,11 @@ def test_a_log_of_lengths_is_described_and_has_no_hit_rate(tmp_path):
     assert "nothing on prefixes" in (tmp_path / "page").read_text()
 
 
-def test_the_page_replaces_only_an_earlier_page(tmp_path, tiny_model):
+def test_the_page_replaces_only_an_earlier_page(tmp_path, tiny_model, monkeypatch):
     log = write_log(tmp_path / "a.jsonl", [{"hash_ids": [block]} for block in (7, 7 + 2**32)])
     for _ in range(2):
         assert explained(tmp_path, log, "--model", tiny_model, "--html", "page")["optimal_hit_rate"] == 0
+        draw_no_more(monkeypatch)
     (tmp_path / "empty.jsonl").touch()
     (tmp_path / "other.html").write_text("<!doctype html><title>Mine</title>")
     for name in ("a.jsonl", "empty.jsonl", "other.html"):
@@ -124,11 +130,12 @@ def test_an_expiry_that_hangs_on_the_unit_of_time_is_refused(tmp_path, tiny_mode
     assert "--time-unit" in call("explain", log, "--model", tiny_model, cwd=tmp_path).stderr
 
 
-def test_the_page_has_no_text_of_the_log_unless_asked_and_then_escapes_it(tmp_path):
+def test_the_page_has_no_text_of_the_log_unless_asked_and_then_escapes_it(tmp_path, monkeypatch):
     log = write_log(tmp_path / "log", chat_log("timestamp"))
     log.write_text(log.read_text().replace("It is", "<b>"))
     for name, options in (("hashed", []), ("kept", ["--keep-text"])):
         assert call("explain", log, "--html", name, *options, cwd=tmp_path).returncode == 0
+        draw_no_more(monkeypatch)
     hashed, kept = ((tmp_path / name).read_text() for name in ("hashed", "kept"))
     assert (hashed.count("<img"), "&lt;b&gt;" in hashed) == (2, False)
     assert "sha256" not in hashed  # A short excerpt could be guessed from its hash.
