@@ -75,6 +75,8 @@ def _checked(kind: str, grammar: str) -> str:
         matcher.compute_bitmask()
     if problem := matcher.get_error() or "".join(warnings[:1]):
         problem = problem.replace("<non-verbose/>", "").replace("NoExtensionBias", "nothing fits it")
+        # A place in a grammar that the user never saw, and its lines.
+        problem = re.sub(r"\Aat \d+\(\d+\): |\s+\d+ \| .*", "", problem, flags=re.DOTALL)
         problem = _ONE_OF if "coerce_one_of" in problem else " ".join(problem.split())[:300]
         raise ValueError(f"the {kind} is not supported: {problem}")
     return grammar

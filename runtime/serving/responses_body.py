@@ -24,6 +24,8 @@ class ResponsesBody(ChatBody):
     metadata: dict[str, Any] = Field(default_factory=dict)
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=0)
+    _own_choice: Any = None
+    """`tool_choice` as the client wrote it."""
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Self:
@@ -53,7 +55,9 @@ class ResponsesBody(ChatBody):
             case {"type": "allowed_tools", "tools": tools, **allowed}:
                 allowed["tools"] = _nested(tools, "function")
                 given["tool_choice"] = {"type": "allowed_tools", "allowed_tools": allowed}
-        return super().from_fields(given)
+        body = super().from_fields(given)
+        body._own_choice = fields.get("tool_choice") or "auto"
+        return body
 
     @property
     def limit(self) -> int | None:
@@ -67,7 +71,7 @@ class ResponsesBody(ChatBody):
                 {"type": "function", **one.function.model_dump(), "strict": one.function.strict}
                 for one in self.tools
             ],
-            "tool_choice": _flat(self.tool_choice),
+            "tool_choice": self._own_choice,
             "parallel_tool_calls": self.parallel_tool_calls is not False,
             "store": False,
         }
@@ -91,15 +95,6 @@ def _nested(value: Any, kind: str) -> Any:
         }
 
     return list(map(nest, value)) if isinstance(value, list) else nest(value)
-
-
-def _flat(choice: Any) -> Any:
-    match choice:
-        case {"type": "function", "function": {"name": name}}:
-            return {"type": "function", "name": name}
-        case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}:
-            return {"type": "allowed_tools", "mode": mode, "tools": list(map(_flat, tools))}
-    return choice
 
 
 def _messages(items: Any) -> list[dict[str, Any]]:

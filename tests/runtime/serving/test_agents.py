@@ -159,7 +159,7 @@ def test_the_next_turn_finds_the_call_in_the_cache(client):
                 "tools": [{"type": "function", "function": function("a", b={"not": {}})}],
                 "tool_choice": "required",
             },
-            "not supported",
+            r'not supported: failed to compile [^|]*"not"[^|]*$',
         ),
         ({"regex": "a"}, "regex leaves no room"),
         ({"messages": [ASK[0] | {"tool_calls": [named("now")]}]}, "user message cannot have tool_calls"),
