@@ -95,7 +95,7 @@ def test_retries_end(run_against):
 def test_a_silent_server_times_out(run_against):
     never = threading.Event()
     with pytest.raises(sgl.BackendError, match="Timeout"):
-        run_against(lambda _: never.wait(60) and (200, REPLY), ask, timeout=0.5, max_retries=0)
+        run_against(lambda _: never.wait(60) and (200, REPLY), ask, timeout=0.1, max_retries=0)
     never.set()
 
 
