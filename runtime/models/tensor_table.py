@@ -50,7 +50,9 @@ def load_part(load: Loader, part: str, names: list[str], layout: Collection[str]
         return ([Projection.whole(stem, one) for one in own] for own in each)
 
     match part, *names:
-        case "embedding", name:
+        case "embedding", name:  # Tied tensors are saved under either name.
+            only_head = "lm_head.weight" in load.weights and f"{name}.weight" not in load.weights
+            name = "lm_head" if only_head and config.tied_embeddings else name
             return load.embedding(name, config.vocabulary)
         case "position_embedding", name:
             return load.embedding(name, config.context_length)

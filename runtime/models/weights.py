@@ -1,16 +1,16 @@
 """A language model's tensors by name: a checkpoint's, or random ones."""
 
-import pickle
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from zipfile import is_zipfile
 
 import torch
 import transformers
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
 from sglang_repro.runtime.models.scaled_formats import FP8_TYPES, UNUSED_SCALES, widen_fp8, widen_mxfp4
 
@@ -32,15 +32,16 @@ class Weights:
         """All of them, by the names that the files give them."""
         self.dtype, largest, in_fp8 = torch.bfloat16, 0, []
         for file in files:
+            is_mapped = file.suffix == ".safetensors" or is_zipfile(file)
             for name, tensor in mapped(file).items():
-                self.stored[name] = partial(_read, file, name)
+                self.stored[name] = partial(_read, file, name) if is_mapped else tensor.detach
                 in_fp8 += [name] if tensor.dtype in FP8_TYPES else []
                 if tensor.numel() > largest and tensor.dtype in _FLOAT_TYPES:
                     self.dtype, largest = tensor.dtype, tensor.numel()
         self._join_scales(in_fp8, fp8_block)
         self._readers: dict[str, Reader] = {}
         for name, read in self.stored.items():
-            if name.endswith("lm_head.weight"):
+            if NESTED.sub("", name).removeprefix("model.") == "lm_head.weight":
                 self._readers["lm_head.weight"] = read
             elif NESTED.match(name) or not (nested or name.startswith("mtp.")):  # Those draft further tokens.
                 self._readers[NESTED.sub("model.", name)] = read
@@ -118,14 +119,15 @@ def _read(file: Path, name: str) -> torch.Tensor:
 
 
 def mapped(file: Path, *only: str) -> dict[str, torch.Tensor]:
-    """Nothing is read until it is used."""
+    """Nothing is read until it is used, unless the file is in the format that torch wrote before 1.6."""
     try:
         if file.suffix == ".safetensors":
             with safe_open(file, "pt") as tensors:
                 return {name: tensors.get_tensor(name) for name in only or tensors.keys()}
-        return dict(torch.load(file, "cpu", weights_only=True, mmap=True))
-    except (SafetensorError, RuntimeError, pickle.UnpicklingError) as error:
-        raise ValueError(f"cannot read {file}: {error}") from error
+        pickled = torch.load(file, "cpu", weights_only=True, mmap=is_zipfile(file))
+        return {name: pickled[name].detach() for name in only or pickled}
+    except Exception as error:  # A damaged pickle may raise anything.
+        raise ValueError(f"cannot read {file}: {type(error).__name__}: {error}") from error
 
 
 @contextmanager

@@ -51,7 +51,8 @@ def load_as_stored(load: Loader, survey: Survey) -> Any:
         if not any(is_within(name, unused) for unused in survey.unused):
             raise ValueError(f"the checkpoint lacks the tensor {name}")
     for name in sorted(report["unexpected_keys"]):
-        raise ValueError(f"the checkpoint has tensors that this model would ignore, such as {name}")
+        if not name.endswith(".masked_bias"):  # Old files hold this constant of the causal mask.
+            raise ValueError(f"the checkpoint has tensors that this model would ignore, such as {name}")
     for name in reversed(survey.unused):
         root.set_submodule(name, nn.Module())
     return root.requires_grad_(False)

@@ -137,7 +137,8 @@ def test_adapters_apply_to_a_model_that_is_not_one_call(cls, tiny_model, adapter
 
 def test_an_adapter_loads_from_the_hub_and_from_a_pickle(tiny_model, adapters, tmp_path, point_at):
     folder = shutil.copytree(adapters[0]["all"], tmp_path / "mirror/owner/adapter")
-    torch.save(load_file(folder / "adapter_model.safetensors"), folder / "adapter_model.bin")
+    tensors = load_file(folder / "adapter_model.safetensors")
+    torch.save({name: one.requires_grad_() for name, one in tensors.items()}, folder / "adapter_model.bin")
     (folder / "adapter_model.safetensors").unlink()
     with serving_hub(tmp_path / "mirror") as hub:
         point_at(hub.url)

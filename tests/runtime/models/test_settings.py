@@ -58,6 +58,38 @@ def test_the_weights_are_those_that_the_config_names(model, tiny_engine):
         assert engine.generate("The", greedy(4))["text"] == tiny_engine.generate("The", greedy(4))["text"]
 
 
+def test_only_the_models_own_head_is_taken_for_it(model, tiny_engine):
+    tensors = load_file(model / "model.safetensors")
+    save_file(tensors | {"mtp.lm_head.weight": -tensors["lm_head.weight"]}, model / "model.safetensors")
+    with sgl.Engine(model) as engine:
+        assert engine.generate("The", greedy(4))["text"] == tiny_engine.generate("The", greedy(4))["text"]
+
+
+def test_tied_weights_may_be_stored_as_the_head_alone(model):
+    tensors = load_file(model / "model.safetensors")
+    del tensors["model.embed_tokens.weight"]
+    save_file(tensors, model / "model.safetensors")
+    edit_config(model, tie_word_embeddings=True)
+    with sgl.Engine(model) as engine:
+        result = engine.generate(input_ids=PROMPT, sampling_params=greedy(4), return_logprob=True)
+    load_transformers(model).assert_greedy(PROMPT, result)
+
+
+def test_an_old_pickle_loads_with_its_masks(tmp_path):
+    judge = load_transformers(write_checkpoint(tmp_path, "gpt2"))
+    masks = {"bias": torch.ones(1, 1, 4, 4).tril(), "masked_bias": torch.tensor(-1e4)}
+    tensors = judge.model.state_dict() | {f"transformer.h.0.attn.{name}": one for name, one in masks.items()}
+    torch.save(tensors, file := tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    (tmp_path / "model.safetensors").unlink()
+    for name in ("native", "transformers"):
+        with sgl.Engine(tmp_path, model_impl=name) as engine:
+            result = engine.generate(input_ids=PROMPT, sampling_params=greedy(4), return_logprob=True)
+        judge.assert_greedy(PROMPT, result)
+    file.write_bytes(b"")
+    with pytest.raises(ValueError, match=r"cannot read .*pytorch_model\.bin"):
+        sgl.Engine(tmp_path)
+
+
 def test_a_reply_ends_at_any_end_of_text_that_a_file_names(model, tiny_engine):
     output = tiny_engine.generate("The fox", greedy(6))["output_ids"]
     opened = OpenedModel(str(model))
