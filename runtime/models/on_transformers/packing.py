@@ -17,18 +17,25 @@ from sglang_repro.runtime.kernels.operands import Matrix, Norm, Table
 from sglang_repro.runtime.kernels.reference import Kernels
 from sglang_repro.runtime.models.loader import Loader, Projection
 from sglang_repro.runtime.models.on_transformers.plug import Plug
-from sglang_repro.runtime.models.on_transformers.survey import Survey, are_experts, hollow, matrix_of
+from sglang_repro.runtime.models.on_transformers.survey import (
+    Survey,
+    are_experts,
+    hollow,
+    is_within,
+    matrix_of,
+)
 
 
 class Packer:
     def __init__(self, load: Loader, survey: Survey, root: Any, plug: Plug) -> None:
         self._load, self._ops, self._root, self._plug = load, load.ops, root, plug
-        self._called = survey.called
+        self._survey = survey
         self._modules = {name: module for name, module in root.named_modules() if name in survey.called}
 
     def pack(self) -> None:
         head = self._root.get_output_embeddings()
-        tied = {} if head is None else {head.weight: head}
+        is_plain = head is not None and matrix_of(head) is not None and head.bias is None
+        tied = {head.weight: head} if is_plain else {}
         for name, module in self._modules.items():
             if isinstance(module, nn.Embedding) and len(module.weight) >= self._load.config.vocabulary:
                 self._embedding(module, tied.pop(module.weight, None))
@@ -47,7 +54,9 @@ class Packer:
         _empty(module, "weight")
         if is_head or len(matrix) == load.config.experts:
             return load.sensitive(projection)
-        return (load if self._called[name] else load.unadapted).stacked([projection])
+        # Only the body runs while the rows' adapters are known.
+        takes_adapters = self._survey.called[name] and is_within(name, self._survey.body)
+        return (load if takes_adapters else load.unadapted).stacked([projection])
 
     def _embedding(self, module: Any, tied_head: Any) -> None:
         module.table = table = self._ops.pack_table(module.weight)
@@ -55,7 +64,7 @@ class Packer:
         own = () if type(module) is nn.Embedding else (type(module),)
         module.__class__ = type(type(module).__name__, (*own, _PackedEmbedding), {})
         _empty(module, "weight")
-        if tied_head is not None and tied_head.bias is None:
+        if tied_head is not None:
             matrix = self._ops.pack(table, sensitive=True) if isinstance(table, Tensor) else table
             tied_head.forward = partial(self._plug.linear, matrix)
             _empty(tied_head, "weight")

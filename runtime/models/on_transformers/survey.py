@@ -33,7 +33,7 @@ def generator_class(config: Any) -> Any:
 
 def matrix_of(module: nn.Module) -> Tensor | None:
     """[outputs, inputs], if the module does nothing but multiply by that and add a bias."""
-    if type(module).forward is nn.Linear.forward:
+    if type(module).forward is nn.Linear.forward or type(module).__name__ == "FalconLinear":
         return module.get_parameter("weight")
     return module.get_parameter("weight").T if type(module) is Conv1D else None
 
@@ -101,7 +101,8 @@ class Survey:
         if isinstance(module, nn.Conv1d):
             raise ValueError(f"it has state outside attention, in the convolution {name}")
         x = arguments[0] if arguments else None
-        self.called[name] = isinstance(x, Tensor) and x.shape[:-1] == (1, ROWS)
+        is_routed = "experts" in name.split(".")  # Without weights, all tokens go to the same ones.
+        self.called[name] = isinstance(x, Tensor) and x.shape[:-1].numel() == ROWS and not is_routed
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **handed: Any) -> Tensor:
         for name, value in handed.items():

@@ -95,6 +95,27 @@ def test_adapters_and_quantised_weights_work_as_in_our_file(tiny_model, tmp_path
     assert scores["transformers"] == pytest.approx(scores["native"], abs=0.15)
 
 
+@pytest.mark.parametrize(("family", "target"), [("falcon", "dense_4h_to_h"), ("opt", "fc1")])
+def test_adapters_reach_a_classs_own_linear_layer_and_one_given_flat_rows(family, target, tmp_path):
+    write_architecture(tmp_path, family)
+    judge = write_adapter(tmp_path / "own", tmp_path, target_modules=[target])
+    with small_engine(tmp_path, lora_paths={"own": tmp_path / "own"}) as engine:
+        judge.assert_greedy(PROMPT, reply(engine, lora_path="own"))
+
+
+def test_an_adapter_of_a_layer_within_the_head_is_refused(tmp_path):
+    write_architecture(tmp_path, "modernbert-decoder")
+    write_adapter(tmp_path / "own", tmp_path)
+    with pytest.raises(ValueError, match=r"targets lm_head\.dense"):
+        small_engine(tmp_path, lora_paths={"own": tmp_path / "own"})
+
+
+def test_a_tied_head_keeps_what_its_class_does_to_the_logits(tmp_path):
+    judge = write_architecture(tmp_path, "dory", tie_word_embeddings=True)
+    with small_engine(tmp_path) as engine:
+        judge.assert_greedy(PROMPT, reply(engine))
+
+
 def test_random_weights_are_the_same_as_in_our_file(tiny_model):
     results = []
     for name in ("native", "transformers"):
