@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import httpx2
+from cachetools import cached
 from huggingface_hub import constants
 from hydra._internal.hydra import Hydra
 from hydra._internal.sources_registry import SourcesRegistry
@@ -49,7 +50,7 @@ def library_shortcuts():
 
     def asked_once(ask):
         """Of the real Hub, about the default model."""
-        once = cache(ask)
+        once = cached({}, key=lambda *given, **options: repr((given, options)))(ask)
         return lambda name, *more, **options: (
             once if (name, constants.HF_HUB_CACHE) == (SMOLLM2, downloads) else ask
         )(name, *more, **options)
