@@ -1,7 +1,11 @@
 """A model as the simulator needs it: its config.json, and any tokenizer."""
 
+import re
+from array import array
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from sglang_repro.inputs.checkpoint import DEFAULT_MODEL, Checkpoint
@@ -10,7 +14,28 @@ from sglang_repro.inputs.tokenizer import Tokenizer
 from sglang_repro.runtime.models.llama import Llama
 from sglang_repro.runtime.models.registry import OpenedModel
 
+KEPT_PIECES = 2048
 BORROWED = f"The model has no tokenizer, so text is counted in the tokens of {DEFAULT_MODEL}."
+
+
+class RememberingTokenizer(Tokenizer):
+    """A chat's every turn repeats those before it, and tokenising them anew would take half of a simulation.
+
+    No token spans a separator, so the text is cut before each.
+    """
+
+    _cuts: re.Pattern[str] | None = None
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self._piece = lru_cache(KEPT_PIECES)(lambda text: array("i", Tokenizer.encode(self, text, False)))
+        if separators := self.separators():
+            self._cuts = re.compile(f"(?={'|'.join(map(re.escape, separators))})")
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        if add_special_tokens or self._cuts is None:
+            return super().encode(text, add_special_tokens)
+        return list(chain.from_iterable(map(self._piece, self._cuts.split(text))))
 
 
 class SimulatedModel(OpenedModel):
@@ -27,7 +52,7 @@ class SimulatedModel(OpenedModel):
             lender = Checkpoint(DEFAULT_MODEL, is_random=True)
             vocabulary = max(config.vocabulary, lender.config["vocab_size"])
             config = replace(config, vocabulary=vocabulary, eos_ids=frozenset())
-        self.tokenizer = Tokenizer(lender)
+        self.tokenizer = RememberingTokenizer(lender)
         self.config = config.with_eos_of(self.tokenizer)
 
     @property

@@ -4,14 +4,31 @@ from functools import partial
 import pytest
 
 import sglang_repro as sgl
+from sglang_repro.inputs.checkpoint import Checkpoint
 from sglang_repro.inputs.engine_rules import engine_file
+from sglang_repro.inputs.tokenizer import Tokenizer
 from sglang_repro.lang.interpreter import Environment
 from sglang_repro.lang.run import run_all
 from sglang_repro.runtime.simulation.cost import Overheads
 from sglang_repro.runtime.simulation.engine import SimulatedEngine
+from sglang_repro.runtime.simulation.model import RememberingTokenizer
+from tests.support.checkpoints import (
+    byte_level_tokenizer,
+    sentencepiece_tokenizer,
+    write_checkpoint,
+)
 
 PROMPTS = [f"{'The quick brown fox. ' * 8 if n % 2 else 'Answer: yes or no? ' * 8}{n}" for n in range(10)]
 EXACTLY = {"max_new_tokens": 5, "temperature": 0, "ignore_eos": True}
+
+
+@pytest.mark.parametrize("make", [byte_level_tokenizer, sentencepiece_tokenizer])
+def test_a_remembered_turn_has_the_tokens_that_it_has_in_the_whole_prompt(tmp_path, make):
+    write_checkpoint(tmp_path, make_tokenizer=make)
+    whole, cut = (kind(Checkpoint(tmp_path)) for kind in (Tokenizer, RememberingTokenizer))
+    mark = whole.separators()[-1]
+    for text in ("", "The fox", f"{mark}The fox{mark}{mark} jumps\n{mark}", f"a1\n{mark}The fox{mark}"):
+        assert cut.encode(text, False) == whole.encode(text, False)
 
 
 @pytest.mark.parametrize("settings", [{}, {"kv_tokens": 130}, {"cache_depth": 9}], ids=str)
