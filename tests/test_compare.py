@@ -1,6 +1,7 @@
 """The regression gate, and this project's own use of it."""
 
 import copy
+import itertools
 import json
 import os
 import shutil
@@ -243,6 +244,23 @@ def test_a_round_that_could_not_be_measured_fails(tmp_path):
     ResultFolder(cell.path).write_gap("mmlu", cell.config, BackendError("it crashed"))
     (cell.path / "result.json").unlink()
     assert worse_checks(tmp_path) == ["status"]
+
+
+@pytest.mark.parametrize("broken", [[0], [0, 1]])
+def test_a_sweeps_cell_that_could_never_be_measured_fails(tmp_path, broken):
+    def with_ranks(ranks, pool):
+        def change(result):
+            result["config"]["system"] |= {"tp": ranks, "kv_tokens": None}
+            result["system"]["kv_tokens"] = pool * ranks  # It follows the memory that was free.
+
+        return change
+
+    for (side, pool), ranks in itertools.product((("old", 100), ("new", 101)), (1, 2)):
+        copy_of_fixture(tmp_path / side / str(ranks), with_ranks(ranks, pool))
+    assert worse_checks(tmp_path) == []
+    for cell in map(load_cells(tmp_path / "new")[0].__getitem__, broken):
+        ResultFolder(cell.path).write_gap("mmlu", cell.config, ValueError("it does not load"))
+    assert worse_checks(tmp_path) == ["status"] * len(broken)
 
 
 def test_cells_are_told_apart_by_their_load_and_another_target_is_refused(tmp_path):

@@ -15,6 +15,7 @@ T = TypeVar("T")
 Key = TypeVar("Key")
 PUBLISHED_ANSWERS = "answers.jsonl"
 """What a published cell has in place of programs.jsonl. Only such cells are ever replaced."""
+NOTHING_ENDED = "no program ended in the time allowed"
 # What every reader relies on, in the parts of a result whose keys are not typed.
 RELIED_ON = {"system": ("name", "label"), "model": ("path",), "environment": ("commit", "hardware")}
 CONFIG = ("workload", "system", "model", "frontend", "mode", "rate", "scale", "concurrency", "seed", "device")
@@ -117,7 +118,8 @@ class Cell:
         """Why it is a gap, or else a program's error. A real failure goes before an unsupported call."""
         failures = (line["error"] for line in self.lines if line.get("error_kind") != "unsupported")
         refusals = (line["error"].partition(": ")[2] for line in self.lines if line["error"])
-        return next(filter(None, [self.result.get("reason"), *failures, *refusals]), None)
+        reasons = filter(None, [self.result.get("reason"), *failures, *refusals])
+        return next(reasons, None if self.is_measured else NOTHING_ENDED)
 
     @property
     def is_unsupported(self) -> bool:

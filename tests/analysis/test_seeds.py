@@ -42,6 +42,19 @@ def test_seeds_stay_pooled_and_paired_after_a_failure_and_a_resumption():
     assert ("router=session" in failed["System"], failed["Notes"]) == (True, "failed: it crashed")
 
 
+def test_a_sweep_that_was_interrupted_in_its_second_seed_stays_paired():
+    cells = [seeded(0, 1, **ARRIVALS), seeded(0, 2, "session", **ARRIVALS), seeded(1, 9, **ARRIVALS)]
+    cells[2].result["repeats"][0]["complete"] = False
+    ours, theirs = comparison_rows(cells)
+    assert (ours["Mean first token (s)"], ours["System"]) == ("1", "sglang-repro router=prefix")
+    assert theirs["Ours is faster by"] == "2.00x (one round) in mean latency"
+
+
+def test_the_only_cell_of_a_load_is_still_told_from_the_other_systems():
+    cells = [seeded(0, 1), seeded(0, 2, "session"), seeded(0, 1, **ARRIVALS)]
+    assert comparison_rows(cells)[2]["System"] == "sglang-repro router=prefix"
+
+
 def test_a_seed_that_changed_nothing_is_called_so():
     [row] = comparison_rows([seeded(seed, 1 + seed) for seed in (0, 1)])
     assert "SEED CHANGED NOTHING" in row["Notes"]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from sglang_repro.analysis.gate.counts import Row, Side, count_checks
 from sglang_repro.analysis.gate.times import TIMES, time_checks
-from sglang_repro.analysis.statistics.labels import of_workload, system_name, workload_name
+from sglang_repro.analysis.statistics.labels import name_by_settings, of_workload, system_name, workload_name
 from sglang_repro.results.cells import Cell
 
 # Outside lockstep, threads race for a step, which moves a few tokens from one count to the other.
@@ -35,7 +35,8 @@ def paired(old: list[Cell], new: list[Cell]) -> list[tuple[Side, Side]]:
     """Two lone results go together whatever their names. Others go by workload and system."""
     if len(old) == len(new) == 1:
         return [(old, new)]
-    olds, news = _by_name(old), _by_name(new)
+    # What could not be measured lacks the inputs that name it. Another round, or the other side, has them.
+    olds, news = _by_name(old, new), _by_name(new, old)
     if missing := [name for name, side in olds.items() if name not in news and side[0].is_measured]:
         raise ValueError(f"the new run has no result for {missing[0][0]} on {missing[0][1]}")
     pairs: list[tuple[Side, Side]] = [(one, news[name]) for name, one in olds.items() if one[0].is_measured]
@@ -67,26 +68,24 @@ def judge(
 
 
 def _why(unmeasured: list[Cell]) -> str:
-    return f": {(unmeasured[0].reason or 'no program ended')[:200]}"
+    return f": {unmeasured[0].reason!s:.200}"
 
 
-def _by_name(cells: list[Cell]) -> dict[tuple[str, ...], list[Cell]]:
+def _by_name(cells: list[Cell], other_side: list[Cell]) -> dict[tuple[str, ...], list[Cell]]:
     named: dict[tuple[str, ...], list[Cell]] = {}
-    # A round that could not be measured lacks the inputs that name it. Another round of its cell has them.
-    measured = {_settings(cell): cell for cell in cells if cell.is_measured}
+    measured = {_settings(cell): cell for cell in [*other_side, *cells] if cell.is_measured}
     twins = [cell if cell.is_measured else measured.get(_settings(cell), cell) for cell in cells]
     for original, cell in zip(cells, twins, strict=True):
         alike = of_workload(cell, twins)
-        varied = [
-            key for key in _inputs(cell) if any(_inputs(one)[key] != _inputs(cell)[key] for one in alike)
-        ]
-        name = cell.workload, system_name(cell, alike), json.dumps([_inputs(cell)[key] for key in varied])
+        inputs = [_inputs(one) for one in alike if one.is_measured]
+        varied = [own for key, own in _inputs(cell).items() if any(one[key] != own for one in inputs)]
+        name = cell.workload, name_by_settings(cell, alike), json.dumps(varied)
         named.setdefault(name, []).append(original)
     return named
 
 
 def _settings(cell: Cell) -> str:
-    return json.dumps(cell.config | {"out": None}, sort_keys=True)
+    return json.dumps(cell.config | {"out": None, "resume": None}, sort_keys=True)
 
 
 def _inputs(cell: Cell) -> dict[str, Any]:

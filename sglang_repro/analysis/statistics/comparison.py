@@ -5,7 +5,13 @@ from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean, geometric_mean, median
 
-from sglang_repro.analysis.statistics.labels import differences, run_settings, system_name, workload_name
+from sglang_repro.analysis.statistics.labels import (
+    differences,
+    is_same_system,
+    run_settings,
+    system_name,
+    workload_name,
+)
 from sglang_repro.analysis.statistics.pairing import (
     bits_of,
     in_groups,
@@ -53,8 +59,11 @@ OF_PACED = {
 
 def comparison_rows(cells: list[Cell]) -> list[dict[str, str]]:
     cells, rows = over_seeds(cells), []
-    for cell, group, shown in in_groups(cells):
-        names = {"Workload": workload_name(cell, cells), "System": system_name(cell, shown)}
+    listed = list(in_groups(cells))
+    for cell, group, shown in listed:
+        # A cell that is alone, as after Ctrl-C, is named as its system is in another group.
+        beside = [shown] if len(shown) > 1 else [one for twin, _, one in listed if is_same_system(cell, twin)]
+        names = {"Workload": workload_name(cell, cells), "System": system_name(cell, max(beside, key=len))}
         rows.append(names | _figures(cell, group))
     columns = ["Workload", "System", SPEED, *OF_PACED, LEAD, ROOFLINE, AGREEMENT, *TOKENS, "Notes"]
     titles = {name: name for name in columns if any(name in row for row in rows)}
@@ -78,8 +87,7 @@ def _lead(reference: Cell, cell: Cell) -> str:
 def _figures(cell: Cell, group: list[Cell]) -> dict[str, str]:
     result, reference = cell.result, reference_of(cell, group)
     if not cell.is_measured:
-        reason = cell.reason or "no program ended in the time allowed"
-        return {"Notes": f"{'unsupported' if cell.is_unsupported else 'failed'}: {reason[:200]}"}
+        return {"Notes": f"{'unsupported' if cell.is_unsupported else 'failed'}: {cell.reason!s:.200}"}
     notes, ratio, agreement = list(_own_notes(cell)), "", ""
     if reference is not None and reference is not cell:
         ratio = _lead(reference, cell)

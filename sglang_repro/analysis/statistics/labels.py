@@ -16,9 +16,19 @@ OF_THE_RUN = (
 
 
 def system_name(cell: Cell, group: list[Cell]) -> str:
-    namesakes = [other for other in group if other.label == cell.label]
-    name = " ".join([display_name(cell), *differences(cell, namesakes, _system_settings)])
-    return name + _pool(cell, namesakes)
+    return name_by_settings(cell, group) + _pool(cell, _namesakes(cell, group))
+
+
+def name_by_settings(cell: Cell, group: list[Cell]) -> str:
+    return " ".join([display_name(cell), *differences(cell, _namesakes(cell, group), _system_settings)])
+
+
+def is_same_system(cell: Cell, other: Cell) -> bool:
+    return cell.label == other.label and _system_settings(cell.config) == _system_settings(other.config)
+
+
+def _namesakes(cell: Cell, cells: list[Cell]) -> list[Cell]:
+    return [other for other in cells if other.label == cell.label]
 
 
 def variant_name(cell: Cell, reference: Cell) -> str:

@@ -23,8 +23,9 @@ def over_seeds(cells: Sequence[Cell]) -> list[Cell]:
     loads = grouped(cells, lambda cell: cell.settings_but(*SEEDS, *OWN_SETTINGS))
     pooled = []
     for group in grouped(cells, lambda cell: cell.settings_but(*SEEDS, "out", "resume")).values():
-        if len(set(map(_seeds_of, group))) == len(group) > 1:
-            load = sorted(loads[group[0].settings_but(*SEEDS, *OWN_SETTINGS)], key=_seeds_of)
+        load = sorted(loads[group[0].settings_but(*SEEDS, *OWN_SETTINGS)], key=_seeds_of)
+        has_seeds = len(group) > 1 or len({cell.settings_but(*OWN_SETTINGS) for cell in load}) > 1
+        if has_seeds and len(set(map(_seeds_of, group))) == len(group):
             measured = {_seeds_of(cell): cell for cell in group if cell.is_measured}
             rounds = [measured.get(seeds) for seeds in dict.fromkeys(map(_seeds_of, load))]
             group = [*([_pooled(rounds)] if measured else []), *(one for one in group if not one.is_measured)]
@@ -49,11 +50,14 @@ def _seeds_of(cell: Cell) -> str:
 
 
 def _pooled(by_round: list[Cell | None]) -> Cell:
-    cells = [cell for cell in by_round if cell]
-    rounds = [cell and {"metrics": cell.metrics, "counts": cell.result["counts"]} for cell in by_round]
-    result: dict[str, Any] = {**cells[0].result, **averaged([one for one in rounds if one], fmean)}
+    """A seed that was cut short in its first repeat would skew the mean."""
+    ran = [cell for cell in by_round if cell]
+    cells = [cell for cell in ran if any(one["complete"] for one in cell.result["repeats"])] or ran
+    figures = {cell.path: {"metrics": cell.metrics, "counts": cell.result["counts"]} for cell in cells}
+    rounds = [cell and figures.get(cell.path) for cell in by_round]
+    result: dict[str, Any] = {**cells[0].result, **averaged(list(figures.values()), fmean)}
     result["repeats"] = [{**(one or NOT_RUN), "complete": bool(one)} for one in rounds]
-    result["status"] = "ok" if all(cell.result["status"] == "ok" for cell in cells) else "partial"
+    result["status"] = "ok" if all(cell.result["status"] == "ok" for cell in ran) else "partial"
     if len(set(sweeps := [cell.result.get("sweep") for cell in cells])) > 1:  # It was resumed.
         result["sweep"] = str(sweeps)
     drawn = list(map(_what_a_seed_moves, cells))
