@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from urllib.parse import urljoin
 
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
@@ -258,9 +259,16 @@ def class_attribute(system: Mapping[str, Any], name: str) -> Any:
         return default
 
 
+def at_server(system: Mapping[str, Any], key: str) -> Any:
+    """A URL among a system's settings. A bare path is on the server of `base_url`."""
+    url = system.get(key)
+    return urljoin(str(system.get("base_url")), url) if str(url).startswith("/") else url
+
+
 def system_arguments(system: Mapping[str, Any]) -> dict[str, Any]:
     quoted = ("kv_tokens",) if "model" in system else ()  # A baseline has it under `model`.
-    return {key: value for key, value in system.items() if key not in (*_NOT_ARGUMENTS, *quoted)}
+    arguments = {key: value for key, value in system.items() if key not in (*_NOT_ARGUMENTS, *quoted)}
+    return arguments | {"flush_url": at_server(system, "flush_url")} if "flush_url" in system else arguments
 
 
 def system_factory(system: Mapping[str, Any]) -> partial[Any]:

@@ -66,6 +66,11 @@ def test_a_repeat_that_was_cut_short_stays_out_of_the_medians():
     assert (result["status"], result["counts"]["programs"], len(result["repeats"])) == ("partial", 2, 2)
 
 
+def test_so_does_one_in_which_the_system_was_down():
+    alone, beside = (build_result({}, [measured(GOOD), *more], 2) for more in ([], [measured(FAILED)]))
+    assert (beside["metrics"], beside["counts"]["failed"]) == (alone["metrics"], 1)
+
+
 @pytest.mark.parametrize(("name", "status"), [("lost_replicas", "partial"), ("retried_calls", "ok")])
 def test_no_median_hides_what_befell_one_repeat_of_four(name, status):
     repeats = [measure(Repeat([GOOD], 100.0, False, {name: count}), None, None) for count in (0, 1, 0, 0)]

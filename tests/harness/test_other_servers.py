@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
@@ -14,6 +15,7 @@ from sglang_repro.protocol import SamplingParams, finished
 from sglang_repro.results.migrations import warning_kinds
 from tests.lang.backends.scripted_api import forever, refusal, scripted_api, words
 from tests.support.commands import call, read_result
+from tests.support.servers import scripted_server
 
 SHAPE = ["workload=shared_prefix", "workload.size=3", "workload.shared=4", "workload.output=64"]
 
@@ -92,6 +94,27 @@ def test_a_comparison_of_servers_stores_and_shows_their_retries(tmp_path):
     cells = sorted(tmp_path.glob("out/*/result.json"))
     assert [read_result(cell.parent)[0]["counts"]["retried_calls"] for cell in cells] == [0, 2]
     assert "Calls retried: 2" in done.stderr
+
+
+def test_each_server_of_a_sweep_is_flushed_or_the_sweep_is_refused(tmp_path):
+    with ExitStack() as stack:
+        paths = [[], []]
+        old, new = (
+            stack.enter_context(scripted_server(lambda path, _, own=own: (own.append(path) or 200, {})))
+            for own in paths
+        )
+        sweep = ["-m", "system=openai", f"system.base_url='{old}/v1','{new}/v1'", "repeats=1", *SHAPE]
+        refused = call("run", *sweep, f"system.flush_url={new}/flush", "out=a", cwd=tmp_path)
+        assert ("only one of the servers" in refused.stderr, paths) == (True, [[], []])
+        call("run", *sweep, "system.flush_url=/flush", "out=b", cwd=tmp_path)
+    assert [own.count("/flush") for own in paths] == [1, 1]
+
+
+def test_a_sweep_fails_if_no_program_ended_in_time(tmp_path):
+    with scripted_api(lambda body: forever() if body["max_tokens"] == 64 else obedient(body)) as (url, _):
+        own = ["system=openai", f"system.base_url={url}", "time_cap=0.1"]
+        done = call("run", "-m", *own, *SHAPE, cwd=tmp_path)
+    assert (done.returncode, "no program ended" in done.stderr) == (1, True)
 
 
 def test_the_time_cap_holds_for_the_warm_up_too(tmp_path):

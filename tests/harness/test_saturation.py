@@ -14,7 +14,7 @@ from sglang_repro.harness.load.rate_search import RateSearch, capacity_of
 from sglang_repro.protocol import CallRecord, Generation, Usage
 
 
-def play(run, _):
+def play(run):
     """A task is the seconds that its one call takes."""
     load, running, due = run._load, [], 0.0
     free_at, tasks = [0.0] * load.backend.slots, load.workload.tasks

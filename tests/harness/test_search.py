@@ -12,6 +12,7 @@ from sglang_repro.protocol import SystemInfo, resolve
 from sglang_repro.results.cells import load_cells
 from sglang_repro.runtime.simulation.clock import VirtualClock
 from tests.support.commands import call, read_result
+from tests.support.results import made_up
 from tests.support.servers import serving
 
 PROGRAM = """
@@ -77,6 +78,23 @@ class Stalling(Queue):
         self._free_at = [self.clock.now() + 60 * (self._flushes == 0)]
 
 
+class Mortal(Queue):
+    """After so many calls it answers no more, or goes on without one of its replicas."""
+
+    def __init__(self, calls, loses_replica=False):
+        super().__init__()
+        self._left, self._loses_replica = calls, loses_replica
+
+    def submit_generate(self, request, on_progress=None):
+        self._left -= 1
+        if self._left < 0 and not self._loses_replica:
+            raise sgl.BackendError("it is down")
+        return super().submit_generate(request, on_progress)
+
+    def stats(self):
+        return {"lost_replicas": int(self._left < 0 and self._loses_replica)}
+
+
 def run(folder, *overrides, repeats=1, system="Queue", program=PROGRAM):
     (folder / "chat.py").write_text(program)
     own = [
@@ -123,6 +141,16 @@ def test_a_rate_that_only_a_short_run_gets_through_is_not_kept(tmp_path):
         (False, False),
     ]
     assert "Interval" not in row
+
+
+@pytest.mark.parametrize(("rate", "completed"), [(2, 2), (60, 6)])
+def test_one_long_pause_changes_neither_throughput_nor_cost(tmp_path, rate, completed):
+    program = BRIEF.replace("ignore_eos=True)", "ignore_eos=True) + sgl.pause(3600 * (n == 7))")
+    load = ["mode=arrivals", f"rate={rate}", "target.ttft=600", "price_per_hour=3.6", *SMALL]
+    run(tmp_path, *load, program=program)
+    metrics = read_result(tmp_path / "out")[0]["metrics"]
+    figures = [metrics["programs_per_s"], metrics["goodput"], 10 / metrics["cost_per_million_tokens"]]
+    assert figures == pytest.approx([completed] * 3, rel=0.02)
 
 
 def test_a_rate_that_was_slower_than_a_higher_one_is_tried_again(tmp_path):
@@ -175,6 +203,37 @@ def test_a_search_ends_at_a_program_that_fails_at_any_rate(tmp_path):
     done, _ = run(tmp_path, "mode=search", "target.ttft=9", "price_per_hour=1", repeats=3, program=program)
     (repeat,) = read_result(tmp_path / "out")[0]["repeats"]
     assert (done.returncode, len(repeat["steps"]), "Cost" in done.stdout) == (1, 2, False)
+
+
+@pytest.mark.parametrize("loses_replica", [False, True])
+def test_a_system_that_breaks_down_in_a_search_gets_no_capacity(tmp_path, loses_replica):
+    fault = ["+system.calls=150", f"+system.loses_replica={loses_replica}"]
+    done, (row,) = run(
+        tmp_path, "mode=search", "target.ttft=2", *SMALL, *fault, system="Mortal", program=BRIEF
+    )
+    result, _ = read_result(tmp_path / "out")
+    assert (result["metrics"]["capacity"], row["Highest rate"]) == (None, "none")
+    assert (result["status"], done.returncode) == (("partial", 0) if loses_replica else ("failed", 1))
+    assert ("replicas LOST" in row["Notes"]) == loses_replica
+
+
+@pytest.mark.parametrize(("calls", "lost"), [(0, [1, 1]), (15, [0, 1, 0])], ids=["warm-up", "repeat"])
+def test_a_lost_replica_is_counted_once_and_the_next_repeat_has_it_back(tmp_path, calls, lost):
+    fault = [f"+system.calls={calls}", "+system.loses_replica=true"]
+    run(tmp_path, *fault, system="Mortal", program=BRIEF, repeats=len(lost))
+    assert load_cells(tmp_path / "out")[0][0].tally("lost_replicas") == lost
+
+
+def test_a_rate_that_ended_early_costs_the_others_no_round():
+    def at(rate, *verdicts):
+        load = {"mode": "arrivals", "rate": rate, "target": {"ttft": 1, "share": 0.9, "seconds": None}}
+        cell = made_up([rate] * len(verdicts), config=load | {"price_per_hour": None})
+        for repeat, verdict in zip(cell.result["repeats"], verdicts, strict=True):
+            repeat["steps"] = [{"rate": rate, "verdict": verdict}]
+        return cell
+
+    (row,) = capacity_rows([at(1, *["ok"] * 3), at(2, "ok", "target", "target"), at(3, "failures")])
+    assert (row["Highest rate"], row["Interval"]) == ("1", "1 to 3")
 
 
 def test_a_target_that_an_idle_server_misses_has_no_capacity(tmp_path):

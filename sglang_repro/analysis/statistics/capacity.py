@@ -37,8 +37,8 @@ class Series(NamedTuple):
     def rounds(self) -> list[list[Step]]:
         """Each one's steps by rising rate, up to the first cell that never ran."""
         cells = list(takewhile(lambda cell: cell.result.get("repeats"), self.cells))
-        by_cell = [[steps_of(repeat, cell.config) for repeat in _counted(cell)] for cell in cells]
-        rounds = ([step for steps in one for step in steps] for one in zip(*by_cell, strict=False))
+        numbers = range(max((len(_counted(cell)) for cell in cells), default=0))
+        rounds = ([step for one in cells for step in steps_of(_round(one, n), one.config)] for n in numbers)
         return [sorted(steps, key=lambda step: step["rate"]) for steps in rounds]
 
 
@@ -141,7 +141,12 @@ def _why(step: Step) -> str:
 
 def _metrics_at(series: Series, rate: float, round_number: int) -> Metrics:
     cell = next(cell for cell in series.cells if cell.config["rate"] in (rate, None))
-    return _counted(cell)[round_number]["metrics"]
+    return _round(cell, round_number)["metrics"]
+
+
+def _round(cell: Cell, number: int) -> RepeatRecord:
+    """A rate that ended early, as an overloaded server's does, must not cost the others their rounds."""
+    return _counted(cell)[: number + 1][-1]
 
 
 def _counted(cell: Cell) -> list[RepeatRecord]:
@@ -175,6 +180,8 @@ def _labels(series: Series) -> Iterator[str]:
             yield "one pass through the workload, which is no steady state"
         if any(cell.tally("retried_calls")):
             yield "calls RETRIED"
+        if any(cell.tally("lost_replicas")):
+            yield "replicas LOST"
 
 
 def _describe(target: Settings) -> str:

@@ -83,6 +83,8 @@ class Repeat:
     """The CPU time that this process used."""
     server_samples: Sequence[Mapping[str, float | None]] = ()
     """What a server's /metrics said, each with the time `at` which it did."""
+    steady_s: float | None = None
+    """For a looped load: how long its programs would take of one that never ends. Rates are over this."""
 
     @property
     def duration_s(self) -> float:
@@ -149,7 +151,8 @@ class Recorder:
 
     def end(self, outcomes: Mapping[int, Outcome], stop: BaseException | None) -> Repeat:
         """`outcomes` are by their place in the workload, and `stop` is what interrupted it."""
-        backend, cpu_s, before = self.backend, time.process_time() - self._cpu_s, self._stats
+        backend, cpu_s = self.backend, time.process_time() - self._cpu_s
+        before = self._stats | {"lost_replicas": 0}  # One that was lost earlier is missing from this too.
         # After an interrupt the counts include unfinished programs' work, and asking would wait for a step.
         after = {} if stop else backend.stats()
         work = {name: count - before[name] for name, count in after.items() if name in before}

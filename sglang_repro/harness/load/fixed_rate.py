@@ -55,7 +55,7 @@ class FixedRateLoad:
         """Runs the programs with the longest calls alone. Returns the first that fails, as if too long."""
         sized = [task for task in self.workload.tasks if task.longest_call]
         for task in nlargest(IDLE_PROGRAMS, sized, key=lambda task: task.longest_call):
-            repeat = run_repeat([task], self.backend, 1, "longest", self.config.frontend, (), self._left_s())
+            repeat = run_repeat([task], self.backend, 1, "longest", self.config.frontend, (), self.left_s())
             if repeat.interrupted or repeat.outcomes[0].error:
                 return repeat, self._step(0, "cut short" if repeat.interrupted else "failures", repeat)
         return None
@@ -94,7 +94,7 @@ class FixedRateLoad:
             first_pass = random.SystemRandom().randrange(10**6) if self._is_warm else 0
             seed = self._seeds.getrandbits(32)
             run = _Run(self, rate, limit, first_pass, seed, is_long or self.is_always_long(rate))
-            repeat = run.play(self._left_s())
+            repeat = run.play()
             verdict = self._verdict(run, repeat)
             if verdict != "client" or run.ended_by != "full":
                 break
@@ -104,20 +104,26 @@ class FixedRateLoad:
             before_s = waited_s
         if verdict == "ok" and not is_long:
             self._limits = IN_FLIGHT_LIMITS[IN_FLIGHT_LIMITS.index(limit) :]
+        if rate and not repeat.interrupted:
+            # The wait for the last to end is no part of it: one long pause would multiply the cost.
+            ends = (one.started_at + one.in_system_s - repeat.started_at for one in repeat.outcomes)
+            behind_s = 0 if verdict == "ok" else max(ends)
+            repeat = replace(repeat, steady_s=max(len(repeat.outcomes) / rate, behind_s))
         return repeat, self._step(rate, verdict, repeat)
 
-    def _left_s(self) -> float | None:
+    def left_s(self) -> float | None:
         return self._deadline and self._deadline - time.monotonic()
 
     def _step(self, rate: float, verdict: Verdict, repeat: Repeat) -> Step:
         succeeded = [outcome for outcome in repeat.outcomes if not outcome.error]
         attained = Attainment(self.config.target, repeat.outcomes)
+        seconds = repeat.steady_s or repeat.duration_s
         is_judged = attained.requests and self.config.target.limits_requests
         return {
             "rate": rate,
             "verdict": verdict,
             "programs": len(repeat.outcomes),
-            "programs_per_s": len(succeeded) / repeat.duration_s if repeat.duration_s else None,
+            "programs_per_s": len(succeeded) / seconds if seconds else None,
             "attainment": attained.met / attained.requests if is_judged else None,
             **cast(Step, latencies(succeeded)),
         }
@@ -126,7 +132,7 @@ class FixedRateLoad:
         outcomes, target, is_full = repeat.outcomes, self.config.target, run.ended_by == "full"
         if repeat.interrupted:
             return "cut short"
-        if any(outcome.error for outcome in outcomes):
+        if any(outcome.error for outcome in outcomes) or repeat.work.get("lost_replicas"):
             return "failures"
         if does_unequal_work(repeat):
             return "unequal work"
@@ -161,14 +167,15 @@ class _Run:
         self._outcomes: dict[int, Outcome] = {}
         self._attained, self._latency_s, self._has_failed = Attainment(load.config.target), 0.0, False
 
-    def play(self, timeout_s: float | None) -> Repeat:
+    def play(self) -> Repeat:
         started_at, stop = self._recorder.begin(), None
         try:
             if self.rate:
-                run_open_loop(self._arrivals(started_at), self._clock, timeout_s)
+                run_open_loop(self._arrivals(started_at), self._clock, self._load.left_s())
             else:
                 for number in range(IDLE_PROGRAMS):
-                    run_open_loop([self._prepared(number, None)], self._clock, timeout_s)
+                    if not self._has_failed:
+                        run_open_loop([self._prepared(number, None)], self._clock, self._load.left_s())
         except (KeyboardInterrupt, TimeoutError) as error:
             stop = error
         with self._lock:

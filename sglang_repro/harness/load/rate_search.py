@@ -64,8 +64,9 @@ class RateSearch:
             if verdict == "cut short":
                 self._best = replace(self._best, interrupted=True, timed_out=repeat.timed_out)
                 return 0
-            for overruled in before:
-                overruled["is_tentative"] = True
+            if verdict == "failures" and not is_bad_input(repeat) and self._is_down():
+                return 0
+            _overrule(before)
             if verdict in ("ok", "unequal work") or not low:
                 self._best = repeat
             if verdict == "unequal work" or (is_bad_input(repeat) and not low):
@@ -79,6 +80,14 @@ class RateSearch:
             if not self._answers or next(runs) >= EVEN_STRIDES:
                 stride = min(stride**2, 4 if low else 2)
         return low
+
+    def _is_down(self) -> bool:
+        """Whether the system now fails even without load. It would then miss any rate, whatever it can do."""
+        idle, step = self._load.run(0)
+        if is_down := step["verdict"] in ("failures", "cut short"):
+            _overrule(self._steps)
+            self._best, self._steps = idle, [*self._steps, step]
+        return is_down
 
     def _try(self, rate: float, decides: bool) -> tuple[Repeat, Step]:
         repeat, step = self._play(rate, decides)
@@ -104,6 +113,11 @@ class RateSearch:
 def is_bad_input(repeat: Repeat) -> bool:
     """Whether a program failed through no fault of the system, and so would at any load."""
     return any(outcome.error_kind in ("unsupported", "other") for outcome in repeat.outcomes)
+
+
+def _overrule(steps: Sequence[Step]) -> None:
+    for step in steps:
+        step["is_tentative"] = True
 
 
 def _rounded(rate: float) -> float:

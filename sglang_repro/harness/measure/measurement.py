@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from rich.console import Console
 
-from sglang_repro.harness.config import MAX_OPEN_LOOP, RunConfig, factory
+from sglang_repro.harness.config import MAX_OPEN_LOOP, RunConfig, at_server, factory
 from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.harness.data.workload import Workload
 from sglang_repro.harness.load.arrivals import arrival_offsets
@@ -35,6 +35,7 @@ from sglang_repro.harness.systems.ceilings import best_of, variation_in
 from sglang_repro.harness.systems.environment import allow_connections, describe_environment, peak_memory_mb
 from sglang_repro.harness.systems.running import Systems, require_able, warn
 from sglang_repro.protocol import Ceilings, Span, System, Unsupported
+from sglang_repro.results.cells import NOTHING_ENDED
 from sglang_repro.results.folder import ResultFolder
 from sglang_repro.results.record import CallLine, ProgramLine, RepeatRecord, Result, Setup, Step
 
@@ -123,14 +124,14 @@ class Measurement:
             self._probes.append(found)
         timeout_s = config.time_cap and CUT_AT * config.time_cap - self._spent_s
         started_at = time.monotonic()
-        with watch_server(backend, config.system.get("metrics_url")) as samples:
+        with watch_server(backend, at_server(config.system, "metrics_url")) as samples:
             repeat, steps = self._play(backend, in_flight, timeout_s)
         self._spent_s += (took_s := time.monotonic() - started_at)
         if config.time_cap and self._spent_s + took_s > config.time_cap and not repeat.interrupted:
             self._planned = min(self._planned, len(self._repeats) + 1)
         self._store(replace(repeat, server_samples=samples), steps, backend, in_flight)
-        if repeat.timed_out:
-            systems.stop(config.system)  # It may still be busy.
+        if repeat.timed_out or repeat.work.get("lost_replicas"):
+            systems.stop(config.system)  # It may still be busy, or is not the system that was asked for.
         elif repeat.interrupted:
             raise KeyboardInterrupt
         is_refused = bool(steps) and is_bad_input(repeat)  # At any rate, and in any repeat.
@@ -172,9 +173,7 @@ class Measurement:
         if errors := [line for line in self.programs if line["error"]]:
             first = f"the first was {errors[0]['id']}: {errors[0]['error']}"
             return f"{len(errors)} of {len(self.programs)} program runs failed; {first}"
-        if not self.programs and "warm-up" in self._warnings:
-            return "the system finished neither its warm-up nor any program within time_cap"
-        return None
+        return None if self.programs else NOTHING_ENDED
 
     def _add_quality(self, systems: Systems) -> None:
         try:
@@ -242,7 +241,7 @@ class Measurement:
             record["metrics"]["capacity"] = capacity_of(steps)
         # A search that found no rate has only a run that tells nothing of what serving would cost.
         if (price := self._config.price_per_hour) and (not is_search or capacity_of(steps)):
-            add_costs(record, price)
+            add_costs(record, repeat, price)
 
     def _describe(self, backend: System) -> Setup:
         config, workload, info = self._config, self._workload, backend.info()

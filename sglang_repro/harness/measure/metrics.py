@@ -28,7 +28,7 @@ def measure(
     """Failed programs are counted, and their time is spent, but they add to no other figure."""
     succeeded = [outcome for outcome in repeat.outcomes if outcome.error is None]
     calls = [call for outcome in succeeded for call in outcome.calls]
-    duration = repeat.duration_s
+    duration, served_s = repeat.duration_s, repeat.steady_s or repeat.duration_s
     tokens = token_counts(calls)
     in_model = sum(span.finished_at - span.started_at for span in repeat.passes)
     # With overlap, the wait for a pass is a span of its own, with no sequences.
@@ -41,8 +41,8 @@ def measure(
         "complete": not repeat.interrupted,
         "metrics": {
             "duration_s": duration,
-            "programs_per_s": _ratio(len(succeeded), duration),
-            "output_tokens_per_s": _ratio(tokens["output_tokens"], duration),
+            "programs_per_s": _ratio(len(succeeded), served_s),
+            "output_tokens_per_s": _ratio(tokens["output_tokens"], served_s),
             "hit_rate": _ratio(tokens["cached_tokens"], tokens["prompt_tokens"]),
             "host_hit_rate": _ratio(work.get("host_cached_tokens"), tokens["prompt_tokens"]),
             "optimal_hit_rate": optimum,
@@ -56,7 +56,7 @@ def measure(
             **cast(Metrics, latencies(succeeded)),
             "itl_s": inter_token_latency(calls),
             "in_system_s": spread(outcome.in_system_s for outcome in succeeded),
-            "goodput": _ratio(attained.met, duration) if attained else None,
+            "goodput": _ratio(attained.met, served_s) if attained else None,
             "attainment": _ratio(attained.met, attained.requests) if attained else None,
             "graph_share": _ratio(work.get("graph_passes"), work.get("forward_passes")),
         },
@@ -72,10 +72,10 @@ def measure(
     }
 
 
-def add_costs(record: RepeatRecord, price_per_hour: float) -> None:
+def add_costs(record: RepeatRecord, repeat: Repeat, price_per_hour: float) -> None:
     metrics, counts = record["metrics"], record["counts"]
     prompt, output = counts["prompt_tokens"], counts["output_tokens"]
-    paid = price_per_hour * metrics["duration_s"] / 3600 * 1e6
+    paid = price_per_hour * (repeat.steady_s or repeat.duration_s) / 3600 * 1e6
     if prompt is not None and output is not None:
         metrics["cost_per_million_tokens"] = _ratio(paid, prompt + output)
         metrics["cost_per_million_output_tokens"] = _ratio(paid, output)

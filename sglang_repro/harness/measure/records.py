@@ -46,9 +46,15 @@ def program_line(outcome: Outcome, repeat: int, origin: float) -> ProgramLine:
     return line
 
 
+def counts_in_medians(repeat: RepeatRecord) -> bool:
+    """Not if it was cut short, or if the system was down: the median of two would then be half the truth."""
+    metrics = repeat["metrics"]
+    return repeat["complete"] and bool(metrics["programs_per_s"]) and metrics.get("capacity", 0) is not None
+
+
 def build_result(setup: Setup, repeats: list[RepeatRecord], planned: int) -> Result:
     complete = [repeat for repeat in repeats if repeat["complete"]]
-    counted = complete or repeats  # A repeat that was cut short would skew the medians.
+    counted = list(filter(counts_in_medians, repeats)) or complete or repeats
     programs, failed = (sum(repeat["counts"][name] for repeat in repeats) for name in ("programs", "failed"))
     figures, warm = _medians(counted), None
     if setup.get("system", {}).get("cache") == "warm" and len(counted) > 1 and "steps" not in counted[0]:

@@ -5,7 +5,7 @@ from typing import cast
 from rich.table import Table
 from rich.text import Text
 
-from sglang_repro.harness.measure.records import FAULT_COUNTS
+from sglang_repro.harness.measure.records import FAULT_COUNTS, counts_in_medians
 from sglang_repro.protocol import NO_CACHED_TOKENS
 from sglang_repro.results.cells import known, precision_of, quality_of, simulation_error_of, tokens_of
 from sglang_repro.results.record import Result, Spread
@@ -14,7 +14,7 @@ from sglang_repro.results.record import Result, Spread
 def summary_table(result: Result) -> Table:
     metrics, counts = result["metrics"], result["counts"]
     system, workload = result["system"], result["workload"]
-    rates = [repeat["metrics"]["programs_per_s"] or 0 for repeat in result["repeats"] if repeat["complete"]]
+    rates = [known(one["metrics"]["programs_per_s"]) for one in result["repeats"] if counts_in_medians(one)]
     is_median = len(rates) > 1 and "warm" not in result
     spread = f" (median of {len(rates)}; {min(rates):.3g} to {max(rates):.3g})" if is_median else ""
     kernels = system["kernels"] and " ".join(

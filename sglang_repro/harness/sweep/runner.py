@@ -6,8 +6,10 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from sglang_repro.harness.config import RunConfig, class_attribute
 from sglang_repro.harness.data.workload import Workload
@@ -33,6 +35,7 @@ class Sweep:
         for cell in cells:
             cell.config.check()
             require_same_cell(cell.path, asdict(cell.config))
+        _require_own_urls([cell.config.system for cell in cells])
         ignored = {"system": None, "frontend": None}
         self._groups = list(grouped(cells, lambda cell: json.dumps(asdict(cell.config) | ignored)).values())
         for group in self._groups:
@@ -93,6 +96,18 @@ class Sweep:
         ResultFolder(cell.path).write_gap(workload, asdict(cell.config), error)
         if not isinstance(error, Unsupported):
             self.failures.append(f"{cell.path.name}: {' '.join(str(error).split())}")
+
+
+def _require_own_urls(systems: list[dict[str, object]]) -> None:
+    """If only one of two servers were flushed, the other would win by its warm cache."""
+
+    def host(url: object) -> str:
+        return urlsplit(str(url)).netloc.rpartition("@")[2]
+
+    hosts = {host(system.get("base_url")) for system in systems}
+    for system, key in product(systems, ("flush_url", "metrics_url")):
+        if host(system.get(key)) in hosts - {"", host(system.get("base_url"))}:
+            raise ValueError(f"system.{key} is on only one of the servers; give just its path, from the /")
 
 
 def _require_unchanged(group: list[Cell]) -> None:

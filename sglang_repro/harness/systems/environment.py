@@ -7,6 +7,7 @@ import resource
 import subprocess
 import sys
 from contextlib import suppress
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,7 @@ def allow_connections(count: int) -> None:
         )
 
 
+@cache  # What is committed in the middle of a sweep is not the code that runs.
 def _source_version() -> dict[str, Any]:
     """This package's own commit: never that of a project which merely holds the virtual environment."""
     checkout = Path(__file__).resolve().parents[3]
