@@ -33,8 +33,10 @@ def compile_launches(capability, heads, dtype, head_norms):
         print(json.dumps({"target": capability, "kernel": kernel.__name__, "shared": binary.metadata.shared}))
 
     JITFunction.run = compile_only
+    kernels = TritonKernels(heads, CPU, dtype)
+    kernels._is_roomy = capability != 86  # As it would find on that GPU.
     try:
-        require_agreement(TritonKernels(heads, CPU, dtype), heads, seed=1, head_norms=head_norms)
+        require_agreement(kernels, heads, seed=1, head_norms=head_norms, odd_scoring=head_norms)
     except ArithmeticError:
         return
     raise AssertionError("nothing ran, and yet the results were right")
