@@ -42,24 +42,15 @@ def tree_of_chunks(rng: random.Random, count: int) -> list[Chunk]:
 
 
 def require_agreement(
-    kernels: Kernels,
-    heads: Heads,
-    *,
-    seed: int = 0,
-    chunks: int = 6,
-    window: int = POOL_SLOTS,
-    head_norms: bool = False,
-    share_prefixes: bool = True,
-    odd_scoring: bool = False,
-    recurrent: bool = True,
+    kernels: Kernels, heads: Heads, *, seed: int = 0, chunks: int = 6, recurrent: bool = True, **settings: Any
 ) -> dict[str, float]:
     """Returns each result's error, as a share of its largest value. Raises if one is too large.
 
-    `odd_scoring` gives attention a scale, a soft cap and sinks.
+    The other settings are those of `_Sample.results`.
     """
     tree = tree_of_chunks(random.Random(seed), chunks)
     actual, expected = (
-        sample.results(tree, heads, window, head_norms, share_prefixes, odd_scoring)
+        sample.results(tree, heads, **settings)
         | ({"the recurrent layers": sample.recurrence()} if recurrent else {})
         for sample in (_Sample(kernels, seed), _Sample(Kernels(), seed))
     )
@@ -79,11 +70,12 @@ class _Sample:
         self,
         chunks: list[Chunk],
         heads: Heads,
-        window: int,
-        head_norms: bool,
-        share_prefixes: bool,
-        odd_scoring: bool,
+        window: int = POOL_SLOTS,
+        head_norms: bool = False,
+        share_prefixes: bool = True,
+        odd_scoring: bool = False,
     ) -> dict[str, Tensor]:
+        """`odd_scoring` gives attention a scale, a soft cap and sinks."""
         batch = build_batch(chunks, self._kernels.device, share_prefixes=share_prefixes)
         ops, rows = self._kernels, len(batch.tokens)
         x = ops.rms_norm(self._random(rows, HIDDEN), self._norm(HIDDEN))

@@ -93,15 +93,18 @@ class GpuKernels(Kernels, ABC):
         return self.attend(q, cache, scoring)
 
     def mask(self, logits: Tensor, allowed: Mapping[int, bytes]) -> None:
-        if allowed:
-            (rows, vocabulary), bits = logits.shape, self._mask_bytes(logits, allowed)
-            rowwise.mask_tokens[rows, cdiv(vocabulary, BLOCK)](logits, bits, vocabulary, bits.shape[1], BLOCK)
+        if not allowed:
+            return
+        rows, vocabulary = logits.shape
+        bits = np.full((rows, width := cdiv(vocabulary, 8)), 0xFF, np.uint8)
+        for row, mask in allowed.items():
+            bits[row] = np.frombuffer(mask[:width].ljust(width, b"\0"), np.uint8)
+        on_device = upload(bits, self.device)
+        rowwise.mask_tokens[rows, cdiv(vocabulary, BLOCK)](logits, on_device, vocabulary, width, BLOCK)
 
     def hashes(self, keys: NDArray[np.uint32], count: int) -> Tensor:
-        y, on_device = (
-            torch.empty(len(keys), count, device=self.device),
-            upload(keys.view(np.int32), self.device),
-        )
+        y = torch.empty(len(keys), count, device=self.device)
+        on_device = upload(keys.view(np.int32), self.device)
         rowwise.hash_numbers[len(y), cdiv(count, BLOCK)](on_device, y, count, *HASH_FACTORS, BLOCK)
         return y
 
@@ -155,10 +158,3 @@ class GpuKernels(Kernels, ABC):
     def _dense_rows(self, x: Tensor) -> Tensor:
         """Rows may lie apart, as those of q, k and v do in their one product."""
         return (x if x[0].is_contiguous() else x.contiguous()).to(self.dtype)
-
-    def _mask_bytes(self, logits: Tensor, allowed: Mapping[int, bytes]) -> Tensor:
-        width = cdiv(logits.shape[1], 8)
-        bits = np.full((len(logits), width), 0xFF, np.uint8)
-        for row, mask in allowed.items():
-            bits[row] = np.frombuffer(mask[:width].ljust(width, b"\0"), np.uint8)
-        return upload(bits, self.device)
