@@ -61,5 +61,5 @@ def test_the_cascades_levels_give_the_references_attention(window, depth, monkey
     monkeypatch.setenv("PATH", "/usr/bin:/bin:/usr/local/cuda/bin")
     kernels = gpu_kernels("flashinfer", heads := Heads(4, 2, 64), device, torch.float16)
     assert sysconfig.get_path("scripts") in os.get_exec_path()  # For its ninja.
-    require_agreement(kernels, heads, seed=1, window=window)
+    require_agreement(kernels, heads, seed=1, window=window, recurrent=depth == 1)
     assert [levels for levels, _ in kernels._cascades] == [depth]

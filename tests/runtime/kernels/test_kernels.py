@@ -80,7 +80,7 @@ def test_a_rows_product_does_not_depend_on_its_batch(build):
 def test_attention_on_ragged_batches_and_deep_trees(build, seed, heads, size, window, head_norms, share, odd):
     settings = {"window": window, "head_norms": head_norms, "share_prefixes": share, "odd_scoring": odd}
     errors = require_agreement(
-        CpuKernels(build), Heads(*heads, size), seed=seed, chunks=1 + seed % 14, **settings
+        CpuKernels(build), Heads(*heads, size), seed=seed, chunks=1 + seed % 14, recurrent=False, **settings
     )
     assert errors["attention"] < 2e-5
 

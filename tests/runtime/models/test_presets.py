@@ -41,7 +41,7 @@ def test_a_preset_has_its_models_size_and_runs_on_random_weights_when_made_small
 
 def test_weights_that_cannot_fit_are_refused_before_they_are_made():
     with pytest.raises(ValueError, match=r"need [\d.]+ GB, and this machine has"):
-        sgl.Engine("huge", random_weights=True, shape=shape_of("llama-2-70b") | {"num_hidden_layers": 80_000})
+        sgl.Engine("huge", random_weights=True, shape=shape_of("llama-2-70b") | {"num_hidden_layers": 8_000})
 
 
 def test_a_model_without_a_preset_shape_can_be_made_smaller(tiny_model, tmp_path):

@@ -35,9 +35,10 @@ def draw_tokens(logits, count, temperature, top_p=1, top_k=-1):
     ],
 )
 def test_draws_follow_the_distribution(temperature, top_p, top_k, weights):
-    counts = Counter(draw_tokens(LOGITS, 2000, temperature, top_p, top_k))
+    draws = 2000 if sum(weights) > 1 else 200  # A single token needs no estimate of its share.
+    counts = Counter(draw_tokens(LOGITS, draws, temperature, top_p, top_k))
     for token, weight in enumerate(weights):
-        assert counts[token] / 2000 == pytest.approx(weight / sum(weights), abs=0.035 if weight else 0)
+        assert counts[token] / draws == pytest.approx(weight / sum(weights), abs=0.035 if weight else 0)
 
 
 def test_delays_are_exponential_and_independent_across_tokens_positions_and_seeds():
