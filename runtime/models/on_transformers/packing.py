@@ -17,19 +17,12 @@ from sglang_repro.runtime.kernels.operands import Matrix, Norm, Table
 from sglang_repro.runtime.kernels.reference import Kernels
 from sglang_repro.runtime.models.loader import Loader, Projection
 from sglang_repro.runtime.models.on_transformers.plug import Plug
-from sglang_repro.runtime.models.on_transformers.survey import (
-    Survey,
-    are_experts,
-    hollow,
-    is_within,
-    matrix_of,
-)
+from sglang_repro.runtime.models.on_transformers.survey import Survey, are_experts, hollow, matrix_of
 
 
 class Packer:
     def __init__(self, load: Loader, survey: Survey, root: Any, plug: Plug) -> None:
-        self._load, self._ops, self._root, self._plug = load, load.ops, root, plug
-        self._survey = survey
+        self._load, self._ops, self._survey, self._root, self._plug = load, load.ops, survey, root, plug
         self._modules = {name: module for name, module in root.named_modules() if name in survey.called}
 
     def pack(self) -> None:
@@ -54,9 +47,7 @@ class Packer:
         _empty(module, "weight")
         if is_head or len(matrix) == load.config.experts:
             return load.sensitive(projection)
-        # Only the body runs while the rows' adapters are known.
-        takes_adapters = self._survey.called[name] and is_within(name, self._survey.body)
-        return (load if takes_adapters else load.unadapted).stacked([projection])
+        return (load if self._survey.takes_adapters(name) else load.unadapted).stacked([projection])
 
     def _embedding(self, module: Any, tied_head: Any) -> None:
         module.table = table = self._ops.pack_table(module.weight)

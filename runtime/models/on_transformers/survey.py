@@ -76,6 +76,10 @@ class Survey:
         self.body_output = self._outputs[self.body]
         self.unused = [one for one in self.unused if not any(is_within(name, one) for name in self.called)]
 
+    def takes_adapters(self, name: str) -> bool:
+        """Only the body runs while the rows' adapters are known."""
+        return self.called[name] and is_within(name, self.body)
+
     def _without_weights(self) -> Any:
         with torch.device("meta"):
             settings = {"attn_implementation": "eager", "dtype": torch.float32}
