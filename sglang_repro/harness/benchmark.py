@@ -55,9 +55,7 @@ def main() -> None:
                     repeat = run_repeat(tasks, api, concurrency, "calls")
                     if errors := [outcome.error for outcome in repeat.outcomes if outcome.error]:
                         raise SystemExit(f"error: {errors[0]}")
-                    costs.append(
-                        (max(one.finished_at for one in repeat.outcomes) - repeat.started_at) / CALLS
-                    )
+                    costs.append(repeat.duration_s / CALLS)
                 print(f"{concurrency} at a time: {statistics.median(costs) * 1e3:.2f} ms a call")
 
 

@@ -15,6 +15,7 @@ T = TypeVar("T")
 Key = TypeVar("Key")
 PUBLISHED_ANSWERS = "answers.jsonl"
 """What a published cell has in place of programs.jsonl. Only such cells are ever replaced."""
+LIMITED = ("seconds", "ttft", "tpot")
 NOTHING_ENDED = "no program ended in the time allowed"
 # What every reader relies on, in the parts of a result whose keys are not typed.
 RELIED_ON = {"system": ("name", "label"), "model": ("path",), "environment": ("commit", "hardware")}
@@ -93,6 +94,12 @@ class Cell:
     @property
     def is_paced(self) -> bool:
         return self.config["mode"] == "arrivals" or bool(self.config["workload"].get("timed"))
+
+    @property
+    def is_looped(self) -> bool:
+        """It was held to a target at some rate, for as many programs as that took."""
+        target = self.config.get("target") or {}
+        return self.config["mode"] in ("arrivals", "search") and any(map(target.get, LIMITED))
 
     @property
     def speeds(self) -> dict[int, float]:

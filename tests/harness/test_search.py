@@ -8,6 +8,7 @@ import pytest
 import sglang_repro as sgl
 from sglang_repro.analysis.figures.latency_by_load import load_figure
 from sglang_repro.analysis.statistics.capacity import capacity_rows
+from sglang_repro.analysis.statistics.comparison import comparison_rows
 from sglang_repro.protocol import SystemInfo, resolve
 from sglang_repro.results.cells import load_cells
 from sglang_repro.runtime.simulation.clock import VirtualClock
@@ -234,6 +235,14 @@ def test_a_rate_that_ended_early_costs_the_others_no_round():
 
     (row,) = capacity_rows([at(1, *["ok"] * 3), at(2, "ok", "target", "target"), at(3, "failures")])
     assert (row["Highest rate"], row["Interval"]) == ("1", "1 to 3")
+
+
+def test_two_searches_that_played_more_and_fewer_programs_did_no_unequal_work():
+    search = {"mode": "search", "target": {"ttft": 1}}
+    ours = made_up([1], config=search, capacity=1, output_tokens=100, roofline={"limit_s": 9})
+    theirs = made_up([2], system={"name": "vllm"}, config=search, capacity=2, output_tokens=200)
+    _, row = comparison_rows([ours, theirs])
+    assert ("UNEQUAL" in row["Notes"], row["Share of roofline"]) == (False, "n/a")
 
 
 def test_a_target_that_an_idle_server_misses_has_no_capacity(tmp_path):

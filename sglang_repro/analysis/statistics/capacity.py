@@ -43,7 +43,7 @@ class Series(NamedTuple):
 
 
 def all_series(cells: list[Cell]) -> list[Series]:
-    aimed = [cell for cell in cells if _is_aimed(cell) and not cell.result.get("is_companion")]
+    aimed = [cell for cell in cells if cell.is_looped and not cell.result.get("is_companion")]
     found = []
     for first, *rest in grouped(aimed, lambda cell: cell.settings_but("rate", "out", "resume")).values():
         workload = " ".join([first.workload, *differences(first, of_workload(first, aimed), _load_settings)])
@@ -190,11 +190,6 @@ def _describe(target: Settings) -> str:
     if target["seconds"]:
         parts.append("{metric} within {seconds:g} s".format(**target))
     return "; ".join(parts)
-
-
-def _is_aimed(cell: Cell) -> bool:
-    target = cell.config.get("target") or {}
-    return cell.config["mode"] in ("arrivals", "search") and any(map(target.get, ("seconds", *LIMITS)))
 
 
 def _load_settings(config: Settings) -> Settings:

@@ -98,7 +98,8 @@ def _figures(cell: Cell, group: list[Cell]) -> dict[str, str]:
         return paced | {LEAD: ratio, "Notes": "; ".join(notes)}
     shown = ["n/a" if count is None else f"{count:,.0f}" for count in tokens_of(result).values()]
     # Another system's limit is that of the same programs on our engine.
-    limit = (least_limit(cell) or least_limit(reference or cell)) if result["status"] == "ok" else None
+    alike = cell if cell.is_looped else reference or cell
+    limit = (least_limit(cell) or least_limit(alike)) if result["status"] == "ok" else None
     if limit and limit > PAST_THE_LIMIT * result["metrics"]["duration_s"]:
         notes.append("PAST THE LIMIT: it did less work, or on other hardware")
     share = f"{limit / result['metrics']['duration_s']:.0%}" if limit else "n/a"

@@ -91,8 +91,8 @@ def bits_of(cell: Cell) -> str:
 
 
 def unequal_work(cell: Cell, reference: Cell) -> Iterator[tuple[str, float]]:
-    """Each kind of token that it has more or fewer of, and by what share."""
-    for kind in ("prompt", "output"):
+    """Each kind of token that it has more or fewer of, and by what share. A looped load has no fixed work."""
+    for kind in () if cell.is_looped else ("prompt", "output"):
         ours, theirs = tokens_of(reference.result)[kind], tokens_of(cell.result)[kind]
         if ours and theirs is not None and abs(ours - theirs) > MOST_UNEQUAL_WORK * ours:
             yield kind, theirs / ours - 1

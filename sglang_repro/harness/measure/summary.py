@@ -96,7 +96,7 @@ def _of_load(result: Result) -> dict[str, str]:
         )
     if (goodput := metrics.get("goodput")) is not None:
         rows["Goodput"] = f"{goodput:.3g} requests/s; {_show(metrics['attainment'], '.1%')} met the target"
-    if (cost := metrics.get("cost_per_million_tokens")) is not None and metrics.get("capacity", True):
+    if (cost := metrics.get("cost_per_million_tokens")) is not None:
         output = _show(metrics["cost_per_million_output_tokens"], ".3g")
         rows["Cost"] = f"{cost:.3g} for a million tokens, or {output} for a million output tokens"
     if host := metrics.get("host_hit_rate"):
