@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 
 import pytest
@@ -11,6 +11,7 @@ import sglang_repro as sgl
 from sglang_repro.harness.data.workload import Task
 from sglang_repro.harness.load.driver import Outcome, Repeat, run_repeat
 from sglang_repro.harness.measure.warnings import warnings_of
+from sglang_repro.harness.sweep import alternating
 from sglang_repro.protocol import SamplingParams, finished
 from sglang_repro.results.migrations import warning_kinds
 from tests.lang.backends.scripted_api import forever, refusal, scripted_api, words
@@ -87,7 +88,9 @@ def test_retries_are_counted_and_shown(tmp_path):
     assert (said(result, "Latencies include"), said(result, "unequal work")) == (2, 0)
 
 
-def test_a_comparison_of_servers_stores_and_shows_their_retries(tmp_path):
+def test_a_comparison_of_servers_stores_and_shows_their_retries(tmp_path, monkeypatch):
+    monkeypatch.setattr(alternating, "_run", lambda command: call("run", *command[3:], cwd=tmp_path))
+    monkeypatch.setattr("sglang_repro.command._configs_without_secrets", nullcontext)  # It does not nest.
     with scripted_api(obedient) as (old, _), scripted_api(every_third_refused()) as (new, _):
         options = ["--rounds", 3, "--least-slowdown", "inf", "--out", "out", *SHAPE, "mode=latency"]
         done = call("compare", "--servers", old, new, *options, cwd=tmp_path)

@@ -152,7 +152,7 @@ class Recorder:
     def end(self, outcomes: Mapping[int, Outcome], stop: BaseException | None) -> Repeat:
         """`outcomes` are by their place in the workload, and `stop` is what interrupted it."""
         backend, cpu_s = self.backend, time.process_time() - self._cpu_s
-        before = self._stats | {"lost_replicas": 0}  # One that was lost earlier is missing from this too.
+        before = {**self._stats, "lost_replicas": 0}  # One that was lost earlier is missing from this too.
         # After an interrupt the counts include unfinished programs' work, and asking would wait for a step.
         after = {} if stop else backend.stats()
         work = {name: count - before[name] for name, count in after.items() if name in before}
