@@ -156,6 +156,11 @@ def explained(options: argparse.Namespace, constants: set[str]) -> tuple[dict[st
     too_long, warnings = too_long_prompts(
         dict(explanation.lengths), config.context_length if config else math.inf
     )
+    unpriced = len(explanation.lengths["prompt"]) - len(explanation.lengths["output"])
+    if summary and unpriced > 0 and (options.output_price or options.price_file):
+        warnings.append(
+            f"{plural(unpriced, 'request')} logged no reply's length, so the cost leaves that out"
+        )
     counts = {
         "too_long": too_long,
         "counted_tokens": {"ours": check.ours, "log": check.logged} if check.logged else None,

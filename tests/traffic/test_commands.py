@@ -51,6 +51,16 @@ def measured(folder, *overrides):
     return read_result(folder / "out")
 
 
+def test_replies_are_priced_and_those_of_unknown_length_are_named(tmp_path):
+    log = write_log(tmp_path / "log.jsonl", [{"prompt": "a", "output_tokens": 500}, {"prompt": "b"}])
+    plain, priced = (
+        explained(tmp_path, log, "--prices", "1", "1", *more) for more in ([], ["--output-price=2"])
+    )
+    assert priced["cost"] - plain["cost"] == pytest.approx(500 * 2 / 1e6)
+    assert plain["warnings"] == []
+    assert priced["warnings"] == ["1 request logged no reply's length, so the cost leaves that out"]
+
+
 @pytest.mark.parametrize("fault", [None, *FAULTS])
 def test_the_top_finding_names_the_fault_and_the_engine_bears_out_the_prediction(tmp_path, fault):
     log = write_log(tmp_path / "log.jsonl", chat_log(fault, conversations=8, turns=4))
