@@ -4,9 +4,11 @@ import re
 from array import array
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache
 from itertools import chain
+from threading import Lock
 from typing import Any
+
+from cachetools import LRUCache, cached
 
 from sglang_repro.inputs.checkpoint import DEFAULT_MODEL, Checkpoint
 from sglang_repro.inputs.model_config import ModelConfig
@@ -14,7 +16,7 @@ from sglang_repro.inputs.tokenizer import Tokenizer
 from sglang_repro.runtime.models.llama import Llama
 from sglang_repro.runtime.models.registry import OpenedModel
 
-KEPT_PIECES = 2048
+KEPT_TOKENS = 2**22
 BORROWED = f"The model has no tokenizer, so text is counted in the tokens of {DEFAULT_MODEL}."
 
 
@@ -28,7 +30,8 @@ class RememberingTokenizer(Tokenizer):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        self._piece = lru_cache(KEPT_PIECES)(lambda text: array("i", Tokenizer.encode(self, text, False)))
+        remembered = cached(LRUCache(KEPT_TOKENS, len), lock=Lock())
+        self._piece = remembered(lambda text: array("i", Tokenizer.encode(self, text, False)))
         if separators := self.separators():
             self._cuts = re.compile(f"(?={'|'.join(map(re.escape, separators))})")
 
