@@ -28,17 +28,17 @@ class Recorder:
 
     @contextmanager
     def span(self, name: Literal["plan", "model", "absorb"], chunks: Sequence[Chunk] = ()) -> Iterator[None]:
-        spans, started_at = self._spans, self._clock.now()
+        if (spans := self._spans) is None:
+            yield
+            return
         unseen = {image for chunk in chunks for image in chunk.images if not image.is_encoded}
+        started_at = self._clock.now()
         yield
-        if spans is not None:
-            finished_at, tokens = self._clock.now(), sum(len(chunk.tokens) for chunk in chunks)
-            operations, size = self._demand(chunks) if chunks else (0, 0)
-            operations += sum(image.operations for image in unseen if image.is_encoded)
-            counters = self._counters(self._stats(), tokens) if chunks and self._stats else None
-            spans.append(
-                Span(name, started_at, finished_at, tokens, len(chunks), operations, size, 0, counters)
-            )
+        finished_at, tokens = self._clock.now(), sum(len(chunk.tokens) for chunk in chunks)
+        operations, size = self._demand(chunks) if chunks else (0, 0)
+        operations += sum(image.operations for image in unseen if image.is_encoded)
+        counters = self._counters(self._stats(), tokens) if chunks and self._stats else None
+        spans.append(Span(name, started_at, finished_at, tokens, len(chunks), operations, size, 0, counters))
 
     def _counters(self, now: Mapping[str, int], tokens: int) -> dict[str, int]:
         before, self._before = self._before, now
