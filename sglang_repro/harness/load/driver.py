@@ -84,11 +84,16 @@ class Repeat:
     server_samples: Sequence[Mapping[str, float | None]] = ()
     """What a server's /metrics said, each with the time `at` which it did."""
     steady_s: float | None = None
-    """For a looped load: how long its programs would take of one that never ends. Rates are over this."""
+    """For a looped load: how long its programs would take of one that never ends."""
 
     @property
     def duration_s(self) -> float:
         return max((one.finished_at for one in self.outcomes), default=self.started_at) - self.started_at
+
+    @property
+    def served_s(self) -> float:
+        """The time that rates and costs are over."""
+        return self.steady_s or self.duration_s
 
     @property
     def passes(self) -> list[Span]:

@@ -117,13 +117,12 @@ class FixedRateLoad:
     def _step(self, rate: float, verdict: Verdict, repeat: Repeat) -> Step:
         succeeded = [outcome for outcome in repeat.outcomes if not outcome.error]
         attained = Attainment(self.config.target, repeat.outcomes)
-        seconds = repeat.steady_s or repeat.duration_s
         is_judged = attained.requests and self.config.target.limits_requests
         return {
             "rate": rate,
             "verdict": verdict,
             "programs": len(repeat.outcomes),
-            "programs_per_s": len(succeeded) / seconds if seconds else None,
+            "programs_per_s": len(succeeded) / repeat.served_s if repeat.served_s else None,
             "attainment": attained.met / attained.requests if is_judged else None,
             **cast(Step, latencies(succeeded)),
         }

@@ -28,7 +28,7 @@ def measure(
     """Failed programs are counted, and their time is spent, but they add to no other figure."""
     succeeded = [outcome for outcome in repeat.outcomes if outcome.error is None]
     calls = [call for outcome in succeeded for call in outcome.calls]
-    duration, served_s = repeat.duration_s, repeat.steady_s or repeat.duration_s
+    duration, served_s = repeat.duration_s, repeat.served_s
     tokens = token_counts(calls)
     in_model = sum(span.finished_at - span.started_at for span in repeat.passes)
     # With overlap, the wait for a pass is a span of its own, with no sequences.
@@ -75,7 +75,7 @@ def measure(
 def add_costs(record: RepeatRecord, repeat: Repeat, price_per_hour: float) -> None:
     metrics, counts = record["metrics"], record["counts"]
     prompt, output = counts["prompt_tokens"], counts["output_tokens"]
-    paid = price_per_hour * (repeat.steady_s or repeat.duration_s) / 3600 * 1e6
+    paid = price_per_hour * repeat.served_s / 3600 * 1e6
     if prompt is not None and output is not None:
         metrics["cost_per_million_tokens"] = _ratio(paid, prompt + output)
         metrics["cost_per_million_output_tokens"] = _ratio(paid, output)
