@@ -16,7 +16,14 @@ from sglang_repro.runtime.requests.arguments import samples
 from sglang_repro.runtime.serving.bodies import CompletionBody, OpenAIBody, is_batch
 from sglang_repro.runtime.serving.chat import chat_requests
 from sglang_repro.runtime.serving.chat_body import ChatBody
-from sglang_repro.runtime.serving.encoding import array, encode, event, event_stream, json_response
+from sglang_repro.runtime.serving.encoding import (
+    EVENT_STREAM,
+    array,
+    encode,
+    event,
+    event_stream,
+    json_response,
+)
 from sglang_repro.runtime.serving.errors import ModelNotFound
 from sglang_repro.runtime.serving.message_reader import MessageReader
 from sglang_repro.runtime.serving.openai_choices import ChatChoice, Choice, CompletionChoice
@@ -91,7 +98,7 @@ def openai_routes(service: Service) -> APIRouter:
         chunks = events()
         if body.stream:
             http.state.error_events = output.fail
-            return StreamingResponse(chunks, media_type="text/event-stream")
+            return StreamingResponse(chunks, media_type=EVENT_STREAM)
         async for _ in chunks:
             pass
         return json_response(encode(output.response))

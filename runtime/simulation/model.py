@@ -26,14 +26,13 @@ class RememberingTokenizer(Tokenizer):
     No token spans a separator, so the text is cut before each.
     """
 
-    _cuts: re.Pattern[str] | None = None
+    _cuts: re.Pattern[str] | None = None  # The base class encodes before this is set.
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         remembered = cached(LRUCache(KEPT_TOKENS, len), lock=Lock())
         self._piece = remembered(lambda text: array("i", Tokenizer.encode(self, text, False)))
-        if separators := self.separators():
-            self._cuts = re.compile(f"(?={'|'.join(map(re.escape, separators))})")
+        self._cuts = re.compile(f"(?={self.separator_pattern()})")
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if add_special_tokens or self._cuts is None:

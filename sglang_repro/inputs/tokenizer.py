@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer, safe to call from any thread."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -68,6 +69,9 @@ class Tokenizer:
             and not (token.lstrip or token.normalized or token.single_word)
             and self.encode_piece(token.content) == [number]
         ]
+
+    def separator_pattern(self) -> str:
+        return "|".join(map(re.escape, self.separators())) or "(?!)"
 
     def without_bos(self, text: str) -> str:
         """For another system, whose tokenizer would add a second BOS."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from sglang_repro.analysis.gate.counts import Row, Side, count_checks
 from sglang_repro.analysis.gate.times import TIMES, time_checks
 from sglang_repro.analysis.statistics.labels import name_by_settings, of_workload, system_name, workload_name
-from sglang_repro.results.cells import Cell
+from sglang_repro.results.cells import LIMITED, Cell
 
 # Outside lockstep, threads race for a step, which moves a few tokens from one count to the other.
 TOLERANCES: Mapping[str, float] = {
@@ -99,7 +99,7 @@ def _inputs(cell: Cell) -> dict[str, Any]:
         "data": [workload.get("fingerprint"), workload.get("data_source")],
         "model": [path, model.get("revision"), model.get("random_weights")],
         "load": [load[key] for key in ("mode", "rate", "concurrency", "shuffle", "burstiness", "batches")],
-        "target": [target.get(key) for key in ("seconds", "ttft", "tpot", "share", "metric")],
+        "target": [target.get(key) for key in (*LIMITED, "share", "metric")],
         "simulation": cell.is_simulated,
     }
 

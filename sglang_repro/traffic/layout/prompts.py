@@ -47,7 +47,7 @@ class PromptEncoder:
         """`in_blocks` lays out a request that does not go through the chat template."""
         self._tokenizer, self._in_blocks = tokenizer, in_blocks
         self._bos = tokenizer.encode("")
-        self._special = re.compile("|".join(map(re.escape, tokenizer.separators())) or "(?!)")
+        self._special = re.compile(tokenizer.separator_pattern())
         probe = "One of the 2 words in the middle, and at the end. It is"
         words = re.split(f"(?={_GAP.pattern})", probe)
         whole, *apart = tokenizer.encode_all([probe, *words], add_special_tokens=False)
