@@ -138,8 +138,8 @@ def test_refusals_and_thoughts_in_any_number_of_parts_are_taken_back():
         {"type": "message", "role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]},
     ]
     (message,) = ResponsesBody.from_fields({"input": items}).messages
-    filled = {name: value for name, value in message.plain().items() if value}
-    assert filled == {"role": "assistant", "reasoning_content": "a\n\nb", "content": "No."}
+    expected = {"role": "assistant", "reasoning_content": "a\n\nb", "content": "No."}
+    assert message.plain() == expected | {"<image>": [], "<video>": []}
 
 
 @pytest.mark.parametrize(
