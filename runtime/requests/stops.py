@@ -25,6 +25,8 @@ class StopPattern(NamedTuple):
     ended: regex.Pattern[str]
     growing: regex.Pattern[str]
     """For a text that may go on: wherever it looks ahead, it waits for the next character."""
+    unsettled: regex.Pattern[str] | None
+    """A negative lookahead may need more. This matches, in part, wherever trying runs into the end."""
 
 
 def compile_stops(patterns: Sequence[str]) -> list[StopPattern]:
@@ -37,12 +39,14 @@ def compile_stop(pattern: str, most_parts: int = MAX_PARTS) -> StopPattern:
         if _parts(_parse(pattern)) > most_parts + 2 * len(pattern):
             raise ValueError(f"the repeats of stop_regex {pattern!r} multiply to over {most_parts:,} parts")
         patient = _LOOKS_AHEAD.sub(lambda part: r"(?=[\s\S])" * bool(part[1]) + part[0], pattern)
-        compiled = {one: regex.compile(one, cache_pattern=False) for one in {pattern, patient}}
+        # The line break ends any comment that the pattern ends in.
+        trial = f"(?>{patient}(?x)\n)(*FAIL)" * ("(?!" in _LOOKS_AHEAD.findall(pattern))
+        compiled = {one: regex.compile(one, cache_pattern=False) for one in {pattern, patient, trial}}
     except (regex.error, RecursionError, OverflowError) as error:
         raise ValueError(f"stop_regex {pattern!r} is not a regular expression: {error}") from None
     if _search(compiled[pattern], "", 0, SEARCH_S) is not None:
         raise ValueError(f"stop_regex {pattern!r} matches the empty text, so nothing could be written")
-    return StopPattern(compiled[pattern], compiled[patient])
+    return StopPattern(compiled[pattern], compiled[patient], compiled[trial] if trial else None)
 
 
 def _parse(pattern: str, flags: int = 0) -> Any:
@@ -98,7 +102,7 @@ class StopScanner:
         may_start = (
             at for at in range(len(window)) if any(one.startswith(window[at:]) for one in self._stops)
         )
-        self._release(min([next(may_start, len(window)), *(at for at, _ in self._matches(partial=True))]))
+        self._release(min([next(may_start, len(window)), *self._possible_starts()]))
 
     def finish(self) -> None:
         """No more will come: what is held is a stop now, or never."""
@@ -113,15 +117,22 @@ class StopScanner:
                 return True
         return False
 
-    def _matches(self, *, partial: bool = False, has_ended: bool = False) -> Iterator[tuple[int, str]]:
-        """Where in the held text each pattern matches, or with `partial` may yet. It sees all before too."""
-        for ended, growing in self._patterns:
+    def _matches(self, *, has_ended: bool = False) -> Iterator[tuple[int, str]]:
+        """Where in the held text each pattern matches. It sees all before too."""
+        for ended, growing, unsettled in self._patterns:
             whole, at, pattern = self.text + self._held, len(self.text), ended if has_ended else growing
-            while at <= len(whole) and (start := self._search(pattern, whole, at, partial)) is not None:
+            while at <= len(whole) and (start := self._search(pattern, whole, at, False)) is not None:
+                if unsettled and not has_ended and self._search(unsettled, whole, start, True) == start:
+                    break
                 yield start - len(self.text), ended.pattern
                 at = start + 1
-                if partial:
-                    break
+
+    def _possible_starts(self) -> Iterator[int]:
+        """Where in the held text each pattern may yet match."""
+        for _, *patterns in self._patterns:
+            for pattern in filter(None, patterns):
+                if (start := self._search(pattern, self.text + self._held, len(self.text), True)) is not None:
+                    yield start - len(self.text)
 
     def _search(self, pattern: regex.Pattern[str], text: str, at: int, partial: bool) -> int | None:
         began = time.thread_time()

@@ -5,7 +5,7 @@ from itertools import count
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import sglang_repro as sgl
@@ -13,6 +13,14 @@ from sglang_repro.runtime.requests.stops import StopScanner, compile_stop
 from tests.support.engines import greedy
 
 PROMPT, EOS = "The quick brown fox", 2
+NEGATIVE_LOOKAHEADS = [
+    r"a(?!\d)",
+    "a(?!b1)",
+    "a(?! *1)",
+    r"(.)(?!\1\1)b?",
+    "a(?=.(?!ab))",
+    "(?ix)A(?!B1) # Why",
+]
 
 
 @given(
@@ -33,8 +41,10 @@ def test_a_pattern_stops_as_soon_as_the_text_so_far_has_it(pieces, pattern):
 
 @given(
     st.lists(st.text("ab1 ", max_size=3), max_size=10),
-    st.sampled_from([r"\bab\b", r"a(?!\d)", r"a\B", r"[(?!a]1\b"]),
+    st.sampled_from([r"\bab\b", r"a\B", r"[(?!a]1\b", *NEGATIVE_LOOKAHEADS]),
 )
+@example(["a", "b", "1"], "a(?!b1)")
+@example(["a", " ", " ", "1 a"], "a(?! *1)")
 def test_a_pattern_that_looks_past_its_match_stops_where_it_would_in_the_whole_text(pieces, pattern):
     scanner, text = StopScanner((), patterns=[compile_stop(pattern)]), "".join(pieces)
     for piece in pieces:
