@@ -9,6 +9,8 @@ from typing import Any, Literal, NotRequired, Required, TypedDict
 
 FORMAT = 1
 OTHER_TENANTS, NO_TENANT = "(others)", "(none)"
+# A median would hide these, if they befell only some of the repeats.
+FAULT_COUNTS = ("failed", "retried_calls", "lost_replicas")
 
 ErrorKind = Literal["unsupported", "backend", "other"]
 Phase = Literal["queue", "prefill", "transfer", "preempted", "decode"]

@@ -79,6 +79,12 @@ def test_any_sweep_is_plotted_with_intervals_and_unlike_cells_are_never_pooled(t
     assert (done.returncode, "there are hit_rate" in done.stderr) == (1, True)
 
 
+def test_a_round_in_which_everything_failed_counts_only_in_a_plot_of_failures():
+    cells = [made_up([4, 4, 4], programs_per_s=[4, 0, 4], failed=[0, 3, 0], system={"kv_tokens": 100})]
+    drawn = [draw(cells, "system.kv_tokens", y).axes[0].lines[0] for y in ("programs_per_s", "failed")]
+    assert [list(line.get_ydata()) for line in drawn] == [[4], [1]]
+
+
 @pytest.mark.parametrize("read", ["load_results", "plot_results"])
 def test_a_folder_may_start_at_home_and_a_damaged_result_is_named(read, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))

@@ -23,6 +23,7 @@ from sglang_repro.analysis.statistics.frame import column_named, tidy
 from sglang_repro.analysis.statistics.labels import LABELS, OUR_NAMES, commit_of, system_name
 from sglang_repro.analysis.statistics.ratio import Estimate
 from sglang_repro.results.cells import Cell, figures_of, grouped, known
+from sglang_repro.results.record import FAULT_COUNTS
 
 # Figure 8a and b of the paper, at hit rates of 0 and 99%.
 HIT_RATE_PANELS = {
@@ -41,8 +42,12 @@ def against(cells: list[Cell], x: str, y: str, hue: str | None) -> Figure:
     by = [column_named(frame, hue)] if hue else []
     if not pd.api.types.is_numeric_dtype(frame[y]) or frame[y].isna().all():
         raise ValueError(f"y={y} holds no numbers")
-    is_whole = frame["complete"] | ~frame.groupby(["sweep", "cell"])["complete"].transform("any")
-    frame = frame[is_whole & ~frame["is_companion"] & frame[y].notna()].copy()
+    is_counted = [
+        number in cell.rounds or y in FAULT_COUNTS
+        for cell in cells
+        for number in range(len(cell.result.get("repeats", ())))
+    ]
+    frame = frame[~frame["is_companion"] & frame[y].notna() & pd.Series(is_counted)].copy()
     settings = [name for name in frame if name.startswith("config.") and name not in NO_SETTINGS]
     named = list(dict.fromkeys(["workload", "system", *settings, *by]))
     text = frame[named].map(lambda value: f"{value:g}" if isinstance(value, float) else str(value))

@@ -6,11 +6,17 @@ from typing import Any, cast
 from sglang_repro.harness.load.driver import Outcome
 from sglang_repro.harness.load.latency import time_to_first_token
 from sglang_repro.harness.measure.metrics import medians, token_counts
-from sglang_repro.results.record import FORMAT, Figures, ProgramLine, RepeatRecord, Result, Setup
+from sglang_repro.results.record import (
+    FAULT_COUNTS,
+    FORMAT,
+    Figures,
+    ProgramLine,
+    RepeatRecord,
+    Result,
+    Setup,
+)
 from sglang_repro.results.secrets import without_secrets
 
-# A median would hide these, if they befell only some of the repeats.
-FAULT_COUNTS = ("failed", "retried_calls", "lost_replicas")
 # A first repeat whose hit rate is this far below the later ones' was colder than they.
 COLDER_BY = 0.02
 

@@ -5,10 +5,10 @@ from typing import cast
 from rich.table import Table
 from rich.text import Text
 
-from sglang_repro.harness.measure.records import FAULT_COUNTS, counts_in_medians
+from sglang_repro.harness.measure.records import counts_in_medians
 from sglang_repro.protocol import NO_CACHED_TOKENS
 from sglang_repro.results.cells import known, precision_of, quality_of, simulation_error_of, tokens_of
-from sglang_repro.results.record import Result, Spread
+from sglang_repro.results.record import FAULT_COUNTS, Result, Spread
 
 
 def summary_table(result: Result) -> Table:
