@@ -274,6 +274,16 @@ def test_cells_are_told_apart_by_their_load_and_another_target_is_refused(tmp_pa
     assert "differ in their target" in call("compare", "old/0", "new", cwd=tmp_path).stderr
 
 
+@pytest.mark.parametrize(
+    ("load", "is_drawn"), [({}, False), ({"mode": "arrivals", "rate": 2}, True), ({"shuffle": True}, True)]
+)
+def test_loads_that_were_drawn_from_different_seeds_are_refused(tmp_path, load, is_drawn):
+    for seed, place in enumerate(["old", "new"]):
+        copy_of_fixture(tmp_path / place, lambda result, seed=seed: result["config"].update(load, seed=seed))
+    done = call("compare", "old", "new", cwd=tmp_path)
+    assert (done.returncode, "differ in their seed" in done.stderr) == (2 * is_drawn, is_drawn)
+
+
 def test_a_revision_imports_its_own_copy_of_what_is_installed_from_the_working_tree(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path / "src")
     path = alternating._env(Path("/checkout"), tmp_path)["PYTHONPATH"]

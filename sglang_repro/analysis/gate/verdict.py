@@ -99,6 +99,7 @@ def _inputs(cell: Cell) -> dict[str, Any]:
         "data": [workload.get("fingerprint"), workload.get("data_source")],
         "model": [path, model.get("revision"), model.get("random_weights")],
         "load": [load[key] for key in ("mode", "rate", "concurrency", "shuffle", "burstiness", "batches")],
+        "seed": load["seed"] if load["mode"] in ("arrivals", "search") or load["shuffle"] else None,
         "target": [target.get(key) for key in (*LIMITED, "share", "metric")],
         "simulation": cell.is_simulated,
     }
