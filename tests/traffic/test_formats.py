@@ -468,6 +468,14 @@ def test_a_log_that_went_through_a_table_gives_the_same_requests(read, tmp_path,
     assert seen(Trace(tmp_path / "table")) == seen(read(records))
 
 
+@pytest.mark.parametrize("separator", ["_", "__"])
+@pytest.mark.parametrize("record", [openai, anthropic, responses, litellm])
+def test_counts_are_found_in_columns_that_are_flattened_with_underscores(read, tmp_path, record, separator):
+    pd.json_normalize([record(0)], sep=separator).to_csv(tmp_path / "table")
+    (flat,), (nested,) = Trace(tmp_path / "table"), read([record(0)])
+    assert replace(flat, line=0, file="") == replace(nested, line=0, file="")
+
+
 def test_a_data_frames_json_by_columns_is_named(read):
     with pytest.raises(ValueError, match='orient="records"'):
         list(read([json.loads(pd.DataFrame([litellm(0)]).to_json())]))
@@ -480,6 +488,22 @@ def test_a_data_frames_json_by_columns_is_named(read):
 def test_a_cell_that_is_cut_short_does_not_pass_for_text(read, record, key):
     with pytest.raises(ValueError, match="cut short"):
         list(read([record(0) | {key: json.dumps(record(0)[key])[:-9]}]))
+
+
+@pytest.mark.parametrize(
+    ("record", "key", "written"),
+    [
+        (openai, "response", json.dumps),
+        (openai, "response", lambda reply: f"data: {{}}\n\ndata: {json.dumps(reply)}"),
+        (litellm, "response", repr),
+        (litellm, "model_parameters", json.dumps),
+    ],
+)
+def test_another_cell_that_is_cut_short_is_reported(read, record, key, written):
+    text = written(record(0)[key])
+    trace = read([record(0) | {key: cell} for cell in (text, text[:-9], '{"n": 4} is the answer')])
+    assert len(list(trace)) == 3
+    assert trace.summary.warnings() == [f"1 request: their {key} is cut short, so what it holds is left out"]
 
 
 def test_a_span_whose_values_have_every_kinds_key(read):

@@ -21,6 +21,7 @@ from sglang_repro.traffic.read.formats.format import (
     Format,
     Record,
     Skipped,
+    is_cut_short,
     parsed,
     plain,
     steps,
@@ -167,6 +168,9 @@ class Reader:
                     found[name] = value
                     if name in ("time", "think_time"):
                         found[f"unit_of_{name}"] = unit_in(inner or key)
+        for key in entered:
+            if is_cut_short(entered[key]):
+                self._summary.caveats[f"their {key} is cut short, so what it holds is left out"] += 1
         self.unmatched.difference_update(found if self.unmatched else ())
         return found
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Container
 from typing import Any
 
-from sglang_repro.traffic.read.formats.format import Record, parsed, value_at
+from sglang_repro.traffic.read.formats.format import EVENTS, Record, parsed, value_at
 from sglang_repro.traffic.read.values import is_gap
 
 BODIES = ("body", "request", "params")
@@ -51,7 +51,7 @@ def _nested(flat: Record) -> Record:
 
 def _streamed_usage(response: Any) -> Record:
     """From a list of chunks, or the events' text. Anthropic counts the input first, and the output last."""
-    is_events = isinstance(response, str) and response.startswith(("data:", "event:"))
+    is_events = isinstance(response, str) and response.startswith(EVENTS)
     chunks = _EVENT.findall(response) if is_events else parsed(response)
     usage: Record = {}
     for chunk in map(parsed, chunks if isinstance(chunks, list) else ()):

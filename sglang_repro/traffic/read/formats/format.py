@@ -14,6 +14,7 @@ _FAILURE = re.compile(r"fail(ure|ed)|error(ed)?|[45]\d\d(\.0)?")
 _STRUCTURE = re.compile(r"""\[?\s*\{\s*(["'])""")
 _OF_PROMPT = re.compile(r"""["'](role["']\s*:|type["']\s*:\s*["'](text|function)|input_schema)""")
 MOST_SHAPES = 1024
+EVENTS = ("data:", "event:")
 _TRUE, _FALSE = {"true", "t", "yes", "1", "1.0"}, {"", "false", "f", "no", "0", "none", "null", "nan", "{}"}
 
 
@@ -62,12 +63,14 @@ def plain(name: str) -> str:
 
 @lru_cache(16 * MOST_SHAPES)
 def steps(path: str, keys: tuple[str, ...]) -> list[tuple[str, str | None]]:
-    """The keys at which a path may start, in any spelling, each with the rest of the path."""
-    return [
-        (key, ".".join(path.split(".")[key.count(".") + 1 :]) or None)
-        for key in sorted(keys, key=lambda key: key != path)
-        if plain(key) and plain(f"{path}.").startswith(plain(f"{key}."))
-    ]
+    """The keys at which a path may start, in any spelling, each with the rest of the path.
+
+    A flattened table joins several steps in one key, as in `usage.input` or `usage_input`.
+    """
+    names = path.split(".")
+    rests = {plain("".join(names[:n])): ".".join(names[n:]) or None for n in range(1, len(names) + 1)}
+    spelt = ((key, plain(key).replace(".", "")) for key in sorted(keys, key=lambda key: key != path))
+    return [(key, rests[start]) for key, start in spelt if start and start in rests]
 
 
 def value_at(value: Any, path: str) -> Any:
@@ -94,6 +97,13 @@ def parsed(value: Any, *, is_prompt: bool = False) -> Any:
     if is_prompt and opening and _OF_PROMPT.search(value):
         raise ValueError("the prompt's JSON is broken or cut short; a spreadsheet keeps 32,767 characters")
     return value
+
+
+def is_cut_short(value: Any) -> bool:
+    """Whether what `parsed` gave is the text of half an object, or a stream that ends in one."""
+    if isinstance(value, str) and value.startswith(EVENTS):
+        value = parsed(value.rpartition("data:")[2].strip())
+    return isinstance(value, str) and bool(_STRUCTURE.match(value)) and value.count("{") > value.count("}")
 
 
 @lru_cache(8)
