@@ -57,7 +57,7 @@ def place(
     stated = torch.bfloat16 if model.checkpoint.is_random else config.stored_dtype
     room_beside_weights(model, kernels, stated, options.tp)  # Before they are fetched.
     withheld = int(available_bytes(device) * (1 - (options.mem_fraction_static or 1)))
-    adapters, weights = Adapters(kernels, options.lora_paths), model.weights(device)
+    adapters, weights = Adapters(kernels, options.lora_paths, model.sees_images), model.weights(device)
     room = room_beside_weights(model, kernels, weights.dtype, options.tp)  # A config may not say.
     try:
         loaded = model.cls(Loader(config, weights, kernels, shard, adapters.adapt))

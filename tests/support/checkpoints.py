@@ -138,11 +138,11 @@ def load_transformers(model):
     return Judge(weights, AutoTokenizer.from_pretrained(model))
 
 
-def write_adapter(folder, base, seed=0, spread=0.1, **settings):
+def write_adapter(folder, base, seed=0, spread=0.1, load=load_transformers, **settings):
     """Made by PEFT, with random factors. Returns PEFT's merged model, as the judge of it."""
     from peft import LoraConfig, get_peft_model  # Slow to import.
 
-    judge = load_transformers(base)
+    judge = load(base)
     torch.manual_seed(seed)
     model = get_peft_model(judge.model, LoraConfig(**{"target_modules": "all-linear"} | settings))
     for name, parameter in model.named_parameters():

@@ -21,10 +21,12 @@ NO_ADAPTER = -1
 
 
 class Adapters:
-    def __init__(self, ops: Kernels, paths: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, ops: Kernels, paths: Mapping[str, str] | None = None, sees_images: bool = True
+    ) -> None:
         self._ops = ops
         self._numbers = {name: number for number, name in enumerate(paths or {})}
-        self._factors = {name: read_adapter(name, path) for name, path in (paths or {}).items()}
+        self._factors = {name: read_adapter(name, path, sees_images) for name, path in (paths or {}).items()}
         self._used: set[str] = set()
         self.of_rows: Tensor | None = None
         """During a step in which any row has an adapter: the number of each one's."""

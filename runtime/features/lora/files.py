@@ -39,13 +39,16 @@ class Factors(NamedTuple):
     """[outputs, rank], with the scale in it."""
 
 
-def read_adapter(name: str, path: str) -> dict[str, Factors]:
+def read_adapter(name: str, path: str, sees_images: bool) -> dict[str, Factors]:
     """The adapter's factors, by the `plain_name` of each module that it changes."""
     if not isinstance(name, str):
         raise ValueError(f"an adapter's name must be a string, not {name!r}")
     adapter, factors = _Adapter(path), {}
     if not (tensors := mapped(adapter.weight_file())):
         raise ValueError(f"adapter {name!r} has no tensors")
+    names = {key: key.removeprefix("base_model.model.") for key in tensors}
+    if not sees_images and any(map(NESTED.match, names.values())):  # No text passes through a tower.
+        tensors = {key: tensors[key] for key, own in names.items() if NESTED.match(own) or "lm_head" in own}
     for key in tensors:
         if not _FACTOR.fullmatch(key):
             raise ValueError(f"adapter {name!r} has the tensor {key}, which is not implemented")

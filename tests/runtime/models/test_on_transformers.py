@@ -75,6 +75,18 @@ def test_a_multimodal_checkpoint_serves_text(family, tmp_path):
             engine.generate("See <image>", greedy(1), image_data=noise(0))
 
 
+@pytest.mark.parametrize("family", ["gemma3", pytest.param("qwen3_5", marks=slow)])
+def test_an_adapter_may_also_change_a_tower_that_is_not_run(family, tmp_path):
+    write_architecture(base := tmp_path / "base", family)
+    judge = write_adapter(adapter := tmp_path / "adapter", base, load=judge_of)
+    assert any("vis" in name for name in load_file(adapter / "adapter_model.safetensors"))
+    with small_engine(base, kv_tokens=400, lora_paths={"one": adapter}) as engine:
+        judge.assert_greedy(PROMPT, reply(engine, lora_path="one"))
+    write_adapter(adapter, base, load=judge_of, target_modules=r".*vis.*fc1")
+    with pytest.raises(ValueError, match="vis"):
+        small_engine(base, lora_paths={"one": adapter})
+
+
 def test_auto_prefers_our_file_unless_that_refuses_a_setting(model, tiny_engine):
     assert tiny_engine.info().details["model_impl"] == "native"
     edit_config(model, hidden_act="gelu")
