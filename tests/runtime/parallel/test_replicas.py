@@ -14,8 +14,10 @@ from sglang_repro.harness.data.sources import DataSource
 from sglang_repro.harness.load.driver import run_repeat
 from sglang_repro.harness.measure.call_lines import call_lines
 from sglang_repro.harness.measure.metrics import measure
+from sglang_repro.results.cells import load_cells
 from sglang_repro.runtime.parallel import reaper
 from sglang_repro.workloads import mmlu
+from tests.support.commands import call
 from tests.support.data import write_data
 from tests.support.engines import assert_same_results, greedy
 from tests.support.processes import descendants, is_gone
@@ -112,3 +114,33 @@ def test_a_killed_process_leaves_no_ray_behind():
         owner.kill()
     assert any("Agent" in name or "agent" in name for name in started.values())
     wait_until(lambda: all(map(is_gone, started)), patience_s=20)
+
+
+KILLER = """
+import itertools, os, signal
+import sglang_repro as sgl
+from tests.support.processes import descendants
+
+started = itertools.count(1)
+
+@sgl.function
+def ask(s, n):
+    if n == 5 and next(started) == 1:
+        own = [pid for pid, name in descendants(os.getpid()).items() if name.startswith("ray::Replica")]
+        os.kill(own[0], signal.SIGKILL)
+    s += f"{n} is where this starts" + sgl.gen("reply", max_tokens=8, temperature=0, ignore_eos=True)
+
+inputs = [{"n": n} for n in range(12)]
+"""
+
+
+@pytest.mark.slow
+def test_the_harness_starts_the_system_again_after_a_repeat_that_lost_a_replica(tiny_model, tmp_path):
+    (tmp_path / "killer.py").write_text(KILLER)
+    own = ["workload=custom", "workload.path=killer.py", f"model.path={tiny_model}", "system.replicas=2"]
+    done = call("run", *own, "concurrency=2", "repeats=2", "out=out", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    (cell,), _ = load_cells(tmp_path / "out")
+    assert (cell.tally("lost_replicas"), cell.tally("failed")) == ([1, 0], [0, 0])
+    assert all(cell.result["repeats"][1]["counts"]["calls_per_replica"])
+    assert (cell.result["status"], cell.answers(1)) == ("partial", cell.answers(0))
