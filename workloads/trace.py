@@ -207,6 +207,14 @@ def _salt(request: Request) -> str:
     return hashlib.sha256(ascii((request.model, request.cache_salt)).encode()).hexdigest()[:8]
 
 
+class _GuessedTurn(Task):
+    def in_pass(self, earlier: int) -> Task:
+        """Passes may overlap, and a policy must not take theirs for one conversation."""
+        chat = self.arguments["chat"]
+        own = chat._replace(name=chat.name + f" pass {earlier + 1}" * bool(earlier))
+        return replace(super().in_pass(earlier), arguments={**self.arguments, "chat": own})
+
+
 def _in_guessed_conversations(tasks: Sequence[Task]) -> Iterator[Task]:
     """A guess must not hold a request back, so it only tells the system whose turn each is."""
     firsts = guess_by_blocks([task.arguments["turns"][0].prompt.blocks for task in tasks])
@@ -214,4 +222,4 @@ def _in_guessed_conversations(tasks: Sequence[Task]) -> Iterator[Task]:
     for task, first in zip(tasks, firsts, strict=True):
         turns[first] += 1
         chat = GuessedConversation(f"chat/{first}", turns[first] - 1, turns[first] == lengths[first])
-        yield replace(task, arguments={**task.arguments, "chat": chat})
+        yield replace(_GuessedTurn(**vars(task)), arguments={**task.arguments, "chat": chat})

@@ -134,6 +134,16 @@ def test_a_scaled_trace_gains_no_hits_by_chance(load, engine, shrink):
     assert sum(call.reply.usage.cached_tokens for call in calls) == pytest.approx(199, abs=2)
 
 
+def test_each_pass_has_its_own_guessed_conversations(load, engine):
+    hashes = [[0, 1, 2], [0, 3, 4], [0, 1, 2, 5]]
+    tasks = load([{"hash_ids": ids, "output_length": 1} for ids in hashes], shrink=64).tasks
+    passes = [task.in_pass(number) for number in range(2) for task in tasks]
+    origins = [outcome.calls[0].origin for outcome in run_repeat(passes, engine, 1, "replay").outcomes]
+    names = [origin.program for origin in origins]
+    assert [names.index(name) for name in names] == [0, 1, 0, 3, 4, 3]
+    assert [origin.turn for origin in origins] == [0, 0, 1] * 2
+
+
 def test_each_synthetic_word_is_one_token():
     ids = tuple(range(4096))
     assert len(Tokenizer(Checkpoint(SMOLLM2)).encode(as_words(ids))) == len(ids)
