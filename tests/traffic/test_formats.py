@@ -468,9 +468,19 @@ def test_a_log_that_went_through_a_table_gives_the_same_requests(read, tmp_path,
     assert seen(Trace(tmp_path / "table")) == seen(read(records))
 
 
+def lengths(at):
+    return {"time": EPOCH + at, "usage": openai(at)["response"]["usage"]}
+
+
+def openai_objects(at):
+    return openai(at) | {"request": json.loads(openai(at)["request"])}
+
+
 @pytest.mark.parametrize("separator", ["_", "__"])
-@pytest.mark.parametrize("record", [openai, anthropic, responses, litellm])
-def test_counts_are_found_in_columns_that_are_flattened_with_underscores(read, tmp_path, record, separator):
+@pytest.mark.parametrize(
+    "record", [openai_objects, anthropic, responses, litellm, langfuse, bare_attributes, lengths]
+)
+def test_columns_may_be_flattened_with_underscores(read, tmp_path, record, separator):
     pd.json_normalize([record(0)], sep=separator).to_csv(tmp_path / "table")
     (flat,), (nested,) = Trace(tmp_path / "table"), read([record(0)])
     assert replace(flat, line=0, file="") == replace(nested, line=0, file="")

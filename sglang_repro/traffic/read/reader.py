@@ -29,7 +29,7 @@ from sglang_repro.traffic.read.formats.format import (
 )
 from sglang_repro.traffic.read.log_files import records_in
 from sglang_repro.traffic.read.messages import as_json, content_of, marked_at_end, text_of, tools_of, turns_of
-from sglang_repro.traffic.read.saved_records import BODIES, as_logged
+from sglang_repro.traffic.read.saved_records import BODIES, as_logged, dotted
 from sglang_repro.traffic.read.summary import CUT, ReadSummary
 from sglang_repro.traffic.read.text_files import BrokenRecord
 from sglang_repro.traffic.read.values import (
@@ -98,7 +98,8 @@ class Reader:
                 yield from self._requests(record, file, line)
 
     def _is_header(self, names: list[str]) -> bool:
-        heads = tuple(name.partition(".")[0].lower() for name in names if re.fullmatch(r"[\w.]+", name))
+        paths = (dotted(name) for name in names if re.fullmatch(r"[\w.]+", name))
+        heads = tuple(path.partition(".")[0].lower() for path in paths)
         return bool(self._format(tuple(names)) or self._format(heads) or set(heads) & set(BODIES))
 
     @contextmanager

@@ -8,6 +8,11 @@ from sglang_repro.traffic.read.formats.format import EVENTS, Record, parsed, val
 from sglang_repro.traffic.read.values import is_gap
 
 BODIES = ("body", "request", "params")
+# The objects that no path enters, as they start a flattened table's columns. `request_time` is of no body.
+_OF_BODY = "messages|prompt|input|system|instructions|tools|model|max_[a-z_]*tokens|cache_salt"
+_UNDERSCORED = re.compile(
+    rf"^(usage_details|attributes|(?:{'|'.join(BODIES)})(?=_+(?:{_OF_BODY})$))_+", re.MULTILINE
+)
 _EVENT = re.compile(r"^data: ?(\{.*)", re.MULTILINE)
 
 
@@ -18,6 +23,8 @@ def as_logged(record: Record, mapped: Container[str]) -> Record:
     """
     if record and all(isinstance(column, dict) and "0" in column for column in record.values()):
         raise ValueError('this is a table by columns; save it with to_json(orient="records")')
+    if _UNDERSCORED.search("\n".join(record)):
+        record = {key if key in mapped else dotted(key): value for key, value in record.items()}
     if "." in "".join(record):  # The flat keys stay, since some have dots of their own.
         record = _filled(record, _nested({key: value for key, value in record.items() if key not in mapped}))
     if usage := _streamed_usage(record.get("response")):
@@ -26,6 +33,10 @@ def as_logged(record: Record, mapped: Container[str]) -> Record:
         if isinstance(body := parsed(value_at(record, name), is_prompt=True), dict):
             record = _filled(record, body)
     return record
+
+
+def dotted(column: str) -> str:
+    return _UNDERSCORED.sub(r"\1.", column)
 
 
 def _filled(record: Record, more: Record) -> Record:

@@ -1,5 +1,6 @@
 """Requests to OpenAI's and Anthropic's APIs, with their replies where those are logged."""
 
+from collections.abc import Set
 from typing import Any
 
 from sglang_repro.traffic.read.formats.format import (
@@ -11,6 +12,7 @@ from sglang_repro.traffic.read.formats.format import (
     Skipped,
     has_failed,
     parsed,
+    steps,
     value_at,
 )
 from sglang_repro.traffic.read.values import identifier, parse_count
@@ -63,9 +65,14 @@ PATHS = COUNTS | {
     "tenant": "tenant|user|metadata.user_id",
     "id": "custom_id",
 }
-_INPUTS = set(_usage("input_tokens", "prompt_tokens").split("|"))
-_OUTPUTS = set(_usage("output_tokens", "completion_tokens").split("|"))
+_INPUTS = _usage("input_tokens", "prompt_tokens").split("|")
+_OUTPUTS = _usage("output_tokens", "completion_tokens").split("|")
 _READS = "response|result|url|method|error|status|status_code"
+
+
+def _has_one(paths: list[str], keys: Set[str]) -> bool:
+    """Whether a key is the whole of one of the paths."""
+    return any(rest is None for path in paths for _, rest in steps(path, tuple(keys)))
 
 
 def _answered(record: Record, **known: Any) -> list[Entry | Skipped]:
@@ -132,7 +139,7 @@ OPENAI = Format(
 )
 LENGTHS = Format(
     "Lengths",
-    lambda keys: "usage" in keys or (keys & _INPUTS and keys & _OUTPUTS),
+    lambda keys: "usage" in keys or (_has_one(_INPUTS, keys) and _has_one(_OUTPUTS, keys)),
     PATHS,
     lambda record: _answered(record, is_reply=bool(record.keys() & {"choices", "stop_reason", "output"})),
     also_reads=_READS,
