@@ -66,7 +66,7 @@ def _run_step(title: str, command: Sequence[str], folder: Path) -> None:
         while (code := step.wait(timeout=1)) is None:
             status.update(step.log().strip().rpartition("\n")[2][:100].replace("[", "("))
         if code:
-            (folder / "build.log").write_text(step.log())
+            (folder / "build.log").write_text(step.log(), "utf-8")
             raise BackendError(
                 f"{title} failed: {step.last_words()} (all of it is in {folder / 'build.log'})"
             )

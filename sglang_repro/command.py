@@ -1,6 +1,7 @@
 """What the Hydra commands share: a failure is one line and a non-zero exit."""
 
 import argparse
+import io
 import os
 import re
 import sys
@@ -25,6 +26,8 @@ def run_command(command: Callable[[], None], bad_input_status: int = 1) -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # Else each of its retries is two lines.
     # Since Python 3.14 argparse formats an option's help as it is added, and one of Hydra's is no string.
     argparse.ArgumentParser._check_help = lambda parser, action: None  # type: ignore[attr-defined]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A report quotes text that the locale may not have.
+        sys.stdout.reconfigure(errors="backslashreplace")
     raise_on_stop_signals()
     try:
         with exit_on_bad_input(bad_input_status), _configs_without_secrets():

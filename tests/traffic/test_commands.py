@@ -1,15 +1,17 @@
 """A user's own log, program and system, through the commands."""
 
 import json
+import os
 import random
 import re
+import sys
 from pathlib import Path
 
 import pytest
 
 from sglang_repro.traffic.layout.synthetic_text import words
 from tests.support.checkpoints import SMOLLM2
-from tests.support.commands import call, read_result, stated_ceilings
+from tests.support.commands import call, read_result, run, stated_ceilings
 from tests.support.logs import FAULTS, chat_log, write_log
 from tests.support.servers import scripted_server
 
@@ -138,6 +140,12 @@ def test_the_page_replaces_only_an_earlier_page(tmp_path, tiny_model, monkeypatc
 def test_an_expiry_that_hangs_on_the_unit_of_time_is_refused(tmp_path, tiny_model):
     log = write_log(tmp_path / "log", [{"prompt": " day" * 99, "timestamp": time} for time in (0, 3000)])
     assert "--time-unit" in call("explain", log, "--model", tiny_model, cwd=tmp_path).stderr
+
+
+def test_a_terminal_that_has_only_ascii_gets_the_report(tmp_path):
+    log, command = write_log(tmp_path / "log", chat_log("timestamp")), [sys.executable, "-m", "sglang_repro"]
+    done = run("explain", log, cwd=tmp_path, command=command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert (done.returncode, "\\xab" in done.stdout) == (0, True), done.stderr
 
 
 def test_the_page_has_no_text_of_the_log_unless_asked_and_then_escapes_it(tmp_path, monkeypatch):
