@@ -292,7 +292,7 @@ def test_counts_with_thousands_separators_and_gaps(read):
     assert [one.output_tokens for one in read(records)] == [1200, 1200, None]
 
 
-@pytest.mark.parametrize("gap", ["NA", "NaN", "NULL", "None", "\\N", "#N/A"])
+@pytest.mark.parametrize("gap", ["NA", "n/a", "NaN", "NULL", "None", "\\N", "#N/A"])
 def test_gaps_as_databases_and_data_frames_spell_them(tmp_path, gap):
     head = "prompt,session_id,tools,output_tokens,Cached Tokens,start_time\n"
     (tmp_path / "log").write_text(head + "".join(f"{gap},{gap},{gap},{gap},3,{EPOCH + n}\n" for n in (0, 9)))
@@ -476,7 +476,7 @@ def openai_objects(at):
     return openai(at) | {"request": json.loads(openai(at)["request"])}
 
 
-@pytest.mark.parametrize("separator", ["_", "__"])
+@pytest.mark.parametrize("separator", ["_", "__", " "])
 @pytest.mark.parametrize(
     "record", [openai_objects, anthropic, responses, litellm, langfuse, bare_attributes, lengths]
 )

@@ -98,7 +98,7 @@ class Reader:
                 yield from self._requests(record, file, line)
 
     def _is_header(self, names: list[str]) -> bool:
-        paths = (dotted(name) for name in names if re.fullmatch(r"[\w.]+", name))
+        paths = (name for name in map(dotted, names) if re.fullmatch(r"[\w.]+", name))
         heads = tuple(path.partition(".")[0].lower() for path in paths)
         return bool(self._format(tuple(names)) or self._format(heads) or set(heads) & set(BODIES))
 

@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Container
+from functools import lru_cache
 from typing import Any
 
-from sglang_repro.traffic.read.formats.format import EVENTS, Record, parsed, value_at
+from sglang_repro.traffic.read.formats.format import EVENTS, MOST_SHAPES, Record, parsed, value_at
 from sglang_repro.traffic.read.values import is_gap
 
 BODIES = ("body", "request", "params")
-# The objects that no path enters, as they start a flattened table's columns. `request_time` is of no body.
 _OF_BODY = "messages|prompt|input|system|instructions|tools|model|max_[a-z_]*tokens|cache_salt"
+# The objects that no path enters, as they start a flattened table's columns. A span's keys have dots.
 _UNDERSCORED = re.compile(
-    rf"^(usage_details|attributes|(?:{'|'.join(BODIES)})(?=_+(?:{_OF_BODY})$))_+", re.MULTILINE
+    rf"(usage_details|attributes(?=.*\.)|(?:{'|'.join(BODIES)})(?=_+(?:{_OF_BODY})$))_+(.+)"
 )
 _EVENT = re.compile(r"^data: ?(\{.*)", re.MULTILINE)
 
@@ -23,8 +24,7 @@ def as_logged(record: Record, mapped: Container[str]) -> Record:
     """
     if record and all(isinstance(column, dict) and "0" in column for column in record.values()):
         raise ValueError('this is a table by columns; save it with to_json(orient="records")')
-    if _UNDERSCORED.search("\n".join(record)):
-        record = {key if key in mapped else dotted(key): value for key, value in record.items()}
+    record = {key if key in mapped else dotted(key): value for key, value in record.items()}
     if "." in "".join(record):  # The flat keys stay, since some have dots of their own.
         record = _filled(record, _nested({key: value for key, value in record.items() if key not in mapped}))
     if usage := _streamed_usage(record.get("response")):
@@ -35,8 +35,11 @@ def as_logged(record: Record, mapped: Container[str]) -> Record:
     return record
 
 
+@lru_cache(MOST_SHAPES)
 def dotted(column: str) -> str:
-    return _UNDERSCORED.sub(r"\1.", column)
+    """`request_messages` becomes `request.messages`. `request_time` may be a server's own, and stays."""
+    found = _UNDERSCORED.fullmatch(column.strip().lower().replace(" ", "_"))
+    return ".".join(found.groups()) if found else column
 
 
 def _filled(record: Record, more: Record) -> Record:

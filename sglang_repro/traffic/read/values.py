@@ -13,7 +13,7 @@ UNITS = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 # Since 1970, a number above each of these can only be in that unit.
 _EPOCH_FROM = (("ns", 1e17), ("us", 1e14), ("ms", 1e11), ("s", 1e9))
 MAX_PROMPT_TOKENS = 2**22
-_GAPS = {"NA", "N/A", "#N/A", "NaN", "nan", "NaT", "<NA>", "NULL", "null", "None", "\\N"}
+_GAPS = {"NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NaT", "<NA>", "NULL", "null", "None", "\\N"}
 
 
 def is_gap(value: Any) -> bool:

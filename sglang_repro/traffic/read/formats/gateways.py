@@ -107,7 +107,7 @@ def _langfuse(record: Record) -> Iterator[Entry | Skipped]:
         ]
         return sum(found) if found else None
 
-    if str(record.get("type")).upper() != "GENERATION":
+    if str(record.get("type")).strip().upper() != "GENERATION":
         yield Skipped("rows that are no generations")
     elif skipped := reached_no_model(record):
         yield skipped
