@@ -39,14 +39,15 @@ def compile_stop(pattern: str, most_parts: int = MAX_PARTS) -> StopPattern:
         if _parts(_parse(pattern)) > most_parts + 2 * len(pattern):
             raise ValueError(f"the repeats of stop_regex {pattern!r} multiply to over {most_parts:,} parts")
         patient = _LOOKS_AHEAD.sub(lambda part: r"(?=[\s\S])" * bool(part[1]) + part[0], pattern)
-        # The line break ends any comment that the pattern ends in.
-        trial = f"(?>{patient}(?x)\n)(*FAIL)" * ("(?!" in _LOOKS_AHEAD.findall(pattern))
-        compiled = {one: regex.compile(one, cache_pattern=False) for one in {pattern, patient, trial}}
+        compiled = {one: regex.compile(one, cache_pattern=False) for one in {pattern, patient}}
+        unsettled = None
+        if "(?!" in _LOOKS_AHEAD.findall(pattern):  # The line break ends any comment at the pattern's end.
+            unsettled = regex.compile(f"(?>{patient}(?x)\n)(*FAIL)", cache_pattern=False)
     except (regex.error, RecursionError, OverflowError) as error:
         raise ValueError(f"stop_regex {pattern!r} is not a regular expression: {error}") from None
     if _search(compiled[pattern], "", 0, SEARCH_S) is not None:
         raise ValueError(f"stop_regex {pattern!r} matches the empty text, so nothing could be written")
-    return StopPattern(compiled[pattern], compiled[patient], compiled[trial] if trial else None)
+    return StopPattern(compiled[pattern], compiled[patient], unsettled)
 
 
 def _parse(pattern: str, flags: int = 0) -> Any:
