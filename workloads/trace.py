@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sglang_repro.harness.data.sources import DataSource
-from sglang_repro.harness.data.workload import Task, Workload, take
+from sglang_repro.harness.data.workload import Task, Workload, name_in_pass, take
 from sglang_repro.protocol import Message, require_flag, require_integer
 from sglang_repro.results.cells import grouped
 from sglang_repro.traffic.layout.synthetic_prompts import as_blocks, plain_text
@@ -211,7 +211,7 @@ class _GuessedTurn(Task):
     def in_pass(self, earlier: int) -> Task:
         """Passes may overlap, and a policy must not take theirs for one conversation."""
         chat = self.arguments["chat"]
-        own = chat._replace(name=chat.name + f" pass {earlier + 1}" * bool(earlier))
+        own = chat._replace(name=name_in_pass(chat.name, earlier))
         return replace(super().in_pass(earlier), arguments={**self.arguments, "chat": own})
 
 

@@ -102,6 +102,11 @@ class Cell:
         return self.config["mode"] in ("arrivals", "search") and any(map(target.get, LIMITED))
 
     @property
+    def has_steps(self) -> bool:
+        """Whether its workload was in fact looped. An older result under a target had one pass."""
+        return "steps" in self.result["repeats"][0]
+
+    @property
     def speeds(self) -> dict[int, float]:
         """By round: the throughput, the capacity (which may be 0), or 1 / the mean latency."""
         if self.judged_by == "mean latency":

@@ -34,8 +34,7 @@ def count_checks(old: Side, new: Side, tolerances: Mapping[str, float]) -> Itera
     for check in FAULTS:
         if check in tolerances:
             yield from _faults(*FAULTS[check], old, new, tolerances[check])
-    # A looped workload does as much work as there is time for. An older result may have had one pass.
-    if any("steps" in side[0].result["repeats"][0] for side in (old, new)):
+    if old[0].has_steps or new[0].has_steps:  # A looped workload does as much work as there is time for.
         return
     in_lockstep = all(cell.config["system"].get("lockstep") for cell in (*old, *new))
     workload = new[0].result["workload"]

@@ -176,7 +176,7 @@ def _labels(series: Series) -> Iterator[str]:
             yield f"SIMULATED on {cell.simulated_hardware}{simulation_error_of(cell.result)}"
         if cell.result.get("system", {}).get("cache") == "warm":
             yield "never flushed"
-        if cell.is_measured and "steps" not in cell.result["repeats"][0]:
+        if cell.is_measured and not cell.has_steps:
             yield "one pass through the workload, which is no steady state"
         if any(cell.tally("retried_calls")):
             yield "calls RETRIED"

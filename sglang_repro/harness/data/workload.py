@@ -29,7 +29,11 @@ class Task:
     """Unless it is 0, its prompts get a prefix by which they share nothing with another pass's."""
 
     def in_pass(self, earlier: int) -> "Task":
-        return replace(self, id=f"{self.id} pass {earlier + 1}", cache_pass=earlier) if earlier else self
+        return replace(self, id=name_in_pass(self.id, earlier), cache_pass=earlier) if earlier else self
+
+
+def name_in_pass(name: str, earlier: int) -> str:
+    return f"{name} pass {earlier + 1}" if earlier else name
 
 
 @dataclass(frozen=True)
