@@ -23,7 +23,7 @@ class StrictCallsRequest(TextRequest):
             (regex.compile(pattern.encode()), start.encode()) for pattern, start in calls.triggers
         ]
         self._tail = b""
-        """The end of the text since the last call, with that call's last character."""
+        """The end of the text since the last call, with that call's last token."""
 
     def start(self, scheduler: Scheduler) -> None:
         self._scheduler, self._machine = scheduler, self._compiled.result()
@@ -42,8 +42,8 @@ class StrictCallsRequest(TextRequest):
             for part in self._vocabulary.encode(fitting):
                 if not self._finish_reason:
                     super()._append(part, entry and replace(entry, token=part, alternatives=()))
-        if self._matcher is not None and self._matcher.must_end():
-            self._matcher, self._tail = None, self._vocabulary.tokens[token][-1:]
+        if self._matcher is not None and self._matcher.may_end():
+            self._matcher, self._tail = None, self._vocabulary.tokens[token]
         self._sequence.allowed = self._anything if self._matcher is None else self._matcher.allowed()
 
     def _until_misfit(self, token: int) -> bytes | None:

@@ -13,6 +13,8 @@ from sglang_repro.runtime.serving.call_arguments import BARE_WORD
 from sglang_repro.runtime.serving.parameters import Schema, alternatives, is_plain_text
 
 _LISTS_PARAMETERS = {"type", "properties", "required", "additionalProperties"}
+# The token that ends a call often goes on, as `"}}\n` does. Barred from it, a model goes on with its string.
+_WHATEVER_FOLLOWS = "/(?s:.*)/"
 
 
 class CallGrammar:
@@ -39,7 +41,7 @@ class CallGrammar:
         head, end = self._syntax.head, self._text(self._syntax.end)
         space = "\n" + head.removeprefix(head.rstrip())
         ways = (f"{self._text(name + space)} {self._arguments(name, one)}" for name, one in tools.items())
-        return self._grammar(f"({' | '.join(ways)}) {end}")
+        return self._grammar(f"({' | '.join(ways)}) {end} {_WHATEVER_FOLLOWS}")
 
     def objects(self, strict: Mapping[str, Schema], offered: Iterable[str], key: str) -> str:
         """A call that starts with its arguments may turn out to be of any tool, and then fits that one."""
@@ -49,7 +51,7 @@ class CallGrammar:
             for name in offered
         ]
         calls = (f"{self._text(start)} {self._json(one)} {self._text(end)}" for start, one, end in ways)
-        return self._grammar(" | ".join(calls))
+        return self._grammar(f"({' | '.join(calls)}) {_WHATEVER_FOLLOWS}")
 
     def _grammar(self, start: str) -> str:
         rules = (f"{name}{'[lazy]' * name.startswith('lazy')}: {body}" for body, name in self._rules.items())

@@ -131,7 +131,7 @@ class ToolCalls:
     marks: tuple[str, ...]
     """Special tokens that stay in the text."""
     grammar: str | None = None
-    """In llguidance's Lark: of the whole answer, or with `triggers` of a call."""
+    """In llguidance's Lark: of the whole answer, or with `triggers` of a call and any text after it."""
     triggers: tuple[tuple[str, str], ...] = ()
     """Regexes. After a match, the output completes a call that starts as stated."""
 

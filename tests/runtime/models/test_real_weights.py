@@ -13,7 +13,7 @@ from tests.support.engines import greedy
 from tests.support.servers import serving
 
 pytestmark = pytest.mark.slow
-SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
+SMOLLM3, GRANITE = "HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-4.0-350m"
 STEM = "The three largest rivers of Europe, in order of their length, are"
 WEATHER = {
     "name": "get_weather",
@@ -22,7 +22,9 @@ WEATHER = {
 }
 
 
-@pytest.mark.parametrize("model", ["EleutherAI/pythia-160m", "allenai/OLMo-2-0425-1B-Instruct", SMOLLM3])
+@pytest.mark.parametrize(
+    "model", ["EleutherAI/pythia-160m", "allenai/OLMo-2-0425-1B-Instruct", GRANITE, SMOLLM3]
+)
 def test_it_equals_transformers(model):
     with sgl.Engine(model, dtype="float32", kv_tokens=200, step_tokens=10) as engine:
         assert engine.info().details["model_impl"] == "transformers"
@@ -47,3 +49,14 @@ def test_smollm3_thinks_and_calls_a_tool_through_the_server():
     assert called.finish_reason == "tool_calls"
     (call,) = called.message.tool_calls
     assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Oslo"})
+
+
+def test_strict_changes_no_call_of_granite_that_fits():
+    question = [{"role": "user", "content": "What is the weather in Oslo and in Lima?"}]
+    with sgl.Engine(GRANITE, kv_tokens=1000) as engine, serving(engine) as url:
+        chat = openai.OpenAI(base_url=f"{url}/v1", api_key="none").chat.completions
+        for is_strict in (False, True):
+            tools = [{"type": "function", "function": WEATHER | {"strict": is_strict}}]
+            reply = chat.create(model=GRANITE, messages=question, tools=tools, temperature=0, max_tokens=90)
+            arguments = [json.loads(one.function.arguments) for one in reply.choices[0].message.tool_calls]
+            assert arguments == [{"city": "Oslo"}, {"city": "Lima"}]
