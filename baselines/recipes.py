@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sglang_repro.baselines.environments import built, python_steps, python_with
+from sglang_repro.inputs.checkpoint import model_files
 from sglang_repro.protocol import BackendError
 
 TORCH = "torch==2.13.0"
@@ -145,6 +146,6 @@ def openvino_model(python: Path, weights: Path, kind: str) -> Path:
 
 
 def _converted(name: str, weights: Path, command: Sequence[object], out: str = "model") -> Path:
-    """Converted once. The files' sizes and times are in the name, so new weights convert again."""
-    files = [(file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(weights.glob("*.safetensors"))]
+    """Converted once. The files' sizes and times are in the name, so a changed model converts again."""
+    files = [(file.stat().st_size, file.stat().st_mtime_ns) for file in model_files(weights)]
     return built(f"{name}-{hash(tuple(files)) % 16**8:08x}", [[*map(str, command), out]]) / out

@@ -39,3 +39,16 @@ def test_uv_supplies_the_python_and_pip_installs(monkeypatch, tmp_path):
         python = environments.python_with("old", "install iniconfig", newest=(3, 11))
     report = "import iniconfig, sys; print(sys.version_info[:2])"
     assert subprocess.check_output([python, "-c", report], text=True) == "(3, 11)\n"
+
+
+@pytest.mark.parametrize(
+    "changed", ["model.safetensors", "pytorch_model.bin", "config.json", "tokenizer.json"]
+)
+def test_a_model_is_converted_again_once_a_file_of_it_has_changed(monkeypatch, tmp_path, changed):
+    monkeypatch.setattr(recipes, "built", lambda name, commands: Path(name))
+    (tmp_path / changed).write_text("old")
+    before = recipes.w8a8(tmp_path)
+    (tmp_path / "train.log").write_text("no part of the model")
+    assert recipes.w8a8(tmp_path) == before
+    (tmp_path / changed).write_text("newer")
+    assert recipes.w8a8(tmp_path) != before

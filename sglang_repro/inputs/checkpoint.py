@@ -34,6 +34,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def model_files(folder: Path) -> list[Path]:
+    """Those that make a model or an adapter what it is."""
+    kinds = (".json", ".jinja", ".txt", ".model", ".safetensors", ".bin", ".gguf")
+    return sorted(file for file in folder.iterdir() if file.suffix in kinds)
+
+
 def format_refusal(model: str, format_name: str) -> ValueError:
     return ValueError(
         f"the format of {model!r} ({format_name}) is not implemented; name the model that it was made from"

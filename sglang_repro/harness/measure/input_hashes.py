@@ -12,9 +12,9 @@ from pathlib import Path
 
 from sglang_repro.harness.config import RunConfig
 from sglang_repro.harness.data.workload import Workload
+from sglang_repro.inputs.checkpoint import model_files
 from sglang_repro.results.cells import flattened
 
-MODEL_FILES = (".json", ".jinja", ".txt", ".model", ".safetensors", ".bin", ".gguf")
 # Weights take too long to read whole, and training changes them everywhere.
 SAMPLES, SAMPLE_BYTES = 256, 2**16
 
@@ -50,7 +50,7 @@ def _hash_of_named(value: str) -> str | None:
     with suppress(OSError, RuntimeError, ValueError):  # Most settings name nothing.
         folder = Path(value).expanduser()
         if any((folder / name).is_file() for name in ("config.json", "adapter_config.json")):
-            return _hash_of(sorted(file for file in folder.iterdir() if file.suffix in MODEL_FILES))
+            return _hash_of(model_files(folder))
     dotted = re.fullmatch(r"(?!sglang_repro\.)([\w.]+)\.\w+", value)
     return module_hash(dotted[1]) if dotted else None
 
