@@ -6,13 +6,20 @@ speed.
 """
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.modeling_utils import load_state_dict
 
+from sglang_repro.inputs.checkpoint import Checkpoint
+
+# Embeddings, the head, the routers of experts, and all that belongs to images.
+KEPT = r".*(embed|\bw[tp]e$|lm_head|router|(\.|expert_)gate$|vision|visual|connector|projector)"
 INT8 = {"num_bits": 8, "type": "int", "symmetric": True}
 SCHEME = {
     "targets": ["Linear"],
@@ -24,21 +31,31 @@ SETTINGS = {
     "format": "int-quantized",
     "quantization_status": "compressed",
     "config_groups": {"all": SCHEME},
-    "ignore": ["lm_head", "re:.*(vision|connector|projector).*"],
+    "ignore": [f"re:{KEPT}"],
 }
 
 
 def convert(source: Path, out: Path) -> None:
-    shutil.copytree(source, out, ignore=shutil.ignore_patterns("*.safetensors*", "*.bin", "onnx"))
+    checkpoint = Checkpoint(str(source))
+    shutil.copytree(source, out, ignore=shutil.ignore_patterns("*.safetensors*", "*.bin*", "onnx"))
     config = json.loads((source / "config.json").read_bytes())
     (out / "config.json").write_text(json.dumps(config | {"quantization_config": SETTINGS}))
-    for file in source.glob("*.safetensors"):
-        tensors = load_file(file)
-        for name in [name for name in tensors if name.endswith("_proj.weight") and "vision" not in name]:
-            weight = tensors[name].float()
-            tensors[f"{name}_scale"] = scale = weight.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / 127
-            tensors[name] = (weight / scale).round().to(torch.int8)
-        save_file(tensors, out / file.name)
+    is_transposed = config["model_type"] == "gpt2"
+    for file in checkpoint.weight_files():
+        tensors: dict[str, Tensor] = {}
+        for name, tensor in load_state_dict(file).items():
+            tensors |= _converted(name, tensor, is_transposed)
+        save_file(tensors, out / f"{file.stem}.safetensors")
+
+
+def _converted(name: str, tensor: Tensor, is_transposed: bool) -> dict[str, Tensor]:
+    """vLLM takes any matrix that is not `KEPT` for integers, and would run on nonsense if it were not."""
+    if tensor.ndim == 3 and re.search("experts|moe", name):
+        sys.exit(f"this adapter makes no 8-bit checkpoint of experts that are stacked, as in {name}")
+    if tensor.ndim != 2 or not name.endswith(".weight") or re.match(KEPT, name.removesuffix(".weight")):
+        return {name: tensor.clone()}  # Tied tensors cannot be saved.
+    scales = tensor.float().abs().amax(dim=0 if is_transposed else 1, keepdim=True).clamp(min=1e-30) / 127
+    return {name: (tensor / scales).round().to(torch.int8), f"{name}_scale": scales.view(-1, 1)}
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import sglang_repro as sgl
 from sglang_repro.harness.systems.quality import Reference, divergence
+from sglang_repro.protocol import TokenLogprob
 from tests.support.checkpoints import SMOLLM2
 
 
@@ -35,3 +37,17 @@ def test_quantised_real_weights_stay_close_to_float32(reference, quantization, m
         quality = reference.compare(engine)
     assert 1e-4 < quality["kl_divergence"] < most
     assert (quality["tokens"], agreeing < quality["top1_agreement"] < 1) == (1024, True)
+
+
+def test_a_system_that_computes_nonsense_fails_and_is_told_why(reference):
+    class Broken:
+        clock = SimpleNamespace(wait=lambda call: None)
+
+        def submit_generate(self, request):
+            entry = TokenLogprob(0, math.nan, alternatives=(TokenLogprob(0, math.nan),))
+            return SimpleNamespace(
+                result=lambda: SimpleNamespace(prompt_logprobs=[entry] * len(request.prompt))
+            )
+
+    with pytest.raises(sgl.BackendError, match="log-probabilities are NaN"):
+        reference.compare(Broken())

@@ -109,6 +109,15 @@ def reference():
     return Reference(SMOLLM2)
 
 
+@pytest.mark.parametrize("model", ["openai-community/gpt2", "EleutherAI/pythia-160m"])
+def test_vllm_takes_8_bits_of_a_model_whose_tensors_are_named_otherwise(model):
+    backend = start("vllm", f"model.path={model}", "system.quantization=int8", "system.dtype=float32")
+    try:
+        assert 1e-3 < Reference(model).compare(backend)["kl_divergence"] < 0.1
+    finally:
+        backend.shutdown()
+
+
 @pytest.mark.parametrize(
     ("name", "quantization"),
     [

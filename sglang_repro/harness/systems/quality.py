@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 from statistics import fmean
 
 from sglang_repro.harness.config import factory
-from sglang_repro.protocol import GenerateRequest, SamplingParams, System, TokenLogprob
+from sglang_repro.protocol import BackendError, GenerateRequest, SamplingParams, System, TokenLogprob
 from sglang_repro.results.record import Quality
 
 # Real prose that every installation has: passages of Python's reference manual.
@@ -57,4 +57,8 @@ def _read(backend: System, passages: Sequence[tuple[int, ...]]) -> list[Distribu
     for call in list(map(backend.submit_generate, requests)):
         backend.clock.wait(call)
         entries += call.result().prompt_logprobs[1:]
+    if any(math.isnan(one.logprob or 0) for entry in entries for one in entry.alternatives):
+        raise BackendError(
+            "its log-probabilities are NaN, so it does not compute this model at this precision"
+        )
     return [{one.token: math.exp(one.logprob or 0) for one in entry.alternatives} for entry in entries]
