@@ -66,6 +66,23 @@ def quality(results):
     yield table(rows)
 
 
+def other_families(results):
+    rows, standings = [], {}
+    for model, cells in grouped(results.sweep("families_int4"), _model).items():
+        (contest,) = _contests(cells)
+        leads = {one.baseline.system: bold(one.estimate.spelled(), one is contest[0]) for one in contest}
+        losses = {cell.system: _loss(**cell.result["quality"]) for cell in cells}
+        standings[model] = contest[0].estimate.value > 1
+        rows.append(
+            {"Model": model}
+            | {f"Over {peer}": leads.get(name, "") for name, peer in PEERS.items()}
+            | {f"{title} KL": losses.get(name, "") for name, title in ({"sglang": "Our"} | PEERS).items()}
+        )
+    behind = [model for model, is_ahead in standings.items() if not is_ahead]
+    results.expect(behind == ["pythia-160m"], "We are behind on Pythia")
+    yield table(rows)
+
+
 def drafting(results):
     rows = []
     for name, cells in grouped(results.sweep("drafting*"), lambda cell: cell.workload).items():
