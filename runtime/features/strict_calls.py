@@ -57,7 +57,11 @@ class StrictCallsRequest(TextRequest):
                 matcher.advance(self._vocabulary.encode(found.expand(start)))
                 for at in range(len(data) - len(self._tail) + found.end(), len(data)):
                     part = token if is_special else self._vocabulary.byte_tokens[data[at]]
-                    if not matcher.allowed()[part // 8] >> part % 8 & 1:
+                    # Where text is forced, the mask has only the tokenizer's first token of it.
+                    forced = b"" if is_special else matcher.forced_bytes()
+                    if not (
+                        forced[0] == data[at] if forced else matcher.allowed()[part // 8] >> part % 8 & 1
+                    ):
                         return data[:at]
                     matcher.advance([part])
                     if is_special:

@@ -15,6 +15,7 @@ from sglang_repro.runtime.serving.parameters import Schema, alternatives, is_pla
 _LISTS_PARAMETERS = {"type", "properties", "required", "additionalProperties"}
 # The token that ends a call often goes on, as `"}}\n` does. Barred from it, a model goes on with its string.
 _WHATEVER_FOLLOWS = "/(?s:.*)/"
+_END_OF_OBJECT = r'(", \"id\": \"" /[A-Za-z0-9_-]{1,64}"/)? "}"'  # Mistral's models number their calls.
 
 
 class CallGrammar:
@@ -45,13 +46,12 @@ class CallGrammar:
 
     def objects(self, strict: Mapping[str, Schema], offered: Iterable[str], key: str) -> str:
         """A call that starts with its arguments may turn out to be of any tool, and then fits that one."""
-        ways = [(f'{{"name": "{name}", "{key}": ', one, "}") for name, one in strict.items()]
+        ways = [(f'{{"name": "{name}", "{key}": ', one, "") for name, one in strict.items()]
         ways += [
-            (f'{{"{key}": ', strict.get(name, {"type": "object"}), f', "name": "{name}"}}')
-            for name in offered
+            (f'{{"{key}": ', strict.get(name, {"type": "object"}), f', "name": "{name}"') for name in offered
         ]
         calls = (f"{self._text(start)} {self._json(one)} {self._text(end)}" for start, one, end in ways)
-        return self._grammar(f"({' | '.join(calls)}) {_WHATEVER_FOLLOWS}")
+        return self._grammar(f"({' | '.join(calls)}) {_END_OF_OBJECT} {_WHATEVER_FOLLOWS}")
 
     def _grammar(self, start: str) -> str:
         rules = (f"{name}{'[lazy]' * name.startswith('lazy')}: {body}" for body, name in self._rules.items())

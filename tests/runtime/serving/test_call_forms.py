@@ -81,15 +81,15 @@ MADE_UP = {
 QUICK = ["name then tags", "python", "gpt-oss"]
 ALL = [*MADE_UP, "deepseek-r1-distill", "gpt-oss", "llama-3.1", "mistral-nemo", "qwen3"]
 ALL += ["qwen3-coder", "qwen3.5"]
-# Large vocabularies have such tokens, which end a call and go on.
-PAST_A_CALL = ["}}\n", "}},", "),", ")]"]
+# Large vocabularies have such tokens, which cross an edge of a call.
+ACROSS_AN_EDGE = ["}}\n", "}},", "},", "),", ")]", "(code", "code"]
 
 
 def with_specials():
     tokenizer = byte_level_tokenizer()
     tokenizer.add_special_tokens(SPECIALS)
     tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>", "parameter", "function"])
-    tokenizer.add_tokens(PAST_A_CALL)
+    tokenizer.add_tokens(ACROSS_AN_EDGE)
     return tokenizer
 
 
@@ -207,17 +207,21 @@ OBJECT = '{"name": "{{ f.name }}", "arguments": {{ f.arguments|tojson }}}'
     [
         made_up(f"<tool_call>\n{OBJECT}\n</tool_call>"),
         made_up(OBJECT, "<|do|>[", ", ", "]"),
+        made_up(OBJECT[:-1] + ', "id": "{{ c.id }}"}', "<|do|>[", ", ", "]"),
         MADE_UP["python"],
     ],
-    ids=["tagged", "listed", "python"],
+    ids=["tagged", "listed", "numbered", "python"],
 )
-def test_a_token_may_end_a_strict_call_and_go_on(served, monkeypatch, source):
+def test_a_token_may_cross_an_edge_of_a_strict_call(served, monkeypatch, source):
     model, fitting = using(served, monkeypatch, source=source), ("add", {"code": "a", "count": 2})
     calls, text = written(model, [fitting, fitting])
     model.will_write(text)
     (choice,) = model.chat(tools=STRICT, logprobs=True).choices
     assert calls_of(choice) == calls
-    assert any(one.token in PAST_A_CALL for one in choice.logprobs.content)
+    tokens = [one.token for one in choice.logprobs.content]
+    assert set(tokens) & set(ACROSS_AN_EDGE)
+    model.will_write(text)
+    assert tokens == [one.token for one in model.chat(tools=TOOLS, logprobs=True).choices[0].logprobs.content]
     model.will_write(written(model, [fitting, ("add", {"other": 77})])[1], ends=False)
     first, (_, arguments) = calls_of(model.chat(tools=STRICT, max_tokens=900, logit_bias={2: 100}).choices[0])
     assert first == fitting
