@@ -37,10 +37,11 @@ SETTINGS = {
 
 def convert(source: Path, out: Path) -> None:
     checkpoint = Checkpoint(str(source))
+    if checkpoint.config.get("quantization_config"):
+        sys.exit("this checkpoint is quantised already; for int8, name the model that it was made from")
     shutil.copytree(source, out, ignore=shutil.ignore_patterns("*.safetensors*", "*.bin*", "onnx"))
-    config = json.loads((source / "config.json").read_bytes())
-    (out / "config.json").write_text(json.dumps(config | {"quantization_config": SETTINGS}))
-    is_transposed = config["model_type"] == "gpt2"
+    (out / "config.json").write_text(json.dumps(checkpoint.config | {"quantization_config": SETTINGS}))
+    is_transposed = checkpoint.config["model_type"] == "gpt2"
     for file in checkpoint.weight_files():
         tensors: dict[str, Tensor] = {}
         for name, tensor in load_state_dict(file).items():

@@ -41,3 +41,9 @@ def test_pickled_weights_convert_alike(tmp_path):
 def test_stacked_experts_are_refused(tmp_path):
     with pytest.raises(SystemExit, match="experts that are stacked"):
         convert(write_checkpoint(tmp_path / "source", "granitemoe"), tmp_path / "out")
+
+
+def test_a_quantised_checkpoint_is_refused(tmp_path):
+    convert(write_checkpoint(tmp_path / "source"), tmp_path / "once")
+    with pytest.raises(SystemExit, match="quantised already"):
+        convert(tmp_path / "once", tmp_path / "twice")

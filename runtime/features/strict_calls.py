@@ -58,10 +58,8 @@ class StrictCallsRequest(TextRequest):
                 for at in range(len(data) - len(self._tail) + found.end(), len(data)):
                     part = token if is_special else self._vocabulary.byte_tokens[data[at]]
                     # Where text is forced, the mask has only the tokenizer's first token of it.
-                    forced = b"" if is_special else matcher.forced_bytes()
-                    if not (
-                        forced[0] == data[at] if forced else matcher.allowed()[part // 8] >> part % 8 & 1
-                    ):
+                    is_forced = not is_special and matcher.forced_bytes().startswith(data[at : at + 1])
+                    if not (is_forced or matcher.allowed()[part // 8] >> part % 8 & 1):
                         return data[:at]
                     matcher.advance([part])
                     if is_special:
