@@ -58,27 +58,20 @@ def quality(results):
     rows = []
     for model, alike in grouped(cells, _model).items():
         for bits, own in sorted(grouped(alike, bits_of).items(), key=lambda item: -int(item[0])):
-            found = {cell.system: cell.result["quality"] for cell in own}
-            results.expect(len({one["fingerprint"] for one in found.values()}) == 1, "the same tokens")
-            losses = {name: _loss(**one) for name, one in found.items()}
+            losses = _losses(results, own)
             systems = {title: losses.get(name, "") for name, title in ({"sglang": "Ours"} | PEERS).items()}
             rows.append({"Model": model, "Bits": bits} | systems)
     yield table(rows)
 
 
 def other_families(results):
-    rows, standings = [], {}
+    rows, behind = [], []
     for model, cells in grouped(results.sweep("families_int4"), _model).items():
-        (contest,) = _contests(cells)
-        leads = {one.baseline.system: bold(one.estimate.spelled(), one is contest[0]) for one in contest}
-        losses = {cell.system: _loss(**cell.result["quality"]) for cell in cells}
-        standings[model] = contest[0].estimate.value > 1
-        rows.append(
-            {"Model": model}
-            | {f"Over {peer}": leads.get(name, "") for name, peer in PEERS.items()}
-            | {f"{title} KL": losses.get(name, "") for name, title in ({"sglang": "Our"} | PEERS).items()}
-        )
-    behind = [model for model, is_ahead in standings.items() if not is_ahead]
+        (contest,), losses = _contests(cells), _losses(results, cells)
+        if contest[0].estimate.value <= 1:
+            behind.append(model)
+        systems = {f"{title} KL": losses.get(name, "") for name, title in ({"sglang": "Our"} | PEERS).items()}
+        rows.append({"Model": model} | _leads(contest) | systems)
     results.expect(behind == ["pythia-160m"], "We are behind on Pythia")
     yield table(rows)
 
@@ -149,15 +142,19 @@ def _by_shape(cells):
 def _table(contests, title):
     rows = []
     for contest in contests:
-        ours, over = contest[0].ours, {one.baseline.system: one for one in contest}
-        leads = {name: bold(one.estimate.spelled(), one is contest[0]) for name, one in over.items()}
+        ours = contest[0].ours
         rows.append(
             {title: _load(ours), "Bits": bits_of(ours)}
             | {"Our seconds": f"{geometric_mean(ours.by_round('duration_s').values()):.2f}"}
-            | {f"Over {peer}": leads.get(name, "") for name, peer in PEERS.items()}
+            | _leads(contest)
             | {"Share of the limit": f"{_share(ours):.0%}"}
         )
     return table(rows)
+
+
+def _leads(contest):
+    leads = {one.baseline.system: bold(one.estimate.spelled(), one is contest[0]) for one in contest}
+    return {f"Over {peer}": leads.get(name, "") for name, peer in PEERS.items()}
 
 
 def _share(cell):
@@ -214,6 +211,12 @@ def _is_stream(contest):
 def _load(cell):
     shape = tuple(cell.config["workload"].get(name) for name in ("shared", "own", "output"))
     return SHAPES.get(shape, code(cell.workload))
+
+
+def _losses(results, cells):
+    found = {cell.system: cell.result["quality"] for cell in cells}
+    results.expect(len({one["fingerprint"] for one in found.values()}) == 1, "the same tokens")
+    return {name: _loss(**one) for name, one in found.items()}
 
 
 def _loss(kl_divergence, top1_agreement, **_):
