@@ -37,7 +37,7 @@ SETTINGS = {
 
 def convert(source: Path, out: Path) -> None:
     checkpoint = Checkpoint(str(source))
-    if checkpoint.config.get("quantization_config"):
+    if checkpoint.text_config.get("quantization_config"):
         sys.exit("this checkpoint is quantised already; for int8, name the model that it was made from")
     shutil.copytree(source, out, ignore=shutil.ignore_patterns("*.safetensors*", "*.bin*", "onnx"))
     (out / "config.json").write_text(json.dumps(checkpoint.config | {"quantization_config": SETTINGS}))
